@@ -1,0 +1,65 @@
+"""What a loader refuses by default: sizes past the limits, and anything that needs trust."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import msgspec
+
+from pt2kit.errors import LimitError, UntrustedError, quote
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    """Caps on what an archive may ask of a reader. Each is far above real use."""
+
+    members: int = 1_000_000
+    """Members in one zip file or folder."""
+    json_bytes: int = 1 << 30
+    """Bytes in one JSON document, zip index or pickle stream."""
+    nesting: int = 100
+    """Depth of subgraphs, arguments, tree specs, expressions and pickled values."""
+    expression_chars: int = 100_000
+    """Characters in one size expression or guard."""
+    inflation_ratio: int = 200
+    """Inflated bytes per stored byte, once an archive inflates to more than 64 MiB."""
+    tensor_bytes: int = 1 << 40
+    """Bytes that one stored tensor's shape and dtype declare."""
+
+    def enforce(self, limit: str, amount: int, where: str) -> None:
+        """Raise `LimitError` if `amount` is past the field named `limit`."""
+        allowed = getattr(self, limit)
+        if amount > allowed:
+            raise LimitError(
+                f"{where}: {amount:,} is past the limit {limit}={allowed:,}. "
+                f"If the file is sound, pass limits=pt2kit.Limits({limit}=...)."
+            )
+
+
+DEFAULT_LIMITS = Limits()
+
+
+class Trust:
+    """The ``trust`` argument: everything, nothing, or the named operators and classes."""
+
+    def __init__(self, trust: bool | Collection[str] = False) -> None:
+        if isinstance(trust, bool):
+            names: Collection[str] = ()
+        elif isinstance(trust, (set, frozenset, list, tuple)) and all(
+            isinstance(name, str) for name in trust
+        ):
+            names = trust
+        else:
+            raise TypeError(f"trust must be True, False or a set of names, not {quote(trust)}")
+        self._everything = trust is True
+        self._names = frozenset(names)
+
+    def allows(self, item: str) -> bool:
+        return self._everything or item in self._names
+
+    def require(self, item: str, reason: str, where: str) -> None:
+        """Raise `UntrustedError` unless `item` is allowed. `reason` continues its name."""
+        if not self.allows(item):
+            raise UntrustedError(
+                f"{where}: {quote(item)} {reason}. "
+                f"If you trust this file, pass trust={{{quote(item)}}}."
+            )

@@ -1,0 +1,83 @@
+"""The numbers that stand for dtypes, layouts and memory formats."""
+
+from __future__ import annotations
+
+from typing import Final, NamedTuple
+
+from pt2kit.schema.program import Device, DTypeCode
+
+
+class DType(NamedTuple):
+    name: str  #: The attribute of ``torch``.
+    itemsize: int
+    number: int | None = None  #: In torch's schema.
+    storage: str | None = None  #: The class that pickles name, where there is one.
+
+    @property
+    def code(self) -> DTypeCode:
+        return self.name if self.number is None else self.number
+
+    @property
+    def is_differentiable(self) -> bool:
+        return "float" in self.name or "complex" in self.name
+
+
+_ALL = (
+    DType("uint8", 1, 1, "ByteStorage"),
+    DType("int8", 1, 2, "CharStorage"),
+    DType("int16", 2, 3, "ShortStorage"),
+    DType("int32", 4, 4, "IntStorage"),
+    DType("int64", 8, 5, "LongStorage"),
+    DType("float16", 2, 6, "HalfStorage"),
+    DType("float32", 4, 7, "FloatStorage"),
+    DType("float64", 8, 8, "DoubleStorage"),
+    DType("complex32", 4, 9),
+    DType("complex64", 8, 10, "ComplexFloatStorage"),
+    DType("complex128", 16, 11, "ComplexDoubleStorage"),
+    DType("bool", 1, 12, "BoolStorage"),
+    DType("bfloat16", 2, 13, "BFloat16Storage"),
+    DType("uint16", 2, 28),
+    DType("float8_e4m3fn", 1, 29),
+    DType("float8_e5m2", 1, 30),
+    DType("float8_e4m3fnuz", 1, 31),
+    DType("float8_e5m2fnuz", 1, 32),
+    DType("float8_e8m0fnu", 1, 33),
+    DType("uint32", 4, 34),
+    DType("uint64", 8, 35),
+    DType("qint8", 1, None, "QInt8Storage"),
+    DType("quint8", 1, None, "QUInt8Storage"),
+    DType("qint32", 4, None, "QInt32Storage"),
+    DType("quint4x2", 1, None, "QUInt4x2Storage"),
+    DType("quint2x4", 1, None, "QUInt2x4Storage"),
+    DType("float4_e2m1fn_x2", 1),
+    DType("bcomplex32", 4),
+    DType("bits16", 2),
+    *(DType(f"bits{packing}", 1) for packing in ("8", "1x8", "2x4", "4x2")),
+    *(DType(f"{sign}int{bits}", 1) for sign in ("", "u") for bits in range(1, 8)),
+)
+DTYPE_BY_NAME: Final = {dtype.name: dtype for dtype in _ALL}
+DTYPE_BY_CODE: Final = {dtype.code: dtype for dtype in _ALL}
+
+STRIDED: Final = 7
+LAYOUTS: Final = {
+    1: "sparse_coo",
+    2: "sparse_csr",
+    3: "sparse_csc",
+    4: "sparse_bsr",
+    5: "sparse_bsc",
+    6: "_mkldnn",
+    STRIDED: "strided",
+    -1: "jagged",  # Ours.
+}
+MEMORY_FORMATS: Final = {
+    1: "contiguous_format",
+    2: "channels_last",
+    3: "channels_last_3d",
+    4: "preserve_format",
+}
+
+CPU: Final = Device("cpu")
+
+
+def device_text(device: Device) -> str:
+    return device.type if device.index is None else f"{device.type}:{device.index}"
