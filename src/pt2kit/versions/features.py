@@ -1,0 +1,136 @@
+"""The first release whose own loader reads each feature of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import Final
+
+from pt2kit.schema.codes import DTYPE_BY_CODE
+from pt2kit.versions.releases import OLDEST_TARGET, Number, Release
+
+ALWAYS: Final = OLDEST_TARGET.number
+NEVER: Final = (999, 0)
+HIGHER_ORDER: Final = "torch.ops.higher_order."
+
+
+def _by_name(prefix: str, rows: dict[Number, str]) -> dict[str, Number]:
+    return {prefix + name: since for since, names in rows.items() for name in names.split()}
+
+
+#: Arms that are not listed are read by every target.
+_ARMS: Final = _by_name(
+    "",
+    {
+        (2, 9): "as_complex parameter_mutation",
+        (2, 10): "as_int_lists as_string_to_argument",
+        (2, 11): "as_nested_tensors",
+        (2, 12): "as_float_lists",
+        NEVER: "as_list as_tuple as_dict as_slice as_value as_node as_object as_named_constant",
+    },
+)
+_DTYPES: Final[dict[int | str, Number]] = {
+    **dict.fromkeys((*range(1, 14), 28), ALWAYS),
+    **dict.fromkeys((29, 30), (2, 7)),
+    **dict.fromkeys((31, 32), (2, 9)),
+    **dict.fromkeys((33, 34, 35), (2, 12)),
+}
+#: A Python function must both resolve in the deserializer and pass the verifier.
+_FUNCTIONS: Final = {
+    **_by_name(
+        "_operator.",
+        {
+            ALWAYS: "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge",
+            (2, 7): "and_",
+            (2, 8): "or_",
+            (2, 12): "lshift rshift abs not_ getitem",
+        },
+    ),
+    **_by_name("math.", {(2, 8): "trunc", (2, 12): "floor ceil"}),
+    **_by_name(
+        "torch.",
+        {
+            ALWAYS: "sym_int sym_float sym_ite sym_max sym_min sym_not sym_sqrt _sym_sqrt",
+            (2, 12): """
+                sym_sum _C._set_grad_enabled autograd.grad_mode.set_grad_enabled
+                amp.autocast_mode._enter_autocast amp.autocast_mode._exit_autocast
+                fx.experimental.symbolic_shapes.cast_symbool_to_symint_guardless
+                export.custom_ops._call_custom_autograd_function_in_pre_dispatch
+            """,
+        },
+    ),
+    **_by_name(
+        "torch._functorch.predispatch.",
+        {
+            (2, 12): """
+                _add_batch_dim _remove_batch_dim _vmap_increment_nesting _vmap_decrement_nesting
+                lazy_load_decompositions _make_dual _unpack_dual _jvp_increment_nesting
+                _jvp_decrement_nesting _unwrap_for_grad _enter_dual_level _exit_dual_level
+            """
+        },
+    ),
+}
+#: Those that are not listed are in every target, or belong to the application.
+_HIGHER_ORDER: Final = _by_name(
+    HIGHER_ORDER,
+    {
+        (2, 7): """
+            while_loop aoti_call_delegate flat_apply foreach_map graphsafe_run_with_rng_state
+            invoke_quant invoke_quant_packed
+        """,
+        (2, 8): "dynamo_bypassing_wrapper",
+        (2, 9): "while_loop_stack_output",
+        (2, 10): "inductor_compiled_code local_map_hop print",
+        (2, 12): "inline_asm_elementwise invoke_leaf_function run_dtensor_rng_op",
+        (2, 13): "register_hook",
+        (2, 16): "flex_gemm switch",
+    },
+)
+#: Every release writes these in a size, and none can evaluate what it reads back.
+_UNREAD_IN_SIZES: Final = ("OpaqueUnaryFn_", "BitwiseFn_")
+
+
+def _target_since(target: str) -> Number:
+    if target.startswith(("torch.ops.", "#")):
+        return _HIGHER_ORDER.get(target, ALWAYS)
+    return _FUNCTIONS.get(target, NEVER)
+
+
+def first_reader(feature: int | str) -> Number | None:
+    """The oldest target that reads a key of the result of `gaps`, if there is one."""
+    for table in (_ARMS, _FUNCTIONS, _HIGHER_ORDER):
+        if isinstance(feature, str) and table.get(feature, NEVER) != NEVER:
+            return table[feature]
+    return _DTYPES.get(int(feature) if str(feature).isdecimal() else feature)
+
+
+def gaps(
+    release: Release,
+    *,
+    arms: Set[str] = frozenset(),
+    dtypes: Set[int | str] = frozenset(),
+    targets: Set[str] = frozenset(),
+    functions: Set[str] = frozenset(),
+) -> dict[str, str]:
+    """The features that `release` cannot read even after a downgrade, each with a phrase.
+
+    A key is the arm, the target, the sympy function, or the dtype's code as text.
+    ATen operators are not judged here: `downgrade` does that, from a larger table.
+    """
+    number, found = release.number, {}
+    for arm in sorted(arms):
+        if _ARMS.get(arm, ALWAYS) > number:
+            kind = "argument kind" if arm.startswith("as_") else "output kind"
+            found[arm] = f"{kind} {arm.removeprefix('as_')}"
+    for code in sorted(dtypes, key=str):
+        if _DTYPES.get(code, NEVER) > number:
+            found[str(code)] = (
+                f"dtype {DTYPE_BY_CODE[code].name if code in DTYPE_BY_CODE else code}"
+            )
+    for target in sorted(targets):
+        if _target_since(target) > number:
+            kind = "operator" if target.startswith(HIGHER_ORDER) else "function"
+            found[target] = f"{kind} {target.removeprefix('torch.ops.')}"
+    for function in sorted(functions):
+        if function.startswith(_UNREAD_IN_SIZES):
+            found[function] = f"size function {function}"
+    return found
