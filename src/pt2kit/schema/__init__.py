@@ -1,0 +1,1 @@
+"""Typed documents and inert values. Only the newest schema exists here."""

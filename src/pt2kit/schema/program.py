@@ -202,7 +202,7 @@ class Pick(Record):
     """Ours: a ``getitem`` node whose value has no name among its producer's outputs."""
 
     name: str
-    path: list[int]
+    path: list[int | str]
 
 
 class Notes(Sparse):
@@ -215,6 +215,8 @@ class Notes(Sparse):
     picks: dict[str, list[Pick]] = {}
     #: Every node between the inputs and the output, if not in the order a reader assumes.
     order: list[str] | None = None
+    #: The names of the ``get_attr`` nodes, one for each use, if not those of the attributes.
+    attribute_names: list[str] = []
     #: The names of a subgraph's constant inputs, by position.
     input_names: dict[int, str] = {}
     output_name: str = "output"

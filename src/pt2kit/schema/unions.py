@@ -1,0 +1,173 @@
+"""Taking arguments and results apart, and putting lists together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, cast
+
+from pt2kit.schema.program import Argument, Graph, JsonFloat, Name, Node, Subgraph
+
+NONE: Final[Argument] = {"as_none": True}
+HIGHER_ORDER: Final = "torch.ops.higher_order."
+
+#: The arm of a list, to the arm of each of its items.
+ITEM_ARMS: Final = {
+    "as_tensors": "as_tensor",
+    "as_ints": "as_int",
+    "as_floats": "as_float",
+    "as_strings": "as_string",
+    "as_bools": "as_bool",
+    "as_sym_ints": "as_sym_int",
+    "as_sym_floats": "as_sym_float",
+    "as_sym_bools": "as_sym_bool",
+    "as_nested_tensors": "as_tensors",
+    "as_float_lists": "as_floats",
+}
+_LIST_ARMS: Final = {item: whole for whole, item in ITEM_ARMS.items()}
+SYMBOLIC_ARMS: Final = {
+    "as_sym_int": "as_int",
+    "as_sym_float": "as_float",
+    "as_sym_bool": "as_bool",
+}
+OUR_ARMS: Final = frozenset(
+    {
+        "as_list",
+        "as_tuple",
+        "as_dict",
+        "as_slice",
+        "as_value",
+        "as_node",
+        "as_object",
+        "as_named_constant",
+    }
+)
+
+
+def arm(union: Mapping[str, Any]) -> tuple[str, Any]:
+    """The key and value of a union. Raises ValueError unless it has exactly one."""
+    (item,) = union.items()
+    return item
+
+
+def argument(key: str, value: Any) -> Argument:
+    return cast(Argument, {key: value})
+
+
+def json_float(number: float) -> JsonFloat:
+    if math.isfinite(number):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def value_name(arg: Argument) -> str | None:
+    """The name of the one graph value that `arg` stands for, if it does."""
+    key, value = arm(arg)
+    if key in ("as_tensor", "as_custom_obj", "as_named_constant"):
+        return value.name
+    if key in SYMBOLIC_ARMS:
+        return value.get("as_name")
+    if key == "as_optional_tensor":
+        return value_name(value)
+    return None
+
+
+def items_of(arg: Argument) -> list[Argument] | None:
+    """The items of any kind of list or tuple, else None."""
+    key, value = arm(arg)
+    if key in ITEM_ARMS:
+        return [argument(ITEM_ARMS[key], item) for item in value]
+    if key in ("as_list", "as_tuple", "as_optional_tensors"):
+        return value
+    if key == "as_int_lists":
+        return [{"as_tuple": [{"as_int": number} for number in row]} for row in value]
+    return None
+
+
+def parts_of(arg: Argument) -> list[Argument]:
+    """The arguments directly inside `arg`."""
+    items = items_of(arg)
+    if items is not None:
+        return items
+    key, value = arm(arg)
+    if key == "as_string_to_argument":
+        return list(value.values())
+    if key == "as_dict":
+        return [part for pair in value for part in pair]
+    if key == "as_slice":
+        return list(value)
+    if key == "as_node":
+        return [value.value]
+    return []
+
+
+def leaves_of(arg: Argument) -> Iterator[Argument]:
+    """The arguments inside `arg` that have no parts, in order."""
+    parts = parts_of(arg)
+    if not parts:
+        yield arg
+    for part in parts:
+        yield from leaves_of(part)
+
+
+def pack_list(items: list[Argument]) -> Argument:
+    """A list in the arm that torch has for such items, or else in ours."""
+    pairs = [arm(item) for item in items]
+    keys = {key for key, _ in pairs}
+    if len(keys) == 1 and (only := pairs[0][0]) in _LIST_ARMS:
+        return argument(_LIST_ARMS[only], [value for _, value in pairs])
+    for symbolic, plain in SYMBOLIC_ARMS.items():
+        if keys == {symbolic, plain}:
+            mixed = [value if key == symbolic else {key: value} for key, value in pairs]
+            return argument(_LIST_ARMS[symbolic], mixed)
+    if keys and keys <= {"as_tensor", "as_none"}:
+        return argument("as_optional_tensors", items)
+    return {"as_list": items}
+
+
+def as_names(items: list[Argument]) -> Argument | None:
+    """A list of any named values and None. torch finds "tensors" by name, whatever they are."""
+    names = [value_name(item) for item in items]
+    if any(name is None and item != NONE for name, item in zip(names, items, strict=True)):
+        return None
+    return pack_list([NONE if name is None else {"as_tensor": Name(name)} for name in names])
+
+
+def result_of(node: Node) -> Argument:
+    """A node's result as one argument, whose leaves name the values that it defines."""
+    outputs = node.outputs
+    if len(outputs) != 1:
+        return {"as_tuple": outputs} if outputs else NONE
+    (only,) = outputs
+    if node.is_hop_single_tensor_return is False and node.target.startswith(HIGHER_ORDER):
+        name = value_name(only)
+        # torch also writes False for a bare number; the value then bears the node's name.
+        is_bare = name == node.name or node.target == f"{HIGHER_ORDER}call_torchbind"
+        if name is not None and not is_bare:
+            return {"as_tuple": outputs}
+    return only
+
+
+def result_items(result: Argument) -> list[tuple[int | str, Argument]] | None:
+    """What ``getitem`` can take out of a result, by index or key. None for a single value."""
+    items = items_of(result)
+    if items is not None:
+        return list(enumerate(items))
+    by_key = result.get("as_string_to_argument")
+    return None if by_key is None else list(by_key.items())
+
+
+def subgraphs_of(node: Node) -> Iterator[Subgraph]:
+    for named in node.inputs:
+        for leaf in leaves_of(named.arg):
+            if "as_graph" in leaf:
+                yield leaf["as_graph"]
+
+
+def graphs_in(graph: Graph) -> Iterator[Graph]:
+    """`graph`, then every graph inside it, depth first."""
+    yield graph
+    for node in graph.nodes:
+        if not node.target.startswith("torch.ops.aten."):
+            for subgraph in subgraphs_of(node):
+                yield from graphs_in(subgraph.graph)

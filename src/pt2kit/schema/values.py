@@ -1,0 +1,150 @@
+"""Inert descriptions of Python values: weights, sample inputs and the objects around them.
+
+Holding one runs nothing and reads no tensor data. Records compare by identity, which is how
+aliasing is expressed: views name one `Storage`, and tied weights are one `Tensor`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, Final
+
+import msgspec
+
+from pt2kit.container import Payload
+from pt2kit.schema.codes import CPU, DType
+from pt2kit.schema.program import Device, TensorMeta
+
+#: None, bool, int, float, str, bytes, a record below, or a tuple, list or dict of values.
+Value = Any
+
+
+class Global(msgspec.Struct, frozen=True):
+    """A class, function or enum member, by its module and qualified name."""
+
+    module: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+class Object(msgspec.Struct, eq=False):
+    """``factory(*args)``, or ``factory.__new__(factory, *args)``, then filled as pickle would."""
+
+    factory: Global
+    args: tuple[Value, ...] = ()
+    uses_new: bool = False
+    state: Value = None
+    items: list[Value] = []
+    entries: list[tuple[Value, Value]] = []
+
+
+class ScriptObject(msgspec.Struct, eq=False):
+    """A torchbind object."""
+
+    class_name: str
+    state: Value = None
+
+
+class Storage(msgspec.Struct, eq=False):
+    data: Payload
+
+
+class Tensor(msgspec.Struct, eq=False):
+    """A strided view of a storage. It has no storage if it has no data, as on ``meta``."""
+
+    storage: Storage | None
+    dtype: DType
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    device: Device = CPU
+    requires_grad: bool = False
+    is_parameter: bool = False
+    conj: bool = False
+    neg: bool = False
+    quantizer: Value = None  #: The scheme and its parameters.
+    cls: Global | None = None  #: A subclass that adds no storage of its own.
+    attributes: Value = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a dtype, a shape and raw bytes say all there is to say."""
+        return not (self.conj or self.neg or self.quantizer or self.cls or self.attributes)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def extent(self) -> int:
+        """The bytes that the storage must have."""
+        if 0 in self.sizes:
+            return 0
+        last = sum((size - 1) * step for size, step in zip(self.sizes, self.strides, strict=True))
+        count = self.offset + last + 1
+        return -(-count * self.dtype.itemsize // _PACKED.get(self.dtype.name, 1))
+
+
+class Fake(msgspec.Struct, eq=False):
+    """A fake tensor: a description that was saved without data on purpose."""
+
+    meta: TensorMeta
+    is_parameter: bool = False
+
+
+class Wrapper(msgspec.Struct, eq=False):
+    """A tensor subclass, as ``__tensor_flatten__`` takes it apart."""
+
+    cls: Global
+    parts: dict[str, Value]
+    context: Value
+    meta: TensorMeta
+    is_parameter: bool = False
+
+
+_PACKED: Final = {"quint4x2": 2, "quint2x4": 4}
+ORDERED_DICT: Final = Global("collections", "OrderedDict")
+
+
+def children(value: Value) -> list[Value]:
+    """The values directly inside `value`."""
+    if isinstance(value, (tuple, list)):
+        return list(value)
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, Object):
+        return [value.factory, value.args, value.state, value.items, value.entries]
+    if isinstance(value, Tensor):
+        return [] if value.is_plain else [value.cls, value.quantizer, value.attributes]
+    if isinstance(value, Wrapper):
+        return [value.cls, value.parts, value.context]
+    if isinstance(value, ScriptObject):
+        return [value.state]
+    return []
+
+
+def walk(value: Value) -> Iterator[Value]:
+    """`value` and everything inside it, parents first."""
+    stack = [value]
+    while stack:
+        value = stack.pop()
+        yield value
+        stack.extend(reversed(children(value)))
+
+
+def tensors_in(value: Value) -> list[Tensor]:
+    if type(value) is Tensor and value.is_plain:
+        return [value]
+    return [item for item in walk(value) if type(item) is Tensor]
+
+
+def entries_of(value: Value) -> list[tuple[Value, Value]] | None:
+    """The items of a dict or of any dict subclass, else None."""
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, Object) and (value.entries or value.factory == ORDERED_DICT):
+        return value.entries
+    return None

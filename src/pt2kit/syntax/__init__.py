@@ -1,0 +1,1 @@
+"""Archive text to inert trees. Nothing here evaluates, imports or unpickles."""

@@ -1,0 +1,246 @@
+"""Guards: conditions on a program's inputs, such as ``L['x'].size()[0] % 4 == 0``.
+
+A guard's tree keeps the parser's ``int``, ``float``, ``unary``, ``**``, ``if`` and ``chain``.
+It adds ``constant(name)``, ``apply(function, *args)``, and ``input(path, leaf)`` with
+``size(input, dim)``, ``stride(input, dim)`` and ``storage_offset(input)``. `leaf` counts the
+flattened inputs; it is None below a container whose keys only its own class knows.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NoReturn
+
+from pt2kit.errors import quote
+from pt2kit.limits import Limits
+from pt2kit.syntax.names import inert, is_field
+from pt2kit.syntax.parser import COMPARISONS, Expr, parse, refuse
+from pt2kit.syntax.treespec import Tree
+
+#: A step is ``("index", key)`` or ``("attr", name)``.
+Path = tuple[tuple[str, Any], ...]
+
+
+def _is_dense(*sizes_then_strides: int) -> int:
+    rank = len(sizes_then_strides) // 2
+    expected = 1
+    for stride, size in sorted(zip(sizes_then_strides[rank:], sizes_then_strides, strict=False)):
+        if size != 1 and stride != expected:
+            return int(rank == 1 and size == 0)
+        expected *= size
+    return 1
+
+
+_MATH = "floor ceil trunc sqrt isnan isinf log log2 exp cos cosh sin sinh tan tanh asin acos atan"
+FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
+    **{function.__name__: function for function in (min, max, abs, round, int, float)},
+    **{f"math.{name}": getattr(math, name) for name in _MATH.split()},
+    "torch.sym_max": max,
+    "torch.sym_min": min,
+    "torch.sym_float": float,
+    "torch.sym_int": int,
+    "torch.sym_not": operator.not_,
+    "torch.sym_sqrt": math.sqrt,
+    "torch._sym_sqrt": math.sqrt,
+    "torch.sym_ite": lambda test, then, otherwise: then if test else otherwise,
+    "cast_symbool_to_symint_guardless": int,
+    "IsNonOverlappingAndDenseIndicator": _is_dense,
+}
+_CONSTANTS: Final = {"True": True, "False": False, "inf": math.inf, "math.inf": math.inf}
+_UNARY: Final[dict[str, Callable[[Any], Any]]] = {
+    "-": operator.neg,
+    "+": operator.pos,
+    "~": operator.invert,
+    "not": operator.not_,
+}
+_BINARY: Final[dict[str, Callable[[Any, Any], Any]]] = {
+    symbol: getattr(operator, name)
+    for symbol, name in zip(
+        (*COMPARISONS, "+", "-", "*", "/", "//", "%", "<<", ">>", "&", "|", "^"),
+        "eq ne lt le gt ge add sub mul truediv floordiv mod lshift rshift and_ or_ xor".split(),  # noqa: SIM905
+        strict=True,
+    )
+}
+
+
+def parse_guard(
+    text: str, parameters: Sequence[tuple[str, Tree]], limits: Limits, where: str
+) -> Expr:
+    """`parameters` come from `treespec.parameters_of`."""
+    return _Reader(text, parameters, where).read(parse(text, limits, where))
+
+
+def input_text(node: Expr) -> str:
+    """An input as torch spells it, which it replaces by matching the text."""
+    steps = (f".{key}" if kind == "attr" else f"[{inert(key)!r}]" for kind, key in node.args[0])
+    return "L" + "".join(steps)
+
+
+def guard_text(tree: Expr, spell: Callable[[Expr], str | None] = lambda _: None) -> str:
+    """Print a guard. `spell` may give other text for any of its nodes."""
+
+    def show(node: Expr) -> str:
+        op, args = node
+        if (text := spell(node)) is not None:
+            return text
+        if op in ("int", "float", "constant"):
+            return str(args[0])
+        if op == "input":
+            return input_text(node)
+        if op in ("size", "stride", "storage_offset"):
+            return f"{show(args[0])}.{op}()" + "".join(f"[{dim}]" for dim in args[1:])
+        if op == "apply":
+            return f"{args[0]}({', '.join(map(show, args[1:]))})"
+        if op == "unary":
+            return f"{'not ' if args[0] == 'not' else args[0]}{operand(args[1])}"
+        if op == "if":
+            return f"{operand(args[1])} if {operand(args[0])} else {operand(args[2])}"
+        parts = (args[0], op, args[1]) if op == "**" else args
+        return " ".join(part if isinstance(part, str) else operand(part) for part in parts)
+
+    def operand(node: Expr) -> str:
+        return f"({show(node)})" if node.op in ("chain", "unary", "if", "**") else show(node)
+
+    return show(tree)
+
+
+def inputs_in(tree: Expr) -> list[Expr]:
+    if tree.op == "input":
+        return [tree]
+    return [found for arg in tree.args if isinstance(arg, Expr) for found in inputs_in(arg)]
+
+
+def evaluate(tree: Expr, leaves: Sequence[Any]) -> Any:
+    """The value of a guard for the flattened inputs."""
+    op, args = tree
+    if op == "chain":
+        return _evaluate_chain(args, leaves)
+    if op in ("size", "stride", "storage_offset"):
+        return getattr(leaves[args[0].args[1]], op)(*args[1:])
+    if op == "input":
+        return leaves[args[1]]
+    if op == "int":
+        return args[0]
+    if op in ("float", "constant"):
+        return float(args[0]) if op == "float" else _CONSTANTS[args[0]]
+    if op == "apply":
+        return FUNCTIONS[args[0]](*(evaluate(arg, leaves) for arg in args[1:]))
+    if op == "unary":
+        return _UNARY[args[0]](evaluate(args[1], leaves))
+    if op == "if":
+        return evaluate(args[1] if evaluate(args[0], leaves) else args[2], leaves)
+    return evaluate(args[0], leaves) ** evaluate(args[1], leaves)
+
+
+def _evaluate_chain(args: tuple[Any, ...], leaves: Sequence[Any]) -> Any:
+    value = evaluate(args[0], leaves)
+    for symbol, operand in zip(args[1::2], args[2::2], strict=True):
+        if symbol in ("and", "or"):
+            if bool(value) == (symbol == "or"):
+                return value
+            value = evaluate(operand, leaves)
+        elif symbol in COMPARISONS:
+            right = evaluate(operand, leaves)
+            if not _BINARY[symbol](value, right):
+                return False
+            value = right
+        else:
+            value = _BINARY[symbol](value, evaluate(operand, leaves))
+    return True if args[1] in COMPARISONS else value
+
+
+def _dotted(tree: Expr) -> str:
+    if tree.op == "attr" and tree.args[0].op == "name":
+        return f"{tree.args[0].args[0]}.{tree.args[1]}"
+    return tree.args[0] if tree.op == "name" else ""
+
+
+class _Reader:
+    def __init__(self, text: str, parameters: Sequence[tuple[str, Tree]], where: str) -> None:
+        self.text, self.parameters, self.where = text, parameters, where
+
+    def fail(self, problem: str) -> NoReturn:
+        refuse(self.text, problem, self.where)
+
+    def read(self, tree: Expr) -> Expr:
+        op, args = tree
+        if op in ("int", "float"):
+            return tree
+        if op in ("chain", "unary", "if", "**"):
+            return Expr(op, tuple(arg if isinstance(arg, str) else self.read(arg) for arg in args))
+        if _dotted(tree) in _CONSTANTS:
+            return Expr("constant", (_dotted(tree),))
+        match tree:
+            case ("index", (("call", (("attr", (base, "size" | "stride" as name)),)), ("int", dim))):
+                return Expr(name, (self.input(base), *dim))
+            case ("call", (("attr", (base, "storage_offset")),)):
+                return Expr("storage_offset", (self.input(base),))
+            case ("call", (function, *operands)):
+                if _dotted(function) not in FUNCTIONS:
+                    self.fail("it calls a function that a guard may not use")
+                return Expr("apply", (_dotted(function), *map(self.read, operands)))
+        return self.input(tree)
+
+    def input(self, tree: Expr) -> Expr:
+        steps: list[tuple[str, Any]] = []
+        while tree.op in ("index", "attr"):
+            key = self.key(tree.args[1]) if tree.op == "index" else tree.args[1]
+            if tree.op == "attr" and not is_field(key):
+                self.fail(f"{quote(key)} is not a field")
+            steps.insert(0, (tree.op, key))
+            tree = tree.args[0]
+        if tree != ("name", ("L",)) or not steps or steps[0][0] != "index":
+            self.fail("it refers to something other than an input")
+        return Expr("input", (tuple(steps), self.leaf([key for _, key in steps])))
+
+    def key(self, tree: Expr) -> Any:
+        match tree:
+            case ("int" | "str", (value,)):
+                return value
+            case ("float", (text,)) if math.isfinite(float(text)):
+                return float(text)
+            case ("unary", ("-", ("int" | "float", _) as number)):
+                return -self.key(Expr(*number))
+            case ("name", ("None" | "True" | "False" as name,)):
+                return _CONSTANTS.get(name)
+            case ("tuple", items):
+                return tuple(map(self.key, items))
+            case ("call", (("name", ("chr",)), ("int", (code,)))) if code < 0x110000:
+                return chr(code)
+            case ("chain", parts) if set(parts[1::2]) == {"+"}:
+                pieces = [self.key(part) for part in parts[::2]]
+                if all(isinstance(piece, str) for piece in pieces):
+                    return "".join(pieces)
+        self.fail("an input is indexed by something other than a literal")
+
+    def leaf(self, keys: list[Any]) -> int | None:
+        names = [name for name, _ in self.parameters]
+        counts = [tree.leaf_count for _, tree in self.parameters]
+        if keys[0] not in names and len(keys) > 1:
+            if keys[0] == "flat_args" and len(keys) == 2 and keys[1] in range(sum(counts)):
+                return int(keys[1])
+            # The items of *args are parameters named args_0 and so on; those of **kwargs by key.
+            item = f"{keys[0]}_{keys[1]}"
+            keys = [item if item in names else keys[1], *keys[2:]]
+        if keys[0] not in names:
+            self.fail(f"the program has no input {quote(keys[0])}")
+        position = names.index(keys[0])
+        leaf, tree = sum(counts[:position]), self.parameters[position][1]
+        for key in keys[1:]:
+            if tree.kind != "leaf" and tree.keys is None:
+                return None
+            if key in (tree.keys or ()):
+                position = (tree.keys or ()).index(key)
+            elif tree.kind == "namedtuple" and key in range(len(tree.children)):
+                position = int(key)
+            elif tree.kind == "leaf" or tree.type.startswith(("builtins.", "collections.")):
+                self.fail(f"the input has no part {quote(key)}")
+            else:
+                return None
+            leaf += sum(child.leaf_count for child in tree.children[:position])
+            tree = tree.children[position]
+        if tree.kind != "leaf":
+            self.fail("it refers to a container, not to one input")
+        return leaf

@@ -1,0 +1,111 @@
+"""Names and text that torch pastes, unescaped, into the Python source that it generates."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+from typing import Final
+
+#: Generated functions refer to these, so a parameter must not hide them.
+_GENERATED_NAMES: Final = frozenset({"self", "torch", "pytree", "fx_pytree"})
+#: A submodule or weight by such a name would replace part of its module.
+_ROOT_INTERNALS: Final = frozenset(
+    {"graph", "code", "meta", "recompile", "range_constraints", "validate_inputs"}
+)
+_MODULE_INTERNALS: Final = frozenset(
+    """forward training state_dict
+    _graph _code _guards_fn _in_spec _out_spec _parameters _buffers _modules _call_impl
+    _compiled_call_impl _wrapped_call _wrapped_call_impl _non_persistent_buffers_set
+    _backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks
+    _forward_hooks_with_kwargs _forward_hooks_always_called _forward_pre_hooks_with_kwargs
+    _state_dict_hooks _state_dict_pre_hooks _load_state_dict_pre_hooks
+    _load_state_dict_post_hooks _replace_hooks _create_node_hooks _erase_node_hooks
+    _deepcopy_hooks _tracer_cls _tracer_extras""".split()  # noqa: SIM905
+)
+_TAKEN: Final = _MODULE_INTERNALS.union(keyword.kwlist)
+_ORDINARY_PATH: Final = re.compile(r"(?!__)[A-Za-z0-9_]+(\.(?!__)[A-Za-z0-9_]+)*")
+_BREAKS_OUT_OF_PATH: Final = re.compile(r'["\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]')
+
+
+def is_identifier(name: str) -> bool:
+    """Whether Python reads `name` as a variable of exactly that name."""
+    return (
+        name.isidentifier()
+        and not keyword.iskeyword(name)
+        and name != "__debug__"
+        and (name.isascii() or unicodedata.is_normalized("NFKC", name))
+    )
+
+
+def is_variable(name: str) -> bool:
+    """Whether `name` can be a parameter of a generated function."""
+    return is_identifier(name) and name not in _GENERATED_NAMES
+
+
+def is_field(name: object) -> bool:
+    """Whether `name` can be a field of a container type."""
+    return isinstance(name, str) and is_identifier(name) and not name.startswith("__")
+
+
+def safe_path(path: str) -> str:
+    """`path`, a dotted module or weight name, changed only where it could act as code.
+
+    Spaces, dashes, apostrophes and accents stay. A double quote, a backslash or a control
+    character becomes ``_x22_`` and so on; a keyword or a reserved name gains a final ``_``.
+    """
+    segments = path.split(".")
+    is_ordinary = (
+        _ORDINARY_PATH.fullmatch(path)
+        and segments[0] not in _ROOT_INTERNALS
+        and _TAKEN.isdisjoint(segments)
+    )
+    if is_ordinary or not path:
+        return path
+    return ".".join(_safe_segment(part, is_root=not index) for index, part in enumerate(segments))
+
+
+def _safe_segment(segment: str, is_root: bool) -> str:
+    text = _BREAKS_OUT_OF_PATH.sub(lambda match: f"_x{ord(match[0]):02x}_", segment)
+    if text.isidentifier():
+        text = unicodedata.normalize("NFKC", text)
+    if text.startswith("__") and text.endswith("__"):
+        return f"x{text}"
+    is_taken = not text or text in _TAKEN or (is_root and text in _ROOT_INTERNALS)
+    return f"{text}_" if is_taken else text
+
+
+def needs_escape(text: str) -> bool:
+    return not text.isprintable() or any(character in text for character in "'\"\\")
+
+
+def _inside_quotes(text: str) -> str:
+    # torch prints a guard again inside a double-quoted message, so even an escaped quote
+    # would break out. A call of chr() survives both.
+    return "".join(f"' + chr({ord(c)}) + '" if needs_escape(c) else c for c in text)
+
+
+class InertText(str):
+    """A string that stays one value where torch pastes it into a guard, quotes and all."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"'{_inside_quotes(self)}'"
+
+    def __format__(self, spec: str) -> str:
+        return format(_inside_quotes(self), spec)
+
+
+def inert(value: object) -> object:
+    """A constant input or a dict key, with each string in it safe to paste."""
+    if type(value) is tuple:
+        return tuple(map(inert, value))
+    return InertText(value) if type(value) is str and needs_escape(value) else value
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, for a terminal or a comment."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
