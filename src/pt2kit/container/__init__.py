@@ -1,0 +1,29 @@
+"""Zip files and folders as named byte ranges, and an aligned atomic writer. Nothing of PT2."""
+
+from pt2kit.container.bulk import read_into
+from pt2kit.container.files import File, FileAccessError
+from pt2kit.container.mapping import FileMap
+from pt2kit.container.member import Member
+from pt2kit.container.output import atomic_output
+from pt2kit.container.payload import Buffer, Payload, Window, read_all, same_bytes
+from pt2kit.container.reader import Container, open_container
+from pt2kit.container.writer import Entry, Zip, write_zip
+
+__all__ = [
+    "Buffer",
+    "Container",
+    "Entry",
+    "File",
+    "FileAccessError",
+    "FileMap",
+    "Member",
+    "Payload",
+    "Window",
+    "Zip",
+    "atomic_output",
+    "open_container",
+    "read_all",
+    "read_into",
+    "same_bytes",
+    "write_zip",
+]

@@ -1,0 +1,95 @@
+"""The ``f`` argument: what it may be, what messages call it, and how I/O failures are told."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import re
+from typing import IO, Any, TypeAlias
+
+from pt2kit.errors import MissingFileError, Pt2Error
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+# A scheme has two letters or more, so that a Windows drive is never taken for one.
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or choose another disk.",
+    errno.EDQUOT: "Free some of your quota, or choose another disk.",
+    errno.EFBIG: "Raise the limit on file size, or choose another disk.",
+    errno.EROFS: "Choose a writable folder.",
+    errno.EISDIR: "Give the path of a file.",
+    errno.EACCES: "Check the permissions of the file and of its folder.",
+    errno.EPERM: "Check the permissions of the file and of its folder.",
+}
+
+
+class FileAccessError(Pt2Error, OSError):
+    """The operating system or a server failed a read or a write. `errno` is kept."""
+
+
+class FilePermissionError(FileAccessError, PermissionError):
+    """A `FileAccessError` that ``except PermissionError`` still catches."""
+
+
+def access_error(label: str, action: str, cause: BaseException, remedy: str = "") -> Pt2Error:
+    """`cause` as an error that is both a `Pt2Error` and an `OSError`."""
+    kind: type[FileAccessError | MissingFileError] = FileAccessError
+    code = getattr(cause, "errno", None)
+    reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+    if isinstance(cause, FileNotFoundError | NotADirectoryError):
+        kind, code, reason = MissingFileError, errno.ENOENT, "no such file or folder"
+        remedy = remedy or "Check the path."
+    elif isinstance(cause, PermissionError):
+        kind = FilePermissionError
+    remedy = remedy or _REMEDIES.get(code or 0, "")
+    error = kind(f"{label}: cannot {action}: {reason.rstrip('.')}. {remedy}".rstrip())
+    error.errno = code
+    return error
+
+
+def is_url(path: str) -> bool:
+    return _URL.match(path) is not None
+
+
+def path_of(f: object, method: str) -> str | None:
+    """The path or URL in `f`, or None if it is a binary file object that has `method`."""
+    if isinstance(f, str | os.PathLike):
+        path = os.fsdecode(f)
+        if path.startswith("file://"):
+            return path.removeprefix("file://")
+        return path
+    if isinstance(f, bytes | bytearray | memoryview):
+        raise TypeError("f must be a path or a binary file, not bytes. Wrap it in io.BytesIO.")
+    if not callable(getattr(f, method, None)):
+        raise TypeError(f"f must be a path, a URL or a binary file, not {type(f).__name__}.")
+    # Temporary files wrap their stream, so the class alone does not tell.
+    if isinstance(f, io.TextIOBase) or isinstance(getattr(f, "encoding", None), str):
+        raise TypeError(f"f is open in text mode. Open it with mode '{method[0]}b'.")
+    if getattr(f, "closed", False) is True:
+        raise FileAccessError(f"{label_of(f)}: the file object is closed. Pass an open one.")
+    if not can(f, "readable" if method == "read" else "writable", default=True):
+        raise TypeError(f"f is not open to {method}. Open it with mode '{method[0]}b'.")
+    return None
+
+
+def can(f: Any, ability: str, *, default: bool) -> bool:
+    """The answer of ``f.seekable()`` or the like, which duck-typed files may lack."""
+    ask = getattr(f, ability, None)
+    return bool(ask()) if callable(ask) else default
+
+
+def position_of(f: Any) -> int | None:
+    """Where a file object stands, or None if it cannot come back there."""
+    try:
+        return int(f.tell()) if can(f, "seekable", default=hasattr(f, "seek")) else None
+    except (OSError, AttributeError):
+        return None
+
+
+def label_of(f: object) -> str:
+    """What messages call a file object."""
+    name = getattr(f, "name", None)
+    return name if isinstance(name, str) and name else f"<{type(f).__name__}>"

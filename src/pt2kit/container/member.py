@@ -1,0 +1,177 @@
+"""One member of a container, and the checks that every read of it passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pt2kit.container import records
+from pt2kit.container.codec import InflateError, crc32, inflate
+from pt2kit.container.index import Record, damaged, find_data, find_index, read_index
+from pt2kit.container.payload import cut
+from pt2kit.container.source import MemorySource, Source
+from pt2kit.errors import quote
+
+if TYPE_CHECKING:
+    from pt2kit.container.reader import Container
+
+# An inner zip's index has no CRC of its own. Up to this size, the outer CRC is cheap enough.
+_CHECK_NESTED_WHOLE = 1 << 20
+
+
+class Member:
+    """A payload inside a container. `source`, `record` and the like are for this package."""
+
+    __slots__ = (
+        "_checked",
+        "_nested",
+        "_start",
+        "compressed",
+        "container",
+        "crc",
+        "name",
+        "parent",
+        "record",
+        "size",
+        "source",
+    )
+
+    def __init__(
+        self,
+        container: Container,
+        parent: Member | None,
+        name: str,
+        source: Source,
+        record: Record | None,
+    ) -> None:
+        """Without a `record`, the member is the whole of `source`."""
+        self.container = container
+        self.parent = parent
+        self.name = name
+        self.source = source
+        self.record = record
+        self.size: int = source.size if record is None else record.size
+        self.crc: int | None = None if record is None else record.crc
+        self.compressed: bool = record is not None and record.method != records.STORED
+        self._start = 0
+        self._checked = False
+        self._nested: dict[str, Member] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Member {quote(self.name)}, {self.size:,} bytes>"
+
+    @property
+    def where(self) -> str:
+        """The container, any outer members and this one, for messages."""
+        outer = self.container.label if self.parent is None else self.parent.where
+        return f"{outer}: {quote(self.name, 300)}"
+
+    def read(self) -> bytes:
+        if self.compressed:
+            return b"".join(self.chunks())
+        checking = self.prepare_read()
+        data = self.source.read(self.start(), self.size)
+        if checking:
+            self.accept(crc32(data, 0))
+        return data
+
+    def chunks(self) -> Iterator[bytes]:
+        """The bytes, in bounded pieces. If the CRC is wrong, the last piece never comes."""
+        if not self.prepare_read():
+            yield from self._unchecked_chunks()
+            return
+        crc, held = 0, b""
+        for chunk in self._unchecked_chunks():
+            if held:
+                yield held
+            crc, held = crc32(chunk, crc), chunk
+        self.accept(crc)
+        if held:
+            yield held
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
+        """A range of the bytes. The CRC covers them all, so the first call reads them all."""
+        self.check()
+        if self.compressed:
+            yield from cut(self._unchecked_chunks(), start, stop)
+        else:
+            yield from self.source.chunks(self.start() + start, self.start() + stop)
+
+    def check(self) -> None:
+        """Raise `CorruptArchiveError` if the CRC is wrong. A pass is remembered."""
+        if (guard := self.pending_guard()) is not None:
+            for _ in guard.chunks():
+                pass
+
+    def nested(self) -> dict[str, Member]:
+        """The members of the zip file that this member holds."""
+        with self.container.lock:
+            if self._nested is None:
+                self._nested = self._read_nested()
+        return self._nested
+
+    def start(self) -> int:
+        """The offset of the stored bytes in `source`."""
+        if not self._start and self.record is not None:
+            self._start = find_data(self.source, self.record, self.where)
+        return self._start
+
+    def guard(self) -> Member | None:
+        """The member whose CRC vouches for these bytes; None if there is nothing to check."""
+        if self.crc is None or not self.container.verify:
+            return None
+        # torch.save can be told to skip CRCs, and then writes zeros.
+        if self.crc == 0 and self.size and self.parent is not None:
+            return self.parent.guard()
+        return self
+
+    def pending_guard(self) -> Member | None:
+        """The `guard`, unless it has passed already."""
+        guard = self.guard()
+        return None if guard is None or guard._checked else guard
+
+    def prepare_read(self) -> bool:
+        """Whether the reader must give `accept` a CRC. If an outer CRC stands in, check that."""
+        if self.guard() is self:
+            return True
+        self.check()
+        return False
+
+    def accept(self, crc: int) -> None:
+        """Compare the CRC of the bytes that were read with the recorded one."""
+        if crc != self.crc:
+            problem = f"the data is damaged: its CRC is {crc:08x}, not the recorded {self.crc:08x}"
+            raise damaged(self.where, problem)
+        self._checked = True
+
+    def _unchecked_chunks(self) -> Iterator[bytes]:
+        start = self.start()
+        if self.record is None or not self.compressed:
+            yield from self.source.chunks(start, start + self.size)
+            return
+        done = 0
+        stored = self.source.chunks(start, start + self.record.stored_size)
+        try:
+            for chunk in inflate(stored, Source.step):
+                done += len(chunk)
+                if done > self.size:
+                    break
+                yield chunk
+        except InflateError as error:
+            raise damaged(self.where, f"the compressed data is damaged ({error})") from None
+        if done != self.size:
+            raise damaged(self.where, f"it does not inflate to its declared {self.size:,} bytes")
+
+    def _read_nested(self) -> dict[str, Member]:
+        source: Source
+        if self.compressed:
+            source, start = MemorySource(self.where, self.read()), 0
+        else:
+            source, start = self.source, self.start()
+            if self.size <= _CHECK_NESTED_WHOLE:
+                self.check()
+        index = find_index(source, (start,), start + self.size)
+        if index is None:
+            raise damaged(self.where, "it should be a zip file, but has no zip index")
+        found = read_index(source, index, self.container.limits, self.where)
+        return self.container.adopt(found, source, self)

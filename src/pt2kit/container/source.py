@@ -1,0 +1,221 @@
+"""Where bytes come from. Every source reads exact ranges, from any thread."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from pt2kit.container.files import FileAccessError, access_error, label_of, position_of
+from pt2kit.errors import CorruptArchiveError, Pt2Error
+
+_POSITIONAL = hasattr(os, "preadv")
+_MOST_PER_CALL = 1 << 30  # Systems cap one read at about 2 GiB.
+_SPOOL_IN_MEMORY = 16 << 20
+
+
+class Source:
+    """Random access to `size` bytes. Subclasses give `_read`, and `_read_into` if it is faster."""
+
+    step = 1 << 20
+    """The size of piece that streams well."""
+    remote = False
+    concurrent = True
+    """Whether reads from several threads overlap."""
+
+    def __init__(self, label: str, size: int) -> None:
+        self.label = label
+        self.size = size
+        self.closed = False
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._require(offset, size)
+        pieces = []
+        try:
+            while size:
+                piece = self._read(offset, min(size, _MOST_PER_CALL))
+                if not piece:
+                    raise self._shrunk()
+                pieces.append(piece)
+                offset, size = offset + len(piece), size - len(piece)
+        except (OSError, ValueError, EOFError) as error:
+            raise self._failed(error) from error
+        return b"".join(pieces)
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        self._require(offset, len(view))
+        try:
+            while view:
+                count = self._read_into(offset, view[:_MOST_PER_CALL])
+                if not count:
+                    raise self._shrunk()
+                offset, view = offset + count, view[count:]
+        except (OSError, ValueError, EOFError) as error:
+            raise self._failed(error) from error
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        for offset in range(start, stop, self.step):
+            yield self.read(offset, min(self.step, stop - offset))
+
+    def expect(self, start: int, stop: int) -> None:
+        """A hint that this thread is about to read within this range."""
+
+    def fileno(self) -> int | None:
+        """A descriptor of these very bytes, if there is one."""
+        return None
+
+    def close(self) -> None:
+        self.closed = True
+
+    def _read(self, offset: int, size: int) -> bytes:
+        raise NotImplementedError
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        piece = self._read(offset, min(len(view), self.step))
+        view[: len(piece)] = piece
+        return len(piece)
+
+    def _require(self, offset: int, size: int) -> None:
+        if self.closed:
+            raise FileAccessError(f"{self.label}: the archive is closed. Open it again.")
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise CorruptArchiveError(f"{self.label}: the index points outside the file.")
+
+    def _shrunk(self) -> Pt2Error:
+        return CorruptArchiveError(
+            f"{self.label}: the file became shorter while it was open. "
+            "Wait for whatever is writing it, then open it again."
+        )
+
+    def _failed(self, error: Exception) -> Pt2Error:
+        return error if isinstance(error, Pt2Error) else access_error(self.label, "read", error)
+
+
+class MemorySource(Source):
+    def __init__(self, label: str, data: bytes) -> None:
+        super().__init__(label, len(data))
+        self._data = data
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        view[:] = memoryview(self._data)[offset : offset + len(view)]
+        return len(view)
+
+    def close(self) -> None:
+        super().close()
+        self._data = b""
+
+
+class StreamSource(Source):
+    """A caller's seekable object. It is left open, and where it stood."""
+
+    concurrent = False
+
+    def __init__(self, label: str, file: IO[bytes]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self._home = file.tell()
+        file.seek(0, os.SEEK_END)
+        super().__init__(label, file.tell())
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    def close(self) -> None:
+        if not self.closed:
+            with self._lock, suppress(OSError, ValueError):
+                self._file.seek(self._home)
+        super().close()
+
+
+class FileSource(Source):
+    """A regular file, through a descriptor that this object owns."""
+
+    concurrent = _POSITIONAL
+
+    def __init__(self, label: str, fd: int) -> None:
+        self._fd = fd
+        self._file = io.FileIO(fd, closefd=False)
+        self._lock = threading.Lock()
+        super().__init__(label, os.fstat(fd).st_size)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if _POSITIONAL:
+            return os.pread(self._file.fileno(), size, offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        if _POSITIONAL:
+            return os.preadv(self._file.fileno(), [view], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(view) or 0
+
+    def fileno(self) -> int:
+        self._require(0, 0)
+        return self._fd
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed:
+                super().close()
+                self._file.close()
+                os.close(self._fd)
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def open_path(path: str) -> Source:
+    with open(path, "rb", buffering=0) as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return FileSource(path, os.dup(file.fileno()))
+        return spool(path, file)
+
+
+def open_object(file: IO[bytes]) -> Source:
+    label = label_of(file)
+    if position_of(file) is None:
+        return spool(label, file)
+    if type(file) is io.BytesIO:
+        return MemorySource(label, file.getvalue())  # Shares the memory until someone writes.
+    # Only exact types: a gzip file, for one, has a fileno() that holds other bytes.
+    raw: Any = file
+    if type(raw) in (io.BufferedReader, io.BufferedRandom):
+        raw = raw.raw
+    if _POSITIONAL and type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+        file.flush()
+        return FileSource(label, os.dup(raw.fileno()))
+    return StreamSource(label, file)
+
+
+def spool(label: str, stream: IO[bytes]) -> Source:
+    """Keep the rest of a stream that cannot seek, since a zip's index comes last."""
+    head = io.BytesIO()
+    while head.tell() < _SPOOL_IN_MEMORY:
+        piece = stream.read(Source.step)
+        if not piece:
+            return MemorySource(label, head.getvalue())
+        head.write(piece)
+    if not head.getvalue().startswith(b"PK"):
+        # No zip file, and perhaps endless. This much is enough to say what it is.
+        return MemorySource(label, head.getvalue())
+
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.write(head.getvalue())
+        while piece := stream.read(Source.step):
+            file.write(piece)
+        file.flush()
+        return FileSource(label, os.dup(file.fileno()))

@@ -1,0 +1,110 @@
+"""Threads that live for one call.
+
+concurrent.futures is slow to import and refuses work in exit handlers, where people do save.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from pt2kit.container.codec import crc32
+
+OnBytes = Callable[[int], object]
+Task = Callable[[], int]
+"""Does some work and returns the number of bytes it covered."""
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _start(work: Callable[[], None]) -> threading.Thread | None:
+    thread = threading.Thread(target=work, name="pt2kit", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Out of threads, or the interpreter is exiting.
+        return None
+    return thread
+
+
+def run_tasks(tasks: Sequence[Task], workers: int, on_bytes: OnBytes | None = None) -> None:
+    """Run every task on up to `workers` threads, of which the caller's is one.
+
+    No task is still running when this returns or raises. Only the caller runs `on_bytes`.
+    """
+    waiting = deque(tasks)
+    finished: deque[int] = deque()
+    errors: list[BaseException] = []
+
+    def step() -> bool:
+        try:
+            task = waiting.popleft()
+        except IndexError:
+            return False
+        finished.append(task())
+        return True
+
+    def assist() -> None:
+        try:
+            while step():
+                pass
+        except BaseException as error:
+            errors.append(error)
+            waiting.clear()
+
+    def report() -> None:
+        while on_bytes is not None and finished:
+            on_bytes(finished.popleft())
+
+    threads: list[threading.Thread | None] = []
+    try:
+        threads.extend(_start(assist) for _ in range(min(workers, len(tasks)) - 1))
+        while step():
+            report()
+    finally:
+        waiting.clear()
+        for thread in filter(None, threads):
+            thread.join()
+    if errors:
+        raise errors[0]
+    report()
+
+
+class BackgroundCrc:
+    """Computes one CRC at a time while the caller does something else with the same bytes."""
+
+    def __init__(self) -> None:
+        self._requests: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
+        self._answers: SimpleQueue[int | Exception] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def begin(self, data: memoryview, crc: int) -> None:
+        self._thread = self._thread or _start(self._serve)
+        if self._thread is None:
+            self._answers.put(crc32(data, crc))
+        else:
+            self._requests.put((data, crc))
+
+    def result(self) -> int:
+        answer = self._answers.get()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._requests.put(None)
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while request := self._requests.get():
+            try:
+                self._answers.put(crc32(*request))
+            except Exception as error:
+                self._answers.put(error)
