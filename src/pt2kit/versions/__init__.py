@@ -5,6 +5,8 @@ The steps are imported on first use, as recent files and default saves need none
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
 from pt2kit.versions.features import gaps
 from pt2kit.versions.releases import (
     NEWEST,
@@ -16,6 +18,10 @@ from pt2kit.versions.releases import (
     writer_of,
 )
 
+if TYPE_CHECKING:
+    from pt2kit.limits import Limits
+    from pt2kit.versions.up import Upgraded
+
 __all__ = [
     "NEWEST",
     "OLDEST_TARGET",
@@ -24,5 +30,13 @@ __all__ = [
     "find_release",
     "gaps",
     "nearest_release",
+    "upgrade",
     "writer_of",
 ]
+
+
+def upgrade(document: dict[str, Any], limits: Limits) -> Upgraded:
+    """Rewrite the parsed JSON of any release, in place, to follow the newest schema."""
+    from pt2kit.versions import up
+
+    return up.upgrade(document, limits)
