@@ -59,7 +59,8 @@ def path_of(f: object, method: str) -> str | None:
     if isinstance(f, str | os.PathLike):
         path = os.fsdecode(f)
         if path.startswith("file://"):
-            return path.removeprefix("file://")
+            path = path.removeprefix("file://")
+            return path[1:] if os.name == "nt" and path[2:3] == ":" else path
         return path
     if isinstance(f, bytes | bytearray | memoryview):
         raise TypeError("f must be a path or a binary file, not bytes. Wrap it in io.BytesIO.")

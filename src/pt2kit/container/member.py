@@ -52,7 +52,8 @@ class Member:
         self.record = record
         self.size: int = source.size if record is None else record.size
         self.crc: int | None = None if record is None else record.crc
-        self.compressed: bool = record is not None and record.method != records.STORED
+        # Some tools call an empty member deflated, yet store no stream for it.
+        self.compressed = bool(record and record.method != records.STORED and record.stored_size)
         self._start = 0
         self._checked = False
         self._nested: dict[str, Member] | None = None

@@ -27,7 +27,7 @@ def atomic_output(f: File) -> Iterator[IO[bytes]]:
     """A binary file whose content becomes `f` only if the block ends without an error.
 
     File objects, FIFOs and devices cannot be replaced, and are written directly. A file object
-    stays open, and is rewound to where it stood if it can seek.
+    stays open. If it can seek, it is cut after the new content and rewound to where it stood.
     """
     path = path_of(f, "write")
     if path is None:
@@ -66,6 +66,9 @@ def _borrow(out: IO[bytes]) -> Iterator[IO[bytes]]:
     if hasattr(out, "flush"):
         out.flush()
     if start is not None:
+        # A zip is read from its end, so the rest of a longer, older one would hide this one.
+        with suppress(OSError, AttributeError):
+            out.truncate()
         with suppress(OSError):  # A gzip file says that it can seek, but only goes forward.
             out.seek(start)
 
@@ -88,6 +91,7 @@ def _explained(path: str, action: str) -> Iterator[None]:
 
 @contextmanager
 def _local(path: str) -> Iterator[IO[bytes]]:
+    out: IO[bytes]
     with _explained(path, "write"):
         old = _status(path)
         if path.startswith(_DESCRIPTOR_PATHS) or (old and not stat.S_ISREG(old.st_mode)):

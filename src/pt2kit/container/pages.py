@@ -10,7 +10,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def prefer_huge_pages(view: memoryview) -> None:
-    """Ask for huge pages under a writable buffer: page faults are most of the cost of filling it."""
+    """Ask for huge pages under a buffer, as page faults are most of the cost of filling it."""
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if advice is None or len(view) < _HUGE_PAGE or (madvise := _madvise()) is None:
         return

@@ -118,5 +118,5 @@ def _open_source(f: File, path: str | None) -> Source:
         return open_object(cast("IO[bytes]", f)) if path is None else open_path(path)
     except Pt2Error:
         raise
-    except (OSError, ValueError, EOFError) as error:
+    except Exception as error:
         raise access_error(label_of(f) if path is None else path, "read", error) from error

@@ -42,7 +42,9 @@ class Source:
                     raise self._shrunk()
                 pieces.append(piece)
                 offset, size = offset + len(piece), size - len(piece)
-        except (OSError, ValueError, EOFError) as error:
+        except Pt2Error:
+            raise
+        except Exception as error:
             raise self._failed(error) from error
         return b"".join(pieces)
 
@@ -54,7 +56,9 @@ class Source:
                 if not count:
                     raise self._shrunk()
                 offset, view = offset + count, view[count:]
-        except (OSError, ValueError, EOFError) as error:
+        except Pt2Error:
+            raise
+        except Exception as error:
             raise self._failed(error) from error
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:
@@ -92,7 +96,8 @@ class Source:
         )
 
     def _failed(self, error: Exception) -> Pt2Error:
-        return error if isinstance(error, Pt2Error) else access_error(self.label, "read", error)
+        """A caller's file object may raise anything, as may the decompressor behind it."""
+        return access_error(self.label, "read", error)
 
 
 class MemorySource(Source):

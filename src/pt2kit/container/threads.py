@@ -9,9 +9,6 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
-
-from pt2kit.container.codec import crc32
 
 OnBytes = Callable[[int], object]
 Task = Callable[[], int]
@@ -74,37 +71,3 @@ def run_tasks(tasks: Sequence[Task], workers: int, on_bytes: OnBytes | None = No
     if errors:
         raise errors[0]
     report()
-
-
-class BackgroundCrc:
-    """Computes one CRC at a time while the caller does something else with the same bytes."""
-
-    def __init__(self) -> None:
-        self._requests: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
-        self._answers: SimpleQueue[int | Exception] = SimpleQueue()
-        self._thread: threading.Thread | None = None
-
-    def begin(self, data: memoryview, crc: int) -> None:
-        self._thread = self._thread or _start(self._serve)
-        if self._thread is None:
-            self._answers.put(crc32(data, crc))
-        else:
-            self._requests.put((data, crc))
-
-    def result(self) -> int:
-        answer = self._answers.get()
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def close(self) -> None:
-        if self._thread is not None:
-            self._requests.put(None)
-            self._thread.join()
-
-    def _serve(self) -> None:
-        while request := self._requests.get():
-            try:
-                self._answers.put(crc32(*request))
-            except Exception as error:
-                self._answers.put(error)

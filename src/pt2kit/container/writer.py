@@ -7,8 +7,7 @@ nothing seeks, and a pipe gets the same bytes as a file.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from pt2kit.container import names
@@ -17,7 +16,6 @@ from pt2kit.container.codec import crc32
 from pt2kit.container.files import File
 from pt2kit.container.output import atomic_output, write_fully
 from pt2kit.container.payload import Payload, split
-from pt2kit.container.threads import BackgroundCrc, usable_cores
 from pt2kit.errors import Pt2Error, quote
 
 ALIGNMENT = 64
@@ -29,9 +27,10 @@ _VERSION, _VERSION64 = 20, 45
 _MADE_BY = 3 << 8 | _VERSION64  # Unix, or unzip would take the names for a DOS code page.
 _ATTRIBUTES = 0o100644 << 16
 
-_PIECE = 16 << 20  # The most that is written between two reports of progress.
-_THREAD_PIECE = 512 << 10  # Below this, waking a thread costs as much as the CRC.
-_THREAD_TOTAL = 8 << 20
+# The CRC pulls a piece into the processor's cache, and the write finds it there. That hides the
+# CRC's cost as well as a second thread does, and needs no free core.
+_PIECE = 256 << 10
+_REPORT = 4 << 20  # Bytes between two reports of progress.
 _GATHER = 64 << 10  # Smaller pieces are joined, to save calls of write().
 
 
@@ -66,25 +65,17 @@ class Zip:
         self._end = _end_records(len(self._slots), index_size, offset)
         self.size = offset + index_size + len(self._end)
 
-    def chunks(self) -> Generator[bytes | memoryview, None, None]:
-        with closing(BackgroundCrc()) as background:
-            overlap = self.size >= _THREAD_TOTAL and usable_cores() > 1
-            yield from _gather(self._pieces(background if overlap else None))
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        return _gather(self._pieces())
 
-    def _pieces(self, background: BackgroundCrc | None) -> Iterator[bytes | memoryview]:
+    def _pieces(self) -> Iterator[bytes | memoryview]:
         index = []
         for slot in self._slots:
             yield slot.header
             crc = done = 0
             for piece in split(slot.entry.payload.chunks(), _PIECE):
-                done += len(piece)
-                if background is not None and len(piece) >= _THREAD_PIECE:
-                    background.begin(piece, crc)
-                    yield piece
-                    crc = background.result()
-                else:
-                    crc = crc32(piece, crc)
-                    yield piece
+                crc, done = crc32(piece, crc), done + len(piece)
+                yield piece
             if done != slot.size:
                 raise Pt2Error(
                     f"{quote(slot.entry.name)}: got {done:,} bytes to write where {slot.size:,} "
@@ -101,13 +92,14 @@ def write_zip(
 ) -> None:
     """Write a zip file as `atomic_output` does, calling ``progress(done_bytes, total_bytes)``."""
     archive = Zip(entries)
-    done = 0
-    with atomic_output(f) as out, closing(archive.chunks()) as chunks:
-        for chunk in chunks:
+    done = reported = 0
+    with atomic_output(f) as out:
+        for chunk in archive.chunks():
             write_fully(out, chunk)
             done += len(chunk)
-            if progress is not None:
+            if progress is not None and (done - reported >= _REPORT or done == archive.size):
                 progress(done, archive.size)
+                reported = done
 
 
 def _gather(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
