@@ -2,6 +2,8 @@ import gc
 import gzip
 import io
 import os
+import shutil
+import subprocess
 import tempfile
 import zipfile
 import zlib
@@ -59,6 +61,20 @@ def test_every_way_of_reading_what_zipfile_wrote(options):
         assert members[name].read() == read_all(members[name]) == data
         assert all(len(chunk) <= MIB for chunk in members[name].chunks())
     assert read_all(Window(members["m/é/big"], MIB - 2, 5)) == FILES["m/é/big"][MIB - 2 :][:5]
+
+
+@pytest.mark.skipif(not shutil.which("zip"), reason="needs zip")
+@pytest.mark.parametrize("flags", ["-1", "-0", "-fz", "-fd"])
+def test_what_the_zip_command_wrote(folder, flags):
+    subprocess.run(["zip", "-qr", flags, "../again.zip", "."], cwd=folder, check=True)
+    assert contents(folder.parent / "again.zip") == FILES
+
+
+def test_wide_sizes_and_offsets_in_the_index(monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 3)
+    data = theirs(FILES, zipfile.ZIP_DEFLATED, zip64=True)
+    assert b"PK\x06\x06" in data[-100:]
+    assert contents(io.BytesIO(data)) == FILES
 
 
 @pytest.mark.parametrize("prefix", [b"", b"something else"])

@@ -60,6 +60,19 @@ def test_a_failed_upload_leaves_the_old_object(server):
     assert server.get("a.pt2") == ours(SMALL)
 
 
+@pytest.mark.slow
+def test_a_multipart_upload_that_breaks_off_leaves_the_old_object(request):
+    s3, big = request.getfixturevalue("s3_server"), {"a": bytes(120 * MIB)}
+    url = s3.put("a.pt2", b"old")
+    s3.refuse_uploads = True
+    with pytest.raises(FileAccessError):
+        write_zip(url, entries(big))
+    assert s3.get("a.pt2") == b"old"
+    s3.refuse_uploads = False
+    write_zip(url, entries(big))
+    assert filled([open_container(url).members["a"]]) == [big["a"]]
+
+
 def test_missing_and_wrong_objects(server):
     with pytest.raises(MissingFileError, match="absent.pt2"):
         open_container(server.url("absent.pt2"))
