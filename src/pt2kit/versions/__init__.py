@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from pt2kit.limits import DEFAULT_LIMITS, Limits
 from pt2kit.versions.features import gaps
 from pt2kit.versions.releases import (
     NEWEST,
@@ -19,7 +20,6 @@ from pt2kit.versions.releases import (
 )
 
 if TYPE_CHECKING:
-    from pt2kit.limits import Limits
     from pt2kit.versions.up import Upgraded
 
 __all__ = [
@@ -27,9 +27,12 @@ __all__ = [
     "OLDEST_TARGET",
     "RELEASES",
     "Release",
+    "downgrade",
     "find_release",
     "gaps",
     "nearest_release",
+    "needed_imports",
+    "prepare",
     "upgrade",
     "writer_of",
 ]
@@ -40,3 +43,31 @@ def upgrade(document: dict[str, Any], limits: Limits) -> Upgraded:
     from pt2kit.versions import up
 
     return up.upgrade(document, limits)
+
+
+def prepare(
+    program: dict[str, Any], release: Release, limits: Limits = DEFAULT_LIMITS
+) -> dict[str, Any]:
+    """Add, in place, the nodes that `release` needs. Our own keys and arms may be present."""
+    if release.number < (2, 9):
+        from pt2kit.versions import guarding
+
+        guarding.assert_guards(program, release, limits)
+    return program
+
+
+def downgrade(program: dict[str, Any], release: Release) -> dict[str, Any]:
+    """Rewrite a prepared program in place for `release`, or raise `UnsupportedError`.
+
+    Every node keeps its index. For 2.6, infinities and NaN become Python floats.
+    """
+    from pt2kit.versions import down
+
+    return down.downgrade(program, release)
+
+
+def needed_imports(program: dict[str, Any], release: Release) -> list[tuple[str, str]]:
+    """The (module, operator) pairs that `release` resolves only once the module is imported."""
+    from pt2kit.versions import down
+
+    return down.needed_imports(program, release)

@@ -42,15 +42,16 @@ _FUNCTIONS: Final = {
             ALWAYS: "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge",
             (2, 7): "and_",
             (2, 8): "or_",
-            (2, 12): "lshift rshift abs not_ getitem",
+            (2, 11): "lshift rshift",
+            (2, 13): "abs not_ getitem",
         },
     ),
-    **_by_name("math.", {(2, 8): "trunc", (2, 12): "floor ceil"}),
+    **_by_name("math.", {(2, 8): "trunc", (2, 13): "floor ceil"}),
     **_by_name(
         "torch.",
         {
             ALWAYS: "sym_int sym_float sym_ite sym_max sym_min sym_not sym_sqrt _sym_sqrt",
-            (2, 12): """
+            (2, 13): """
                 sym_sum _C._set_grad_enabled autograd.grad_mode.set_grad_enabled
                 amp.autocast_mode._enter_autocast amp.autocast_mode._exit_autocast
                 fx.experimental.symbolic_shapes.cast_symbool_to_symint_guardless
@@ -61,7 +62,7 @@ _FUNCTIONS: Final = {
     **_by_name(
         "torch._functorch.predispatch.",
         {
-            (2, 12): """
+            (2, 13): """
                 _add_batch_dim _remove_batch_dim _vmap_increment_nesting _vmap_decrement_nesting
                 lazy_load_decompositions _make_dual _unpack_dual _jvp_increment_nesting
                 _jvp_decrement_nesting _unwrap_for_grad _enter_dual_level _exit_dual_level
@@ -70,19 +71,21 @@ _FUNCTIONS: Final = {
     ),
 }
 #: Those that are not listed are in every target, or belong to the application.
+#: 2.6 has `while_loop` and `associative_scan`, but cannot run one that it loaded.
 _HIGHER_ORDER: Final = _by_name(
     HIGHER_ORDER,
     {
         (2, 7): """
-            while_loop aoti_call_delegate flat_apply foreach_map graphsafe_run_with_rng_state
-            invoke_quant invoke_quant_packed
+            while_loop associative_scan aoti_call_delegate flat_apply foreach_map
+            graphsafe_run_with_rng_state invoke_quant invoke_quant_packed
         """,
         (2, 8): "dynamo_bypassing_wrapper",
         (2, 9): "while_loop_stack_output",
         (2, 10): "inductor_compiled_code local_map_hop print",
-        (2, 12): "inline_asm_elementwise invoke_leaf_function run_dtensor_rng_op",
+        (2, 11): "invoke_leaf_function",
+        (2, 12): "inline_asm_elementwise run_dtensor_rng_op",
         (2, 13): "register_hook",
-        (2, 16): "flex_gemm switch",
+        (2, 14): "flex_gemm switch",
     },
 )
 #: Every release writes these in a size, and none can evaluate what it reads back.

@@ -52,14 +52,14 @@ def calls_to(program: Json, *operators: str) -> Iterator[tuple[Json, Json]]:
         yield from ((graph, n) for n in graph["nodes"] if higher_order_name(n) in operators)
 
 
-def objects(root: Any, *, skip: str | None = None) -> Iterator[Json]:
-    """Every JSON object under `root`, except below the key `skip`. Each may be edited in turn."""
+def objects(root: Any, *, skip: tuple[str, ...] = ()) -> Iterator[Json]:
+    """Every JSON object under `root`, except below the keys in `skip`. Each may be edited."""
     pending = [root]
     while pending:
         value = pending.pop()
         if isinstance(value, dict):
             yield value
-            pending += [item for key, item in value.items() if key != skip]
+            pending += [item for key, item in value.items() if key not in skip]
         elif isinstance(value, (list, tuple)):
             pending += value
 
@@ -112,7 +112,7 @@ def make_node(target: str, inputs: Mapping[str, Json], outputs: list[Json], like
 
 def references(root: Any) -> Iterator[tuple[Json, str]]:
     """Each (object, key) under `root` that names a value of this graph, not of a subgraph."""
-    for item in objects(root, skip="as_graph"):
+    for item in objects(root, skip=("as_graph", "as_value")):
         if "as_name" in item:
             yield item, "as_name"
         elif item.keys() <= {"name", "class_fqn"} and item:

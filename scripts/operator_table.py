@@ -1,0 +1,68 @@
+"""Rebuild ``src/pt2kit/versions/operators.json`` from real torch releases.
+
+    python scripts/operator_table.py PYTHON [PYTHON ...]
+
+Give one interpreter for each target release, in any order.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from pt2kit.versions import OLDEST_TARGET, RELEASES, find_release
+
+TABLE = Path(__file__).parents[1] / "src/pt2kit/versions/operators.json"
+PROBE = """
+import json, torch
+signatures = {
+    f"{schema.name[6:]}.{schema.overload_name or 'default'}": " ".join(
+        argument.name + "=" * argument.has_default_value() for argument in schema.arguments
+    )
+    for schema in torch._C._jit_get_all_schemas()
+    if schema.name.startswith("aten::")
+}
+print(json.dumps([torch.__version__, signatures]))
+"""
+
+
+def probe(python: str) -> tuple[str, dict[str, str]]:
+    version, signatures = json.loads(subprocess.check_output([python, "-c", PROBE]))
+    return find_release(version).name, signatures
+
+
+def tabulate(releases: dict[str, dict[str, str]]) -> dict[str, dict[str, object]]:
+    stable: dict[str, object] = {}
+    changed: dict[str, object] = {}
+    for operator in sorted(set().union(*releases.values())):
+        history: dict[str, str | None] = {}
+        previous = None
+        for release, signatures in releases.items():
+            if signatures.get(operator) != previous:
+                previous = history[release] = signatures.get(operator)
+        if list(history) == [OLDEST_TARGET.name]:
+            name, _, overload = operator.partition(".")
+            stable[name] = f"{stable.get(name, '')} {overload}".strip()
+        else:
+            changed[operator] = history
+    return {"stable": stable, "changed": changed}
+
+
+def main(pythons: list[str]) -> None:
+    found = dict(map(probe, pythons))
+    targets = [row.name for row in RELEASES if row.number >= OLDEST_TARGET.number]
+    if missing := [name for name in targets if name not in found]:
+        sys.exit(f"No interpreter has torch {', '.join(missing)}.")
+    sections = (
+        f'"{title}": {{\n'
+        + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rows.items())
+        + "\n}"
+        for title, rows in tabulate({name: found[name] for name in targets}).items()
+    )
+    TABLE.write_text("{" + ",\n".join(sections) + "}\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

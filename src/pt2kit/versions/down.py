@@ -1,0 +1,122 @@
+"""From the newest schema to what an older release reads. No step adds or moves a node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from pt2kit.versions import graphs as g
+from pt2kit.versions import refusals
+from pt2kit.versions.graphs import Json
+from pt2kit.versions.releases import Number, Release
+
+_PARENTHESES: Final = re.compile(r"\([^()]*\)")
+#: 2.6 defines these operators only when something imports their module.
+_DEFINED_IN: Final = {
+    "wrap": "wrap",
+    "wrap_with_autocast": "wrap",
+    "wrap_with_set_grad_enabled": "wrap",
+    "tag_activation_checkpoint": "wrap",
+    "map_impl": "map",
+    "auto_functionalized": "auto_functionalize",
+    "auto_functionalized_v2": "auto_functionalize",
+    "run_const_graph": "run_const_graph",
+    "executorch_call_delegate": "executorch_call_delegate",
+}
+
+
+def needed_imports(program: Json, release: Release) -> list[tuple[str, str]]:
+    if release.number >= (2, 7):
+        return []
+    used = {g.higher_order_name(node) for node in g.nodes(program)}
+    return [
+        (f"torch._higher_order_ops.{module}", name)
+        for name, module in _DEFINED_IN.items()
+        if name in used
+    ]
+
+
+def drop_newer_fields(program: Json) -> None:
+    """Readers before 2.9 fail on a key that they do not know."""
+    program.pop("guards_code", None)  # Empty, or the write was refused.
+    for node in g.nodes(program):
+        node.pop("name", None)
+
+
+def plain_optional_tensors(program: Json) -> None:
+    for node in g.nodes(program):
+        for arg in (*node["outputs"], *(item["arg"] for item in node["inputs"])):
+            arg.update(arg.pop("as_optional_tensor", {}))
+
+
+def listed_subgraph_operands(program: Json) -> None:
+    for _, node in g.calls_to(program, "invoke_subgraph"):
+        operands = g.gather([item["arg"] for item in node["inputs"][2:]])
+        node["inputs"] = [*node["inputs"][:2], g.positional(operands)]
+
+
+def scan_axis_arguments(program: Json) -> None:
+    for _, node in g.calls_to(program, "scan"):
+        forwards = g.positional({"as_int": 0}), g.positional({"as_bool": False})
+        node["inputs"] = [*node["inputs"][:3], *forwards, *node["inputs"][3:]]
+
+
+def unflagged_results(program: Json) -> None:
+    """Without the flag, a tuple of one tensor is a list of one."""
+    for node in g.nodes(program):
+        is_bare = node.pop("is_hop_single_tensor_return", None)
+        arms = [g.arm_of(output) for output in node["outputs"]]
+        if g.higher_order_name(node) and not is_bare and arms == ["as_tensor"]:
+            node["outputs"] = [g.gather(node["outputs"])]
+
+
+def drop_kinds_and_fields(program: Json) -> None:
+    program["graph_module"].pop("treespec_namedtuple_fields", None)
+    for node in g.nodes(program):
+        for item in node["inputs"]:
+            item.pop("kind", None)
+
+
+def bare_floats(program: Json) -> None:
+    for item in g.objects(program["graph_module"]):
+        if item.get("as_float") in ("Infinity", "-Infinity", "NaN"):
+            item["as_float"] = float(item["as_float"])
+        elif isinstance(item.get("as_floats"), (list, tuple)):
+            item["as_floats"] = [float(value) for value in item["as_floats"]]
+
+
+def splittable_module_stacks(program: Json) -> None:
+    """2.6 fails on a comma in square brackets, which later releases step over."""
+    for node in g.nodes(program):
+        text = node["metadata"].get("nn_module_stack", "")
+        if "[" in text or "(" in text:
+            entries = (_PARENTHESES.sub("", entry) for entry in text.split(";"))
+            if any(entry.count(",") != 2 or "(" in entry for entry in entries):
+                del node["metadata"]["nn_module_stack"]
+
+
+class Step(NamedTuple):
+    before: Number  #: The first release that does not need the step.
+    apply: Callable[[Json], None]
+
+
+STEPS: Final = (
+    Step((2, 9), drop_newer_fields),
+    Step((2, 8), plain_optional_tensors),
+    Step((2, 8), listed_subgraph_operands),
+    Step((2, 7), scan_axis_arguments),
+    Step((2, 7), unflagged_results),
+    Step((2, 7), drop_kinds_and_fields),
+    Step((2, 7), bare_floats),
+    Step((2, 7), splittable_module_stacks),
+)
+
+
+def downgrade(program: Json, release: Release) -> Json:
+    refusals.refuse_unreadable(program, release)
+    for step in STEPS:
+        if release.number < step.before:
+            step.apply(program)
+    program["schema_version"] = {"major": release.schema[0], "minor": release.schema[1]}
+    return program
