@@ -44,10 +44,8 @@ class ProgramEntry(Sparse):
     subclasses: dict[Table, dict[str, Tagged]] = {}
     #: Groups of names that are one object.
     tied: list[list[tuple[Table, str]]] = []
-    #: Member to the member of this program that holds the same storage.
-    aliases: dict[str, str] = {}
-    #: Member to the program and member with which it was one storage when saved.
-    shared: dict[str, tuple[str, str]] = {}
+    #: A payload, to the program and payload with which it was one storage when saved.
+    same_storage: dict[str, tuple[str, str]] = {}
 
 
 class Manifest(Sparse):

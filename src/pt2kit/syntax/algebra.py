@@ -63,7 +63,13 @@ def to_infix(tree: Expr, names: Mapping[str, str] | None = None) -> str:
     if op == "Symbol":
         return names.get(args[0], args[0]) if names else args[0]
     if op in LEAVES:
-        return op if op in CONSTANTS else f"({args[0]}/{args[1]})" if op == "Rational" else str(args[0])
+        return (
+            op
+            if op in CONSTANTS
+            else f"({args[0]}/{args[1]})"
+            if op == "Rational"
+            else str(args[0])
+        )
     if op not in _INFIX:
         return f"{op}({', '.join(to_infix(arg, names) for arg in args)})"
     if op == "Add":

@@ -173,7 +173,10 @@ class _Reader:
         if _dotted(tree) in _CONSTANTS:
             return Expr("constant", (_dotted(tree),))
         match tree:
-            case ("index", (("call", (("attr", (base, "size" | "stride" as name)),)), ("int", dim))):
+            case (
+                "index",
+                (("call", (("attr", (base, "size" | "stride" as name)),)), ("int", dim)),
+            ):
                 return Expr(name, (self.input(base), *dim))
             case ("call", (("attr", (base, "storage_offset")),)):
                 return Expr("storage_offset", (self.input(base),))

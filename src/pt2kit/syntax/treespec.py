@@ -66,7 +66,11 @@ def parameters_of(tree: Tree, forward_arg_names: list[str] | None) -> list[tuple
     """The parameters of ``forward`` for an ``(args, kwargs)`` tree, named as torch names them."""
     args, kwargs = tree.children
     default = [*(f"arg_{index}" for index in range(len(args.children))), *(kwargs.keys or ())]
-    names = forward_arg_names if forward_arg_names and len(forward_arg_names) == len(default) else default
+    names = (
+        forward_arg_names
+        if forward_arg_names and len(forward_arg_names) == len(default)
+        else default
+    )
     return list(zip(names, (*args.children, *kwargs.children), strict=True))
 
 
@@ -113,7 +117,9 @@ class _Reader:
             context = self.stock_context(name, dumped)
         kind, keys = self.classify(name, context, len(children))
         if keys is not None and (len(keys) != len(children) or not _are_distinct(keys)):
-            self.fail(f"the keys {quote(keys)} do not fit the {len(children)} items of {quote(name)}")
+            self.fail(
+                f"the keys {quote(keys)} do not fit the {len(children)} items of {quote(name)}"
+            )
         count = sum(child.leaf_count for child in children)
         return Tree(kind, name, children, keys, context, dumped, cls, OUR_KEY in node, count)
 
@@ -152,7 +158,9 @@ class _Reader:
                 return [self.value(item, depth + 1) for item in plain]
         return plain
 
-    def classify(self, name: str, context: Value, count: int) -> tuple[Kind, tuple[Value, ...] | None]:
+    def classify(
+        self, name: str, context: Value, count: int
+    ) -> tuple[Kind, tuple[Value, ...] | None]:
         if name in _SEQUENCES:
             return "sequence", tuple(range(count))
         if name == NAMEDTUPLE:

@@ -1,0 +1,1 @@
+"""The three layouts behind one reader and one writer."""

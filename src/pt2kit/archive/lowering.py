@@ -1,0 +1,190 @@
+"""From our exact program to the one that stock torch reads, and back.
+
+Lowering replaces each of our arms by an equivalent of torch's where there is one, and records
+the exact form as a refinement. Where there is none, it names the feature as a need.
+"""
+
+from __future__ import annotations
+
+import msgspec
+from msgspec.structs import replace
+
+from pt2kit.archive.model import Model, Usage
+from pt2kit.schema.manifest import GraphEntry, Refinement
+from pt2kit.schema.program import Argument, Graph, Node, Notes, Program, Subgraph
+from pt2kit.schema.tagged import to_tagged
+from pt2kit.schema.unions import (
+    HIGHER_ORDER,
+    NONE,
+    OUR_ARMS,
+    SYMBOLIC_ARMS,
+    argument,
+    arm,
+    as_names,
+    graphs_in,
+    items_of,
+    pack_list,
+    value_name,
+)
+from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
+
+_STOCK_RESULTS = ("as_tensor", "as_sym_int", "as_sym_float", "as_none", "as_tensors", "as_sym_ints")
+_STOCK_OUTPUTS = ("as_tensor", "as_int", "as_float", "as_bool", "as_none", *SYMBOLIC_ARMS)
+
+
+class Lowered(msgspec.Struct):
+    program: Program
+    graphs: dict[int, GraphEntry]
+    arms: set[str]  #: Of torch's, including those that lowering brought in.
+    #: Feature to the first place that uses it.
+    needs: dict[str, str]
+
+
+def lower(model: Model, usage: Usage) -> Lowered:
+    lowering = _Lowering(model, usage)
+    module = model.program.graph_module
+    module = replace(module, graph=lowering.graph(module.graph))
+    program = replace(model.program, graph_module=module, notes=None)
+    return Lowered(program, lowering.entries, lowering.arms - OUR_ARMS, lowering.needs)
+
+
+def lower_argument(arg: Argument) -> Argument | None:
+    """An equivalent in torch's arms, or None."""
+    key, value = arm(arg)
+    if key == "as_node":
+        return lower_argument(value.value)
+    if key == "as_string_to_argument":
+        parts = {name: lower_argument(part) for name, part in value.items()}
+        return None if None in parts.values() else argument(key, parts)
+    if key not in ("as_list", "as_tuple"):
+        return None if key in OUR_ARMS else arg
+    if not value:
+        return {"as_tensors": []}
+    items = [lowered for item in value if (lowered := lower_argument(item)) is not None]
+    if len(items) != len(value):
+        return None
+    if all("as_ints" in item or items_of(item) == [] for item in items):
+        return {"as_int_lists": [item.get("as_ints", []) for item in items]}
+    packed = pack_list(items)
+    return as_names(items) if "as_list" in packed else packed
+
+
+def lower_result(node: Node) -> list[Argument] | None:
+    """The node's outputs in a form that stock torch reads, or None."""
+    outputs = node.outputs
+    if len(outputs) == 1:
+        key, value = arm(outputs[0])
+        if key in ("as_tensor", "as_none", *SYMBOLIC_ARMS) or (key == "as_tensors" and value):
+            is_in_tuple = node.is_hop_single_tensor_return is False
+            return None if key == "as_tensors" and is_in_tuple else outputs
+        items = items_of(outputs[0])
+        if items is None:
+            return None
+        if all(item == NONE for item in items):
+            return [NONE]
+        if len(items) == 1:
+            if node.target.startswith(HIGHER_ORDER):
+                return (
+                    items if value_name(items[0]) and arm(items[0])[0] in _STOCK_RESULTS else None
+                )
+            return [pack_list(items)] if "as_tensor" in items[0] else None
+        outputs = items
+    return outputs if all(arm(output)[0] in _STOCK_RESULTS for output in outputs) else None
+
+
+def refine(program: Program, entries: dict[int, GraphEntry]) -> None:
+    """Put the exact forms back. One that is no equivalent of what stock reads is left out."""
+    root = program.graph_module.graph
+    graphs = [root] if entries.keys() <= {0} else list(graphs_in(root))
+    for position, graph in enumerate(graphs):
+        entry = entries.get(position, GraphEntry())
+        graph.notes = entry.notes
+        for refinement in entry.refinements:
+            node = graph.nodes[refinement.node]
+            if refinement.input is None:
+                if lower_result(replace(node, outputs=[refinement.exact])) == node.outputs:
+                    node.outputs = [refinement.exact]
+            else:
+                named = node.inputs[refinement.input]
+                if lower_argument(refinement.exact) == named.arg:
+                    named.arg = refinement.exact
+
+
+class _Lowering:
+    def __init__(self, model: Model, usage: Usage) -> None:
+        self.model = model
+        self.arms = set(usage.arms)
+        self.changes_arguments = not self.arms.isdisjoint({*OUR_ARMS, "as_graph"})
+        self.entries: dict[int, GraphEntry] = {}
+        self.needs: dict[str, str] = {}
+        self.count = 0
+
+    def graph(self, graph: Graph) -> Graph:
+        position, self.count = self.count, self.count + 1
+        entry = GraphEntry(graph.notes)
+        nodes = self.with_readable_stacks(graph.nodes, entry)
+        for index, node in enumerate(nodes):
+            if self.changes_arguments:
+                node = nodes[index] = self.with_stock_inputs(node, index, entry)
+            if len(node.outputs) != 1 or "as_tensor" not in node.outputs[0]:
+                nodes[index] = self.with_stock_outputs(node, index, entry)
+        for arg in graph.inputs:
+            if arm(arg)[0] in (*OUR_ARMS, "as_sym_float", "as_sym_bool"):
+                self.needs.setdefault(f"input of kind {arm(arg)[0][3:]}", "the graph's inputs")
+        for arg in graph.outputs:
+            if arm(arg)[0] not in _STOCK_OUTPUTS:
+                self.needs.setdefault(f"output of kind {arm(arg)[0][3:]}", "the graph's outputs")
+        if entry != GraphEntry():
+            self.entries[position] = entry
+        return replace(graph, nodes=nodes, notes=None)
+
+    def with_stock_inputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
+        inputs = list(node.inputs)
+        for position, named in enumerate(inputs):
+            key, value = arm(named.arg)
+            if key == "as_graph":
+                subgraph = Subgraph(value.name, self.graph(value.graph))
+                inputs[position] = replace(named, arg={"as_graph": subgraph})
+            elif key in OUR_ARMS or key == "as_string_to_argument":
+                lowered = lower_argument(named.arg)
+                if lowered is None or any("as_graph" in part for part in _dict_values(lowered)):
+                    self.needs.setdefault(f"argument of kind {key[3:]}", f"node {node.name}")
+                elif lowered != named.arg:
+                    self.arms.update(lowered)
+                    entry.refinements.append(Refinement(index, position, named.arg))
+                    inputs[position] = replace(named, arg=lowered)
+        return replace(node, inputs=inputs)
+
+    def with_stock_outputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
+        outputs = lower_result(node)
+        if outputs is None:
+            self.needs.setdefault("result that torch's schema has no form for", f"node {node.name}")
+        elif outputs != node.outputs:
+            entry.refinements.append(Refinement(index, None, node.outputs[0]))
+            return replace(node, outputs=outputs)
+        return node
+
+    def with_readable_stacks(self, nodes: list[Node], entry: GraphEntry) -> list[Node]:
+        """A copy of `nodes`. Stock torch writes module stacks that it cannot read; mend those."""
+        texts = {node.metadata.get("nn_module_stack", "") for node in nodes}
+        broken = {text for text in texts if read_as_stock(text) is None}
+        nodes = list(nodes)
+        if not broken:
+            return nodes
+        awkward = awkward_paths(self.model.module_paths())
+        notes = entry.notes = replace(entry.notes or Notes())
+        notes.values = dict(notes.values)
+        for index, node in enumerate(nodes):
+            if (text := node.metadata.get("nn_module_stack", "")) in broken:
+                stack = read_stack(text, awkward)
+                metadata = {**node.metadata, "nn_module_stack": write_stack(stack)[0]}
+                nodes[index] = replace(node, metadata=metadata)
+                if name := node.name or (node.outputs and value_name(node.outputs[0])):
+                    exact = to_tagged({key: (path, cls) for key, path, cls in stack})
+                    notes.values[name] = {**notes.values.get(name, {}), "nn_module_stack": exact}
+        return nodes
+
+
+def _dict_values(arg: Argument) -> list[Argument]:
+    parts = list(arg.get("as_string_to_argument", {}).values())
+    return parts + [inner for part in parts for inner in _dict_values(part)]

@@ -1,0 +1,92 @@
+"""What stock torch would misread in a model, and the stub that it is given instead."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pt2kit import versions
+from pt2kit.archive import paths, raw
+from pt2kit.archive.lowering import Lowered
+from pt2kit.archive.model import Model, Usage
+from pt2kit.schema import program as schema
+from pt2kit.schema.codes import LAYOUTS
+from pt2kit.schema.values import Fake, Global, Tensor, Value, walk
+
+_OPAQUE_OBJECTS_SINCE = (2, 13)
+
+
+def find_needs(
+    model: Model, usage: Usage, lowered: Lowered, release: versions.Release
+) -> dict[str, str]:
+    """Each critical feature, with the first place that uses it."""
+    needs = dict.fromkeys(model.needs, "the program") | lowered.needs
+    gaps = versions.gaps(
+        release,
+        arms=lowered.arms,
+        dtypes=usage.dtypes.keys(),
+        targets=usage.targets.keys(),
+        functions=usage.functions.keys(),
+    )
+    places = {**usage.arms, **usage.targets, **usage.functions}
+    places |= {str(code): place for code, place in usage.dtypes.items()}
+    needs |= {phrase: places.get(key, "an argument") for key, phrase in gaps.items()}
+    needs |= {f"container {name}": "the inputs or outputs" for name in sorted(usage.our_trees)}
+    needs |= {f"layout {LAYOUTS[code]}": "a tensor" for code in usage.layouts if code < 0}
+    for table, name, value in model.entries():
+        if type(value) is not Tensor or not value.is_plain or value.storage is None:
+            for feature in _needs_of_value(table, value, release):
+                needs.setdefault(feature, f"{name!r}")
+    return needs
+
+
+def _needs_of_value(table: str, value: Value, release: versions.Release) -> list[str]:
+    found = []
+    if table == "constants" and raw.is_opaque(value) and not isinstance(value, Fake):
+        if release.layout == "raw" and release.number < _OPAQUE_OBJECTS_SINCE:
+            found.append("opaque object")
+    for part in walk(value):
+        if isinstance(part, Fake) or (isinstance(part, Tensor) and lacks_data(part)):
+            found.append("tensor without data")
+        elif isinstance(part, Global) and not is_importable(part):
+            found.append(f"local class {part}")
+    return found
+
+
+def lacks_data(tensor: Tensor) -> bool:
+    """Whether the tensor was fake when stock torch saved it."""
+    return tensor.storage is None and tensor.device.type != "meta"
+
+
+def is_importable(name: Global) -> bool:
+    return "<" not in name.name
+
+
+def stub(program: schema.Program, needs: list[str]) -> schema.Program:
+    """A program that stock torch parses and then refuses with our words.
+
+    The assertion is for readers that ignore ``verifiers``, such as the native runtime.
+    """
+    message = paths.NEEDS_PT2KIT + ", ".join(needs)
+    arguments = [
+        schema.NamedArgument("self", {"as_bool": False}, schema.POSITIONAL),
+        schema.NamedArgument("assert_msg", {"as_string": message}, schema.POSITIONAL),
+    ]
+    node = schema.Node("torch.ops.aten._assert_scalar.default", arguments, [], {}, None, "refuse")
+    graph = schema.Graph([], [], [node], {}, {}, {}, False, {}, {})
+    no_inputs = _tree("tuple", "null", _tree("tuple", "null"), _tree("dict", "[]"))
+    trees = json.dumps([1, no_inputs]), json.dumps([1, _tree("tuple", "null")])
+    calls = [schema.CallEntry("", schema.CallSignature([], [], *trees))]
+    return schema.Program(
+        schema.GraphModule(graph, schema.Signature([], []), calls),
+        program.opset_version,
+        {},
+        program.schema_version,
+        [message],
+        program.torch_version,
+        [],
+    )
+
+
+def _tree(kind: str, context: str, *children: Any) -> dict[str, Any]:
+    return {"type": f"builtins.{kind}", "context": context, "children_spec": children}

@@ -1,0 +1,59 @@
+"""Member names, below the root folder."""
+
+from __future__ import annotations
+
+from typing import Final
+
+ROOT: Final = "archive"
+DEFAULT_MODEL: Final = "model"
+
+FORMAT: Final = "archive_format"
+FORMAT_VERSION: Final = "archive_version"
+BYTE_ORDER: Final = "byteorder"
+MODELS: Final = "models/"
+WEIGHTS: Final = "data/weights/"
+CONSTANTS: Final = "data/constants/"
+SAMPLES: Final = "data/sample_inputs/"
+BUILDS: Final = "data/aotinductor/"
+EXECUTORCH: Final = "data/executorch/"
+EXTRA: Final = "extra/"
+
+FLAT_VERSION: Final = "version"
+FLAT_PROGRAM: Final = "serialized_exported_program.json"
+FLAT_EXTRA: Final = "extra_files/"
+
+OURS: Final = "pt2kit/"
+MANIFEST: Final = "pt2kit/manifest.json"
+#: Stock torch fails on a file under ``extra/`` that is not UTF-8.
+BINARY_EXTRA: Final = "pt2kit/extra/"
+
+NEEDS_PT2KIT: Final = "needs pt2kit: "
+
+
+def program(model: str) -> str:
+    return f"{MODELS}{model}.json"
+
+
+def whole_program(model: str) -> str:
+    return f"{OURS}{MODELS}{model}.json"
+
+
+def samples(model: str) -> str:
+    return f"{SAMPLES}{model}.pt"
+
+
+def folder(table: str) -> str:
+    return WEIGHTS if table == "state" else CONSTANTS
+
+
+def config(table: str, model: str) -> str:
+    return f"{folder(table)}{model}_{'weights' if table == 'state' else 'constants'}_config.json"
+
+
+def pickled_table(table: str, model: str) -> str:
+    return f"{folder(table)}{model}.pt"
+
+
+def nested(member: str, key: object) -> str:
+    """The location of a storage inside a ``torch.save`` member."""
+    return f"{member}#{key}"

@@ -1,0 +1,53 @@
+"""The layouts up to torch 2.8, in which each table is one ``torch.save`` member."""
+
+from __future__ import annotations
+
+from pt2kit.archive import paths
+from pt2kit.archive.index import Index
+from pt2kit.archive.model import Model
+from pt2kit.archive.payloads import Payloads
+from pt2kit.archive.storages import Storages
+from pt2kit.archive.torch_files import read_in_memory, write_saved
+from pt2kit.container import Entry
+from pt2kit.errors import CorruptArchiveError
+from pt2kit.schema.manifest import Table
+from pt2kit.schema.values import Value, entries_of
+
+FLAT_SAMPLES = "serialized_example_inputs.pt"
+_FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_constants"}
+
+
+def table_member(index: Index, table: Table, model: str, schema: tuple[int, int]) -> str | None:
+    """The member that holds a table, or None if the release had no such member."""
+    if not index.is_flat:
+        return paths.pickled_table(table, model)
+    if table == "constants" and schema < (2, 0):
+        return None
+    # The earliest releases called these members .json.
+    name = _FLAT_TABLES[table]
+    return f"{name}.json" if f"{name}.json" in index.members else f"{name}.pt"
+
+
+def read_table(member: str, storages: Storages) -> dict[str, Value]:
+    entries = entries_of(storages.saved(member) or {})
+    if entries is None or not all(isinstance(name, str) for name, _ in entries):
+        raise CorruptArchiveError(
+            f"{storages.index.where(member)}: does not map names to tensors. "
+            "Restore the file from a good copy, or save the program again."
+        )
+    return dict(entries)
+
+
+def read_literals(literals: dict[str, bytes], index: Index) -> dict[str, Value]:
+    """The tensors that torch 2.1 kept inside the program's JSON."""
+    where = index.where(paths.FLAT_PROGRAM)
+    return {name: read_in_memory(data, index.limits, where) for name, data in literals.items()}
+
+
+def write_table(
+    table: Table, model: Model, payloads: Payloads, protocol: int, is_flat: bool
+) -> Entry:
+    member = f"{_FLAT_TABLES[table]}.pt" if is_flat else paths.pickled_table(table, model.name)
+    file, storages = write_saved(model.table(table), protocol)
+    payloads.note_nested(member, storages)
+    return Entry(member, file)

@@ -1,0 +1,131 @@
+"""The signature agrees with the graph, and the weights agree with both."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pt2kit.archive.model import lifted_target
+from pt2kit.checks.context import Context
+from pt2kit.checks.graphs import is_literal
+from pt2kit.errors import quote
+from pt2kit.schema.codes import DTYPE_BY_CODE
+from pt2kit.schema.program import Argument, ConstantInput, TensorMeta
+from pt2kit.schema.unions import arm, value_name
+from pt2kit.schema.values import Fake, Object, Tensor, Value, Wrapper
+from pt2kit.syntax.names import is_variable, safe_path
+
+_PLACE = "the signature"
+
+
+def check_inputs(context: Context, names: set[str]) -> None:
+    """Also names each constant input that has no usable name, and adds it to `names`."""
+    module = context.model.program.graph_module
+    specs, inputs = module.signature.input_specs, module.graph.inputs
+    if len(specs) != len(inputs):
+        context.fail(_PLACE, f"it lists {len(specs)} inputs, but the graph has {len(inputs)}")
+    for position, (spec, arg) in enumerate(zip(specs, inputs, strict=True)):
+        kind, body = _arm(context, spec)
+        if is_literal(arg) and kind in ("constant_input", "user_input"):
+            if not _same_literal(body.value if kind == "constant_input" else body.arg, arg):
+                context.fail(_PLACE, f"input {position} has another value in the graph")
+            name = body.name if kind == "constant_input" else ""
+            if not is_variable(name) or name in names:
+                name = f"arg{position}"
+                while name in names:
+                    name += "_"
+            names.add(name)
+            specs[position] = {"constant_input": ConstantInput(name, arg)}
+        elif kind == "constant_input" or spec_name(context, body.arg) != value_name(arg):
+            context.fail(_PLACE, f"input {position} is {quote(value_name(arg))} in the graph")
+        elif (target := lifted_target(kind, body)) is not None:
+            meta = module.graph.tensor_values.get(body.arg.name)
+            _check_lifted(context, kind, target, getattr(body, "persistent", None), meta)
+
+
+def check_outputs(context: Context) -> None:
+    module = context.model.program.graph_module
+    specs, outputs = module.signature.output_specs, module.graph.outputs
+    if len(specs) != len(outputs) or module.graph.is_single_tensor_return:
+        context.fail(_PLACE, f"it lists {len(specs)} outputs, but the graph has {len(outputs)}")
+    inputs = {
+        (kind, lifted_target(kind, body) or spec_name(context, body.arg))
+        for kind, body in map(arm, module.signature.input_specs)
+        if kind != "constant_input"
+    }
+    for position, (spec, arg) in enumerate(zip(specs, outputs, strict=True)):
+        kind, body = _arm(context, spec)
+        name = spec_name(context, body.arg)
+        if name != value_name(arg) or (name is None and not _same_literal(body.arg, arg)):
+            context.fail(_PLACE, f"output {position} is {quote(arg)} in the graph")
+        if kind.endswith("_mutation"):
+            context.usage.arms.setdefault(kind, f"output {position}")
+            subject = kind.removesuffix("_mutation")
+            target = getattr(body, f"{subject}_name")
+            if (subject, target) not in inputs:
+                context.fail(_PLACE, f"it updates {quote(target)}, which is no {subject}")
+
+
+def check_paths(context: Context) -> None:
+    """Weights keep apart, also once their names are made safe for generated code."""
+    model = context.model
+    seen: dict[str, str] = {}
+    for name in (*model.state, *model.constants):
+        if not name or seen.setdefault(safe_path(name), name) != name:
+            context.fail(f"weight {quote(name)}", "its name is empty or too like another's")
+    if clash := model.module_paths().intersection(seen.values()):
+        context.fail(f"weight {quote(min(clash))}", "a module has the same name")
+
+
+def _arm(context: Context, union: Any) -> tuple[str, Any]:
+    if len(union) != 1:
+        context.fail(_PLACE, "an entry is not of exactly one known kind")
+    return arm(union)
+
+
+def spec_name(context: Context, arg: Any) -> str | None:
+    """The value that an entry of a signature names. None for a literal."""
+    if not isinstance(arg, dict):
+        return arg.name
+    key, value = _arm(context, arg)
+    if key == "as_optional_tensor":
+        _arm(context, value)
+    return value_name(arg)  # type: ignore[arg-type]
+
+
+def _same_literal(first: Argument, second: Argument) -> bool:
+    return first == second or first.keys() == second.keys() == {"as_none"}
+
+
+def _check_lifted(
+    context: Context, kind: str, target: str, persistent: bool | None, meta: TensorMeta | None
+) -> None:
+    model, place = context.model, f"{kind.replace('_', ' ')} {quote(target)}"
+    in_state = kind == "parameter" or persistent
+    table = model.state if in_state else model.constants
+    if target not in table:
+        context.fail(place, f"is missing from the {'state dict' if in_state else 'constants'}")
+    value = table[target]
+    if kind == "custom_obj":
+        return
+    if meta is None or not isinstance(value, (Tensor, Fake, Wrapper, Object)):
+        context.fail(place, "is not a tensor")
+    if kind == "parameter" and not getattr(value, "is_parameter", True):
+        context.fail(place, "is not a torch.nn.Parameter")
+    if (found := _dtype_and_sizes(value)) is None:
+        return
+    dtype, sizes = DTYPE_BY_CODE[meta.dtype].name, tuple([size.as_int for size in meta.sizes])
+    fits = len(sizes) == len(found[1]) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(sizes, found[1], strict=True)
+    )
+    if dtype != found[0] or not fits:
+        context.fail(
+            place, f"is {found[0]}{list(found[1])}, but the graph takes {dtype}{list(sizes)}"
+        )
+
+
+def _dtype_and_sizes(value: Value) -> tuple[str, tuple[int | None, ...]] | None:
+    if isinstance(value, Tensor):
+        return value.dtype.name, value.sizes
+    if isinstance(value, (Fake, Wrapper)):
+        return DTYPE_BY_CODE[value.meta.dtype].name, tuple(n.as_int for n in value.meta.sizes)
+    return None

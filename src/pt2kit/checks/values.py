@@ -1,0 +1,111 @@
+"""Stored values: every tensor lies inside its payload, and every name may be looked up."""
+
+from __future__ import annotations
+
+import sys
+from typing import Final
+
+from pt2kit.checks.context import Context
+from pt2kit.errors import quote
+from pt2kit.schema.codes import DTYPE_BY_NAME, LAYOUTS, MEMORY_FORMATS
+from pt2kit.schema.program import Tagged
+from pt2kit.schema.tagged import from_tagged
+from pt2kit.schema.values import Fake, Global, ScriptObject, Tensor, Value, Wrapper, walk
+from pt2kit.syntax.names import is_field
+from pt2kit.syntax.pickle_recipes import FROM_TYPE, PLAIN_TENSOR, TORCHBIND, rebuilder
+
+
+def _globals(module: str, names: str) -> list[Global]:
+    return [Global(module, name) for name in names.split()]
+
+
+_QSCHEMES = "per_tensor_affine per_channel_affine per_channel_affine_float_qparams"
+#: Constants of torch's, which are never called.
+TORCH_CONSTANTS: Final = frozenset(
+    Global("torch", name)
+    for name in (*DTYPE_BY_NAME, *LAYOUTS.values(), *MEMORY_FORMATS.values(), *_QSCHEMES.split())
+)
+#: Plain data types. They may be named, as a defaultdict names its factory, and constructed.
+DATA_TYPES: Final = frozenset(
+    [
+        *_globals("builtins", "bool int float complex str list tuple dict set frozenset slice"),
+        *_globals("collections", "OrderedDict defaultdict deque"),
+        *_globals("torch", "Size device"),
+    ]
+)
+#: What pickles call to make tensors and plain objects. The bridge has its own version of each.
+RECIPES: Final = frozenset(
+    [
+        *map(rebuilder, ("parameter", "sparse_tensor", "nested_tensor", "wrapper_subclass")),
+        rebuilder("device_tensor_from_cpu_tensor"),
+        FROM_TYPE,
+        Global("torch.serialization", "_get_layout"),
+        Global("torch", "Tensor.to_mkldnn"),
+        Global("copyreg", "_reconstructor"),
+        Global("numpy", "dtype"),
+        Global("numpy.core.multiarray", "scalar"),
+        Global("numpy._core.multiarray", "scalar"),
+    ]
+)
+#: Named, never called.
+MARKERS: Final = frozenset([PLAIN_TENSOR, *_globals("builtins", "object Ellipsis")])
+BUILT_IN: Final = TORCH_CONSTANTS | DATA_TYPES | RECIPES | MARKERS
+
+NOT_DATA: Final = (
+    "is not a tensor, plain data, or a type that this process has registered with torch"
+)
+
+
+def check_tagged(context: Context, tagged: Tagged, place: str) -> None:
+    check_value(context, from_tagged(tagged, context.limits, context.where(place)), place)
+
+
+def check_value(context: Context, value: Value, place: str) -> None:
+    for part in (value,) if type(value) is Tensor and value.is_plain else walk(value):
+        if isinstance(part, Tensor):
+            _check_tensor(context, part, place)
+        elif isinstance(part, Global):
+            check_global(context, part, place)
+        elif isinstance(part, (Fake, Wrapper)):
+            context.tensor_meta(part.meta, place)
+            if isinstance(part, Wrapper) and not all(map(is_field, part.parts)):
+                context.fail(place, "an inner tensor must be named by an identifier")
+        elif isinstance(part, ScriptObject):
+            if not part.class_name.startswith(TORCHBIND):
+                context.fail(place, f"{quote(part.class_name)} is not a torchbind class")
+            context.usage.classes.setdefault(part.class_name, place)
+
+
+def check_global(context: Context, name: Global, place: str) -> None:
+    """Only torch can say whether a class is registered, but some names never are."""
+    if name in BUILT_IN:
+        return
+    package, first = name.module.partition(".")[0], name.name.lstrip("_")[:1]
+    is_function = package in ("torch", "numpy") and first.islower()
+    is_structseq = name.module == "torch.return_types"
+    is_scalar = name.module == "numpy" and name.name.startswith(("float", "int", "uint", "bool"))
+    if package in sys.stdlib_module_names or (is_function and not (is_structseq or is_scalar)):
+        context.trust.require(str(name), NOT_DATA, context.where(place))
+    context.usage.classes.setdefault(str(name), place)
+
+
+def _check_tensor(context: Context, tensor: Tensor, place: str) -> None:
+    sizes, strides = tensor.sizes, tensor.strides
+    numbers = (*sizes, *strides, tensor.offset)
+    if len(sizes) != len(strides) or len(sizes) > 64 or min(numbers) < 0 or max(numbers) >> 62:
+        context.fail(place, f"sizes {quote(sizes)} and strides {quote(strides)} are impossible")
+    declared = tensor.dtype.itemsize
+    for size in sizes:
+        declared *= size or 1
+    extent = tensor.extent
+    if max(declared, extent) > context.limits.tensor_bytes:
+        context.limits.enforce("tensor_bytes", max(declared, extent), context.where(place))
+    if tensor.device.type != "cpu" or tensor.device.index:
+        context.device(tensor.device, place)
+    if tensor.requires_grad and not tensor.dtype.is_differentiable:
+        context.fail(place, "only a floating-point tensor can require a gradient")
+    if tensor.storage is not None and extent > tensor.storage.data.size:
+        member = getattr(tensor.storage.data, "name", "its storage")
+        context.fail(
+            place, f"needs {extent:,} bytes, but {member} has {tensor.storage.data.size:,}"
+        )

@@ -1,0 +1,81 @@
+"""``nn_module_stack`` as text: ``key,path,class`` entries joined by ``;``, with no escaping."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Final
+
+Entry = tuple[str, str, str]
+
+_SEPARATORS: Final = re.compile(r"[,;()\[\]]")
+_CLASS_AT_END: Final = re.compile(r",([^\W\d][\w.<>\[\]]*|)(?:;|\Z)")
+
+
+def read_as_stock(text: str) -> list[Entry] | None:
+    """The entries that stock torch would find, or None where it would fail."""
+    entries = []
+    for item in text.split(";") if text else ():
+        fields = item.split(",")
+        if any(bracket in item for bracket in "()[]"):
+            fields = _join_brackets(fields)
+        if len(fields) != 3:
+            return None
+        entries.append((fields[0], fields[1], fields[2]))
+    return entries
+
+
+def write_stack(entries: Sequence[Entry]) -> tuple[str, bool]:
+    """Text that stock torch can read, and whether it says exactly `entries`."""
+    text = ";".join(map(",".join, entries))
+    if read_as_stock(text) == list(entries):
+        return text, True
+    return ";".join(",".join(_SEPARATORS.sub("_", f) for f in entry) for entry in entries), False
+
+
+def awkward_paths(paths: Collection[str]) -> list[str]:
+    """Of the modules and weights' owners, those that confuse the text form. Longest first."""
+    return sorted((path for path in paths if _SEPARATORS.search(path)), key=lambda p: (-len(p), p))
+
+
+def read_stack(text: str, awkward: Sequence[str]) -> list[Entry]:
+    """The entries of any such text. The known `awkward` paths settle where fields end."""
+    entries = read_as_stock(text)
+    suspects = [path for path in awkward if f",{path}," in text]
+    if entries is not None and {path for _, path, _ in entries} >= set(suspects[:1]):
+        return entries
+    entries, start = [], 0
+    for end in _CLASS_AT_END.finditer(text):
+        if fields := _key_and_path(text, start, end.start(), suspects):
+            entries.append((*fields, end[1]))
+            start = end.end()
+    return entries
+
+
+def _key_and_path(
+    text: str, start: int, end: int, suspects: Sequence[str]
+) -> tuple[str, str] | None:
+    for path in suspects:
+        if text.endswith(f",{path}", start, end):
+            return text[start : end - len(path) - 1], path
+    for path in suspects:
+        found = text.find(path, max(start, end - len(path) + 1), end + len(path))
+        if 0 <= found <= end:
+            return None  # What looked like the end of an entry lies inside a name.
+    fields = text[start:end].split(",")
+    if len(fields) < 2:
+        return None
+    half = len(fields) // 2  # Non-strict export repeats the path inside the key.
+    return ",".join(fields[:half]), ",".join(fields[half:])
+
+
+def _join_brackets(fields: list[str]) -> list[str]:
+    groups: list[list[str]] = []
+    depth = 0
+    for field in fields:
+        if depth:
+            groups[-1].append(field)
+        else:
+            groups.append([field])
+        depth += sum(map(field.count, "([")) - sum(map(field.count, ")]"))
+    return [",".join(group) for group in groups]
