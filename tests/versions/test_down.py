@@ -84,11 +84,9 @@ def test_an_upgrade_undoes_a_downgrade(target):
 
 
 def test_only_2_6_needs_imports():
-    document = program(node("higher_order.cond", p.body(node("higher_order.map_impl"))))
-    assert needed_imports(document, find_release("2.7")) == []
-    assert needed_imports(document, find_release("2.6")) == [
-        ("torch._higher_order_ops.map", "map_impl")
-    ]
+    targets = ["torch.ops.higher_order.cond", "torch.ops.higher_order.map_impl"]
+    assert needed_imports(find_release("2.7"), targets) == []
+    assert needed_imports(find_release("2.6"), targets) == ["torch._higher_order_ops.map"]
 
 
 NEW_OPERATOR = node("aten.hash_tensor.default", **X, out="y")

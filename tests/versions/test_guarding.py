@@ -79,3 +79,5 @@ def test_the_range_of_an_integer_input_is_asserted_for_2_7():
     prepare(document, find_release("2.7"))
     assert [n for n in range(8) if accepts(document, x=torch.empty(n), n=n)] == [3, 4, 5]
     assert not accepts(document, x=torch.empty(4), n=5)
+    count = len(p.top(document)["nodes"])
+    assert len(p.top(prepare(document, find_release("2.7")))["nodes"]) == count

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.index import Index
 from pt2kit.archive.model import Model
 from pt2kit.archive.payloads import Payloads
+from pt2kit.archive.programs import schema_of
 from pt2kit.archive.storages import Storages
 from pt2kit.archive.torch_files import read_in_memory, write_saved
 from pt2kit.container import Entry
 from pt2kit.errors import CorruptArchiveError
 from pt2kit.schema.manifest import Table
-from pt2kit.schema.values import Value, entries_of
+from pt2kit.schema.unions import graphs_in
+from pt2kit.schema.values import ORDERED_DICT, Global, Object, Value, entries_of
 
 FLAT_SAMPLES = "serialized_example_inputs.pt"
 _FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_constants"}
@@ -48,6 +51,20 @@ def write_table(
     table: Table, model: Model, payloads: Payloads, protocol: int, is_flat: bool
 ) -> Entry:
     member = f"{_FLAT_TABLES[table]}.pt" if is_flat else paths.pickled_table(table, model.name)
-    file, storages = write_saved(model.table(table), protocol)
+    file, storages = write_saved(_with_imports(model, table), protocol)
     payloads.note_nested(member, storages)
     return Entry(member, file)
+
+
+def _with_imports(model: Model, table: Table) -> Value:
+    """The table, with an attribute that makes torch 2.6 import the operators of the program.
+
+    A fresh 2.6 process does not know them, and it unpickles the constants before the graph.
+    """
+    release = versions.writer_of(None, schema_of(model.program))
+    graphs = graphs_in(model.program.graph_module.graph)
+    modules = versions.needed_imports(release, (n.target for graph in graphs for n in graph.nodes))
+    if table != "constants" or not modules:
+        return model.table(table)
+    state = {"imports": [Global(module, "__name__") for module in modules]}
+    return Object(ORDERED_DICT, state=state, entries=list(model.constants.items()))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from pt2kit.limits import DEFAULT_LIMITS, Limits
-from pt2kit.versions.features import gaps
+from pt2kit.versions.features import gaps, needed_imports
 from pt2kit.versions.releases import (
     NEWEST,
     OLDEST_TARGET,
@@ -64,10 +64,3 @@ def downgrade(program: dict[str, Any], release: Release) -> dict[str, Any]:
     from pt2kit.versions import down
 
     return down.downgrade(program, release)
-
-
-def needed_imports(program: dict[str, Any], release: Release) -> list[tuple[str, str]]:
-    """The (module, operator) pairs that `release` resolves only once the module is imported."""
-    from pt2kit.versions import down
-
-    return down.needed_imports(program, release)

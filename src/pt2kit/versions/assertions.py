@@ -13,6 +13,7 @@ from pt2kit.syntax.sizes import integer, parse_size, to_srepr
 from pt2kit.versions import graphs as g
 from pt2kit.versions.graphs import Json
 
+_ASSERT: Final = "torch.ops.aten._assert_scalar.default"
 #: A Python operator, to its name in `operator` and its sympy class.
 _OPERATORS: Final = {
     "==": ("eq", "Equality"),
@@ -67,13 +68,17 @@ class Assertions:
         self.nodes: list[Json] = []
         self._graph, self._inputs, self._names, self._limits = graph, inputs, names, limits
         self._terms: dict[tuple[str, str], Term] = {}
+        checks = (node["inputs"] for node in graph["nodes"] if node["target"] == _ASSERT)
+        self._messages = {item["arg"].get("as_string") for inputs in checks for item in inputs}
         stack = next((n["metadata"].get("nn_module_stack") for n in graph["nodes"]), None)
         self._root = {"metadata": {"nn_module_stack": stack.partition(";")[0]} if stack else {}}
 
     def add(self, guard: Expr, text: str) -> None:
-        message = {"as_string": f"Guard failed: {text}"}
-        inputs = {"self": self._truth(guard).arg, "assert_msg": message}
-        self._append("torch.ops.aten._assert_scalar.default", inputs, [])
+        message = f"Guard failed: {text}"
+        if message not in self._messages:  # The program may have been converted before.
+            self._messages.add(message)
+            inputs = {"self": self._truth(guard).arg, "assert_msg": {"as_string": message}}
+            self._append(_ASSERT, inputs, [])
 
     def _append(self, target: str, inputs: Json, outputs: list[Json]) -> None:
         node = g.make_node(target, inputs, outputs, self._root)

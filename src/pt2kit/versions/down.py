@@ -12,29 +12,6 @@ from pt2kit.versions.graphs import Json
 from pt2kit.versions.releases import Number, Release
 
 _PARENTHESES: Final = re.compile(r"\([^()]*\)")
-#: 2.6 defines these operators only when something imports their module.
-_DEFINED_IN: Final = {
-    "wrap": "wrap",
-    "wrap_with_autocast": "wrap",
-    "wrap_with_set_grad_enabled": "wrap",
-    "tag_activation_checkpoint": "wrap",
-    "map_impl": "map",
-    "auto_functionalized": "auto_functionalize",
-    "auto_functionalized_v2": "auto_functionalize",
-    "run_const_graph": "run_const_graph",
-    "executorch_call_delegate": "executorch_call_delegate",
-}
-
-
-def needed_imports(program: Json, release: Release) -> list[tuple[str, str]]:
-    if release.number >= (2, 7):
-        return []
-    used = {g.higher_order_name(node) for node in g.nodes(program)}
-    return [
-        (f"torch._higher_order_ops.{module}", name)
-        for name, module in _DEFINED_IN.items()
-        if name in used
-    ]
 
 
 def drop_newer_fields(program: Json) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import Final
 
 from pt2kit.schema.codes import DTYPE_BY_CODE
@@ -88,6 +88,14 @@ _HIGHER_ORDER: Final = _by_name(
         (2, 14): "flex_gemm switch",
     },
 )
+#: 2.6 knows these operators only once something has imported their module.
+_DEFINED_IN: Final = {
+    "wrap": "wrap wrap_with_autocast wrap_with_set_grad_enabled tag_activation_checkpoint",
+    "map": "map_impl",
+    "auto_functionalize": "auto_functionalized auto_functionalized_v2",
+    "run_const_graph": "run_const_graph",
+    "executorch_call_delegate": "executorch_call_delegate",
+}
 #: Every release writes these in a size, and none can evaluate what it reads back.
 _UNREAD_IN_SIZES: Final = ("OpaqueUnaryFn_", "BitwiseFn_")
 
@@ -96,6 +104,16 @@ def _target_since(target: str) -> Number:
     if target.startswith(("torch.ops.", "#")):
         return _HIGHER_ORDER.get(target, ALWAYS)
     return _FUNCTIONS.get(target, NEVER)
+
+
+def needed_imports(release: Release, targets: Iterable[str]) -> list[str]:
+    """The modules that `release` must import before it can resolve these node targets."""
+    used = set(targets) if release.number < (2, 7) else set()
+    return [
+        f"torch._higher_order_ops.{module}"
+        for module, names in _DEFINED_IN.items()
+        if any(HIGHER_ORDER + name in used for name in names.split())
+    ]
 
 
 def first_reader(feature: int | str) -> Number | None:

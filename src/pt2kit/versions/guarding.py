@@ -55,11 +55,10 @@ def _written(program: Json, limits: Limits) -> list[Expr]:
 
 
 def _implied(program: Json, inputs: list[Json], release: Release, limits: Limits) -> Iterator[Expr]:
-    """The range and equality checks that the program's own release makes and the target omits.
+    """The range and equality checks that later releases make and the target omits.
 
     Integer inputs are checked since 2.8, and sizes with several symbols since 2.9.
     """
-    schema = program["schema_version"]["major"], program["schema_version"]["minor"]
     sources = _sources(program["graph_module"]["graph"], inputs, limits)
     ranges = {
         normal_form(parse_size(key, limits, "range_constraints")): bounds
@@ -67,9 +66,7 @@ def _implied(program: Json, inputs: list[Json], release: Release, limits: Limits
     }
     for size, (first, *others) in sources.items():
         has_integer = any(source.op == "input" for source in (first, *others))
-        if (has_integer and release.number < (2, 8) and schema >= (8, 8)) or (
-            len(symbols_in(size)) > 1 and schema >= (8, 14)
-        ):
+        if (has_integer and release.number < (2, 8)) or len(symbols_in(size)) > 1:
             yield from (Expr("chain", (other, "==", first)) for other in others)
             low, high = (ranges.get(size, {}).get(side) for side in ("min_val", "max_val"))
             if low is not None and low > 2:  # No release enforces a lower one.

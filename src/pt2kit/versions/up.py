@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.limits import Limits
-from pt2kit.versions import up_fields, up_first, up_operators, up_scans, up_trees
+from pt2kit.versions import up_fields, up_first, up_literals, up_operators, up_scans, up_trees
 from pt2kit.versions.graphs import Json, graphs_by_depth
 from pt2kit.versions.releases import Number, writer_of
 
@@ -73,7 +73,7 @@ def upgrade(document: Json, limits: Limits) -> Upgraded:
                 doing = step.apply.__name__.replace("_", " ")
                 step.apply(document)
         doing = "literal tensors"
-        literals = up_first.lift_literals(document, limits) if schema < (2, 0) else {}
+        literals = up_literals.lift_literals(document, limits) if schema < (2, 0) else {}
     except _MALFORMED as error:
         problem = "missing" if isinstance(error, KeyError) else "malformed:"
         detail = error.args[0] if isinstance(error, KeyError) else str(error)

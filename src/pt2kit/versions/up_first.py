@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import re
 from typing import Final
 
-from pt2kit.errors import UnsupportedError
-from pt2kit.limits import Limits
 from pt2kit.versions import graphs as g
 from pt2kit.versions.graphs import Json
 
@@ -99,59 +96,3 @@ def module_stacks(program: Json) -> None:
         if text := metadata.get("nn_module_stack"):
             entries = (entry.removesuffix(")") for entry in _NEXT_MODULE.split(text))
             metadata["nn_module_stack"] = ";".join(e.replace(":(", ",", 1) for e in entries)
-
-
-def lift_literals(program: Json, limits: Limits) -> dict[str, bytes]:
-    """Make the literal tensors of every graph inputs, and return their pickles by name."""
-    module, blobs = program["graph_module"], dict[str, bytes]()
-    names = g.Names({"nodes": []}, (n for x in g.graphs(program) for n in x["tensor_values"]))
-    lifted = _lift(module["graph"], names, blobs, limits)
-    specs = module["signature"]["input_specs"]
-    at = next((i for i, spec in enumerate(specs) if "user_input" in spec), len(specs))
-    module["graph"]["inputs"][at:at] = map(g.tensor, lifted)
-    module["graph"]["tensor_values"].update(lifted)
-    specs[at:at] = [
-        {"tensor_constant": {"arg": {"name": name}, "tensor_constant_name": name[2:]}}
-        for name in lifted
-    ]
-    return {name[2:]: blob for name, blob in blobs.items()}
-
-
-def _lift(graph: Json, names: g.Names, blobs: dict[str, bytes], limits: Limits) -> Json:
-    """Describe the literals that `graph` and its subgraphs need, by their new names."""
-    needed, renamed = {}, {}
-    for old, text in graph.pop("constants", {}).items():
-        name = renamed[old] = names.fresh("c_lifted_tensor")
-        blobs[name] = base64.b64decode(text, validate=True)
-        needed[name] = _describe_literal(graph, old)
-    for node in graph["nodes"]:
-        for item, key in g.references(node["inputs"]) if renamed else ():
-            item[key] = renamed.get(item[key], item[key])
-        inner = {}
-        for subgraph in g.subgraphs(node):
-            inner.update(_lift(subgraph, names, blobs, limits))
-        if inner:
-            _pass_in(node, inner)
-            needed.update(inner)
-    return needed
-
-
-def _describe_literal(graph: Json, name: str) -> Json:
-    for node in graph["nodes"]:
-        if node["inputs"] and node["inputs"][0]["arg"] == g.tensor(name):
-            return dict(graph["tensor_values"][node["outputs"][0]["as_tensor"]["name"]])
-    raise KeyError(name)
-
-
-def _pass_in(node: Json, literals: Json) -> None:
-    """Hand literals to the subgraphs of a node. Both operators end with a list of extras."""
-    if g.higher_order_name(node) not in ("cond", "map_impl") or len(node["inputs"]) > 4:
-        raise UnsupportedError(
-            f"{g.describe(node)} has a literal tensor in its body, and takes no extra inputs. "
-            "Export the program again with a later torch."
-        )
-    extras = node["inputs"][-1]
-    extras["arg"] = g.gather([*g.spread(extras["arg"]), *map(g.tensor, literals)])
-    for subgraph in g.subgraphs(node):
-        subgraph["inputs"] += map(g.tensor, literals)
-        subgraph["tensor_values"].update(literals)
