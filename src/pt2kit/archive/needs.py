@@ -42,9 +42,9 @@ def find_needs(
 
 def _needs_of_value(table: str, value: Value, release: versions.Release) -> list[str]:
     found = []
-    if table == "constants" and raw.is_opaque(value) and not isinstance(value, Fake):
-        if release.layout == "raw" and release.number < _OPAQUE_OBJECTS_SINCE:
-            found.append("opaque object")
+    is_opaque = table == "constants" and raw.is_opaque(value) and not isinstance(value, Fake)
+    if is_opaque and release.number < _OPAQUE_OBJECTS_SINCE:
+        found.append("opaque object")
     for part in walk(value):
         if isinstance(part, Fake) or (isinstance(part, Tensor) and lacks_data(part)):
             found.append("tensor without data")

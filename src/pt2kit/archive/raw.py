@@ -9,6 +9,7 @@ import msgspec
 from pt2kit.archive import paths
 from pt2kit.archive.model import Model
 from pt2kit.archive.payloads import Payloads
+from pt2kit.archive.programs import schema_of
 from pt2kit.archive.storages import Storages
 from pt2kit.archive.torch_files import read_bare, write_bare, write_saved
 from pt2kit.errors import CorruptArchiveError, quote
@@ -90,7 +91,7 @@ def write_table(
     pickled: dict[int, str] = {}
     stem = paths.folder(table) + ("weight_" if table == "state" else "tensor_")
     for name, value in model.table(table).items():
-        is_raw = isinstance(value, Tensor) and _fits_config(value)
+        is_raw = isinstance(value, Tensor) and _fits_config(value, model)
         if is_raw:
             member = payloads.raw(value.storage, stem, value.dtype)
         elif (member := pickled.get(id(value), "")) == "":
@@ -120,9 +121,12 @@ def _write_pickled(value: Value, table: Table, stem: str, payloads: Payloads, pr
     return member
 
 
-def _fits_config(tensor: Tensor) -> bool:
+def _fits_config(tensor: Tensor, model: Model) -> bool:
     if not tensor.is_plain or tensor.dtype.number is None:
         return False
+    is_old = schema_of(model.program) < (8, 15)
+    if tensor.is_parameter and not tensor.dtype.is_differentiable and is_old:
+        return False  # Torch 2.9 asks for the gradient of every parameter in a config.
     # For a tensor without data, stock torch makes a dense one and takes the view of that.
     return tensor.storage is not None or tensor.extent <= tensor.numel * tensor.dtype.itemsize
 
