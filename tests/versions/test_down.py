@@ -22,6 +22,33 @@ def test_every_step_has_a_test():
     assert [s.apply for s in down.STEPS if f"test_{s.apply.__name__}" not in globals()] == []
 
 
+def test_none_for_no_result():
+    old = written(program(node("higher_order.wrap_with_autocast")), "2.13")
+    assert first_node(old)["outputs"] == [{"as_none": True}]
+
+
+def test_token_only_effects():
+    old = written(program(node("higher_order.with_effects", out=["t", {"as_none": True}])), "2.9")
+    assert first_node(old)["outputs"] == [tensor("t")]
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "older", "taken"),
+    [
+        ("math.trunc", "a", "torch.sym_int", "a"),
+        ("_operator.and_", "ab", "torch.sym_ite", "aba"),
+        ("_operator.or_", "ab", "torch.sym_ite", "aab"),
+    ],
+)
+def test_older_functions(target, given, older, taken):
+    def flags(names):
+        return [{"as_sym_bool": {"as_name": name}} for name in names]
+
+    call = node("", *flags(given), out=flags("c")) | {"target": target}
+    old = first_node(written(program(call), "2.6"))
+    assert (old["target"], arguments(old)) == (older, flags(taken))
+
+
 def test_drop_newer_fields():
     old = written(program(node("aten.relu.default", **X, out="y") | {"name": "y"}), "2.8")
     assert "guards_code" not in old and "name" not in first_node(old)
@@ -34,7 +61,9 @@ def test_plain_optional_tensors():
 
 
 def test_listed_subgraph_operands():
-    call = node("higher_order.invoke_subgraph", p.body(), {"as_string": "s"}, *map(tensor, "xx"))
+    call = node(
+        "higher_order.invoke_subgraph", p.body(), {"as_string": "s"}, *map(tensor, "xx"), out="y"
+    )
     assert arguments(first_node(written(program(call), "2.7")))[2:] == [tensors("x", "x")]
 
 
@@ -90,6 +119,7 @@ def test_only_2_6_needs_imports():
 
 
 NEW_OPERATOR = node("aten.hash_tensor.default", **X, out="y")
+BRANCH = node("higher_order.cond", p.body(), out="y")
 STFT = {**X, "n_fft": {"as_int": 4}, "align_to_window": {"as_bool": True}}
 IMAGINARY = {"as_complex": {"real": 0.0, "imag": 1.0}}
 
@@ -98,7 +128,7 @@ IMAGINARY = {"as_complex": {"real": 0.0, "imag": 1.0}}
     ("fields", "nodes", "last", "first", "message"),
     [
         ({}, [NEW_OPERATOR], "2.8", "2.9", "node 'y' .* operator 'aten.hash_tensor.default'"),
-        ({}, [node("higher_order.cond", p.body(NEW_OPERATOR))], "2.8", "2.9", "node 'y'"),
+        ({}, [node("higher_order.cond", p.body(NEW_OPERATOR), out="z")], "2.8", "2.9", "node 'y'"),
         ({}, [node("aten.stft.default", **STFT, out="y")], "2.6", "2.7", "'align_to_window'"),
         (
             {},
@@ -113,6 +143,9 @@ IMAGINARY = {"as_complex": {"real": 0.0, "imag": 1.0}}
         ({"outputs": [{"as_bool": True}]}, [], "2.6", "2.7", "output 0"),
         ({}, [node("higher_order.while_loop", out="y")], "2.6", "2.7", "'y'.*while_loop"),
         ({}, [node("higher_order.cond", out=[COUNT])], "2.7", "2.8", "node 'n'.* number"),
+        ({}, [node("higher_order.cond")], "2.6", "2.7", "calls 'higher_order.cond'.* None"),
+        ({}, [node("", out=[COUNT]) | {"target": "_operator.or_"}], "2.7", "2.8", "'n'.* bitwise"),
+        ({"y": p.meta("Symbol('u0')")}, [BRANCH], "2.7", "2.8", "'y'.* data-dependent"),
         ({"guards": ["L['x'].size()[0] > 2"]}, [], "2.8", "2.9", "guard"),
     ],
 )
@@ -128,3 +161,11 @@ def test_a_refusal_names_the_place_and_the_first_target_that_works(
 def test_an_operator_that_no_later_release_has_is_refused(operator):
     with pytest.raises(UnsupportedError, match=f"{operator}'. Change the model"):
         written(program(node(operator, **X)), "2.16")
+
+
+def test_2_6_takes_no_ordered_dict():
+    document = program()
+    mapping = p.branch("collections.OrderedDict", p.LEAF, context='["a"]')
+    p.root_signature(document)["in_spec"] = p.spec(p.call_tree(mapping))
+    with pytest.raises(UnsupportedError, match="OrderedDict"):
+        written(document, "2.6")

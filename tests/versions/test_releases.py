@@ -64,14 +64,14 @@ def test_gaps_close_as_releases_advance():
     used = {
         "arms": {"as_tensor", "as_complex", "as_slice"},
         "dtypes": {7, 33, "qint8"},
-        "targets": {"_operator.or_", "math.floor", "builtins.round", "torch.ops.mine.f.default"},
+        "targets": {"_operator.lshift", "math.floor", "builtins.round", "torch.ops.mine.f.default"},
         "functions": {"FloorDiv", "OpaqueUnaryFn_sqrt"},
     }
     never = {"as_slice", "qint8", "builtins.round", "OpaqueUnaryFn_sqrt"}
     assert gaps(NEWEST, **used).keys() == never
     assert gaps(find_release("2.12"), **used).keys() == never | {"math.floor"}
     old = gaps(find_release("2.7"), **used)
-    assert old.keys() == never | {"math.floor", "33", "as_complex", "_operator.or_"}
+    assert old.keys() == never | {"math.floor", "33", "as_complex", "_operator.lshift"}
     assert old["33"] == "dtype float8_e8m0fnu"
 
 

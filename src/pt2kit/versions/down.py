@@ -14,6 +14,21 @@ from pt2kit.versions.releases import Number, Release
 _PARENTHESES: Final = re.compile(r"\([^()]*\)")
 
 
+def none_for_no_result(program: Json) -> None:
+    """The verifier wants a value for every higher-order call, and an empty list gives none."""
+    for node in g.nodes(program):
+        if g.higher_order_name(node) and not node["outputs"]:
+            node["outputs"] = [{"as_none": True}]
+
+
+def token_only_effects(program: Json) -> None:
+    """``module()`` fails if a node picks the None that follows an effect's token."""
+    for _, node in g.calls_to(program, "with_effects"):
+        if list(node["outputs"][1:]) == [{"as_none": True}]:
+            node["outputs"] = [node["outputs"][0]]
+            node["is_hop_single_tensor_return"] = False
+
+
 def drop_newer_fields(program: Json) -> None:
     """Readers before 2.9 fail on a key that they do not know."""
     program.pop("guards_code", None)  # Empty, or the write was refused.
@@ -25,6 +40,18 @@ def plain_optional_tensors(program: Json) -> None:
     for node in g.nodes(program):
         for arg in (*node["outputs"], *(item["arg"] for item in node["inputs"])):
             arg.update(arg.pop("as_optional_tensor", {}))
+
+
+def older_functions(program: Json) -> None:
+    """Spell `trunc`, and the logic of booleans, with functions that 2.6 already had."""
+    for node in g.nodes(program):
+        if node["target"] == "math.trunc":
+            node["target"], node["inputs"][0]["name"] = "torch.sym_int", "a"
+        elif node["target"] in refusals.BITWISE and "as_sym_bool" in node["outputs"][0]:
+            left, right = node["inputs"]
+            choice = (left, right, left) if node["target"].endswith("and_") else (left, left, right)
+            node["target"] = "torch.sym_ite"
+            node["inputs"] = [{**item, "name": n} for n, item in zip("btf", choice, strict=True)]
 
 
 def listed_subgraph_operands(program: Json) -> None:
@@ -79,8 +106,11 @@ class Step(NamedTuple):
 
 
 STEPS: Final = (
+    Step((2, 16), none_for_no_result),
+    Step((2, 10), token_only_effects),
     Step((2, 9), drop_newer_fields),
     Step((2, 8), plain_optional_tensors),
+    Step((2, 8), older_functions),
     Step((2, 8), listed_subgraph_operands),
     Step((2, 7), scan_axis_arguments),
     Step((2, 7), unflagged_results),

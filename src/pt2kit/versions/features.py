@@ -35,18 +35,17 @@ _DTYPES: Final[dict[int | str, Number]] = {
     **dict.fromkeys((33, 34, 35), (2, 12)),
 }
 #: A Python function must both resolve in the deserializer and pass the verifier.
+#: `downgrade` respells `and_`, `or_` and `trunc` for the oldest targets.
 _FUNCTIONS: Final = {
     **_by_name(
         "_operator.",
         {
-            ALWAYS: "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge",
-            (2, 7): "and_",
-            (2, 8): "or_",
+            ALWAYS: "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge and_ or_",
             (2, 11): "lshift rshift",
             (2, 13): "abs not_ getitem",
         },
     ),
-    **_by_name("math.", {(2, 8): "trunc", (2, 13): "floor ceil"}),
+    **_by_name("math.", {ALWAYS: "trunc", (2, 13): "floor ceil"}),
     **_by_name(
         "torch.",
         {

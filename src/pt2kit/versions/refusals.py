@@ -13,6 +13,9 @@ from pt2kit.versions.graphs import Json
 from pt2kit.versions.operators import operator_problem
 from pt2kit.versions.releases import RELEASES, Number, Release
 
+#: Each with the first release that has a node for it.
+BITWISE: Final = {"_operator.and_": (2, 7), "_operator.or_": (2, 8)}
+_UNBACKED: Final = re.compile(r"'((?:u|zuf)\d+)'")
 _FUNCTION: Final = re.compile(r"\b(\w+)\(")
 
 
@@ -41,7 +44,11 @@ def _problems(program: Json, release: Release) -> Iterator[Problem]:
     if release.number < (2, 9):
         for guard in program.get("guards_code", ()):
             yield Problem(f"guard {quote(guard)}", "guards", (2, 9))
+    if release.number < (2, 7):
+        yield from _input_containers(program)
     for graph in g.graphs(program):
+        if release.number == (2, 7):
+            yield from _unbacked_beside_subgraph(graph)
         yield from _unknown_features(graph, release)
         yield from _graph_edges(graph, release)
         for node in graph["nodes"]:
@@ -100,12 +107,33 @@ def _graph_edges(graph: Json, release: Release) -> Iterator[Problem]:
             yield Problem(f"output {index}", "a constant boolean as an output", (2, 7))
 
 
+def _input_containers(program: Json) -> Iterator[Problem]:
+    in_spec = program["graph_module"]["module_call_graph"][0]["signature"]["in_spec"]
+    for name in ("OrderedDict", "defaultdict", "deque"):
+        if f'"collections.{name}"' in in_spec:
+            yield Problem("the program's inputs", f"an input of type {name}", (2, 7))
+
+
+def _unbacked_in(graph: Json) -> set[str]:
+    values = g.objects([list(graph[table].values()) for table in g.VALUE_TABLES])
+    return {name for item in values for name in _UNBACKED.findall(item.get("expr_str", ""))}
+
+
+def _unbacked_beside_subgraph(graph: Json) -> Iterator[Problem]:
+    """2.7 alone expects a graph's first subgraph to bind all of its data-dependent sizes."""
+    node = next((node for node in graph["nodes"] if g.subgraphs(node)), None)
+    if node is not None and _unbacked_in(graph) - _unbacked_in(g.subgraphs(node)[0]):
+        yield Problem(g.describe(node), "a subgraph beside a data-dependent size", (2, 8))
+
+
 def _conventions(node: Json) -> Iterator[tuple[str, Number]]:
     """Shapes of a call that older readers fail on or, worse, take for something else."""
     arms = [g.arm_of(output) for output in node["outputs"]]
-    if arms == ["as_none"]:
-        yield "a call whose result is None", (2, 7)
     operator = g.higher_order_name(node)
+    if arms == ["as_none"] or (operator and not arms):
+        yield "a call whose result is None", (2, 7)
+    if node["target"] in BITWISE and arms != ["as_sym_bool"]:
+        yield "a bitwise operation on integers", BITWISE[node["target"]]
     if operator and len(arms) == 1 and arms[0].startswith("as_sym_"):
         yield "a subgraph whose only result is a number", (2, 8)
     if operator == "invoke_subgraph" and any(
