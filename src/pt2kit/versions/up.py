@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from pt2kit.errors import CorruptArchiveError, quote
+from pt2kit.errors import CorruptArchiveError, NotAnArchiveError, quote
 from pt2kit.limits import Limits
 from pt2kit.versions import up_fields, up_first, up_literals, up_operators, up_scans, up_trees
 from pt2kit.versions.graphs import Json, graphs_by_depth
@@ -74,7 +74,7 @@ def upgrade(document: Json, limits: Limits) -> Upgraded:
                 step.apply(document)
         doing = "literal tensors"
         literals = up_literals.lift_literals(document, limits) if schema < (2, 0) else {}
-    except _MALFORMED as error:
+    except (*_MALFORMED, NotAnArchiveError) as error:
         problem = "missing" if isinstance(error, KeyError) else "malformed:"
         detail = error.args[0] if isinstance(error, KeyError) else str(error)
         raise CorruptArchiveError(

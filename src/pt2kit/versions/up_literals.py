@@ -55,8 +55,6 @@ def _lift(graph: Json, names: g.Names, blobs: dict[str, bytes], limits: Limits) 
 
 def _describe(blob: bytes, limits: Limits) -> Json:
     """The graph has no description of a literal, so one is read from its pickle."""
-    if not blob.startswith(b"PK"):
-        raise ValueError("a literal tensor is not a torch.save file")
     with open_container(io.BytesIO(blob), limits=limits) as container:
         parts = {name.partition("/")[2]: member for name, member in container.members.items()}
         limits.enforce("json_bytes", parts["data.pkl"].size, _WHERE)
