@@ -36,6 +36,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 DEFAULT_LIMITS = Limits()
+#: For a program that is being saved, which comes from the caller and not from a file.
+UNLIMITED = Limits(**dict.fromkeys(Limits.__struct_fields__, 1 << 62))
 
 
 class Trust:

@@ -24,6 +24,7 @@ from pt2kit.schema.unions import (
     graphs_in,
     items_of,
     pack_list,
+    result_of,
     value_name,
 )
 from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
@@ -71,25 +72,33 @@ def lower_argument(arg: Argument) -> Argument | None:
 
 def lower_result(node: Node) -> list[Argument] | None:
     """The node's outputs in a form that stock torch reads, or None."""
-    outputs = node.outputs
-    if len(outputs) == 1:
-        key, value = arm(outputs[0])
-        if key in ("as_tensor", "as_none", *SYMBOLIC_ARMS) or (key == "as_tensors" and value):
-            is_in_tuple = node.is_hop_single_tensor_return is False
-            return None if key == "as_tensors" and is_in_tuple else outputs
-        items = items_of(outputs[0])
-        if items is None:
-            return None
-        if all(item == NONE for item in items):
-            return [NONE]
-        if len(items) == 1:
-            if node.target.startswith(HIGHER_ORDER):
-                return (
-                    items if value_name(items[0]) and arm(items[0])[0] in _STOCK_RESULTS else None
-                )
-            return [pack_list(items)] if "as_tensor" in items[0] else None
-        outputs = items
-    return outputs if all(arm(output)[0] in _STOCK_RESULTS for output in outputs) else None
+    result = result_of(node)
+    key, value = arm(result)
+    # The native runtime takes a delegate's results as one list.
+    is_higher_order = node.target.startswith(HIGHER_ORDER) and "delegate" not in node.target
+    is_list = key == "as_tensors" and value and not is_higher_order
+    if is_list or key in ("as_tensor", "as_none", *SYMBOLIC_ARMS):
+        return node.outputs
+    items = items_of(result)
+    if items is None:
+        return None
+    outputs = [_lower_result_item(item) for item in items]
+    if not all(arm(output)[0] in _STOCK_RESULTS for output in outputs):
+        return None
+    if len(outputs) > 1:
+        return outputs
+    if outputs in ([], [NONE]):
+        return [NONE]
+    if is_higher_order:
+        return outputs if value_name(outputs[0]) else None
+    return [pack_list(outputs)] if "as_tensor" in outputs[0] else None
+
+
+def _lower_result_item(item: Argument) -> Argument:
+    parts = item.get("as_tuple", item.get("as_list"))
+    if parts is None:
+        return item
+    return pack_list(parts) if parts else {"as_tensors": []}
 
 
 def refine(program: Program, entries: dict[int, GraphEntry]) -> None:
@@ -160,7 +169,7 @@ class _Lowering:
         if outputs is None:
             self.needs.setdefault("result that torch's schema has no form for", f"node {node.name}")
         elif outputs != node.outputs:
-            entry.refinements.append(Refinement(index, None, node.outputs[0]))
+            entry.refinements.append(Refinement(index, None, result_of(node)))
             return replace(node, outputs=outputs)
         return node
 

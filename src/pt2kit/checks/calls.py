@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pt2kit.checks.context import Context
 from pt2kit.checks.graphs import is_literal
 from pt2kit.checks.signature import spec_name
-from pt2kit.checks.values import check_global, check_tagged, check_value
+from pt2kit.checks.values import check_tagged, check_value
 from pt2kit.errors import quote
 from pt2kit.schema.program import CallSignature
 from pt2kit.schema.unions import arm
@@ -65,13 +65,12 @@ def _check_call(context: Context, signature: CallSignature, fqn: str, names: set
 
 
 def _check_tree(context: Context, text: str, place: str) -> Tree:
-    namedtuples = context.model.program.graph_module.treespec_namedtuple_fields
-    root = parse_tree(text, namedtuples, context.limits, context.where(place))
+    program = context.model.program
+    namedtuples = program.graph_module.treespec_namedtuple_fields
+    exact = program.notes.trees.get(text) if program.notes else None
+    root = parse_tree(exact or text, namedtuples, context.limits, context.where(place))
     for tree in trees_in(root):
-        name = tree.context if tree.type == NAMEDTUPLE else tree.type
-        if tree.is_ours:
-            context.usage.our_trees.add(name)
-        if tree.cls is not None and tree.keys is None:
-            check_global(context, tree.cls, place)
+        if tree.is_ours and exact is None:
+            context.usage.our_trees.add(tree.context if tree.type == NAMEDTUPLE else tree.type)
         check_value(context, tree.context, place)
     return root

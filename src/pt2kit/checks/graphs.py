@@ -90,7 +90,8 @@ class _GraphCheck:
         targets, described = context.usage.targets, self.graph.tensor_values
         picks = self.graph.notes.picks if self.graph.notes else {}
         customs = set()
-        for self.index, node in enumerate(self.graph.nodes):
+        for index, node in enumerate(self.graph.nodes):
+            self.index = index
             if node.target not in targets:
                 check_target(context, node.target, self.place)
             for named in node.inputs:
@@ -184,8 +185,6 @@ class _GraphCheck:
             context.limits.enforce("nesting", depth + 1, context.model.where)
             for part in parts:
                 self.argument(part, depth + 1)
-            if key == "as_node" and value.name not in self.nodes:
-                context.fail(self.place, f"uses {quote(value.name)}, which is not defined")
             if key == "as_dict" and any(_is_unhashable(pair[0]) for pair in value):
                 context.fail(self.place, "a list or a dict cannot be a key")
         else:

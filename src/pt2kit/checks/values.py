@@ -33,12 +33,14 @@ DATA_TYPES: Final = frozenset(
         *_globals("torch", "Size device"),
     ]
 )
+TREE_SPEC: Final = Global("pt2kit", "tree_spec")
 #: What pickles call to make tensors and plain objects. The bridge has its own version of each.
 RECIPES: Final = frozenset(
     [
         *map(rebuilder, ("parameter", "sparse_tensor", "nested_tensor", "wrapper_subclass")),
         rebuilder("device_tensor_from_cpu_tensor"),
         FROM_TYPE,
+        TREE_SPEC,
         Global("torch.serialization", "_get_layout"),
         Global("torch", "Tensor.to_mkldnn"),
         Global("copyreg", "_reconstructor"),
@@ -48,7 +50,9 @@ RECIPES: Final = frozenset(
     ]
 )
 #: Named, never called.
-MARKERS: Final = frozenset([PLAIN_TENSOR, *_globals("builtins", "object Ellipsis")])
+MARKERS: Final = frozenset(
+    [PLAIN_TENSOR, *_globals("builtins", "object Ellipsis"), Global("collections", "namedtuple")]
+)
 BUILT_IN: Final = TORCH_CONSTANTS | DATA_TYPES | RECIPES | MARKERS
 
 NOT_DATA: Final = (

@@ -348,6 +348,8 @@ class ProgramNotes(Sparse):
     dim_names: dict[str, str] = {}
     #: Entries of ``graph_module.meta`` that their text form cannot hold.
     values: dict[str, Tagged] = {}
+    #: A tree spec as torch's JSON has it, to the same tree with its exact contexts.
+    trees: dict[str, str] = {}
 
 
 class Program(Sparse):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, cast
 
@@ -142,7 +143,8 @@ def result_of(node: Node) -> Argument:
     if node.is_hop_single_tensor_return is False and node.target.startswith(HIGHER_ORDER):
         name = value_name(only)
         # torch also writes False for a bare number; the value then bears the node's name.
-        is_bare = name == node.name or node.target == f"{HIGHER_ORDER}call_torchbind"
+        is_method = node.target == f"{HIGHER_ORDER}call_torchbind"
+        is_bare = name == node.name or (is_method and "as_tensor" not in only)
         if name is not None and not is_bare:
             return {"as_tuple": outputs}
     return only
@@ -155,6 +157,16 @@ def result_items(result: Argument) -> list[tuple[int | str, Argument]] | None:
         return list(enumerate(items))
     by_key = result.get("as_string_to_argument")
     return None if by_key is None else list(by_key.items())
+
+
+def is_unused(name: str) -> bool:
+    """Whether this is how a writer names a result for which the graph had no node."""
+    return "_unused_" in name and re.search(r"_unused(_[0-9]+)+$", name) is not None
+
+
+def inherited(metadata: Mapping[str, str]) -> dict[str, str]:
+    """What a node that torch's JSON leaves out is assumed to share with the one it serves."""
+    return {key: text for key, text in metadata.items() if key != "custom"}
 
 
 def subgraphs_of(node: Node) -> Iterator[Subgraph]:

@@ -15,7 +15,7 @@ from pt2kit.schema.values import Global, Value
 from pt2kit.syntax.names import is_field
 
 PROTOCOL: Final = 1
-#: A node with this key holds ``{"class": ..., "context": ...}``, tagged. Stock cannot read it.
+#: Holds a node's tagged context. Such a node's type may be a class's dotted name.
 OUR_KEY: Final = "pt2kit"
 NAMEDTUPLE: Final = "collections.namedtuple"
 DEFAULTDICT: Final = "collections.defaultdict"
@@ -32,7 +32,6 @@ class Tree(NamedTuple):
     keys: tuple[Value, ...] | None = None  #: Each child's index, key or field, where known.
     context: Value = None  #: As a value, if the text was JSON. A namedtuple's name.
     dumped: Any = None  #: The context as written, for a type that decodes its own.
-    cls: Global | None = None  #: The class, if it is registered under no name.
     is_ours: bool = False
     leaf_count: int = 1
 
@@ -110,9 +109,8 @@ class _Reader:
                 children = tuple(self.node(spec, depth + 1) for spec in specs)
             case _:
                 self.fail(f"{quote(node)} is not a node")
-        cls = None
         if OUR_KEY in node:
-            cls, context = self.our_context(node[OUR_KEY])
+            context = from_tagged(node[OUR_KEY], self.limits, self.where)
         else:
             context = self.stock_context(name, dumped)
         kind, keys = self.classify(name, context, len(children))
@@ -121,17 +119,7 @@ class _Reader:
                 f"the keys {quote(keys)} do not fit the {len(children)} items of {quote(name)}"
             )
         count = sum(child.leaf_count for child in children)
-        return Tree(kind, name, children, keys, context, dumped, cls, OUR_KEY in node, count)
-
-    def our_context(self, entry: Any) -> tuple[Global | None, Value]:
-        if not isinstance(entry, dict):
-            self.fail(f"{quote(entry)} is not a context")
-        cls, context = (
-            from_tagged(entry.get(key), self.limits, self.where) for key in ("class", "context")
-        )
-        if not isinstance(cls, (Global, type(None))):
-            self.fail(f"{quote(cls)} is not a class")
-        return cls, context
+        return Tree(kind, name, children, keys, context, dumped, OUR_KEY in node, count)
 
     def stock_context(self, name: str, dumped: Any) -> Value:
         if name == NAMEDTUPLE:
@@ -175,6 +163,8 @@ class _Reader:
                 case [_, list(keys)]:
                     return "mapping", tuple(map(_hashable, keys))
             self.fail(f"{quote(name)} has no keys")
+        if context is None and name in self.namedtuples:
+            return self.classify(NAMEDTUPLE, name, count)
         match context:
             case [list(fields), list(absent)] if len(fields) == count:
                 if all(map(is_field, [*fields, *absent])) and _are_distinct((*fields, *absent)):

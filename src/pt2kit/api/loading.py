@@ -1,0 +1,118 @@
+"""Reading exported programs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from pt2kit.api.options import Loading, Progress, TrustArgument
+from pt2kit.bridge.decode_program import decode_program
+from pt2kit.bridge.devices import MapLocation
+from pt2kit.bridge.weights import placed_storages
+from pt2kit.collector import paused_collector
+from pt2kit.container import File
+from pt2kit.errors import quote
+from pt2kit.limits import DEFAULT_LIMITS, Limits
+
+
+@dataclasses.dataclass
+class PT2ArchiveContents:
+    exported_programs: dict[str, ExportedProgram]
+    aoti_runners: Mapping[str, Any]
+    extra_files: dict[str, Any]
+
+
+def load(
+    f: File,
+    *,
+    extra_files: MutableMapping[str, Any] | None = None,
+    expected_opset_version: Mapping[str, int] | None = None,
+    model: str | None = None,
+    map_location: MapLocation = None,
+    mmap: bool = False,
+    prefetch: bool = False,
+    verify: bool = True,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> ExportedProgram:
+    """Load one program, as ``torch.export.load`` does, from an archive of any torch release.
+
+    Args:
+        f: A path, a binary file or an fsspec URL.
+        extra_files: A dict that receives every extra file of the archive.
+        expected_opset_version: Versions that the program must have been saved with.
+        model: Which program, if the archive has several.
+        map_location: As in ``torch.load``. With ``"meta"`` no weight is read.
+        mmap: Make the weights copy-on-write views of the file, which nothing may then
+            overwrite in place.
+        prefetch: With `mmap`, first pull the weights into the page cache in large reads.
+        verify: Check the CRC of every member that is read.
+        trust: True, or the names of operators and classes to allow that are refused by default.
+        limits: Caps on what the archive may ask for.
+        progress: Called with the bytes of tensor data read so far and the total.
+    """
+    if extra_files is not None and not isinstance(extra_files, MutableMapping):
+        raise TypeError(f"extra_files must be a dict to fill, not {quote(extra_files)}")
+    loading = Loading(
+        f,
+        expected_opset_version=expected_opset_version,
+        map_location=map_location,
+        mmap=mmap,
+        prefetch=prefetch,
+        verify=verify,
+        trust=trust,
+        limits=limits,
+        progress=progress,
+    )
+    with loading.reader as reader:
+        (program,) = _programs(loading, [reader.choose(model)]).values()
+        if extra_files is not None:
+            extra_files.update(reader.extra_files())
+    return program
+
+
+def load_pt2(
+    f: File,
+    *,
+    expected_opset_version: Mapping[str, int] | None = None,
+    model: str | None = None,
+    map_location: MapLocation = None,
+    mmap: bool = False,
+    prefetch: bool = False,
+    verify: bool = True,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> PT2ArchiveContents:
+    """Load all that an archive holds, or with `model` only that one. `load` has the options."""
+    loading = Loading(
+        f,
+        expected_opset_version=expected_opset_version,
+        map_location=map_location,
+        mmap=mmap,
+        prefetch=prefetch,
+        verify=verify,
+        trust=trust,
+        limits=limits,
+        progress=progress,
+    )
+    with loading.reader as reader:
+        names = reader.model_names if model is None else [reader.choose(model)]
+        return PT2ArchiveContents(_programs(loading, names), {}, reader.extra_files())
+
+
+def _programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:
+    memory, placement = loading.memory, loading.placement
+    with paused_collector():
+        models = {name: loading.checked(name) for name in names}
+        for checked in models.values():
+            memory.expect((storage for storage, _ in placed_storages(checked.model, placement)))
+        programs = {
+            name: decode_program(checked, memory, placement) for name, checked in models.items()
+        }
+    memory.finish()
+    return programs

@@ -1,0 +1,210 @@
+"""Inert values to live objects, calling nothing but our own recipes and permitted classes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pt2kit.archive.needs import lacks_data
+from pt2kit.bridge import compat, recipes
+from pt2kit.bridge.classes import resolve
+from pt2kit.bridge.devices import CPU, META, Placement, torch_dtype
+from pt2kit.bridge.memory import Memory
+from pt2kit.checks.values import DATA_TYPES, MARKERS, RECIPES, TORCH_CONSTANTS
+from pt2kit.container import Member
+from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote, warn
+from pt2kit.limits import Limits, Trust
+from pt2kit.schema.program import Device, Tagged, TensorMeta
+from pt2kit.schema.tagged import from_tagged
+from pt2kit.schema.values import Fake, Global, Object, ScriptObject, Tensor, Value, Wrapper
+from pt2kit.syntax.pickle_recipes import FROM_TYPE
+
+_UNFLATTEN = ".__tensor_unflatten__"
+
+
+class Builder:
+    """One for each program, so that a record met twice becomes one object."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        placement: Placement,
+        trust: Trust,
+        limits: Limits,
+        make_fake: Callable[[TensorMeta], torch.Tensor],
+    ) -> None:
+        self.memory, self.placement, self.make_fake = memory, placement, make_fake
+        self.trust, self.limits = trust, limits
+        self.where = ""
+        self._built: dict[Value, Any] = {}
+
+    def __call__(self, value: Value, where: str) -> Any:
+        self.where = where
+        try:
+            return self.value(value)
+        except (Pt2Error, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The application's classes may raise anything.
+            raise CorruptArchiveError(
+                f"{where}: cannot be rebuilt ({type(error).__name__}: {quote(str(error), 300)}). "
+                "Check the versions of the packages that it uses, or save the program again."
+            ) from error
+
+    def tagged(self, tagged: Tagged, where: str) -> Any:
+        return self(from_tagged(tagged, self.limits, where), where)
+
+    def forget_tensors(self) -> None:
+        self._built.clear()
+        self.memory = Memory()
+
+    def value(self, value: Value) -> Any:
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind(map(self.value, value))
+        if kind is dict:
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if kind not in _MAKERS:
+            return value
+        if value not in self._built:
+            self._built[value] = _MAKERS[kind](self, value)
+        return self._built[value]
+
+    def with_data(self, value: Value) -> Any:
+        """Objects need their state even when the weights are left on ``meta``."""
+        builder = copy.copy(self)
+        builder.placement = _NeverMeta(self.placement)
+        return builder.value(value)
+
+    def name(self, name: Global) -> Any:
+        return resolve(name, self.trust, self.where)
+
+    def tensor(self, record: Tensor) -> torch.Tensor:
+        tensor = self.view(record)
+        if record.cls is not None:
+            tensor = compat.as_subclass(self.tensor_class(record.cls), tensor, record.requires_grad)
+            if record.is_parameter and not isinstance(tensor, torch.nn.Parameter):
+                tensor = torch.nn.Parameter(tensor, record.requires_grad)
+            recipes.set_tensor_state(tensor, self.value(record.attributes or {}))
+            return tensor
+        if record.is_parameter:
+            tensor = compat.as_subclass(torch.nn.Parameter, tensor, record.requires_grad)
+        elif record.requires_grad:
+            tensor.requires_grad_()
+        if record.attributes:
+            self.add_attributes(tensor, record.attributes)
+        return tensor
+
+    def view(self, record: Tensor) -> torch.Tensor:
+        dtype, device = torch_dtype(record.dtype), self.placement(record.device)
+        if record.quantizer and record.storage is not None:
+            device, quantizer = CPU, self.with_data(record.quantizer)
+            tensor = compat.empty_quantized(dtype, record.sizes, quantizer)
+        else:
+            tensor = torch.empty(0, dtype=dtype, device=device if device == CPU else META)
+        if device == META:
+            storage = torch.UntypedStorage(record.extent, device=META)
+        elif lacks_data(record) or record.storage is None:
+            raise CorruptArchiveError(
+                f"{self.where}: its payload is empty. The model was probably exported with fake "
+                'weights; pass map_location="meta" to load it without data.'
+            )
+        else:
+            storage = self.memory.storage(record.storage, device)
+            if isinstance(data := record.storage.data, Member) and data.parent is not None:
+                data.parent.check()
+            if device != CPU:
+                tensor = torch.empty(0, dtype=dtype, device=storage.device)
+        tensor.set_(storage, record.offset, record.sizes, record.strides)
+        if record.conj or record.neg:
+            compat.set_view_flags(tensor, record.conj, record.neg)
+        return tensor
+
+    def add_attributes(self, tensor: torch.Tensor, attributes: Value) -> None:
+        """What Python code hung on a plain tensor. The program never reads it."""
+        try:
+            recipes.set_tensor_state(tensor, self.value(attributes))
+        except NotRegisteredError as error:
+            warn(f"The Python attributes of a tensor are left out. {error}")
+
+    def tensor_class(self, name: Global) -> Any:
+        cls = self.name(name)
+        if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
+            raise TypeError(f"{name} is not a tensor class")
+        return cls
+
+    def fake(self, record: Fake) -> torch.Tensor:
+        tensor = self.make_fake(record.meta)
+        return torch.nn.Parameter(tensor, tensor.requires_grad) if record.is_parameter else tensor
+
+    def wrapper(self, record: Wrapper) -> torch.Tensor:
+        meta = record.meta
+        if all(number.as_expr is None for number in (*meta.sizes, *meta.strides)):
+            sizes = torch.Size([size.as_int for size in meta.sizes])
+            strides = tuple(step.as_int for step in meta.strides)
+        else:
+            outer = self.make_fake(meta)
+            sizes, strides = outer.shape, outer.stride()
+        parts, context = self.value(record.parts), self.with_data(record.context)
+        tensor = self.tensor_class(record.cls).__tensor_unflatten__(parts, context, sizes, strides)
+        if record.is_parameter:
+            return torch.nn.Parameter(tensor, meta.requires_grad)
+        return tensor.requires_grad_(meta.requires_grad) if tensor.is_leaf else tensor
+
+    def script_object(self, record: ScriptObject) -> torch.ScriptObject:
+        if not compat.has_script_class(record.class_name):
+            raise NotRegisteredError(
+                f"{self.where}: the torchbind class {quote(record.class_name)} is not registered. "
+                "Load its library with torch.ops.load_library first."
+            )
+        made = torch.ScriptObject.__new__(torch.ScriptObject)
+        made.__setstate__((self.with_data(record.state), record.class_name))
+        return made
+
+    def object(self, record: Object) -> Any:
+        factory = record.factory
+        if factory == FROM_TYPE:
+            inner, cls, args, state = record.args
+            tensor = self.object(Object(inner, args))
+            if type(tensor) is not self.tensor_class(cls):
+                tensor = tensor.as_subclass(self.tensor_class(cls))
+            return recipes.set_tensor_state(tensor, self.value(state))
+        if factory in RECIPES:
+            return recipes.RECIPES[factory.name](self, *record.args)
+        if factory.name.endswith(_UNFLATTEN):
+            cls = self.tensor_class(Global(factory.module, factory.name.removesuffix(_UNFLATTEN)))
+            return cls.__tensor_unflatten__(*self.value(record.args))
+        cls, args = self.name(factory), self.with_data(record.args)
+        is_tensor_class = isinstance(cls, type) and issubclass(cls, torch.Tensor)
+        takes_tensor = factory in DATA_TYPES and any(isinstance(a, torch.Tensor) for a in args)
+        if factory in MARKERS or factory in TORCH_CONSTANTS or takes_tensor or is_tensor_class:
+            self.trust.require(str(factory), "cannot be called like this", self.where)
+        made = cls.__new__(cls, *args) if record.uses_new else cls(*args)
+        for item in self.value(record.items):
+            made.append(item)
+        for key, item in self.value(record.entries):
+            made[key] = item
+        if record.state is not None:
+            recipes.set_state(made, self.with_data(record.state))
+        return made
+
+
+_MAKERS: dict[type, Callable[[Builder, Any], Any]] = {
+    Tensor: Builder.tensor,
+    Global: Builder.name,
+    Object: Builder.object,
+    Fake: Builder.fake,
+    Wrapper: Builder.wrapper,
+    ScriptObject: Builder.script_object,
+}
+
+
+class _NeverMeta(Placement):
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    def __call__(self, saved: Device) -> torch.device:
+        device = self.placement(saved)
+        return CPU if device == META and saved.type != "meta" else device

@@ -1,0 +1,111 @@
+"""Finding the classes that an archive names, among those that the application already has."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pt2kit.bridge import compat
+from pt2kit.bridge.compat import pytree
+from pt2kit.checks.values import BUILT_IN, NOT_DATA
+from pt2kit.errors import NotRegisteredError, UntrustedError, quote
+from pt2kit.limits import Trust
+from pt2kit.schema.values import Global
+
+_MISSING = object()
+
+
+def global_of(thing: Any) -> Global:
+    return Global(thing.__module__, thing.__qualname__)
+
+
+def subclasses_of(cls: type) -> Iterator[type]:
+    """Newest first, since a class that is defined again replaces the old one."""
+    for subclass in reversed(type.__subclasses__(cls)):
+        yield subclass
+        yield from subclasses_of(subclass)
+
+
+def find_imported(name: Global) -> Any:
+    """What `name` refers to, or None. It imports nothing and runs no module's ``__getattr__``."""
+    found: Any = sys.modules.get(name.module, _MISSING)
+    for part in name.name.split("."):
+        if isinstance(found, enum.EnumMeta) and part in found.__members__:
+            found = found[part]  # type: ignore[index]
+        elif found is not _MISSING:
+            found = inspect.getattr_static(found, part, _MISSING)
+    return None if found is _MISSING else found
+
+
+def resolve(name: Global, trust: Trust, where: str) -> Any:
+    """What `name` refers to, if an archive may refer to it."""
+    found = find_imported(name)
+    if found is None:
+        found = _find_unreachable(name)
+    if found is not None and (name in BUILT_IN or is_permitted(found)):
+        return found
+    if not trust.allows(str(name)):
+        if found is None:
+            raise UnknownClassError(
+                f"{where}: {quote(str(name))} has not been imported. Import and register it "
+                f"before loading or, if you trust this file, pass trust={{{quote(str(name))}}}."
+            )
+        trust.require(str(name), NOT_DATA, where)
+    try:
+        found = importlib.import_module(name.module)
+        for part in name.name.split("."):
+            found = getattr(found, part)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise NotRegisteredError(
+            f"{where}: cannot import {quote(str(name))} ({error}). Install the package that has it."
+        ) from error
+    return found
+
+
+class UnknownClassError(NotRegisteredError, UntrustedError):
+    """Either importing the class first or trusting the file would do."""
+
+
+def is_permitted(thing: Any) -> bool:
+    if isinstance(thing, enum.Enum) or any(thing is safe for safe in _safe_globals()):
+        return True
+    if not isinstance(thing, type):
+        return False
+    numpy = sys.modules.get("numpy")
+    return (
+        issubclass(thing, (enum.Enum, torch.Tensor))
+        or thing in pytree.SUPPORTED_NODES
+        or thing is pytree.ConstantNode
+        or pytree.is_namedtuple_class(thing)
+        or compat.is_opaque_type(thing)
+        or (numpy is not None and issubclass(thing, (numpy.number, numpy.bool_)))
+    )
+
+
+def _safe_globals() -> list[Any]:
+    """What the application has declared fit for ``torch.load(weights_only=True)``."""
+    entries = torch.serialization.get_safe_globals()
+    return [entry[0] if isinstance(entry, tuple) else entry for entry in entries]
+
+
+def _find_unreachable(name: Global) -> Any:
+    """A class that no module lists, such as one defined in a function, or a member of one."""
+    owner, _, member = name.name.rpartition(".")
+    candidates = (
+        *reversed(pytree.SUPPORTED_NODES),
+        *reversed(compat.opaque_types()),
+        *(cls for base in (enum.Enum, torch.Tensor, tuple) for cls in subclasses_of(base)),
+    )
+    for cls in candidates:
+        if isinstance(cls, type) and cls.__module__ == name.module:
+            if cls.__qualname__ == name.name:
+                return cls
+            if cls.__qualname__ == owner and issubclass(cls, enum.Enum):
+                return cls.__members__.get(member)
+    return None

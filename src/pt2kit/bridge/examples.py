@@ -1,0 +1,183 @@
+"""Stored descriptions to example values: fake tensors and symbolic numbers in a new ShapeEnv."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from pt2kit.bridge import compat
+from pt2kit.bridge.compat import FakeTensor
+from pt2kit.bridge.devices import META, Placement, torch_dtype
+from pt2kit.bridge.symbols import Symbols, is_float
+from pt2kit.checks import Checked
+from pt2kit.schema.codes import DTYPE_BY_CODE, LAYOUTS, STRIDED
+from pt2kit.schema.program import SymBool, SymExpr, SymFloat, SymInt, TensorMeta
+from pt2kit.schema.unions import graphs_in
+from pt2kit.syntax.algebra import linear_form
+from pt2kit.syntax.guards import guard_text
+from pt2kit.syntax.parser import Expr
+from pt2kit.syntax.sizes import is_unbacked, symbol_prefix
+
+_KINDS = {SymInt: int, SymFloat: float, SymBool: bool}
+
+
+class Examples:
+    """Nothing is imported or built until the first value is asked for."""
+
+    def __init__(self, checked: Checked, placement: Placement) -> None:
+        self.checked, self.placement = checked, placement
+        self._numbers: dict[Any, Any] = {}
+        self._templates: dict[TensorMeta, torch.Tensor] = {}
+
+    @cached_property
+    def symbols(self) -> Symbols:
+        return Symbols(self.checked)
+
+    @cached_property
+    def mode(self) -> Any:
+        mode = compat.new_fake_mode()
+        if self.checked.sizes or self.checked.guards:
+            self._declare(mode.shape_env)
+        return mode
+
+    @cached_property
+    def unbound(self) -> set[Any]:
+        """The data-dependent symbols that no node has been found to bring in yet."""
+        names = self.symbols.names if self.checked.sizes else ()
+        return {self.symbols.symbol(name) for name in names if is_unbacked(name)}
+
+    def number(self, stored: SymInt | SymFloat | SymBool) -> Any:
+        kind = _KINDS[type(stored)]
+        if stored.as_expr is None:
+            return kind(getattr(stored, f"as_{kind.__name__}"))
+        if stored not in self._numbers:
+            expr = self.symbols.expression(self.checked.sizes[stored.as_expr.expr_str])
+            if expr.free_symbols:
+                is_backed = not any(is_unbacked(symbol.name) for symbol in expr.free_symbols)
+                hint = _hint(stored.as_expr) if is_backed else None
+                hint = None if hint is None else kind(hint)
+                self._numbers[stored] = compat.symbolic_number(
+                    self.mode.shape_env, expr, kind, hint
+                )
+            else:
+                self._numbers[stored] = kind(expr)
+        return self._numbers[stored]
+
+    def tensor(self, meta: TensorMeta) -> torch.Tensor:
+        """A fake tensor with a storage of its own."""
+        mode, device = self.mode, self.placement(meta.device)
+        if meta.layout != STRIDED and (sparse := self._sparse(meta)) is not None:
+            return FakeTensor(mode, sparse.requires_grad_(meta.requires_grad), device)
+        if meta not in self._templates:
+            self._templates[meta] = self._strided(meta)
+        # Working out a symbolic tensor's layout costs ten times as much as cloning it.
+        tensor = compat.lazy_clone(self._templates[meta])
+        return FakeTensor(mode, tensor.requires_grad_() if meta.requires_grad else tensor, device)
+
+    def _strided(self, meta: TensorMeta) -> torch.Tensor:
+        sizes, strides = ([self.number(n) for n in part] for part in (meta.sizes, meta.strides))
+        dtype, offset = torch_dtype(DTYPE_BY_CODE[meta.dtype]), self.number(meta.storage_offset)
+        with self._without_guards():
+            if "qint" in str(dtype) or "quint" in str(dtype):
+                return (
+                    torch.empty_strided(sizes, strides, dtype=torch.uint8, device=META).view(dtype)
+                    if dtype.itemsize == 1
+                    else torch.empty_strided(sizes, strides, dtype=torch.int32, device=META).view(
+                        dtype
+                    )
+                )
+            tensor = torch.empty_strided(sizes, strides, dtype=dtype, device=META)
+            if type(offset) is int and not offset:
+                return tensor
+            count = tensor.untyped_storage().nbytes() // dtype.itemsize + offset
+            return (
+                torch.empty(count, dtype=dtype, device=META)
+                .as_strided(sizes, strides, offset)
+                .detach()
+            )
+
+    def _sparse(self, meta: TensorMeta) -> torch.Tensor | None:
+        """None for a layout or a shape that torch has no such meta tensor for."""
+        sizes, layout = [size.as_int for size in meta.sizes], getattr(torch, LAYOUTS[meta.layout])
+        if None in sizes or layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+            return None
+        dtype = torch_dtype(DTYPE_BY_CODE[meta.dtype])
+        return torch.empty(sizes, dtype=dtype, layout=layout, device=META)
+
+    @contextlib.contextmanager
+    def _without_guards(self) -> Iterator[None]:
+        with self.mode.shape_env.suppress_guards():
+            yield
+
+    def _declare(self, shape_env: Any) -> None:
+        symbols, (hints, in_sizes) = self.symbols, self._survey()
+        ranges = {
+            size.args[0]: (low, high)
+            for size, low, high in self.checked.ranges
+            if size.op == "Symbol"
+        }
+        numbers: dict[str, set[int]] = {"s": set(), "u": set(), "zuf": set()}
+        for name in symbols.names:
+            symbol, prefix = symbols.symbol(name), symbol_prefix(name)
+            numbers.get(prefix, numbers["s"]).add(int(name.removeprefix(prefix)))
+            low, high = ranges.get(name, (None, None))
+            is_integer = not is_float(Expr("Symbol", (name, ())))
+            hint = None
+            if not is_unbacked(name):
+                hint = hints.get(
+                    name, max(low or 0, 2) if high is None else min(max(low or 0, 2), high)
+                )
+                if symbol.is_positive and is_integer:
+                    # Tracing assumes that a size is not 0 or 1, whatever range the Dim declares.
+                    low = max(low or 0, 2 if hint >= 2 else 1)
+                    high = high if high is None else max(high, low)
+                hint = (symbols.sympy.Integer if is_integer else symbols.sympy.Float)(hint)
+            elif name in in_sizes:
+                low = max(low or 0, 0)
+            compat.declare_symbol(
+                shape_env, symbol, symbols.bounds(low, high, is_integer), hint, name in in_sizes
+            )
+        counts = (max(numbers[prefix], default=-1) + 1 for prefix in ("u", "zuf"))
+        compat.reserve_symbol_numbers(shape_env, numbers["s"], *counts)
+        for index, guard in enumerate(self.checked.guards):
+            marker = symbols.sympy.Symbol(f"guard{index}", integer=True)
+            compat.keep_guard(shape_env, marker, guard_text(guard))
+
+    def _survey(self) -> tuple[dict[str, Any], set[str]]:
+        """Each symbol's example value, and the symbols that are the size of some tensor."""
+        exprs: dict[SymExpr, None] = {}
+        in_sizes = set()
+        for graph in graphs_in(self.checked.model.program.graph_module.graph):
+            for meta in dict.fromkeys(graph.tensor_values.values()):
+                for size in meta.sizes:
+                    if (
+                        size.as_expr
+                        and (tree := self.checked.sizes[size.as_expr.expr_str]).op == "Symbol"
+                    ):
+                        in_sizes.add(tree.args[0])
+                exprs.update(
+                    (n.as_expr, None)
+                    for n in (*meta.sizes, *meta.strides, meta.storage_offset)
+                    if n.as_expr
+                )
+            for table in (graph.sym_int_values, graph.sym_float_values):
+                exprs.update((n.as_expr, None) for n in table.values() if n.as_expr)
+        hints: dict[str, Any] = {}
+        for expr in exprs:
+            hint, line = _hint(expr), linear_form(self.checked.sizes[expr.expr_str])
+            if hint is not None and line is not None:
+                root = hint if isinstance(hint, float) else line.solve(hint)
+                if root is not None:
+                    hints.setdefault(line.symbol, root)
+        return hints, in_sizes
+
+
+def _hint(expr: SymExpr) -> int | float | None:
+    hint = expr.hint
+    if hint is None or hint.as_float is None:
+        return hint and (hint.as_bool if hint.as_int is None else hint.as_int)
+    return float(hint.as_float)
