@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pt2kit.bridge.adapter import NamedTupleAdapter
     from pt2kit.bridge.operators import register_extension
     from pt2kit.limits import Limits
+    from pt2kit.tools.convert import convert
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ __all__ = [
     "PT2ArchiveContents",
     "Pt2Error",
     "Pt2Warning",
+    "convert",
     "export_for_training",
     "load",
     "load_pt2",
@@ -39,6 +41,7 @@ _HOMES = {
     "Limits": "limits",
     "NamedTupleAdapter": "bridge.adapter",
     "PT2ArchiveContents": "api.loading",
+    "convert": "tools.convert",
     "export_for_training": "api.exporting",
     "load": "api.loading",
     "load_pt2": "api.loading",

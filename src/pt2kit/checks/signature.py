@@ -109,7 +109,9 @@ def _check_lifted(
         return
     if meta is None or not isinstance(value, (Tensor, Fake, Wrapper, Object)):
         context.fail(place, "is not a tensor")
-    if kind == "parameter" and not getattr(value, "is_parameter", True):
+    if kind == "parameter" and not (
+        getattr(value, "is_parameter", True) or getattr(value, "cls", None)
+    ):
         context.fail(place, "is not a torch.nn.Parameter")
     if (found := _dtype_and_sizes(value)) is None:
         return
