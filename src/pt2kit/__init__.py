@@ -13,6 +13,7 @@ from pt2kit.errors import Pt2Error, Pt2Warning
 if TYPE_CHECKING:
     from pt2kit.api.exporting import export_for_training
     from pt2kit.api.loading import PT2ArchiveContents, load, load_pt2
+    from pt2kit.api.running import load_module
     from pt2kit.api.saving import package_pt2, save
     from pt2kit.bridge.adapter import NamedTupleAdapter
     from pt2kit.bridge.operators import register_extension
@@ -30,6 +31,7 @@ __all__ = [
     "convert",
     "export_for_training",
     "load",
+    "load_module",
     "load_pt2",
     "package_pt2",
     "register_extension",
@@ -44,6 +46,7 @@ _HOMES = {
     "convert": "tools.convert",
     "export_for_training": "api.exporting",
     "load": "api.loading",
+    "load_module": "api.running",
     "load_pt2": "api.loading",
     "package_pt2": "api.saving",
     "register_extension": "bridge.operators",

@@ -38,6 +38,13 @@ class UnsupportedError(Pt2Error):
     """Something cannot be represented exactly by this pt2kit, this torch or the target."""
 
 
+class InputError(Pt2Error, ValueError, AssertionError):
+    """A program was called with inputs that it was not exported for.
+
+    torch's own module raises one or another of these built-in types in the same cases.
+    """
+
+
 class Pt2Warning(UserWarning):
     """The call worked, with a consequence that the caller should know about."""
 

@@ -217,6 +217,13 @@ def serialized_type(cls: Any) -> Any:
     return found if is_named else None
 
 
+def container_type(value: Any) -> Any:
+    """The type under which torch flattens `value`. FX's frozen lists and dicts count as plain."""
+    kind = pytree._get_node_type(value)
+    frozen = torch.fx.immutable_collections
+    return {frozen.immutable_list: list, frozen.immutable_dict: dict}.get(kind, kind)
+
+
 def is_namedtuple_spec(spec: Any) -> bool:
     return spec.type is collections.namedtuple or pytree.is_namedtuple_class(spec.type)
 

@@ -1,0 +1,258 @@
+"""The checks on a call's inputs: structure, sizes, ranges, constants and guards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from pt2kit.bridge import compat
+from pt2kit.bridge.build import Builder
+from pt2kit.bridge.stand_ins import saved_name
+from pt2kit.bridge.trees import build_spec
+from pt2kit.checks import Checked
+from pt2kit.errors import InputError, quote
+from pt2kit.schema.program import Argument, SymInt
+from pt2kit.schema.unions import arm, value_name
+from pt2kit.syntax import guards
+from pt2kit.syntax.algebra import Linear, linear_form, normal_form, to_infix
+from pt2kit.syntax.parser import Expr
+from pt2kit.syntax.treespec import Tree, leaf_labels
+
+
+class _Dynamic(NamedTuple):
+    """A size that may vary, of a tensor's dimension or (with no `dim`) an int input."""
+
+    leaf: int
+    dim: int | None
+    label: str
+    #: Sizes with one key are equal, once solved for their root where they are derived.
+    key: object
+    line: Linear | None
+    name: str
+    low: int | None
+    high: int | None
+
+
+class InputChecker:
+    """It refuses what ``ExportedProgram.module()`` refuses, and needs neither sympy nor dynamo."""
+
+    def __init__(self, checked: Checked, builder: Builder) -> None:
+        self.tree, self.guards = checked.call.inputs, checked.guards
+        self.spec = build_spec(self.tree, builder, checked.model.where)
+        self.parameters = [name for name, _ in checked.parameters]
+        #: How a person would write each leaf.
+        self.labels = [
+            label for name, tree in checked.parameters for label in leaf_labels(tree, name)
+        ]
+        args, kwargs = self.tree.children
+        self._is_flat = not kwargs.children and all(child.kind == "leaf" for child in args.children)
+        self._tensors: list[tuple[int, int, list[tuple[int, int]]]] = []
+        self._constants: list[tuple[int, Any]] = []
+        self._dynamic: list[_Dynamic] = []
+        notes = checked.model.program.notes
+        self._names = {
+            normal_form(checked.sizes[key]): name
+            for key, name in (notes.dim_names if notes else {}).items()
+        }
+        self._ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
+        for leaf, arg in enumerate(checked.user_inputs):
+            self._expect(leaf, arg, checked, builder)
+
+    def __deepcopy__(self, memo: Any) -> InputChecker:
+        return self
+
+    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The flattened inputs. Raises `InputError` unless the program can take them."""
+        leaves = self.flatten(args, kwargs)
+        for leaf, rank, fixed in self._tensors:
+            tensor = leaves[leaf]
+            if not isinstance(tensor, torch.Tensor):
+                _refuse(f"{self.labels[leaf]} must be a tensor, not {type(tensor).__name__}")
+            shape = tensor.shape
+            if len(shape) != rank:
+                _refuse(f"{self.labels[leaf]} must have {rank} dimensions, not {len(shape)}")
+            for dim, size in fixed:
+                if shape[dim] != size:
+                    _refuse(f"{self.labels[leaf]}.shape[{dim}] must be {size}, not {shape[dim]}")
+        for leaf, constant in self._constants:
+            if not _same_constant(leaves[leaf], constant):
+                _refuse(f"{self.labels[leaf]} must be {quote(constant)}, not {quote(leaves[leaf])}")
+        if self._dynamic:
+            self._check_dynamic(leaves)
+        for guard in self.guards:
+            self._check_guard(guard, leaves)
+        return leaves
+
+    def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        positional, keywords = self.tree.children
+        if len(args) != len(positional.children) or kwargs.keys() != set(keywords.keys or ()):
+            count = len(positional.children)
+            _refuse(
+                f"The program takes {self.parameters[:count]} by position and "
+                f"{list(keywords.keys or ())} by keyword, but was given {len(args)} by position "
+                f"and {list(kwargs)} by keyword"
+            )
+        if self._is_flat:
+            return list(args)
+        leaves: list[Any] = []
+        values = (*args, *(kwargs[key] for key in keywords.keys or ()))
+        specs = [
+            spec
+            for group in compat.tree_children(self.spec)
+            for spec in compat.tree_children(group)
+        ]
+        trees = (*positional.children, *keywords.children)
+        for value, spec, tree, name in zip(values, specs, trees, self.parameters, strict=True):
+            _flatten(value, spec, tree, name, leaves)
+        return leaves
+
+    def _expect(self, leaf: int, arg: Argument, checked: Checked, builder: Builder) -> None:
+        graph, name = checked.model.program.graph_module.graph, value_name(arg)
+        key, value = arm(arg)
+        if name is None:
+            decode = {
+                "as_none": lambda _: None,
+                "as_float": float,
+                "as_value": lambda v: builder.tagged(v, checked.model.where),
+            }
+            self._constants.append((leaf, decode[key](value) if key in decode else value))  # type: ignore[operator]
+        elif key == "as_tensor":
+            sizes = list(enumerate(graph.tensor_values[name].sizes))
+            fixed = [(dim, size.as_int) for dim, size in sizes if size.as_int is not None]
+            self._tensors.append((leaf, len(sizes), fixed))
+            for dim, size in sizes:
+                self._expect_dynamic(leaf, dim, size, checked)
+        elif key == "as_sym_int":
+            number = graph.sym_int_values[name]
+            if number.as_int is not None:
+                self._constants.append((leaf, number.as_int))
+            self._expect_dynamic(leaf, None, number, checked)
+
+    def _expect_dynamic(self, leaf: int, dim: int | None, size: SymInt, checked: Checked) -> None:
+        if size.as_expr is None:
+            return
+        tree = normal_form(checked.sizes[size.as_expr.expr_str])
+        line, (low, high) = linear_form(tree), self._ranges.get(tree, (None, None))
+        roots = {node.args[0]: name for node, name in self._names.items() if node.op == "Symbol"}
+        name = self._names.get(tree) or to_infix(tree, roots)
+        label = self.labels[leaf] + ("" if dim is None else f".shape[{dim}]")
+        # torch lets a size be 0 or 1 unless its range starts above 2.
+        low = low if low is not None and low > 2 else None
+        self._dynamic.append(
+            _Dynamic(leaf, dim, label, line.symbol if line else tree, line, name, low, high)
+        )
+
+    def _check_dynamic(self, leaves: list[Any]) -> None:
+        seen: dict[object, tuple[int, _Dynamic, int]] = {}
+        for size in self._dynamic:
+            value = leaves[size.leaf] if size.dim is None else leaves[size.leaf].shape[size.dim]
+            if not isinstance(value, (int, torch.SymInt)):
+                _refuse(f"{size.label} must be an int, not {type(value).__name__}")
+            if size.low is not None and value < size.low:
+                _refuse(f"{size.label} is {value}, but {size.name} must be at least {size.low}")
+            if size.high is not None and value > size.high:
+                _refuse(f"{size.label} is {value}, but {size.name} must be at most {size.high}")
+            root = value if size.line is None or size.line[1:] == (1, 0) else size.line.solve(value)
+            if root is None:
+                _refuse(f"{size.label} is {value}, which is not of the form {size.name}")
+            first, other, other_value = seen.setdefault(size.key, (root, size, value))
+            if root != first:
+                _refuse(
+                    f"{size.label} ({size.name}) is {value}, which does not fit "
+                    f"{other.label} ({other.name}) being {other_value}"
+                )
+
+    def _check_guard(self, guard: Expr, leaves: list[Any]) -> None:
+        try:
+            if guards.evaluate(guard, leaves):
+                return
+        except (ArithmeticError, ValueError, TypeError, IndexError, AttributeError):
+            pass  # It cannot even be worked out for these inputs.
+        names = {
+            (size.leaf, size.dim): size.name
+            for size in self._dynamic
+            if size.name in self._names.values()
+        }
+        values: dict[str, object] = {}
+
+        def spell(node: Expr) -> str | None:
+            if node.op not in ("size", "input"):
+                return None
+            leaf, dim = (
+                (node.args[0].args[1], node.args[1]) if node.op == "size" else (node.args[1], None)
+            )
+            label = self.labels[leaf] + ("" if dim is None else f".shape[{dim}]")
+            name = names.get((leaf, dim), label)
+            if dim is not None and dim < len(getattr(leaves[leaf], "shape", ())):
+                values[name] = leaves[leaf].shape[dim]
+            elif not isinstance(leaves[leaf], torch.Tensor):
+                values[name] = leaves[leaf]
+            return f"({name})" if " " in name or "*" in name else name
+
+        text = guards.guard_text(guard, spell)
+        found = ", ".join(f"{name} is {value}" for name, value in values.items())
+        _refuse(f"The program assumes {text}" + (f", but {found}" if found else ", which is false"))
+
+
+def can_check(checked: Checked) -> bool:
+    """False if a guard reaches into a container whose keys only its own class knows."""
+    return all(
+        node.args[1] is not None for guard in checked.guards for node in guards.inputs_in(guard)
+    )
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise InputError(f"{problem}. Pass inputs like those it was exported for, or export it again.")
+
+
+def _same_constant(given: Any, constant: Any) -> bool:
+    if isinstance(given, torch.Tensor):
+        return False
+    return bool(given == constant) or (given != given and constant != constant)
+
+
+def _flatten(value: Any, spec: Any, tree: Tree, label: str, leaves: list[Any]) -> None:
+    if tree.kind == "leaf":
+        leaves.append(value)
+        return
+    children = _children(value, spec, tree)
+    if children is None or len(children) != len(tree.children):
+        name = tree.context if tree.kind == "namedtuple" and tree.context else tree.type
+        parts = (
+            f"with {list(tree.keys)}"
+            if tree.keys and tree.kind != "sequence"
+            else f"of {len(tree.children)} items"
+        )
+        _refuse(
+            f"{label} must be a {name.removeprefix('builtins.')} {parts}, and this {type(value).__name__} is not"
+        )
+    keys = tree.keys or range(len(children))
+    for key, child, child_spec, child_tree in zip(
+        keys, children, compat.tree_children(spec), tree.children, strict=True
+    ):
+        _flatten(child, child_spec, child_tree, f"{label}[{key!r}]", leaves)
+
+
+def _children(value: Any, spec: Any, tree: Tree) -> list[Any] | None:
+    if spec.type is dict:
+        fits = compat.container_type(value) is dict and value.keys() == set(spec.context)
+        return [value[key] for key in spec.context] if fits else None
+    if (
+        saved_name(spec.type)
+        and tree.kind in ("dataclass", "mapping")
+        and type(value) is not spec.type
+    ):
+        # This process lacks the class, so any object with the same parts will do.
+        parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        parts = {key: item for key, item in parts.items() if item is not None or key in tree.keys}  # type: ignore[operator]
+        return (
+            [parts[key] for key in tree.keys or ()]
+            if parts.keys() == set(tree.keys or ())
+            else None
+        )
+    if compat.container_type(value) is not spec.type:
+        return None
+    children, context = compat.pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
+    return list(children) if spec.context == context else None
