@@ -45,7 +45,7 @@ class _Compiler(ArgumentDecoder):
         self.graph = graph
         self.callables = {name: compat.fastest_call(op) for name, op in calls.operators.items()}
         self.subgraphs: dict[str, Callable[..., Any]] = {}
-        self.globals: dict[str, Any] = {"__builtins__": {}}
+        self.globals: dict[str, Any] = {}
         self.global_names: dict[Any, str] = {}
         self.free: list[str] = []
         self.count = 0
