@@ -154,4 +154,15 @@ def _find_namedtuple(tree: Tree) -> Any:
         fields = tuple(cls._fields) if pytree.is_namedtuple_class(cls) else None
         if fields is not None and len(fields) == len(tree.children) and tree.keys in (None, fields):
             return cls
-    return None
+    return _find_by_class_name(name, tree)
+
+
+def _find_by_class_name(name: str, tree: Tree) -> Any:
+    """Up to torch 2.3 no module was saved. One registered class of that name may still fit."""
+    found = {
+        cls
+        for cls in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.values()
+        if pytree.is_namedtuple_class(cls) and not saved_name(cls)
+        if (cls.__name__, tuple(cls._fields)) == (name, tree.keys)
+    }
+    return found.pop() if len(found) == 1 else None
