@@ -3,11 +3,11 @@
 import base64
 import io
 
+import plain_programs as p
 import pytest
 import torch
-
-import plain_programs as p
 from plain_programs import arguments, node, tensor, tensors
+
 from pt2kit.errors import UnsupportedError
 from pt2kit.limits import Limits
 from pt2kit.versions.up_literals import lift_literals

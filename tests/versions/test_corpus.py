@@ -1,0 +1,123 @@
+"""Archives that real releases wrote, each with the results of its eager model."""
+
+import copy
+import importlib.util
+import io
+import json
+import logging
+import random
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import pt2kit
+from pt2kit.errors import Pt2Error, UnsupportedError
+from pt2kit.limits import Limits
+from pt2kit.versions import upgrade
+
+CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
+if not CORPUS.is_dir():
+    pytest.skip(f"there is no corpus at {CORPUS}", allow_module_level=True)
+
+if "pt2_corpus" not in sys.modules:  # Its operators can be registered only once.
+    spec = importlib.util.spec_from_file_location("cases", CORPUS / "cases.py")
+    sys.modules["cases"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["cases"])
+cases = sys.modules["pt2_corpus"]
+
+CASES = list(cases.iter_cases(CORPUS / "archives"))
+
+
+class WithoutModulePaths(cases.Case):
+    """Stock torch has no spelling for a comma or a semicolon in a module's name."""
+
+    @property
+    def record(self):
+        record = super().record
+        for program in record["programs"]:
+            program["metadata"].pop("module_paths", None)
+        return record
+
+
+def named(names, versions):
+    return [c for c in CASES if c.name in names.split() and c.version.startswith(versions)]
+
+
+def load(case, **options):
+    return pt2kit.load(case.path, model=case.model, **options)
+
+
+def test_the_corpus_is_whole():
+    assert len(CASES) >= 813
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_program_gives_its_recorded_results(case):
+    extra_files = dict.fromkeys(case.record["extra_files"], "")
+    cases.check(case, load(case, extra_files=extra_files))
+    cases.check_extra_files(case, extra_files)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_stock_torch_reads_what_we_save_again(case, caplog):
+    # One of its warnings has too few arguments, which pytest's handler turns into an error.
+    caplog.set_level(logging.ERROR, "torch._export.serde.serialize")
+    buffer = io.BytesIO()
+    try:
+        pt2kit.save(load(case), buffer, target=torch.__version__)
+    except UnsupportedError:
+        if torch.__version__ >= "2.13":
+            raise
+        pytest.skip("this torch cannot read the program")
+    buffer.seek(0)
+    cases.check(WithoutModulePaths(**vars(case)), torch.export.load(buffer))
+
+
+@pytest.mark.parametrize(
+    "case", named("dynamic_batch size_arithmetic auto_dims", ("2.1.", "2.3.", "2.5.")), ids=str
+)
+def test_an_old_dynamic_program_decomposes_and_exports_again(case):
+    program = load(case)
+    cases.check(case, program.run_decompositions())
+    calls = case.record["programs"][0]["calls"]
+    args = cases.decode(calls[0]["args"])
+    shapes = [[torch.export.Dim.AUTO] * arg.dim() for arg in args]
+    again = torch.export.export(program.module(), args, dynamic_shapes=shapes, strict=False)
+    assert again.range_constraints
+    cases.check(case, again)
+
+
+@pytest.mark.parametrize("target", ["2.6", "2.7", "2.8"])
+def test_we_read_what_we_write_for_an_old_release(target):
+    names = "auto_dims autocast cond scan special_floats names_with_commas tied_weights"
+    for case in named(names, "2.13."):
+        buffer = io.BytesIO()
+        pt2kit.convert(case.path, buffer, target=target)
+        cases.check(case, pt2kit.load(io.BytesIO(buffer.getvalue())))
+
+
+def places(value):
+    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.mark.parametrize(
+    "case", named("cond map_rows tensor_constants scan no_grad", ("2.1.", "2.4.", "2.6.")), ids=str
+)
+def test_a_damaged_document_gives_only_our_errors(case):
+    with zipfile.ZipFile(case.path) as archive:
+        original = json.loads(archive.read("serialized_exported_program.json"))
+    chance, junk = random.Random(0), [None, [], {}, "", "x", -1, 1e400, [[]], {"as_int": 1}, True]
+    for _ in range(30):
+        document = copy.deepcopy(original)
+        owner, key = chance.choice([(o, k) for o, k in places(document) if o[k] is not None])
+        owner[key] = copy.deepcopy(chance.choice(junk))
+        try:
+            assert upgrade(document, Limits()).program is document
+        except Pt2Error as error:
+            assert str(error).endswith(".")
