@@ -1,0 +1,118 @@
+"""The builds of an archive, whether stock torch or pt2kit wrote them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from pt2kit.archive import paths
+from pt2kit.archive.builds import records
+from pt2kit.archive.builds.records import Build, BuildEntry, Origin
+from pt2kit.archive.reader import Reader
+from pt2kit.archive.storages import Storages
+from pt2kit.container import Buffer, Payload, read_all
+from pt2kit.errors import CorruptArchiveError, quote
+from pt2kit.limits import Limits
+from pt2kit.schema import documents
+from pt2kit.schema.tagged import from_tagged
+from pt2kit.schema.values import Tensor, Value
+
+T = TypeVar("T")
+_Pickled = dict[str, tuple[str, tuple[int, ...], tuple[int, ...], int]]
+_AGAIN = "Restore the file from a good copy, or package the model again."
+
+
+def read_builds(reader: Reader) -> dict[str, Build]:
+    return {name: read_build(reader, name) for name in reader.builds}
+
+
+def read_build(reader: Reader, name: str) -> Build:
+    files: dict[str, Payload] = dict(reader.builds[name])
+    where, limits = reader.index.where(paths.BUILDS + name), reader.limits
+    build = Build(files, Origin.from_metadata(read_metadata(files, limits, where)))
+    storages = Storages(reader.index, name, {}, {})
+    if config := files.pop(records.OBJECTS_CONFIG, None):
+        for argument, file in decode(config, dict[str, str], limits, where).items():
+            build.objects[argument] = reader.index.member(paths.CONSTANTS + file)
+    if config := files.pop(records.WEIGHTS_CONFIG, None):
+        build.weights = _pickled_weights(decode(config, _Pickled, limits, where), storages, where)
+    if name in reader.manifest.builds:
+        listing = reader.index.where(paths.MANIFEST)
+        entry = documents.convert(reader.manifest.builds[name], BuildEntry, listing)
+        _apply(entry, build, storages, where)
+    if build.origin.device.startswith(paths.NEEDS_PT2KIT):
+        raise CorruptArchiveError(
+            f"{where}: needs {paths.MANIFEST}, which is missing or does not describe it. {_AGAIN}"
+        )
+    return build
+
+
+def read_metadata(files: Mapping[str, Payload], limits: Limits, where: str) -> dict[str, str]:
+    """torch's description of a build, with the entries that its author added."""
+    names = [name for name in files if name.endswith(records.METADATA_SUFFIX)]
+    if not names:
+        return {}
+    chosen = max(names, key=lambda name: ".wrapper" in name)
+    return decode(files[chosen], dict[str, str], limits, f"{where}/{chosen}")
+
+
+def with_device_key(files: Mapping[str, Payload], key: str, limits: Limits) -> dict[str, Payload]:
+    """`files` with another device in their metadata."""
+    changed = dict(files)
+    for name, payload in files.items():
+        if name.endswith(records.METADATA_SUFFIX):
+            metadata = decode(payload, dict[str, str], limits, name) | {records.DEVICE_KEY: key}
+            changed[name] = Buffer(json.dumps(metadata).encode())
+    return changed
+
+
+def decode(payload: Payload, kind: type[T], limits: Limits, where: str) -> T:
+    limits.enforce("json_bytes", payload.size, where)
+    return documents.decode(read_all(payload), kind, where)
+
+
+def _apply(entry: BuildEntry, build: Build, storages: Storages, where: str) -> None:
+    limits = storages.index.limits
+    if entry.code != records.code_of(build):
+        raise CorruptArchiveError(
+            f"{where}: the code was changed after it was packaged, so what {paths.MANIFEST} says "
+            f"of its weights and inputs may be wrong. {_AGAIN}"
+        )
+    build.origin, build.blob, build.interface = entry.origin, entry.blob, entry.interface
+    build.shares_weights, build.holds_program = entry.shares_weights, entry.holds_program
+    for fqn, tagged in entry.weights.items():
+        build.weights[fqn] = _checked(from_tagged(tagged, limits, where, storages.at), fqn, where)
+    if entry.blob is not None:
+        build.files.pop(entry.blob.file, None)
+        if entry.blob.sizes.keys() != build.weights.keys():
+            raise CorruptArchiveError(f"{where}: its blob lists other weights than it. {_AGAIN}")
+    if entry.shares_weights:
+        build.files = with_device_key(build.files, entry.origin.device, limits)
+
+
+def _pickled_weights(config: _Pickled, storages: Storages, where: str) -> dict[str, Tensor]:
+    weights = {}
+    for fqn, (file, sizes, strides, offset) in config.items():
+        view = storages.saved(paths.WEIGHTS + file)
+        if isinstance(view, Tensor):
+            view = Tensor(view.storage, view.dtype, sizes, strides, offset, view.device)
+        weights[fqn] = _checked(view, fqn, where)
+    return weights
+
+
+def _checked(value: Value, fqn: str, where: str) -> Tensor:
+    if not (
+        isinstance(value, Tensor)
+        and value.is_plain
+        and value.storage is not None
+        and len(value.sizes) == len(value.strides)
+        and all(0 <= number < 1 << 63 for number in (value.offset, *value.sizes, *value.strides))
+        and value.extent <= value.storage.data.size
+    ):
+        raise CorruptArchiveError(
+            f"{where}: the weight {quote(fqn)} is not a plain tensor that fits its data. {_AGAIN}"
+        )
+    return replace(value, requires_grad=False, is_parameter=False)
