@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pt2kit import versions
+from pt2kit.container.codec import crc32
 from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote
 from pt2kit.limits import Limits
 from pt2kit.schema import documents
@@ -74,10 +74,11 @@ def refuse_unknown(document: dict[str, Any], where: str) -> None:
 
 
 def digest(texts: Sequence[bytes]) -> str:
-    hasher = hashlib.sha256()
+    """It has to notice an edit, not a forgery: whoever can edit the graph can edit this too."""
+    crc = 0
     for text in texts:
-        hasher.update(text)
-    return f"sha256:{hasher.hexdigest()}"
+        crc = crc32(text, crc)
+    return f"crc32:{crc:08x}:{sum(map(len, texts))}"
 
 
 def matches_digest(expected: str, texts: Sequence[bytes], where: str) -> bool:

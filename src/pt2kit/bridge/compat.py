@@ -377,9 +377,12 @@ def symbolic_number(shape_env: Any, expr: Any, kind: type, hint: Any) -> Any:
     return {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind](node)
 
 
-def traced_expr(number: Any) -> Any:
-    """Before replacements: cheap to get, and equal ones are replaced alike."""
-    return number.node._expr
+def traced_exprs(numbers: Sequence[Any]) -> tuple[Any, ...]:
+    """Hashable, and taken before replacements, which treat equal ones alike and are slow."""
+    try:
+        return tuple([n if type(n) is int else n.node._expr for n in numbers])
+    except AttributeError:  # A ragged size has no expression.
+        return tuple(map(str, numbers))
 
 
 def assume(shape_env: Any, condition: torch.SymBool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pt2kit.bridge import compat
+from pt2kit.bridge.compat import FakeTensor
 from pt2kit.bridge.devices import LAYOUT_CODES, stored_device, stored_dtype
 from pt2kit.bridge.symbols import expression_text
 from pt2kit.schema.program import Hint, SymBool, SymExpr, SymFloat, SymInt, TensorMeta
@@ -28,9 +29,8 @@ class Descriptions:
             numbers = (*sizes, *tensor.stride(), tensor.storage_offset())
         else:
             numbers = (*sizes, *(0,) * len(sizes), 0)
-        device = getattr(tensor, "fake_device", None) or tensor.device
-        traced = [n if type(n) is int else _traced(n) for n in numbers]
-        key = (tensor.dtype, device, layout, tensor.requires_grad, *traced)
+        device = tensor.fake_device if type(tensor) is FakeTensor else tensor.device
+        key = (tensor.dtype, device, layout, tensor.requires_grad, compat.traced_exprs(numbers))
         meta = self._metas.get(key)
         if meta is None:
             stored, rank = tuple(map(self.integer, numbers)), len(sizes)
@@ -48,7 +48,7 @@ class Descriptions:
     def integer(self, number: int | torch.SymInt) -> SymInt:
         if not isinstance(number, torch.SymInt):
             return SymInt(None, int(number))
-        key = _traced(number)
+        key = compat.traced_exprs((number,))
         if key not in self._ints:
             expr, hint = self._expr(number), number.node.hint
             if expr.is_Integer:
@@ -78,7 +78,3 @@ class Descriptions:
             raise TypeError(f"the ragged size {number} belongs to one tensor in this process")
         self.shape_env = self.shape_env or number.node.shape_env
         return number.node.expr
-
-
-def _traced(number: Any) -> Any:
-    return compat.traced_expr(number) if hasattr(number.node, "expr") else str(number)

@@ -37,11 +37,11 @@ class ArgumentEncoder(ABC):
         """The schema and the parameter's name tell what an empty list is a list of."""
         kind = type(arg)
         if kind in _SCALAR_ARMS:
-            return argument(_SCALAR_ARMS[kind], arg)
+            return {_SCALAR_ARMS[kind]: arg}  # type: ignore[misc]
         if isinstance(arg, list):
             if not arg:
                 return argument(_empty_list_arm(op_schema, name), [])
-            if all([type(item) is int for item in arg]):  # noqa: C419
+            if set(map(type, arg)) == {int}:
                 return {"as_ints": list(arg)}
             return pack_list([self.argument(item) for item in arg])
         if isinstance(arg, fx.Node):

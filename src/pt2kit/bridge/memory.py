@@ -150,5 +150,6 @@ def _move(flat: torch.Tensor, device: torch.device) -> torch.Tensor:
         raise
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UnsupportedError(
-            f'The weights are for {device}, which is not available ({error}). Pass map_location="cpu".'
+            f"The weights are for {device}, which is not available ({error}). "
+            'Pass map_location="cpu".'
         ) from error

@@ -46,10 +46,10 @@ class MetadataEncoder:
         if trace := meta.get("stack_trace"):
             text["stack_trace"] = trace
         if stack := meta.get("nn_module_stack"):
-            key = tuple(stack.items())
-            if key not in self._stacks:
-                self._stacks[key] = self._module_stack(stack)
-            text["nn_module_stack"], tagged = self._stacks[key]
+            key = (*stack, *stack.values())
+            text["nn_module_stack"], tagged = self._stacks.get(key) or self._stacks.setdefault(
+                key, self._module_stack(stack)
+            )
             if tagged is not None:
                 exact = {"nn_module_stack": tagged}
         if function := meta.get("torch_fn"):
@@ -62,10 +62,10 @@ class MetadataEncoder:
     def _module_stack(self, stack: Mapping[str, Any]) -> tuple[str, Tagged]:
         entries = []
         for key, (path, cls) in stack.items():
-            address, at, call = str(key).partition("@")
-            if address.isdigit() and len(address) > 8:
-                key = f"{self._renumbered(address)}{at}{call}"
-            entries.append((str(key), path, cls if isinstance(cls, str) else str(global_of(cls))))
+            if not isinstance(key, str) or key[:9].isdigit():
+                address, at, call = str(key).partition("@")
+                key = f"{self._renumbered(address) if len(address) > 8 else address}{at}{call}"
+            entries.append((key, path, cls if isinstance(cls, str) else str(global_of(cls))))
         text, is_exact = write_stack(entries)
         return text, None if is_exact else to_tagged(
             {key: (path, cls) for key, path, cls in entries}

@@ -50,6 +50,7 @@ class _GraphCheck:
         self.nodes: set[str] = set()  # Those that are not values: tuples, lists and None.
         self.subgraphs: dict[str, Graph] = {}
         self.index: int | None = None
+        self.harmless: set[str] = set()  # Arms that need no check and are in the usage.
         self.tables: dict[str, dict[str, Any]] = {
             "as_tensor": graph.tensor_values,
             "as_sym_int": graph.sym_int_values,
@@ -89,15 +90,18 @@ class _GraphCheck:
         context, values = self.context, self.values
         targets, described = context.usage.targets, self.graph.tensor_values
         picks = self.graph.notes.picks if self.graph.notes else {}
-        customs = set()
+        customs, harmless = set(), self.harmless
         for index, node in enumerate(self.graph.nodes):
             self.index = index
             if node.target not in targets:
                 check_target(context, node.target, self.place)
             for named in node.inputs:
-                tensor = named.arg.get("as_tensor")
-                if tensor is None or tensor.name not in values or len(named.arg) != 1:
-                    self.argument(named.arg, 1)
+                arg = named.arg
+                if len(arg) == 1:
+                    tensor = arg.get("as_tensor")
+                    if tensor.name in values if tensor else not harmless.isdisjoint(arg):
+                        continue
+                self.argument(arg, 1)
             if not node.target.startswith("torch.ops.aten."):
                 check_call(context, node, self.place)
             outputs = node.outputs
@@ -174,6 +178,9 @@ class _GraphCheck:
         if key not in context.usage.arms:
             context.usage.arms[key] = self.place
         if key in _NEED_NO_CHECK:
+            self.harmless.add(key)
+            return
+        if key == "as_sym_ints" and all(map(self.is_known_size, value)):
             return
         if key in SYMBOLIC_ARMS or key == "as_optional_tensor":
             self.arm(value)
@@ -189,6 +196,9 @@ class _GraphCheck:
                 context.fail(self.place, "a list or a dict cannot be a key")
         else:
             self.literal(key, value)
+
+    def is_known_size(self, size: Any) -> bool:
+        return len(size) == 1 and ("as_int" in size or size["as_name"] in self.values)
 
     def literal(self, key: str, value: Any) -> None:
         context = self.context

@@ -16,8 +16,8 @@ from pt2kit.bridge.memory import Memory
 from pt2kit.bridge.trees import build_spec
 from pt2kit.bridge.weights import Weights, build_weights
 from pt2kit.checks import Checked
-from pt2kit.runtime.codegen import NeedsFullPath, compile_graph
 from pt2kit.runtime.inputs import InputChecker, can_check
+from pt2kit.runtime.steps import NeedsFullPath, Routine
 from pt2kit.schema.unions import arm, value_name
 from pt2kit.syntax.names import safe_path
 
@@ -44,7 +44,7 @@ class _Plan:
 
     def __init__(self, checked: Checked, builder: Builder) -> None:
         module = checked.model.program.graph_module
-        self.run = compile_graph(module.graph, Calls(checked, builder))
+        self.run = Routine(module.graph, Calls(checked, builder))
         self.check_inputs = InputChecker(checked, builder)
         self.out_spec = build_spec(checked.call.outputs, builder, checked.model.where)
         #: The kind and path of each weight, and its place among the graph's inputs.

@@ -226,7 +226,8 @@ def _flatten(value: Any, spec: Any, tree: Tree, label: str, leaves: list[Any]) -
             else f"of {len(tree.children)} items"
         )
         _refuse(
-            f"{label} must be a {name.removeprefix('builtins.')} {parts}, and this {type(value).__name__} is not"
+            f"{label} must be a {name.removeprefix('builtins.')} {parts}, "
+            f"and this {type(value).__name__} is not"
         )
     keys = tree.keys or range(len(children))
     for key, child, child_spec, child_tree in zip(

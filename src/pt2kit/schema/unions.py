@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Final, cast
+from typing import Any, Final
 
 from pt2kit.schema.program import Argument, Graph, JsonFloat, Name, Node, Subgraph
 
@@ -52,7 +52,7 @@ def arm(union: Mapping[str, Any]) -> tuple[str, Any]:
 
 
 def argument(key: str, value: Any) -> Argument:
-    return cast(Argument, {key: value})
+    return {key: value}  # type: ignore[misc]
 
 
 def json_float(number: float) -> JsonFloat:

@@ -14,23 +14,23 @@ _CLASS_AT_END: Final = re.compile(r",([^\W\d][\w.<>\[\]]*|)(?:;|\Z)")
 
 def read_as_stock(text: str) -> list[Entry] | None:
     """The entries that stock torch would find, or None where it would fail."""
-    entries = []
-    for item in text.split(";") if text else ():
-        fields = item.split(",")
-        if any(bracket in item for bracket in "()[]"):
-            fields = _join_brackets(fields)
-        if len(fields) != 3:
-            return None
-        entries.append((fields[0], fields[1], fields[2]))
-    return entries
+    items = [item.split(",") for item in text.split(";")] if text else []
+    if _has_brackets(text):
+        items = list(map(_join_brackets, items))
+    return list(map(tuple, items)) if set(map(len, items)) <= {3} else None  # type: ignore[arg-type]
 
 
 def write_stack(entries: Sequence[Entry]) -> tuple[str, bool]:
     """Text that stock torch can read, and whether it says exactly `entries`."""
-    text = ";".join(map(",".join, entries))
-    if read_as_stock(text) == list(entries):
+    text, count = ";".join(map(",".join, entries)), len(entries)
+    is_plain = (text.count(","), text.count(";")) == (2 * count, count - 1)
+    if (is_plain and not _has_brackets(text)) or read_as_stock(text) == list(entries):
         return text, True
     return ";".join(",".join(_SEPARATORS.sub("_", f) for f in entry) for entry in entries), False
+
+
+def _has_brackets(text: str) -> bool:
+    return "(" in text or ")" in text or "[" in text or "]" in text
 
 
 def awkward_paths(paths: Collection[str]) -> list[str]:

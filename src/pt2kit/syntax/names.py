@@ -9,6 +9,7 @@ from typing import Final
 
 #: Generated functions refer to these, so a parameter must not hide them.
 _GENERATED_NAMES: Final = frozenset({"self", "torch", "pytree", "fx_pytree"})
+_NOT_VARIABLES: Final = _GENERATED_NAMES.union(keyword.kwlist, ["__debug__"])
 #: A submodule or weight by such a name would replace part of its module.
 _ROOT_INTERNALS: Final = frozenset(
     {"graph", "code", "meta", "recompile", "range_constraints", "validate_inputs"}
@@ -40,7 +41,9 @@ def is_identifier(name: str) -> bool:
 
 def is_variable(name: str) -> bool:
     """Whether `name` can be a parameter of a generated function."""
-    return is_identifier(name) and name not in _GENERATED_NAMES
+    if name.isascii():  # Once for every node, so the common case is spelled out.
+        return name.isidentifier() and name not in _NOT_VARIABLES
+    return is_identifier(name)
 
 
 def is_field(name: object) -> bool:
