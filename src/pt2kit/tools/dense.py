@@ -1,0 +1,121 @@
+"""A tensor's elements in row-major order, streamed, whatever its strides are."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import mmap
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
+
+from pt2kit.container import Buffer, Payload, Window, read_all
+from pt2kit.schema.values import Tensor
+
+_BLOCK: Final = 8 << 20
+#: Past this, a strided tensor is rearranged from a mapped temporary file instead of memory.
+_IN_MEMORY: Final = 32 << 20
+_UNITS: Final[dict[int, Any]] = {1: "B", 2: "H", 4: "I", 8: "Q"}
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+
+
+def axes_of(sizes: Sequence[int], strides: Sequence[int]) -> list[Axis]:
+    """The same walk in the fewest axes: none of size 1, and neighbours joined where they can be."""
+    axes: list[Axis] = []
+    for size, stride in zip(sizes, strides, strict=True):
+        if axes and axes[-1].stride == size * stride:
+            axes[-1] = Axis(axes[-1].size * size, stride)
+        elif size != 1:
+            axes.append(Axis(size, stride))
+    return axes
+
+
+def is_contiguous(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 in sizes or [axis.stride for axis in axes_of(sizes, strides)] in ([], [1])
+
+
+def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(size or 1 for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+
+def dense(tensor: Tensor) -> Payload:
+    """The tensor must have passed the checks. One without a storage gives no bytes."""
+    if tensor.storage is None or not tensor.numel:
+        return Buffer(b"")
+    data, itemsize = tensor.storage.data, tensor.dtype.itemsize
+    if tensor.dtype.name in ("quint4x2", "quint2x4"):
+        return Window(data, 0, tensor.extent)  # Several elements share each byte.
+    span = Window(data, tensor.offset * itemsize, tensor.extent - tensor.offset * itemsize)
+    return span if is_contiguous(tensor.sizes, tensor.strides) else _Gathered(span, tensor)
+
+
+def blocks(payload: Payload, size: int) -> Iterator[bytes]:
+    """Pieces of exactly `size` bytes, but for the last."""
+    held = bytearray()
+    for chunk in payload.chunks():
+        view = memoryview(chunk)
+        while len(held) + len(view) >= size:
+            take = size - len(held)
+            yield b"".join((held, view[:take]))
+            held, view = bytearray(), view[take:]
+        held += view
+    if held:
+        yield bytes(held)
+
+
+class _Gathered:
+    def __init__(self, span: Payload, tensor: Tensor) -> None:
+        self._span, self.size = span, tensor.numel * tensor.dtype.itemsize
+        self._unit = min(tensor.dtype.itemsize, 8)
+        parts = tensor.dtype.itemsize // self._unit
+        strides = [stride * parts for stride in tensor.strides]
+        self._axes = axes_of([*tensor.sizes, parts], [*strides, 1])
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        source = memoryview(self._source()).cast(_UNITS[self._unit])
+        return self._walk(source, 0, self._axes)
+
+    def _source(self) -> bytes | mmap.mmap:
+        if self._span.size <= _IN_MEMORY:
+            return read_all(self._span)
+        with tempfile.TemporaryFile() as file:
+            file.writelines(self._span.chunks())
+            file.flush()
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _walk(self, source: memoryview, start: int, axes: list[Axis]) -> Iterator[memoryview]:
+        (size, stride), *inner = axes
+        rows = _BLOCK // (math.prod(axis.size for axis in inner) * self._unit)
+        for row in range(0, size, rows or 1):
+            if rows:
+                block = [Axis(min(rows, size - row), stride), *inner]
+                yield _gather(source, start + row * stride, block)
+            else:
+                yield from self._walk(source, start + row * stride, inner)
+
+
+def _gather(source: memoryview, start: int, axes: list[Axis]) -> memoryview:
+    """Copies along the longest axis at a time, which keeps the loop in Python short."""
+    sizes = [axis.size for axis in axes]
+    steps = contiguous_strides(sizes)
+    longest = sizes.index(max(sizes))
+    (count, stride), step = axes[longest], steps[longest]
+    result = memoryview(bytearray(math.prod(sizes) * source.itemsize))
+    out = result.cast(_UNITS[source.itemsize])
+    others = [
+        [(index * axis.stride, index * steps[dim]) for index in range(axis.size)]
+        for dim, axis in enumerate(axes)
+        if dim != longest
+    ]
+    for corner in itertools.product(*others):
+        read, write = start + sum(pair[0] for pair in corner), sum(pair[1] for pair in corner)
+        if stride:
+            line = source[read : read + count * stride : stride]
+        else:
+            line = memoryview(bytes(source[read : read + 1]) * count).cast(_UNITS[out.itemsize])
+        out[write : write + count * step : step] = line
+    return result

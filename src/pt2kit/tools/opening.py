@@ -1,0 +1,103 @@
+"""`open`: a look inside an archive that reads no weights and needs no torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from pt2kit.archive.reader import Reader
+from pt2kit.checks import Checked, check_model
+from pt2kit.collector import paused_collector
+from pt2kit.container import File
+from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.schema.documents import plain_json
+from pt2kit.tools.requirements import NotedTrust
+from pt2kit.tools.summary import ProgramInfo, summarise
+
+
+class BuildInfo(msgspec.Struct, frozen=True):
+    """A compiled build, and what it runs on. What it does not record is None."""
+
+    name: str
+    bytes: int
+    device: str | None
+    platform: str | None
+    machine: str | None
+    instruction_set: str | None
+    compute_capability: str | None
+
+
+class Archive:
+    """An open archive. Each part is read when it is asked for, so keep it open until then."""
+
+    def __init__(self, f: File, *, limits: Limits = DEFAULT_LIMITS) -> None:
+        self._reader = Reader(f, limits=limits)
+
+    def __enter__(self) -> Archive:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<pt2kit.Archive {self._reader.label}>"
+
+    def close(self) -> None:
+        self._reader.container.close()
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the exported programs."""
+        return self._reader.model_names
+
+    @property
+    def members(self) -> dict[str, int]:
+        """The size of each file below the archive's root folder."""
+        return {name: member.size for name, member in self._reader.index.members.items()}
+
+    @property
+    def builds(self) -> list[BuildInfo]:
+        return builds_of(self._reader)
+
+    @property
+    def extra_files(self) -> dict[str, Any]:
+        """Each as it was saved: text, bytes or a JSON value."""
+        return self._reader.extra_files()
+
+    def program(self, model: str | None = None) -> ProgramInfo:
+        """Describe a program. `model` names it if there are several."""
+        return program_of(self._reader, self._reader.choose(model))
+
+
+def open(f: File, *, limits: Limits = DEFAULT_LIMITS) -> Archive:
+    """Open an archive of any torch release from a path, a binary file or an fsspec URL."""
+    return Archive(f, limits=limits)
+
+
+def read_only(reader: Reader, name: str | None) -> Checked:
+    """A program for tools that run nothing, so that nothing in it needs trust."""
+    with paused_collector():
+        model = reader.model(reader.choose(name), samples=False)
+        return check_model(model, reader.limits, NotedTrust())
+
+
+def program_of(reader: Reader, name: str) -> ProgramInfo:
+    trust = NotedTrust()
+    with paused_collector():
+        return summarise(check_model(reader.model(name), reader.limits, trust), trust.refused)
+
+
+def builds_of(reader: Reader) -> list[BuildInfo]:
+    found = []
+    for name, files in reader.builds.items():
+        facts: dict[str, Any] = {}
+        for file, member in files.items():
+            if file.endswith("_metadata.json"):
+                reader.limits.enforce("json_bytes", member.size, member.where)
+                document = plain_json(member.read(), member.where)
+                facts |= document if isinstance(document, dict) else {}
+        keys = ("DEVICE_KEY", "PLATFORM", "MACHINE", "CPU_ISA", "COMPUTE_CAPABILITY")
+        values = (str(facts.get(f"AOTI_{key}") or "") or None for key in keys)
+        found.append(BuildInfo(name, sum(member.size for member in files.values()), *values))
+    return found
