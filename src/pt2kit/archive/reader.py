@@ -12,6 +12,7 @@ from pt2kit.archive.extras import decode_extra
 from pt2kit.archive.index import Index
 from pt2kit.archive.lowering import refine
 from pt2kit.archive.model import Model
+from pt2kit.archive.newer import blaming_newer_format, known_config
 from pt2kit.archive.programs import matches_digest, read_program, schema_of
 from pt2kit.archive.storages import Known, Storages
 from pt2kit.container import File, Member, open_container
@@ -185,7 +186,10 @@ class Reader:
         model = Model(name, program, where=where)
         for position, table in enumerate(raw.STOCK_TABLES, 1):
             if len(texts) > 1:
-                model.table(table).update(raw.read_table(table, texts[position], entry, storages))
+                config = self.index.where(paths.config(table, name))
+                text = known_config(texts[position], program, config)
+                with blaming_newer_format(program):
+                    model.table(table).update(raw.read_table(table, text, entry, storages))
             elif found := pickled.table_member(self.index, table, name, schema_of(program)):
                 model.table(table).update(pickled.read_table(found, storages))
         model.constants.update(pickled.read_literals(literals, self.index))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from pt2kit.archive.model import Model, Usage
+from pt2kit.archive.newer import blaming_newer_format
 from pt2kit.checks.calls import Call, check_calls
 from pt2kit.checks.context import Context
 from pt2kit.checks.graphs import check_graph
@@ -58,7 +59,8 @@ class Checked(msgspec.Struct):
 def check_model(model: Model, limits: Limits, trust: Trust, *, is_saving: bool = False) -> Checked:
     """Raise a `Pt2Error` at the first rule that `model` breaks."""
     try:
-        return _check(Context(model, limits, trust, is_saving))
+        with blaming_newer_format(model.program):
+            return _check(Context(model, limits, trust, is_saving))
     except RecursionError:
         raise LimitError(
             f"{model.where}: is past the limit on nesting that Python's stack sets. "
