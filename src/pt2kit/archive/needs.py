@@ -9,18 +9,37 @@ from pt2kit import versions
 from pt2kit.archive import paths, raw
 from pt2kit.archive.lowering import Lowered
 from pt2kit.archive.model import Model, Usage
+from pt2kit.errors import UnsupportedError, quote
 from pt2kit.schema import program as schema
 from pt2kit.schema.codes import LAYOUTS
 from pt2kit.schema.values import Fake, Global, Tensor, Value, walk
 
 _OPAQUE_OBJECTS_SINCE = (2, 13)
+#: Only the encoder can see these, so a conversion carries them over. It finds the others anew.
+_CARRIED = ("guards on inputs whose class", "updates to a storage that is shared")
+#: How the name of each critical feature begins. Every one has an archive in tests/frozen.
+CRITICAL_KINDS = (
+    *_CARRIED,
+    *("argument of kind", "input of kind", "output of kind", "result that"),
+    *("argument kind", "output kind", "dtype", "operator", "function", "size function"),
+    *("container", "layout", "opaque object", "tensor without data", "local class"),
+)
+
+
+def refuse_unknown_needs(needs: list[str], where: str) -> None:
+    for feature in needs:
+        if not feature.startswith(CRITICAL_KINDS):
+            raise UnsupportedError(
+                f"{where}: needs {quote(feature)}, which this pt2kit does not know. Upgrade pt2kit."
+            )
 
 
 def find_needs(
     model: Model, usage: Usage, lowered: Lowered, release: versions.Release
 ) -> dict[str, str]:
     """Each critical feature, with the first place that uses it."""
-    needs = dict.fromkeys(model.needs, "the program") | lowered.needs
+    carried = (feature for feature in model.needs if feature.startswith(_CARRIED))
+    needs = dict.fromkeys(carried, "the program") | lowered.needs
     gaps = versions.gaps(
         release,
         arms=lowered.arms,

@@ -91,6 +91,14 @@ class Writer:
         entry.digest, entry.same_storage = digest(texts), self.payloads.same_storage
         self.manifest.programs[model.name] = entry
 
+    def add_model_in_build(self, model: Model, stored: Mapping[Storage, str]) -> None:
+        """A program whose `stored` weights lie in a build's blob. torch's members leave it out."""
+        self.payloads.begin(model.name)
+        entry = ProgramEntry("", [*model.needs, paths.IN_BUILD], tied=_tied_groups(model))
+        self._add_whole_program(model, stored)
+        entry.same_storage = self.payloads.same_storage
+        self.manifest.programs[model.name] = entry
+
     def write(self, f: File, progress: Progress | None = None) -> None:
         if self.is_flat:
             if not self.manifest.programs:
@@ -152,8 +160,13 @@ class Writer:
         self.add_file(member, b"" if samples is None else write_saved(samples, self.protocol)[0])
 
     def _add_whole(self, model: Model, entry: ProgramEntry) -> list[bytes]:
+        self._add_whole_program(model, {})
+        self._add_samples(model.name, None)
+        return [_encode(stub(model.program, entry.needs)), _EMPTY_CONFIG, _EMPTY_CONFIG]
+
+    def _add_whole_program(self, model: Model, stored: Mapping[Storage, str]) -> None:
         def weight(storage: Storage) -> str:
-            return self.payloads.raw(storage, f"{paths.WEIGHTS}weight_")
+            return stored.get(storage) or self.payloads.raw(storage, f"{paths.WEIGHTS}weight_")
 
         def sample(storage: Storage) -> str:
             return self.payloads.raw(storage, f"{paths.SAMPLES}input_")
@@ -164,8 +177,6 @@ class Writer:
         }
         whole = WholeProgram(model.program, tables, to_tagged(model.samples, sample))
         self.add_file(paths.whole_program(model.name), _encode(whole))
-        self._add_samples(model.name, None)
-        return [_encode(stub(model.program, entry.needs)), _EMPTY_CONFIG, _EMPTY_CONFIG]
 
 
 def check_model_name(name: object) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 
 from pt2kit.archive.model import lifted_target
+from pt2kit.archive.newer import blaming_older_torch
 from pt2kit.bridge import compat
 from pt2kit.bridge.arguments import Calls
 from pt2kit.bridge.build import Builder
@@ -42,7 +44,7 @@ _OUTPUT_TARGETS = ("buffer_name", "parameter_name", "user_input_name")
 
 
 def decode_program(checked: Checked, memory: Memory, placement: Placement) -> ExportedProgram:
-    with compat.ordinary_tensors():
+    with compat.ordinary_tensors(), blaming_older_torch(checked.model.program, torch.__version__):
         return _Decoder(checked, memory, placement).program()
 
 

@@ -104,9 +104,10 @@ def find_operator(name: str, trust: Trust, where: str) -> Any:
             "aten",
             "higher_order",
         )
+        overload = (split_operator(name) or ("", "", None))[2] or "default"
+        shown = trust_name(name) + ("" if overload == "default" else f".{overload}")
         raise NotRegisteredError(
-            f"{where}: the operator {quote(trust_name(name))} is not registered in torch "
-            f"{torch.__version__}. "
+            f"{where}: the operator {quote(shown)} is not registered in torch {torch.__version__}. "
             + (
                 "Load the file with the torch that wrote it, or a newer one."
                 if is_torch

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from pt2kit.archive.model import lifted_target
+from pt2kit.archive.newer import blaming_older_torch
 from pt2kit.bridge import compat
 from pt2kit.bridge.arguments import Calls
 from pt2kit.bridge.build import Builder
@@ -26,7 +27,7 @@ def direct_module(checked: Checked, memory: Memory, placement: Placement) -> tor
     """None if the program needs torch's own module."""
     if not can_check(checked):
         return None
-    with compat.ordinary_tensors():
+    with compat.ordinary_tensors(), blaming_older_torch(checked.model.program, torch.__version__):
         builder = Builder(memory, placement, checked.trust, checked.limits, _refuse_fake)
         try:
             plan = _Plan(checked, builder)
