@@ -169,3 +169,13 @@ def test_2_6_takes_no_ordered_dict():
     p.root_signature(document)["in_spec"] = p.spec(p.call_tree(mapping))
     with pytest.raises(UnsupportedError, match="OrderedDict"):
         written(document, "2.6")
+
+
+def test_2_7_takes_no_enum_keys():
+    document = program()
+    context = '[{"__enum__": true, "fqn": "m:Side", "name": "LEFT"}]'
+    mapping = p.branch("builtins.dict", p.LEAF, context=context)
+    p.root_signature(document)["out_spec"] = p.spec(mapping)
+    with pytest.raises(UnsupportedError, match=r'outputs .* enum .* target="2.8"'):
+        written(document, "2.7")
+    written(document, "2.8")

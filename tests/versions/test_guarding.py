@@ -46,6 +46,8 @@ def accepts(document, **values):
         "math.trunc(0.5*torch.sym_float(R - C)) == 0",
         "L['x'].stride()[0] == 3 + L['x'].storage_offset()",
         "R % L['y']",
+        "1.0 / (torch.sym_float(R) ** 0.5) >= 0.6",
+        "math.trunc(torch._sym_sqrt(torch.sym_float(R * C))) >= 3",
     ],
 )
 def test_assertions_agree_with_the_guard(guard):

@@ -10,8 +10,18 @@ import msgspec
 from msgspec.structs import replace
 
 from pt2kit.archive.model import Model, Usage
+from pt2kit.errors import quote
 from pt2kit.schema.manifest import GraphEntry, Refinement
-from pt2kit.schema.program import Argument, Graph, Node, Notes, Program, Subgraph
+from pt2kit.schema.program import (
+    Argument,
+    Graph,
+    Node,
+    Notes,
+    OutputSpec,
+    Program,
+    Subgraph,
+    UserValue,
+)
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.unions import (
     HIGHER_ORDER,
@@ -44,9 +54,19 @@ class Lowered(msgspec.Struct):
 def lower(model: Model, usage: Usage) -> Lowered:
     lowering = _Lowering(model, usage)
     module = model.program.graph_module
-    module = replace(module, graph=lowering.graph(module.graph))
+    specs = list(map(_lower_output_spec, module.signature.output_specs))
+    signature = replace(module.signature, output_specs=specs)
+    module = replace(module, graph=lowering.graph(module.graph), signature=signature)
     program = replace(model.program, graph_module=module, notes=None)
-    return Lowered(program, lowering.entries, lowering.arms - OUR_ARMS, lowering.needs)
+    return Lowered(program, lowering.entries, lowering.arms.keys() - OUR_ARMS, lowering.needs)
+
+
+def _lower_output_spec(spec: OutputSpec) -> OutputSpec:
+    """Up to 2.13 a signature cannot name a symbolic boolean. Only its name is ever used."""
+    match spec:
+        case {"user_output": UserValue({"as_sym_bool": {"as_name": str(name)}})}:
+            return {"user_output": UserValue({"as_sym_int": {"as_name": name}})}
+    return spec
 
 
 def lower_argument(arg: Argument) -> Argument | None:
@@ -103,7 +123,10 @@ def _lower_result_item(item: Argument) -> Argument:
 
 def refine(program: Program, entries: dict[int, GraphEntry]) -> None:
     """Put the exact forms back. One that is no equivalent of what stock reads is left out."""
-    root = program.graph_module.graph
+    root, specs = program.graph_module.graph, program.graph_module.signature.output_specs
+    for position, (spec, arg) in enumerate(zip(specs, root.outputs, strict=False)):
+        if "as_sym_bool" in arg and spec == _lower_output_spec({"user_output": UserValue(arg)}):
+            specs[position] = {"user_output": UserValue(arg)}
     graphs = [root] if entries.keys() <= {0} else list(graphs_in(root))
     for position, graph in enumerate(graphs):
         entry = entries.get(position, GraphEntry())
@@ -122,8 +145,8 @@ def refine(program: Program, entries: dict[int, GraphEntry]) -> None:
 class _Lowering:
     def __init__(self, model: Model, usage: Usage) -> None:
         self.model = model
-        self.arms = set(usage.arms)
-        self.changes_arguments = not self.arms.isdisjoint({*OUR_ARMS, "as_graph"})
+        self.arms = usage.arms  # Those that lowering brings in are added, with their places.
+        self.changes_arguments = not self.arms.keys().isdisjoint({*OUR_ARMS, "as_graph"})
         self.entries: dict[int, GraphEntry] = {}
         self.needs: dict[str, str] = {}
         self.count = 0
@@ -155,11 +178,11 @@ class _Lowering:
                 subgraph = Subgraph(value.name, self.graph(value.graph))
                 inputs[position] = replace(named, arg={"as_graph": subgraph})
             elif key in OUR_ARMS or key == "as_string_to_argument":
-                lowered = lower_argument(named.arg)
+                lowered, place = lower_argument(named.arg), _place(node)
                 if lowered is None or any("as_graph" in part for part in _dict_values(lowered)):
-                    self.needs.setdefault(f"argument of kind {key[3:]}", f"node {node.name}")
+                    self.needs.setdefault(f"argument of kind {key[3:]}", place)
                 elif lowered != named.arg:
-                    self.arms.update(lowered)
+                    self.arms.setdefault(arm(lowered)[0], place)
                     entry.refinements.append(Refinement(index, position, named.arg))
                     inputs[position] = replace(named, arg=lowered)
         return replace(node, inputs=inputs)
@@ -167,7 +190,7 @@ class _Lowering:
     def with_stock_outputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
         outputs = lower_result(node)
         if outputs is None:
-            self.needs.setdefault("result that torch's schema has no form for", f"node {node.name}")
+            self.needs.setdefault("result that torch's schema has no form for", _place(node))
         elif outputs != node.outputs:
             entry.refinements.append(Refinement(index, None, result_of(node)))
             return replace(node, outputs=outputs)
@@ -192,6 +215,11 @@ class _Lowering:
                     exact = to_tagged({key: (path, cls) for key, path, cls in stack})
                     notes.values[name] = {**notes.values.get(name, {}), "nn_module_stack": exact}
         return nodes
+
+
+def _place(node: Node) -> str:
+    name = node.name or (node.outputs and value_name(node.outputs[0]))
+    return f"node {quote(name)} ({node.target})" if name else f"a call to {node.target}"
 
 
 def _dict_values(arg: Argument) -> list[Argument]:

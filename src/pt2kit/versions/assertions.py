@@ -185,12 +185,12 @@ class Assertions:
         if symbol in "&|" and kinds == {"bool"}:
             return self._join("and" if symbol == "&" else "or", [left, right])
         kind = "float" if symbol == "/" or "float" in kinds else "int"
-        is_natural_power = kind == "int" and right.arg.get("as_int", -1) >= 0
         if symbol not in _OPERATORS or "bool" in kinds or (symbol, kind) == ("%", "float"):
             raise NoAssertionError
-        if symbol == "**" and not is_natural_power:
-            raise NoAssertionError
+        if (symbol, kind) == ("**", "int") and right.arg.get("as_int", -1) < 0:
+            raise NoAssertionError  # Python decides by the sign whether this gives a float.
         name, function = _OPERATORS[symbol]
+        function = "FloatPow" if (symbol, kind) == ("**", "float") else function
         a, b = (_as_float(term) if kind == "float" else term.size for term in (left, right))
         size = Expr(function, (a, Expr("Mul", (integer(-1), b)) if symbol == "-" else b))
         if (symbol, kind) == ("//", "float"):
@@ -199,7 +199,7 @@ class Assertions:
         return self._call(f"_operator.{name}", (left, right), kind, size)
 
     def _apply(self, function: str, operands: Sequence[Expr]) -> Term:
-        name = function.removeprefix("torch.sym_").removeprefix("math.")
+        name = function.rpartition(".")[2].lstrip("_").removeprefix("sym_")
         if name == "not" and len(operands) == 1:
             test = self._truth(operands[0])
             return self._call("torch.sym_not", [test], "bool", Expr("Not", (test.size,)))
@@ -222,6 +222,9 @@ class Assertions:
         zero = _literal(0)
         if name == "float":
             return self._call("torch.sym_float", [term], "float", _as_float(term))
+        if name == "sqrt":
+            size = Expr("FloatPow", (_as_float(term), _literal(0.5).size))
+            return self._call("torch._sym_sqrt", [term], "float", size)
         if name == "abs":
             return self._extreme("max", term, self._binary(zero, "-", term))
         if name not in ("int", "trunc", "floor", "ceil"):

@@ -15,6 +15,7 @@ from pt2kit.versions.releases import RELEASES, Number, Release
 
 #: Each with the first release that has a node for it.
 BITWISE: Final = {"_operator.and_": (2, 7), "_operator.or_": (2, 8)}
+_ENUM_IN_CONTEXT: Final = r"{\"__enum__\":"
 _UNBACKED: Final = re.compile(r"'((?:u|zuf)\d+)'")
 _FUNCTION: Final = re.compile(r"\b(\w+)\(")
 
@@ -44,6 +45,8 @@ def _problems(program: Json, release: Release) -> Iterator[Problem]:
     if release.number < (2, 9):
         for guard in program.get("guards_code", ()):
             yield Problem(f"guard {quote(guard)}", "guards", (2, 9))
+    if release.number < (2, 8):
+        yield from _enum_keys(program)
     if release.number < (2, 7):
         yield from _input_containers(program)
     for graph in g.graphs(program):
@@ -112,6 +115,14 @@ def _input_containers(program: Json) -> Iterator[Problem]:
     for name in ("OrderedDict", "defaultdict", "deque"):
         if f'"collections.{name}"' in in_spec:
             yield Problem("the program's inputs", f"an input of type {name}", (2, 7))
+
+
+def _enum_keys(program: Json) -> Iterator[Problem]:
+    for entry in program["graph_module"]["module_call_graph"]:
+        owner = f"of {quote(entry['fqn'])}" if entry["fqn"] else "of the program"
+        for side, place in (("in_spec", "inputs"), ("out_spec", "outputs")):
+            if _ENUM_IN_CONTEXT in (entry.get("signature") or {}).get(side, ""):
+                yield Problem(f"the {place} {owner}", "an enum member as a key", (2, 8))
 
 
 def _unbacked_in(graph: Json) -> set[str]:
