@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import msgspec
 
@@ -25,6 +26,12 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     tensor_bytes: int = 1 << 40
     """Bytes that one stored tensor's shape and dtype declare."""
 
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            value = getattr(self, name)
+            if type(value) not in (int, float) or not value >= 0:
+                raise ValueError(f"The limit {name} must be 0 or more, not {quote(value)}")
+
     def enforce(self, limit: str, amount: int, where: str) -> None:
         """Raise `LimitError` if `amount` is past the field named `limit`."""
         allowed = getattr(self, limit)
@@ -38,6 +45,18 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 DEFAULT_LIMITS = Limits()
 #: For a program that is being saved, which comes from the caller and not from a file.
 UNLIMITED = Limits(**dict.fromkeys(Limits.__struct_fields__, 1 << 62))
+
+
+@contextmanager
+def within_stack(where: str) -> Iterator[None]:
+    """Python's stack is the limit on nesting once `Limits.nesting` has been raised above it."""
+    try:
+        yield
+    except RecursionError:
+        raise LimitError(
+            f"{where}: is past the limit on nesting that Python's stack sets. "
+            "If the file is sound, raise it with sys.setrecursionlimit."
+        ) from None
 
 
 class Trust:

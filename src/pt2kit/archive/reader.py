@@ -17,7 +17,7 @@ from pt2kit.archive.programs import matches_digest, read_program, schema_of
 from pt2kit.archive.storages import Known, Storages
 from pt2kit.container import File, Member, open_container
 from pt2kit.errors import CorruptArchiveError, Pt2Error, UnsupportedError, quote, warn
-from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.limits import DEFAULT_LIMITS, Limits, within_stack
 from pt2kit.schema import documents
 from pt2kit.schema.manifest import FORMAT_VERSION, Manifest, ProgramEntry, WholeProgram
 from pt2kit.schema.tagged import from_tagged
@@ -80,11 +80,13 @@ class Reader:
         return {**self.index.under(folder), **self.index.under(paths.BINARY_EXTRA)}
 
     def extra_files(self) -> dict[str, Any]:
-        kinds = self.manifest.extra_files
-        return {
-            name: decode_extra(member.read(), kinds.get(name), self.index.where(member.name))
-            for name, member in self.extra_members.items()
-        }
+        return {name: self.extra_file(name, member) for name, member in self.extra_members.items()}
+
+    def extra_file(self, name: str, member: Member) -> Any:
+        kind, where = self.manifest.extra_files.get(name), self.index.where(member.name)
+        if kind == "json":
+            self.limits.enforce("json_bytes", member.size, where)
+        return decode_extra(member.read(), kind, where)
 
     def choose(self, name: str | None) -> str:
         """The program that a ``model`` argument means."""
@@ -114,12 +116,13 @@ class Reader:
         texts = [index.text(part) for part in (member, *configs)]
         entry = self._entry(name, texts, member)
         storages = Storages(index, name, entry.same_storage, self._storages)
-        if entry.needs:
-            model = self._whole_model(name, entry, storages, samples)
-        else:
-            model = self._stock_model(name, member, texts, entry, storages)
-            if samples:
-                model.samples = self._samples(model, storages)
+        with within_stack(index.where(member)):
+            if entry.needs:
+                model = self._whole_model(name, entry, storages, samples)
+            else:
+                model = self._stock_model(name, member, texts, entry, storages)
+                if samples:
+                    model.samples = self._samples(model, storages)
         _tie(model, entry, index.where(paths.MANIFEST))
         return model
 
@@ -174,7 +177,8 @@ class Reader:
         program, literals = read_program(texts[0], self.limits, where)
         if any(verifier.startswith(paths.NEEDS_PT2KIT) for verifier in program.verifiers):
             raise CorruptArchiveError(
-                f"{where}: needs {paths.MANIFEST}, which is missing or does not describe it. {_AGAIN}"
+                f"{where}: needs {paths.MANIFEST}, which is missing or does not describe it. "
+                + _AGAIN
             )
         program.notes = entry.notes
         try:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from pt2kit.checks.context import Context
 from pt2kit.checks.graphs import is_literal
+from pt2kit.checks.printed import check_inline_tagged, check_keys
 from pt2kit.checks.signature import spec_name
-from pt2kit.checks.values import check_tagged, check_value
+from pt2kit.checks.values import check_value
 from pt2kit.errors import quote
 from pt2kit.schema.program import CallSignature
 from pt2kit.schema.unions import arm
@@ -34,6 +35,9 @@ def check_calls(context: Context, names: set[str]) -> list[Call | None]:
     inputs = [arm(spec)[0] for spec in signature.input_specs]
     outputs = [arm(spec)[0] for spec in signature.output_specs]
     if root is not None:
+        for tree in trees_in(root.inputs):
+            if tree.leaf_count:
+                check_keys(context, tree.context, "the program's inputs")
         if root.inputs.leaf_count != inputs.count("user_input") + inputs.count("constant_input"):
             context.fail("the call graph", "its inputs are not as many as the signature's")
         is_joint = "loss_output" in outputs
@@ -58,7 +62,7 @@ def _check_call(context: Context, signature: CallSignature, fqn: str, names: set
     for arg in (*signature.inputs, *signature.outputs):
         name = spec_name(context, arg)
         if "as_value" in arg:
-            check_tagged(context, arg["as_value"], place)
+            check_inline_tagged(context, arg["as_value"], place)
         elif name not in names and not is_literal(arg):
             context.fail(place, f"{quote(name or arg)} is no node of the graph")
     return call

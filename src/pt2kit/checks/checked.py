@@ -13,8 +13,8 @@ from pt2kit.checks.context import Context
 from pt2kit.checks.graphs import check_graph
 from pt2kit.checks.signature import check_inputs, check_outputs, check_paths
 from pt2kit.checks.values import check_tagged, check_value
-from pt2kit.errors import LimitError, quote
-from pt2kit.limits import Limits, Trust
+from pt2kit.errors import quote
+from pt2kit.limits import Limits, Trust, within_stack
 from pt2kit.schema.documents import plain_json
 from pt2kit.schema.program import Argument
 from pt2kit.schema.unions import arm
@@ -58,14 +58,8 @@ class Checked(msgspec.Struct):
 
 def check_model(model: Model, limits: Limits, trust: Trust, *, is_saving: bool = False) -> Checked:
     """Raise a `Pt2Error` at the first rule that `model` breaks."""
-    try:
-        with blaming_newer_format(model.program):
-            return _check(Context(model, limits, trust, is_saving))
-    except RecursionError:
-        raise LimitError(
-            f"{model.where}: is past the limit on nesting that Python's stack sets. "
-            "If the file is sound, raise it with sys.setrecursionlimit."
-        ) from None
+    with within_stack(model.where), blaming_newer_format(model.program):
+        return _check(Context(model, limits, trust, is_saving))
 
 
 def _check(context: Context) -> Checked:

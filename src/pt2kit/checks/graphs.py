@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from pt2kit.checks.context import Context
-from pt2kit.checks.operators import check_call, check_target
+from pt2kit.checks.operators import check_call, check_operator_argument, check_target
+from pt2kit.checks.printed import check_inline, check_inline_tagged
 from pt2kit.checks.values import check_tagged
 from pt2kit.errors import quote
 from pt2kit.schema.codes import LAYOUTS, MEMORY_FORMATS
@@ -20,6 +21,7 @@ from pt2kit.schema.unions import (
     result_of,
     value_name,
 )
+from pt2kit.schema.values import Wrapper
 from pt2kit.syntax.names import is_variable, safe_path
 
 _LITERALS = frozenset({"as_none", "as_int", "as_float", "as_bool", "as_string", "as_value"})
@@ -75,7 +77,7 @@ class _GraphCheck:
         for arg in graph.inputs:
             if self.arm(arg)[0] in _LITERALS:
                 self.argument(arg, 1)
-            elif parts_of(arg) or self.define(arg, 1) is None:
+            elif parts_of(arg) or "as_named_constant" in arg or self.define(arg, 1) is None:
                 context.fail(self.place, f"{quote(arg)} cannot be an input")
         self.check_nodes()
         for arg in graph.outputs:
@@ -186,7 +188,9 @@ class _GraphCheck:
             self.arm(value)
         if (name := value_name(arg)) is not None:
             is_inline = key == "as_custom_obj" and name in context.model.constants
-            if name not in self.values and not is_inline:
+            if is_inline and arg not in self.graph.inputs:
+                check_inline(context, context.model.constants[name], self.place)
+            elif name not in self.values:
                 context.fail(self.place, f"uses {quote(name)}, which nothing before it defines")
         elif parts := parts_of(arg):
             context.limits.enforce("nesting", depth + 1, context.model.where)
@@ -194,6 +198,9 @@ class _GraphCheck:
                 self.argument(part, depth + 1)
             if key == "as_dict" and any(_is_unhashable(pair[0]) for pair in value):
                 context.fail(self.place, "a list or a dict cannot be a key")
+        elif key == "as_operator":
+            user = None if self.index is None else self.graph.nodes[self.index]
+            check_operator_argument(context, arg, user, self.place)
         else:
             self.literal(key, value)
 
@@ -207,16 +214,16 @@ class _GraphCheck:
                 context.dtype(value, self.place)
         elif key == "as_device":
             context.device(value, "a device argument")
-        elif key == "as_operator":
-            check_target(context, value, self.place)
         elif key == "as_graph":
             self.subgraph(value)
         elif key == "as_value":
-            check_tagged(context, value, self.place)
+            check_inline_tagged(context, value, self.place)
         elif key == "as_object":
             if value.key not in context.model.objects:
                 context.fail(self.place, f"the object {quote(value.key)} is missing")
-            if value.attribute is not None:
+            if value.attribute is None:
+                check_inline(context, context.model.objects[value.key], self.place)
+            else:
                 self.attribute(value.attribute)
         elif key in ("as_layout", "as_memory_format"):
             if value not in (LAYOUTS if key == "as_layout" else MEMORY_FORMATS):
@@ -239,8 +246,11 @@ class _GraphCheck:
         for name in (*names, notes.output_name) if notes.output_name != "output" else names:
             self.claim(name, self.nodes)
         for name, values in notes.values.items():
-            for tagged in values.values():
-                check_tagged(self.context, tagged, f"the metadata of {quote(name)}")
+            place = f"the metadata of {quote(name)}"
+            for key, tagged in values.items():
+                value = check_tagged(self.context, tagged, place)
+                if key == "val" and not isinstance(value, Wrapper):
+                    self.context.fail(place, "its example value is not a tensor subclass")
         for name, metadata in notes.metadata.items():
             if metadata.get("custom"):
                 plain_json(metadata["custom"], self.context.where(f"node {quote(name)}"))

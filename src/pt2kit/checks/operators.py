@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import string
+from itertools import takewhile
 from typing import Final
 
 from pt2kit.checks.context import Context
 from pt2kit.errors import quote
-from pt2kit.schema.program import Node
+from pt2kit.schema.program import POSITIONAL, Argument, NamedArgument, Node
 from pt2kit.schema.unions import HIGHER_ORDER
 from pt2kit.syntax.names import is_field, is_identifier
 
@@ -90,6 +91,10 @@ NEEDS_TRUST: Final = {
 
 _OPERATOR: Final = re.compile(r"torch\.ops\.(?!__)(\w+)\.(\w+)(?:\.(?!__)(\w+))?", re.ASCII)
 _EXTENSION: Final = re.compile(r"#[^:]+:[^:]+")
+_WITH_EFFECTS, _PRINT, _TORCHBIND = _named(HIGHER_ORDER, "with_effects print call_torchbind")
+_INNER_TENSOR: Final = "torch.ops.export.access_subclass_inner_tensor."
+#: These look up attributes that a string argument names.
+_READ_NAMES: Final = (_PRINT, _TORCHBIND, _INNER_TENSOR)
 _TORCHBIND_DUNDERS: Final = ("__len__", "__getitem__", "__setitem__", "__contains__", "__call__")
 
 
@@ -128,23 +133,43 @@ def check_target(context: Context, target: str, place: str) -> None:
 def check_call(context: Context, node: Node, place: str) -> None:
     """For a target with no schema to hold its keywords against, and for names inside strings."""
     for named in node.inputs:
-        if named.name and named.kind != 1 and not node.target.startswith("#"):
+        if named.name and named.kind != POSITIONAL and not node.target.startswith("#"):
             has_schema = node.target.count(".") == 4 and node.target.startswith("torch.ops.")
             if not (named.name.isidentifier() if has_schema else is_identifier(named.name)):
                 context.fail(place, f"{quote(named.name)} cannot name an argument")
-    args = [named.arg for named in node.inputs]
-    target = node.target
-    if target == f"{HIGHER_ORDER}with_effects" and len(args) > 1:
-        target, args = args[1].get("as_operator", ""), args[2:]
-    strings = [arg.get("as_string") for arg in args]
-    if target == f"{HIGHER_ORDER}call_torchbind":
-        if len(args) < 2 or not (is_field(strings[1]) or strings[1] in _TORCHBIND_DUNDERS):
+    target, inputs = node.target, node.inputs
+    if target == _WITH_EFFECTS and (operator := _effectful_operator(node)) is not None:
+        target, inputs = operator.get("as_operator", ""), inputs[2:]
+    if not target.startswith(_READ_NAMES):
+        return
+    strings = [named.arg.get("as_string") for named in takewhile(_is_positional, inputs)]
+    if target == _TORCHBIND:
+        if len(strings) < 2 or not (is_field(strings[1]) or strings[1] in _TORCHBIND_DUNDERS):
             context.fail(place, "call_torchbind needs an object and the name of its method")
-    elif target.startswith("torch.ops.export.access_subclass_inner_tensor."):
-        if not all(text is None or is_field(text) for text in strings):
-            context.fail(place, "an inner tensor must be named by an identifier")
-    elif target == f"{HIGHER_ORDER}print" and not (strings and _is_plain_format(strings[0])):
+    elif target == _PRINT and not (strings and _is_plain_format(strings[0])):
         context.fail(place, "print takes a format whose fields are plain names or numbers")
+    elif target.startswith(_INNER_TENSOR):
+        given = {named.name: named.arg.get("as_string") for named in inputs}
+        if not is_field(given.get("attr")):
+            context.fail(place, "an inner tensor must be named by an identifier")
+
+
+def check_operator_argument(context: Context, arg: Argument, user: Node | None, place: str) -> None:
+    target = arg["as_operator"]
+    check_target(context, target, place)
+    is_followed = user and user.target == _WITH_EFFECTS and _effectful_operator(user) is arg
+    if target.startswith(_READ_NAMES) and not is_followed:
+        context.fail(place, f"{quote(target)} is passed on, so its strings cannot be checked")
+
+
+def _effectful_operator(node: Node) -> Argument | None:
+    """The second of ``with_effects(token, operator, *args)``."""
+    first = list(takewhile(_is_positional, node.inputs[:2]))
+    return first[1].arg if len(first) == 2 else None
+
+
+def _is_positional(named: NamedArgument) -> bool:
+    return not named.name or named.kind == POSITIONAL
 
 
 def _is_plain_format(text: str | None) -> bool:

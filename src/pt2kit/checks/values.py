@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from typing import Final
 
 from pt2kit.checks.context import Context
@@ -10,7 +11,7 @@ from pt2kit.errors import quote
 from pt2kit.schema.codes import DTYPE_BY_NAME, LAYOUTS, MEMORY_FORMATS
 from pt2kit.schema.program import Tagged
 from pt2kit.schema.tagged import from_tagged
-from pt2kit.schema.values import Fake, Global, ScriptObject, Tensor, Value, Wrapper, walk
+from pt2kit.schema.values import Fake, Global, Object, ScriptObject, Tensor, Value, Wrapper, walk
 from pt2kit.syntax.names import is_field
 from pt2kit.syntax.pickle_recipes import FROM_TYPE, PLAIN_TENSOR, TORCHBIND, rebuilder
 
@@ -53,6 +54,7 @@ RECIPES: Final = frozenset(
 MARKERS: Final = frozenset(
     [PLAIN_TENSOR, *_globals("builtins", "object Ellipsis"), Global("collections", "namedtuple")]
 )
+_STR: Final = Global("builtins", "str")
 BUILT_IN: Final = TORCH_CONSTANTS | DATA_TYPES | RECIPES | MARKERS
 
 NOT_DATA: Final = (
@@ -60,14 +62,26 @@ NOT_DATA: Final = (
 )
 
 
-def check_tagged(context: Context, tagged: Tagged, place: str) -> None:
-    check_value(context, from_tagged(tagged, context.limits, context.where(place)), place)
+def check_tagged(context: Context, tagged: Tagged, place: str) -> Value:
+    value = from_tagged(tagged, context.limits, context.where(place))
+    check_value(context, value, place)
+    return value
 
 
 def check_value(context: Context, value: Value, place: str) -> None:
-    for part in (value,) if type(value) is Tensor and value.is_plain else walk(value):
+    if type(value) is Tensor and value.is_plain:
+        _check_tensor(context, value, place)
+        return
+    calls: Counter[Global] = Counter()  # Of recipes whose names the walk has yet to meet.
+    for part in walk(value):
         if isinstance(part, Tensor):
             _check_tensor(context, part, place)
+        elif isinstance(part, Object):
+            calls.update(_check_call(context, part, place))
+        elif isinstance(part, Global) and part in RECIPES:
+            calls[part] -= 1
+            if calls[part] < 0:  # It would be torch's own function, not our version.
+                context.trust.require(str(part), NOT_DATA, context.where(place))
         elif isinstance(part, Global):
             check_global(context, part, place)
         elif isinstance(part, (Fake, Wrapper)):
@@ -75,15 +89,26 @@ def check_value(context: Context, value: Value, place: str) -> None:
             if isinstance(part, Wrapper) and not all(map(is_field, part.parts)):
                 context.fail(place, "an inner tensor must be named by an identifier")
         elif isinstance(part, ScriptObject):
-            if not part.class_name.startswith(TORCHBIND):
+            if not (part.class_name.startswith(TORCHBIND) and part.class_name.isprintable()):
                 context.fail(place, f"{quote(part.class_name)} is not a torchbind class")
             context.usage.classes.setdefault(part.class_name, place)
+
+
+def _check_call(context: Context, call: Object, place: str) -> list[Global]:
+    """Return the names that it calls."""
+    if call.factory == _STR and len(call.args) > 1:
+        context.trust.require(str(_STR), "would import a codec by name", context.where(place))
+    if call.factory == FROM_TYPE and call.args and isinstance(call.args[0], Global):
+        return [FROM_TYPE, call.args[0]]
+    return [call.factory]
 
 
 def check_global(context: Context, name: Global, place: str) -> None:
     """Only torch can say whether a class is registered, but some names never are."""
     if name in BUILT_IN:
         return
+    if not (name.module and name.name and str(name).isprintable()):
+        context.fail(place, f"{quote(str(name))} is not the name of a class or a function")
     package, first = name.module.partition(".")[0], name.name.lstrip("_")[:1]
     is_function = package in ("torch", "numpy") and first.islower()
     is_structseq = name.module == "torch.return_types"

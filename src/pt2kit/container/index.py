@@ -87,11 +87,14 @@ def read_index(source: Source, index: Index, limits: Limits, where: str) -> dict
     records.sort(key=lambda record: record.offset)
     _set_limits(records, index.offset, where)
     try:
-        named = [(name, record) for record in records if (name := _name(record, where))]
-        names.refuse_duplicates(name for name, _ in named)
+        named = [(_name(record, where), record) for record in records]
+        names.refuse_duplicates(name for name, _ in named if name)
     except names.BadNameError as error:
         raise CorruptArchiveError(f"{where}: {error}. Get a sound copy of the file.") from None
-    return dict(named)
+    for name, record in named:
+        if not name:  # One flipped bit can make a member's name look like litter.
+            find_data(source, record, f"{where}: {quote(names.decode(record.raw_name))}")
+    return {name: record for name, record in named if name}
 
 
 def _parse(data: bytes, index: Index, where: str) -> list[Record]:

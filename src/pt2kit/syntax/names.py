@@ -10,21 +10,42 @@ from typing import Final
 #: Generated functions refer to these, so a parameter must not hide them.
 _GENERATED_NAMES: Final = frozenset({"self", "torch", "pytree", "fx_pytree"})
 _NOT_VARIABLES: Final = _GENERATED_NAMES.union(keyword.kwlist, ["__debug__"])
-#: A submodule or weight by such a name would replace part of its module.
+#: A submodule or weight by such a name would replace part of its module, or the graph would be
+#: handed that part in its place. The first set is what a ``GraphModule`` adds to a ``Module``.
 _ROOT_INTERNALS: Final = frozenset(
-    {"graph", "code", "meta", "recompile", "range_constraints", "validate_inputs"}
+    """graph code meta recompile range_constraints validate_inputs add_submodule delete_submodule
+    delete_all_unused_submodules force_recompile from_graphmodule print_readable real_recompile
+    to_folder _boxed_call _deepcopy_init _lazy_forward _lineno_map _needs_recompile
+    _prologue_start _real_recompile _recompile_submodules _register_create_node_hook
+    _register_deepcopy_hook _register_erase_node_hook _register_replace_node_hook
+    _set_replace_hook _unregister_create_node_hook _unregister_deepcopy_hook
+    _unregister_erase_node_hook _unregister_replace_node_hook
+    """.split()  # noqa: SIM905
 )
+#: Without the casts (``half``, ``type`` and so on): they are harmless, and constants bear them.
 _MODULE_INTERNALS: Final = frozenset(
-    """forward training state_dict
-    _graph _code _guards_fn _in_spec _out_spec _parameters _buffers _modules _call_impl
-    _compiled_call_impl _wrapped_call _wrapped_call_impl _non_persistent_buffers_set
-    _backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks
-    _forward_hooks_with_kwargs _forward_hooks_always_called _forward_pre_hooks_with_kwargs
-    _state_dict_hooks _state_dict_pre_hooks _load_state_dict_pre_hooks
-    _load_state_dict_post_hooks _replace_hooks _create_node_hooks _erase_node_hooks
-    _deepcopy_hooks _tracer_cls _tracer_extras""".split()  # noqa: SIM905
+    """T_destination add_module apply buffers call_super_init children compile dump_patches eval
+    extra_repr forward get_buffer get_extra_state get_parameter get_submodule load_state_dict
+    modules named_buffers named_children named_modules named_parameters parameters
+    register_backward_hook register_buffer register_forward_hook register_forward_pre_hook
+    register_full_backward_hook register_full_backward_pre_hook
+    register_load_state_dict_post_hook register_load_state_dict_pre_hook register_module
+    register_parameter register_state_dict_post_hook register_state_dict_pre_hook requires_grad_
+    set_extra_state set_submodule share_memory state_dict to to_empty train training zero_grad
+    cpu cuda ipu mtia xpu _apply _backward_hooks _backward_pre_hooks _buffers _call_impl
+    _compiled_call_impl _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs
+    _forward_pre_hooks _forward_pre_hooks_with_kwargs _get_backward_hooks
+    _get_backward_pre_hooks _get_name _is_full_backward_hook _load_from_state_dict
+    _load_state_dict_post_hooks _load_state_dict_pre_hooks _maybe_warn_non_full_backward_hook
+    _modules _named_members _non_persistent_buffers_set _parameters
+    _register_load_state_dict_pre_hook _register_state_dict_hook _replicate_for_data_parallel
+    _save_to_state_dict _slow_forward _state_dict_hooks _state_dict_pre_hooks _version
+    _wrapped_call_impl _graph _code _guards_fn _in_spec _out_spec _wrapped_call _replace_hooks
+    _create_node_hooks _erase_node_hooks _deepcopy_hooks _tracer_cls _tracer_extras
+    """.split()  # noqa: SIM905
 )
 _TAKEN: Final = _MODULE_INTERNALS.union(keyword.kwlist)
+_PLAIN_TEXT: Final = re.compile(r"[\w .,:/-]*")
 _ORDINARY_PATH: Final = re.compile(r"(?!__)[A-Za-z0-9_]+(\.(?!__)[A-Za-z0-9_]+)*")
 _BREAKS_OUT_OF_PATH: Final = re.compile(r'["\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]')
 
@@ -76,6 +97,11 @@ def _safe_segment(segment: str, is_root: bool) -> str:
         return f"x{text}"
     is_taken = not text or text in _TAKEN or (is_root and text in _ROOT_INTERNALS)
     return f"{text}_" if is_taken else text
+
+
+def is_plain_text(text: str) -> bool:
+    """Whether `text` could neither leave quotes nor, outside them, call anything."""
+    return _PLAIN_TEXT.fullmatch(text) is not None
 
 
 def needs_escape(text: str) -> bool:

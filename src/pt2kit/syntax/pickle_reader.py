@@ -165,7 +165,7 @@ class _Machine:
 
     def measure(self, value: Value, depth: int) -> None:
         """Refuse cycles, deep nesting, and more values than the stream could spell out."""
-        self.budget -= 1
+        self.budget -= 1 + (len(value) >> 4 if isinstance(value, (str, bytes)) else 0)
         if self.budget < 0:
             raise ValueError("it repeats its values too often")
         if isinstance(value, StorageUse):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable, Iterable
 
@@ -24,6 +25,7 @@ from pt2kit.syntax import pickle_recipes as recipes
 from pt2kit.syntax.pickle_recipes import rebuilder
 
 _NO_HOOKS = Object(ORDERED_DICT)
+_FITS_A_LINE = re.compile(r"[\w.]+", re.ASCII)
 
 
 class _StorageId(msgspec.Struct):
@@ -115,10 +117,18 @@ class _Writer:
             self.out += b"j" + struct.pack("<I", self.memo[value])
             return
         if isinstance(value, Global) and "." not in value.name:
-            self.out += f"c{value.module}\n{value.name}\n".encode()
+            self.name(value)
         else:
             self.object(value if isinstance(value, Object) else self.recipe(value))
         self.out += b"r" + struct.pack("<I", self.memo.setdefault(value, len(self.memo)))
+
+    def name(self, name: Global) -> None:
+        if _FITS_A_LINE.fullmatch(name.module) and _FITS_A_LINE.fullmatch(name.name):
+            self.out += f"c{name.module}\n{name.name}\n".encode()
+        else:
+            self.write(name.module)
+            self.write(name.name)
+            self.out += b"\x93"
 
     def object(self, value: Object) -> None:
         self.write(value.factory)

@@ -123,7 +123,7 @@ def _is_small(tree: Expr) -> bool:
             else:
                 size = max(bits[0], 1) * power, terms[0] ** min(power, 16)
         elif tree.op == "Mul":
-            size = sum(bits), math.prod(min(count, _MAX_TERMS + 1) for count in terms[:64])
+            size = sum(bits), math.prod(sorted(terms)[-64:])  # So many sums are past the bound.
         else:
             size = (1024 if "Float" in tree.op else max(bits)), 1
         if size[0] > _MAX_BITS or size[1] > _MAX_TERMS:
