@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pt2kit.bridge.operators import register_extension
     from pt2kit.limits import Limits
     from pt2kit.tools.convert import convert
+    from pt2kit.tools.diff import diff
     from pt2kit.tools.opening import Archive, open
     from pt2kit.tools.verify import verify
 
@@ -37,6 +38,7 @@ __all__ = [
     "aoti_load_package",
     "canonical_form",
     "convert",
+    "diff",
     "export_for_training",
     "fingerprint",
     "load",
@@ -60,6 +62,7 @@ _HOMES = {
     "aoti_load_package": "api.compiled",
     "canonical_form": "api.fingerprinting",
     "convert": "tools.convert",
+    "diff": "tools.diff",
     "export_for_training": "api.exporting",
     "fingerprint": "api.fingerprinting",
     "load": "api.loading",

@@ -5,6 +5,7 @@ A key is a promise: any change to this text for any program needs a new `VERSION
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import re
 from collections.abc import Iterator
@@ -49,6 +50,12 @@ class Canonical:
         self.inputs = user_inputs(checked, self.body)
         self.origins = canonical_symbols(checked, self.body)
         self.shapes = Shapes(checked, {key: found.name for key, found in self.origins.items()})
+
+    def respelled(self, shapes: Shapes) -> Canonical:
+        """The same parts with other names for the symbols."""
+        other = copy.copy(self)
+        other.shapes = shapes
+        return other
 
     def text(self, weights: bool = False) -> str:
         lines = [f"{place}: {text}" for place, text in self.signature().items()]

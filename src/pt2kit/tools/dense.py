@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import mmap
-import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -67,55 +66,87 @@ def blocks(payload: Payload, size: int) -> Iterator[bytes]:
         yield bytes(held)
 
 
+def scatter(values: Payload, tensor: Tensor, storage: memoryview) -> None:
+    """The inverse of `dense`: write `values` to the places that `tensor` has in `storage`."""
+    walk, start = _Walk(tensor), tensor.offset * tensor.dtype.itemsize
+    chunks, held = iter(values.chunks()), bytearray()
+    with storage[start : tensor.extent].cast(walk.format) as target:
+        for first, axes in walk.blocks():
+            size = math.prod(axis.size for axis in axes) * walk.unit
+            while len(held) < size:
+                held += next(chunks)
+            block = memoryview(held[:size]).cast(walk.format)
+            del held[:size]
+            for place, stride, line in _lines(first, axes):
+                items = block[line] if stride else block[line][:1]
+                target[place : place + len(items) * (stride or 1) : stride or 1] = items
+
+
+class _Walk:
+    """A view's elements as blocks of bounded size, in units that a memoryview can step over."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.unit = min(tensor.dtype.itemsize, 8)
+        self.format = _UNITS[self.unit]
+        parts = tensor.dtype.itemsize // self.unit
+        strides = [stride * parts for stride in tensor.strides]
+        self._axes = axes_of([*tensor.sizes, parts], [*strides, 1]) or [Axis(1, 1)]
+
+    def blocks(self, start: int = 0, dim: int = 0) -> Iterator[tuple[int, list[Axis]]]:
+        (size, stride), *inner = self._axes[dim:]
+        rows = _BLOCK // (math.prod(axis.size for axis in inner) * self.unit)
+        for row in range(0, size, rows or 1):
+            if rows:
+                yield start + row * stride, [Axis(min(rows, size - row), stride), *inner]
+            else:
+                yield from self.blocks(start + row * stride, dim + 1)
+
+
 class _Gathered:
     def __init__(self, span: Payload, tensor: Tensor) -> None:
         self._span, self.size = span, tensor.numel * tensor.dtype.itemsize
-        self._unit = min(tensor.dtype.itemsize, 8)
-        parts = tensor.dtype.itemsize // self._unit
-        strides = [stride * parts for stride in tensor.strides]
-        self._axes = axes_of([*tensor.sizes, parts], [*strides, 1])
+        self._walk = _Walk(tensor)
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        source = memoryview(self._source()).cast(_UNITS[self._unit])
-        return self._walk(source, 0, self._axes)
+        walk = self._walk
+        source = memoryview(self._source()).cast(walk.format)
+        for start, axes in walk.blocks():
+            result = memoryview(bytearray(math.prod(axis.size for axis in axes) * walk.unit))
+            block = result.cast(walk.format)
+            for place, stride, line in _lines(start, axes):
+                count = len(block[line])
+                if stride:
+                    block[line] = source[place : place + count * stride : stride]
+                else:
+                    repeated = bytes(source[place : place + 1]) * count
+                    block[line] = memoryview(repeated).cast(walk.format)
+            yield result
 
     def _source(self) -> bytes | mmap.mmap:
         if self._span.size <= _IN_MEMORY:
             return read_all(self._span)
+        import tempfile
+
         with tempfile.TemporaryFile() as file:
             file.writelines(self._span.chunks())
             file.flush()
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
-    def _walk(self, source: memoryview, start: int, axes: list[Axis]) -> Iterator[memoryview]:
-        (size, stride), *inner = axes
-        rows = _BLOCK // (math.prod(axis.size for axis in inner) * self._unit)
-        for row in range(0, size, rows or 1):
-            if rows:
-                block = [Axis(min(rows, size - row), stride), *inner]
-                yield _gather(source, start + row * stride, block)
-            else:
-                yield from self._walk(source, start + row * stride, inner)
 
+def _lines(start: int, axes: list[Axis]) -> Iterator[tuple[int, int, slice]]:
+    """Each line of a block: its place and stride in the storage, and its slice of the block.
 
-def _gather(source: memoryview, start: int, axes: list[Axis]) -> memoryview:
-    """Copies along the longest axis at a time, which keeps the loop in Python short."""
+    Lines run along the longest axis, which keeps the loop in Python short.
+    """
     sizes = [axis.size for axis in axes]
     steps = contiguous_strides(sizes)
     longest = sizes.index(max(sizes))
     (count, stride), step = axes[longest], steps[longest]
-    result = memoryview(bytearray(math.prod(sizes) * source.itemsize))
-    out = result.cast(_UNITS[source.itemsize])
     others = [
         [(index * axis.stride, index * steps[dim]) for index in range(axis.size)]
         for dim, axis in enumerate(axes)
         if dim != longest
     ]
     for corner in itertools.product(*others):
-        read, write = start + sum(pair[0] for pair in corner), sum(pair[1] for pair in corner)
-        if stride:
-            line = source[read : read + count * stride : stride]
-        else:
-            line = memoryview(bytes(source[read : read + 1]) * count).cast(_UNITS[out.itemsize])
-        out[write : write + count * step : step] = line
-    return result
+        place, first = start + sum(pair[0] for pair in corner), sum(pair[1] for pair in corner)
+        yield place, stride, slice(first, first + count * step, step)

@@ -47,6 +47,14 @@ def value_text(value: Value, with_data: bool = False) -> str:
     return repr(value) if isinstance(value, bytes) else str(value)
 
 
+def named_parts(name: str, value: Value) -> dict[str, Value]:
+    """What a tensor subclass holds, at any depth, as ``name.part``. Empty for other values."""
+    found: dict[str, Value] = {}
+    for key, part in value.parts.items() if isinstance(value, Wrapper) else ():
+        found |= named_parts(f"{name}.{key}", part) or {f"{name}.{key}": part}
+    return found
+
+
 def _tensor_text(tensor: Tensor, with_data: bool) -> str:
     text = f"{tensor.dtype.name}{list(tensor.sizes)}"
     if tensor.cls is not None:

@@ -11,7 +11,6 @@ from pt2kit.checks import Checked, check_model
 from pt2kit.collector import paused_collector
 from pt2kit.container import File
 from pt2kit.limits import DEFAULT_LIMITS, Limits
-from pt2kit.schema.documents import plain_json
 from pt2kit.tools.requirements import NotedTrust
 from pt2kit.tools.summary import ProgramInfo, summarise
 
@@ -21,11 +20,14 @@ class BuildInfo(msgspec.Struct, frozen=True):
 
     name: str
     bytes: int
+    torch_version: str | None
     device: str | None
     platform: str | None
     machine: str | None
     instruction_set: str | None
     compute_capability: str | None
+    needs_pt2kit: bool
+    """Whether it shares its weights, which stock torch cannot load."""
 
 
 class Archive:
@@ -54,7 +56,7 @@ class Archive:
     @property
     def members(self) -> dict[str, int]:
         """The size of each file below the archive's root folder."""
-        return {name: member.size for name, member in self._reader.index.members.items()}
+        return members_of(self._reader)
 
     @property
     def builds(self) -> list[BuildInfo]:
@@ -88,16 +90,26 @@ def program_of(reader: Reader, name: str) -> ProgramInfo:
         return summarise(check_model(reader.model(name), reader.limits, trust), trust.refused)
 
 
+def members_of(reader: Reader) -> dict[str, int]:
+    return {name: member.size for name, member in reader.index.members.items()}
+
+
 def builds_of(reader: Reader) -> list[BuildInfo]:
-    found = []
-    for name, files in reader.builds.items():
-        facts: dict[str, Any] = {}
-        for file, member in files.items():
-            if file.endswith("_metadata.json"):
-                reader.limits.enforce("json_bytes", member.size, member.where)
-                document = plain_json(member.read(), member.where)
-                facts |= document if isinstance(document, dict) else {}
-        keys = ("DEVICE_KEY", "PLATFORM", "MACHINE", "CPU_ISA", "COMPUTE_CAPABILITY")
-        values = (str(facts.get(f"AOTI_{key}") or "") or None for key in keys)
-        found.append(BuildInfo(name, sum(member.size for member in files.values()), *values))
-    return found
+    if not reader.builds:
+        return []
+    from pt2kit.archive.builds import read_builds
+
+    return [
+        BuildInfo(
+            name=name,
+            bytes=sum(member.size for member in reader.builds[name].values()),
+            torch_version=build.origin.torch_version or None,
+            device=build.origin.device or None,
+            platform=build.origin.platform or None,
+            machine=build.origin.machine or None,
+            instruction_set=build.origin.vector_isa or None,
+            compute_capability=build.origin.compute_capability or None,
+            needs_pt2kit=build.shares_weights and bool(build.weights),
+        )
+        for name, build in read_builds(reader).items()
+    ]

@@ -16,7 +16,6 @@ from pt2kit.schema.codes import DTYPE_BY_CODE, device_text
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.unions import arm
 from pt2kit.schema.values import Fake, Tensor, Value, Wrapper, tensors_in
-from pt2kit.syntax.guards import guard_text
 from pt2kit.syntax.sizes import symbols_in
 from pt2kit.syntax.treespec import leaf_labels
 from pt2kit.tools.canonical import Canonical, key_of
@@ -69,6 +68,7 @@ class ProgramInfo(msgspec.Struct, frozen=True):
     """The buffers, parameters and inputs whose updates the signature lists."""
     ranges: tuple[RangeInfo, ...]
     guards: tuple[str, ...]
+    """Conditions on the inputs beyond their shapes and ranges."""
     weights: tuple[WeightInfo, ...]
     parameter_count: int
     """Elements, with tied parameters counted once."""
@@ -105,7 +105,7 @@ def summarise(checked: Checked, needs_trust: Collection[str]) -> ProgramInfo:
             for size, low, high in checked.ranges
             if any(symbol in form.origins for symbol in symbols_in(size))
         ),
-        guards=tuple(map(guard_text, checked.guards)),
+        guards=tuple(form.respelled(shapes).guards()),
         weights=weights,
         parameter_count=sum(_product(weight.shape) for weight in parameters.values()),
         weight_bytes=sum(storage.data.size for storage in storages if storage is not None),

@@ -29,7 +29,9 @@ from pt2kit.limits import DEFAULT_LIMITS, Limits
 from pt2kit.schema.values import tensors_in
 from pt2kit.tools.requirements import NotedTrust, Requirement, requirements_of
 
-Kind = Literal["damaged", "untrusted", "limit", "unsupported", "not an archive", "unverified"]
+Kind = Literal[
+    "damaged", "untrusted", "limit", "unsupported", "not an archive", "unverified", "strict"
+]
 _KINDS: Final[dict[type[Pt2Error], Kind]] = {
     UntrustedError: "untrusted",
     LimitError: "limit",
@@ -48,7 +50,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class Report(msgspec.Struct, frozen=True):
-    """What `verify` found."""
+    """What `verify` found. It is true if the archive passed."""
 
     file: str
     ok: bool
@@ -58,17 +60,22 @@ class Report(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     """What loading would warn of."""
 
+    def __bool__(self) -> bool:
+        return self.ok
+
 
 def verify(
     f: File,
     *,
     trust: bool | Collection[str] = False,
+    strict: bool = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
     """Check the CRC of every member, and every program by the rules that `load` applies.
 
     What is wrong with the content is a finding. Only a file that cannot be read raises.
+    With `strict`, so is each warning, and each requirement that `trust` does not name.
     """
     check = _Verification(NotedTrust(trust), _label(f))
     with check.step(""), Reader(f, limits=limits) as reader:
@@ -77,6 +84,8 @@ def verify(
         for name in reader.model_names:
             check.program(reader, name)
         check.other_files(reader)
+    if strict:
+        check.refuse_the_rest()
     findings = tuple(check.findings.values())
     return Report(
         check.label, not findings, findings, tuple(check.requirements), tuple(check.warnings)
@@ -184,3 +193,13 @@ class _Verification:
                     decode_extra(member.read(), "json", reader.index.where(paths.EXTRA + name))
         for name in reader.builds:
             self.requirements.append(Requirement("native code", name, paths.BUILDS + name))
+
+    def refuse_the_rest(self) -> None:
+        for warning in self.warnings:
+            self.add("strict", paths.MANIFEST, warning)
+        refused = [need for need in self.requirements if not self.trust.allows(need.name)]
+        for need in refused:
+            name = quote(need.name)
+            problem = f"needs {need.kind} {name}. To allow that, pass trust={{{name}}}."
+            self.add("strict", need.place.partition(": ")[0], f"{need.place}: {problem}")
+        self.warnings, self.requirements = [], [n for n in self.requirements if n not in refused]

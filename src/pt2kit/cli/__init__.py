@@ -1,0 +1,74 @@
+"""The ``pt2kit`` command. Each subcommand imports its tools when it runs, to start quickly."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import click
+
+from pt2kit import __version__
+from pt2kit.cli import checking, extra, inspecting, running, weights, writing
+from pt2kit.cli.failures import ERROR, report_error, report_warning
+from pt2kit.errors import Pt2Warning
+
+_NAME = "pt2kit"
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, "-V", "--version", message="%(prog)s %(version)s")
+def command() -> None:
+    """Look inside, compare, convert and run PyTorch PT2 archives. Only `run` needs torch.
+
+    A FILE is a path, a URL such as s3://bucket/model.pt2, or - for standard input or output.
+    The exit status is 0 for success, 1 for findings or differences, and 2 for an error.
+    """
+
+
+@command.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes pt2kit's arguments in a shell.
+
+    \b
+    bash, zsh:  eval "$(pt2kit completion bash)"
+    fish:       pt2kit completion fish | source
+    """
+    from click.shell_completion import shell_complete
+
+    shell_complete(command, {}, _NAME, "_PT2KIT_COMPLETE", f"{shell}_source")
+
+
+for _subcommand in (
+    *(inspecting.inspect, checking.verify, checking.diff, running.run),
+    *(writing.graph, writing.convert, writing.merge, weights.weights, extra.extra),
+):
+    command.add_command(_subcommand)
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", Pt2Warning)
+            warnings.showwarning = lambda message, *_, **__: report_warning(str(message))
+            status = command.main(args, _NAME, standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
+    except click.Abort:
+        return _INTERRUPTED
+    except (BrokenPipeError, SystemExit) as stop:
+        # click turns a closed pipe into status 1, which here would mean a finding.
+        if not isinstance(stop, BrokenPipeError) and not isinstance(
+            stop.__context__, BrokenPipeError
+        ):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+        return _PIPE_CLOSED
+    except Exception as error:
+        report_error(error)
+        return ERROR

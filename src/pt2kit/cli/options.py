@@ -1,0 +1,109 @@
+"""The arguments and options that several subcommands take."""
+
+from __future__ import annotations
+
+import io
+import re
+import sys
+from collections.abc import Callable
+from typing import IO, TYPE_CHECKING, Any, cast
+
+import click
+
+from pt2kit.limits import Limits
+
+if TYPE_CHECKING:
+    from pt2kit.container import File
+
+STANDARD = "-"
+#: Only for the shell's completion. A URL is no local path, so nothing is checked.
+PATH = click.Path(readable=False, allow_dash=True)
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def source(path: str) -> File:
+    if path != STANDARD:
+        return path
+    state = click.get_current_context().meta
+    if state.get("has_read_stdin"):
+        raise click.UsageError("Standard input can stand for only one file.")
+    if sys.stdin.isatty():
+        raise click.UsageError("Standard input is a terminal. Pipe a file in, or name one.")
+    state["has_read_stdin"] = True
+    return sys.stdin.buffer
+
+
+def destination(path: str, *, is_text: bool = False) -> File:
+    if path != STANDARD:
+        return path
+    if sys.stdout.isatty() and not is_text:
+        raise click.UsageError("Standard output is a terminal. Redirect it, or name a file.")
+    return cast("IO[bytes]", _Forward())
+
+
+class _Forward(io.BufferedIOBase):
+    """Standard output without ``seek``: a writer would rewind a file that the shell shares."""
+
+    name = "<stdout>"
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return sys.stdout.buffer.write(data)
+
+
+def byte_count(text: str) -> int:
+    """Such as 500MB or 2GiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if match is None:
+        raise ValueError(f"{text!r} is not a size such as 500MB or 2GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])
+
+
+def _to_limits(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Limits:
+    fields = {}
+    for name, _, amount in (item.partition("=") for item in given):
+        if name not in Limits.__struct_fields__:
+            raise click.BadParameter(f"{name!r} is none of {', '.join(Limits.__struct_fields__)}.")
+        try:
+            fields[name] = byte_count(amount)
+        except ValueError:
+            raise click.BadParameter(f"{amount!r} is not a number.") from None
+    return Limits(**fields)
+
+
+def _to_trust(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> object:
+    return "all" in given or set(given)
+
+
+def output(help: str, *, required: bool = False) -> Callable[[Any], Any]:
+    return click.option("-o", "--output", type=PATH, metavar="OUT", required=required, help=help)
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+model = click.option("-m", "--model", metavar="NAME", help="One program of several.")
+in_place = output("Where to write. By default FILE is replaced.")
+strip = click.option(
+    "--strip", is_flag=True, help="Leave out stack traces and the values of the sample inputs."
+)
+target = click.option(
+    "--target",
+    metavar="VERSION",
+    help="The torch release that must read the result, such as 2.7. By default, the source's.",
+)
+trust = click.option(
+    "--trust",
+    metavar="NAME",
+    multiple=True,
+    callback=_to_trust,
+    help="Allow this operator or class, or with 'all' anything. May be repeated.",
+)
+limits = click.option(
+    "--limit",
+    "limits",
+    metavar="NAME=N",
+    multiple=True,
+    callback=_to_limits,
+    help="Change one of the limits on an archive. May be repeated.",
+)

@@ -1,0 +1,73 @@
+// The elements of what is unfolded, and the marks of the selection and the search on them.
+
+const marks = { selected: null, found: [] };
+let shown = [];
+let drawnWires = [];
+
+function draw() {
+  measure(root);
+  shown = place(root, root.left, 0, []);
+  const [borders, wires, fronts] = [0, 1, 2].map(() => shape("g", {}));
+  drawnWires = [];
+  for (const box of shown) {
+    for (const wire of box.open ? box.wires : []) {
+      const value = scene.values[wire.value];
+      const path = shape("path", { class: "wire", d: wirePath(box, wire) }, wires);
+      shape("title", {}, path).textContent = `${value.name}: ${value.type}`;
+      drawnWires.push([path, wire.value]);
+    }
+    if (box === root) continue;
+    if (box.open) rectangle("border", box.x - box.left, box.y, box.left + box.right, box.tall, borders);
+    box.element = shape("g", { class: box.open ? "bar" : `box ${box.kind}`, "data-box": box.number }, fronts);
+    (box.open ? drawHeading : drawBox)(box, box.element);
+  }
+  byId("world").replaceChildren(borders, wires, fronts);
+  drawMarks();
+}
+
+function drawHeading(box, parent) {
+  const [x, width] = [box.x - box.left, box.left + box.right];
+  rectangle("", x, box.y, width, HEADER, parent);
+  const text = label("heading", x + 9, box.y + 17, `▾ ${box.title}`, parent);
+  if (box.target && 8 * box.title.length + 7 * box.target.length + 44 < width) {
+    shape("tspan", { class: "line", dx: 9, "font-size": 11, "font-weight": 400 }, text).textContent = box.target;
+  }
+}
+
+function drawBox(box, parent) {
+  rectangle("shape", box.x - box.width / 2, box.y, box.width, box.height, parent);
+  label("title", box.x, box.y + 18, isGroup(box) ? `▸ ${box.title}` : box.title, parent);
+  box.lines.forEach((line, n) => label("line", box.x, box.y + 34 + LINE * n, line, parent));
+  box.captions.forEach((line, n) => label("caption", box.x, box.y + box.height + 14 + LINE * n, line, parent));
+}
+
+function drawMarks() {
+  const found = new Set(marks.found);
+  const holding = new Set(marks.found.flatMap(ancestors));
+  for (const box of shown.slice(1)) {
+    box.element.classList.toggle("selected", box === marks.selected);
+    box.element.classList.toggle("found", found.has(box));
+    box.element.classList.toggle("holds", holding.has(box));
+  }
+  const lit = new Set(marks.selected ? [...marks.selected.inputs, ...marks.selected.outputs] : []);
+  for (const [path, value] of drawnWires) {
+    if (path.classList.toggle("lit", lit.has(value))) path.parentNode.append(path); // Over the others.
+  }
+}
+
+function shape(tag, attributes, parent) {
+  const element = document.createElementNS(byId("canvas").namespaceURI, tag);
+  for (const name in attributes) element.setAttribute(name, attributes[name]);
+  parent?.append(element);
+  return element;
+}
+
+function rectangle(kind, x, y, width, height, parent) {
+  shape("rect", { class: kind, x, y, width, height, rx: 7 }, parent);
+}
+
+function label(kind, x, y, text, parent) {
+  const element = shape("text", { class: kind, x, y }, parent);
+  element.textContent = text;
+  return element;
+}

@@ -1,0 +1,93 @@
+"""Nesting boxes by module, and finding what crosses each group's border."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import groupby, takewhile
+from typing import Final, NamedTuple
+
+from pt2kit.syntax.module_stack import Entry
+from pt2kit.tools.code import class_name
+from pt2kit.tools.pictures.boxes import Box, Scene, boxes_in
+from pt2kit.tools.text import counted, printable, shortened
+
+#: Deeper modules are not told apart, so that no archive can exhaust the stack.
+_DEEPEST: Final = 24
+_MOST_CAPTIONS: Final = 3
+_WIDTH: Final = 44
+
+
+class Placed(NamedTuple):
+    box: Box
+    #: None for a node that a pass added without saying where.
+    stack: list[Entry] | None
+
+
+def nest(placed: list[Placed], parent: str) -> list[Box]:
+    """A group is a run of consecutive steps, so the edges between groups form no cycle."""
+    stacks, following = [], list[Entry]()
+    for _, stack in reversed(placed):
+        following = following if stack is None else stack
+        stacks.append(following)
+    items: list[tuple[Box, list[Entry]]] = []
+    for (box, stack), after in zip(placed, reversed(stacks), strict=True):
+        if stack is None:
+            stack = _shared([items[-1][1] if items else [], after])
+        items.append((box, stack[:_DEEPEST]))
+    return _nested(items, parent)
+
+
+def _nested(items: list[tuple[Box, list[Entry]]], parent: str) -> list[Box]:
+    boxes = []
+    for first, run in groupby(items, key=lambda item: item[1][:1]):
+        members = list(run)
+        if not first:
+            boxes += [box for box, _ in members]
+            continue
+        # Modules that only wrap another get no frame of their own.
+        shared = _shared([stack for _, stack in members])
+        path, kind = shared[-1][1], printable(class_name(shared[-1]))
+        label = printable(path.removeprefix(f"{parent}."))
+        label = label if len(label) <= _WIDTH else f"…{label[1 - _WIDTH :]}"
+        children = _nested([(box, stack[len(shared) :]) for box, stack in members], path)
+        if len(children) == 1:
+            children[0].lines.insert(0, label)
+            boxes += children
+        else:
+            boxes.append(
+                Box("group", label, target=kind, module=printable(path), children=children)
+            )
+    return boxes
+
+
+def _shared(stacks: list[list[Entry]]) -> list[Entry]:
+    levels = zip(*stacks, strict=False)
+    return [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
+
+
+def connect(scene: Scene) -> None:
+    """Give each group its inputs and outputs, and each box its captions and its size."""
+    uses = Counter(value for box in boxes_in(scene.root) for value in box.inputs)
+    _connect(scene.root, uses, scene)
+
+
+def _connect(box: Box, uses: Counter[int], scene: Scene) -> Counter[int]:
+    """Returns how often each value is used inside `box`."""
+    inside = Counter(box.inputs)
+    if box.children:
+        for child in box.children:
+            inside.update(_connect(child, uses, scene))
+        made = dict.fromkeys(value for child in box.children for value in child.outputs)
+        taken = dict.fromkeys(value for child in box.children for value in child.inputs)
+        box.inputs = [value for value in taken if value not in made]
+        box.outputs = [value for value in made if inside[value] < uses[value]]
+        nodes = sum(bool(inner.target and not inner.children) for inner in boxes_in(box))
+        box.lines = [
+            " · ".join(filter(None, (shortened(box.target, _WIDTH), counted(nodes, "node"))))
+        ]
+    types = Counter(filter(None, (scene.values[value].type for value in box.outputs)))
+    box.captions = [f"{n} × " * (n > 1) + shortened(text, _WIDTH) for text, n in types.items()]
+    if len(box.captions) > _MOST_CAPTIONS:
+        box.captions[_MOST_CAPTIONS - 1 :] = [f"and {len(types) - _MOST_CAPTIONS + 1} more types"]
+    box.measure()
+    return inside

@@ -1,0 +1,1 @@
+"""An archive's weights, out to safetensors and back in."""

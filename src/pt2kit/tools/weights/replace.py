@@ -1,0 +1,178 @@
+"""Putting a checkpoint's values into an archive's programs and builds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pt2kit.archive.reader import Reader
+from pt2kit.archive.writer import Progress
+from pt2kit.container import File, atomic_output
+from pt2kit.errors import Pt2Error, UnsupportedError, quote
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Trust
+from pt2kit.schema.values import Tensor
+from pt2kit.tools.contents import Contents, read_contents, write_contents
+from pt2kit.tools.literals import value_text
+from pt2kit.tools.safetensors import read_checkpoint
+from pt2kit.tools.weights import named
+from pt2kit.tools.weights.storages import Assigner
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds import Build
+
+
+class Replacement(msgspec.Struct, frozen=True):
+    changed: tuple[str, ...]
+    """The weights whose values are new, with those that share their memory."""
+    dropped_builds: tuple[str, ...]
+
+
+def replace_weights(
+    src: File,
+    checkpoint: File,
+    dst: File,
+    *,
+    model: str | None = None,
+    prefix: str = "",
+    partial: bool = False,
+    ignore_unknown: bool = False,
+    drop_builds: bool = False,
+    target: str | None = None,
+    trust: bool | Collection[str] = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> Replacement:
+    """`drop_builds` leaves out each build that cannot take the new values, instead of failing."""
+    with atomic_output(dst) as out, ExitStack() as stack:
+        reader = stack.enter_context(Reader(src, limits=limits))
+        contents = read_contents(reader, Trust(trust))
+        chosen = contents if model is None else _chosen(contents, model, reader)
+        weights = named.weights_by_name(chosen)
+        values = {
+            prefix + name if prefix + name in weights else name: tensor
+            for name, tensor in read_checkpoint(checkpoint, stack, limits).items()
+        }
+        _check_names(weights, values, partial, ignore_unknown, reader.label)
+        values = {name: tensor for name, tensor in values.items() if name in weights}
+        _check_types(weights, values, reader.label)
+        assigner = Assigner(stack)
+        tensors = [
+            (weight.name, weight.value)
+            for name, checked in chosen.programs.items()
+            for weight in named.weights_of(name, checked.model)
+            if isinstance(weight.value, Tensor)
+        ]
+        changed = assigner.assign(tensors, values)
+        # A build may store apart what a program holds as two views of one storage.
+        values |= {name: tensor for name, tensor in tensors if name in changed}
+        dropped = []
+        for name, build in chosen.builds.items():
+            if stale := sorted(fqn for fqn in changed if not build.can_replace(fqn)):
+                _refuse_stale(name, stale[0], drop_builds, reader.label)
+                dropped.append(name)
+        for name, build in chosen.builds.items():
+            if name not in dropped:
+                changed |= assigner.assign(_tensors_of(build), values)
+        contents.builds = {n: build for n, build in contents.builds.items() if n not in dropped}
+        write_contents(contents, out, target=target, progress=progress)
+    return Replacement(tuple(name for name in weights if name in changed), tuple(dropped))
+
+
+def _chosen(contents: Contents, model: str, reader: Reader) -> Contents:
+    """The program, its build, and each build without a program that may be compiled from it."""
+    if model not in contents.programs and model in contents.builds:
+        return Contents(builds={model: contents.builds[model]})
+    program = contents.programs[reader.choose(model)]
+    own = {weight.name: weight.value for weight in named.weights_of(model, program.model)}
+    builds = {
+        name: build
+        for name, build in contents.builds.items()
+        if name == model
+        or (
+            name not in contents.programs
+            and all(named.same_values(own.get(fqn), t) for fqn, t in build.weights.items())
+        )
+    }
+    return Contents({model: program}, builds)
+
+
+def _tensors_of(build: Build) -> list[tuple[str, Tensor]]:
+    aliases = build.interface.aliases.items() if build.interface else ()
+    tied = [(alias, build.weights[name]) for alias, name in aliases if name in build.weights]
+    return [*build.weights.items(), *tied]
+
+
+def _check_names(
+    weights: Mapping[str, list[named.Weight]],
+    values: Mapping[str, Tensor],
+    partial: bool,
+    ignore_unknown: bool,
+    label: str,
+) -> None:
+    def views(name: str) -> set[object]:
+        tensors = (w.value for w in weights[name] if isinstance(w.value, Tensor))
+        return {named.view_of(t) if t.storage else id(t) for t in tensors}
+
+    known = [name for name in values if name in weights]
+    unknown = [name for name in values if name not in weights]
+    if values and not known:
+        problem = f"has none of the checkpoint's weights, such as {quote(unknown[0])}"
+        raise Pt2Error(f"{label}: {problem}. {_remedy_for_names(weights, unknown)}")
+    if unknown and not ignore_unknown:
+        raise Pt2Error(f"{label}: has no weight {_some(unknown)}. Pass --ignore-unknown to skip.")
+    given = set().union(*map(views, known))
+    missing = [
+        name
+        for name, namesakes in weights.items()
+        if any(weight.is_state for weight in namesakes)
+        if name not in values and given.isdisjoint(views(name))
+    ]
+    if missing and not partial:
+        raise Pt2Error(
+            f"{label}: the checkpoint lacks {_some(missing)}. Pass --partial to leave them."
+        )
+
+
+def _remedy_for_names(weights: Iterable[str], unknown: list[str]) -> str:
+    names = list(weights)
+    for name in unknown:
+        if longer := next((other for other in names if other.endswith(f".{name}")), None):
+            return f"Pass --prefix {quote(longer.removesuffix(name))}."
+    if not names:
+        return "It lists no weights. Those inside compiled code change only by compiling again."
+    return f"Its own are named like {quote(names[0])}."
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(quote, names[:3])) + more
+
+
+def _check_types(
+    weights: Mapping[str, list[named.Weight]], values: Mapping[str, Tensor], label: str
+) -> None:
+    for name, new in values.items():
+        named.the_one(weights[name], label)
+        for old in (weight.value for weight in weights[name]):
+            reason = named.unplain_reason(old, needs_data=False)
+            if reason or old.device.type == "meta":
+                raise UnsupportedError(
+                    f"{label}: cannot replace {quote(name)}, since {reason or 'it is on meta'}. "
+                    "Load the program, set the weight, and save it."
+                )
+            if (old.dtype, old.sizes) != (new.dtype, new.sizes):
+                raise Pt2Error(
+                    f"{label}: {quote(name)} is {value_text(old)}, and the checkpoint has "
+                    f"{value_text(new)}. Convert the checkpoint, or export the model again."
+                )
+
+
+def _refuse_stale(build: str, weight: str, is_dropped: bool, label: str) -> None:
+    if not is_dropped:
+        raise UnsupportedError(
+            f"{label}: the build {quote(build)} may have {quote(weight)} inside its compiled "
+            "code, where it would keep the old values. Pass --drop-builds, and compile it again."
+        )
