@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -16,6 +17,7 @@ from pt2kit.collector import paused_collector
 from pt2kit.container import File
 from pt2kit.errors import quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.runtime.aoti.options import RunnerOptions
 
 
 @dataclasses.dataclass
@@ -79,6 +81,10 @@ def load_pt2(
     f: File,
     *,
     expected_opset_version: Mapping[str, int] | None = None,
+    run_single_threaded: bool = False,
+    num_runners: int = 1,
+    device_index: int = -1,
+    load_weights_from_disk: bool = False,
     model: str | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
@@ -88,7 +94,13 @@ def load_pt2(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
 ) -> PT2ArchiveContents:
-    """Load all that an archive holds, or with `model` only that one. `load` has the options."""
+    """Load all that an archive holds, or with `model` only that one.
+
+    A build's code is loaded when it is taken out of ``aoti_runners``. It gets its weights wherever
+    they lie, so `load_weights_from_disk` changes nothing. `load` and `aoti_load_package` describe
+    the other options.
+    """
+    options = RunnerOptions(run_single_threaded, num_runners, device_index)
     loading = Loading(
         f,
         expected_opset_version=expected_opset_version,
@@ -100,9 +112,19 @@ def load_pt2(
         limits=limits,
         progress=progress,
     )
-    with loading.reader as reader:
-        names = reader.model_names if model is None else [reader.choose(model)]
-        return PT2ArchiveContents(_programs(loading, names), {}, reader.extra_files())
+    with contextlib.ExitStack() as opened:
+        reader = opened.enter_context(loading.reader)
+        names, builds = reader.model_names, list(reader.builds)
+        if model is not None:
+            builds = [name for name in builds if name == model]
+            names = [] if builds and model not in names else [reader.choose(model)]
+        contents = PT2ArchiveContents(_programs(loading, names), {}, reader.extra_files())
+        if builds:
+            from pt2kit.api.runners import Runners
+
+            contents.aoti_runners = Runners(loading, builds, options)
+            opened.pop_all()
+    return contents
 
 
 def _programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:

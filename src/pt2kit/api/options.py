@@ -41,10 +41,10 @@ class Loading:
 
     def checked(self, name: str, *, samples: bool = True) -> Checked:
         model = self.reader.model(name, samples=samples)
-        self._check_opsets(model.program.opset_version, model.where)
+        self.check_opsets(model.program.opset_version, model.where)
         return check_model(model, self.reader.limits, self.trust)
 
-    def _check_opsets(self, saved: Mapping[str, int], where: str) -> None:
+    def check_opsets(self, saved: Mapping[str, int], where: str) -> None:
         for name, version in self.expected_opset_version.items():
             if name not in saved:
                 # Stock torch has dropped the versions that it was given since 2.8.

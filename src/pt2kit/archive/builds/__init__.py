@@ -1,7 +1,16 @@
 """AOTInductor builds as inert records. Nothing here loads code or reads tensor data."""
 
-from pt2kit.archive.builds.reading import read_builds
+from pt2kit.archive.builds.reading import build_from_files, read_build, read_builds
 from pt2kit.archive.builds.records import Blob, Build, Interface, Origin
-from pt2kit.archive.builds.writing import add_builds
+from pt2kit.archive.builds.writing import add_models
 
-__all__ = ["Blob", "Build", "Interface", "Origin", "add_builds", "read_builds"]
+__all__ = [
+    "Blob",
+    "Build",
+    "Interface",
+    "Origin",
+    "add_models",
+    "build_from_files",
+    "read_build",
+    "read_builds",
+]

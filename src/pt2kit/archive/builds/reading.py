@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from pt2kit.archive import paths
 from pt2kit.archive.builds import records
+from pt2kit.archive.builds.gathering import read_files, split_blob
 from pt2kit.archive.builds.records import Build, BuildEntry, Origin
+from pt2kit.archive.builds.source import read_source
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.storages import Storages
 from pt2kit.container import Buffer, Payload, read_all
 from pt2kit.errors import CorruptArchiveError, quote
-from pt2kit.limits import Limits
+from pt2kit.limits import UNLIMITED, Limits
 from pt2kit.schema import documents
 from pt2kit.schema.tagged import from_tagged
 from pt2kit.schema.values import Tensor, Value
@@ -30,24 +33,49 @@ def read_builds(reader: Reader) -> dict[str, Build]:
 
 
 def read_build(reader: Reader, name: str) -> Build:
-    files: dict[str, Payload] = dict(reader.builds[name])
     where, limits = reader.index.where(paths.BUILDS + name), reader.limits
-    build = Build(files, Origin.from_metadata(read_metadata(files, limits, where)))
+    build = _from_files(dict(reader.builds[name]), limits, where)
     storages = Storages(reader.index, name, {}, {})
-    if config := files.pop(records.OBJECTS_CONFIG, None):
-        for argument, file in decode(config, dict[str, str], limits, where).items():
-            build.objects[argument] = reader.index.member(paths.CONSTANTS + file)
-    if config := files.pop(records.WEIGHTS_CONFIG, None):
+    for argument, file in _take_objects(build, limits, where).items():
+        build.objects[argument] = reader.index.member(paths.CONSTANTS + file)
+    if config := build.files.pop(records.WEIGHTS_CONFIG, None):
         build.weights = _pickled_weights(decode(config, _Pickled, limits, where), storages, where)
     if name in reader.manifest.builds:
         listing = reader.index.where(paths.MANIFEST)
         entry = documents.convert(reader.manifest.builds[name], BuildEntry, listing)
         _apply(entry, build, storages, where)
+    else:
+        split_blob(build, where)
     if build.origin.device.startswith(paths.NEEDS_PT2KIT):
         raise CorruptArchiveError(
             f"{where}: needs {paths.MANIFEST}, which is missing or does not describe it. {_AGAIN}"
         )
     return build
+
+
+def build_from_files(names: Iterable[str | os.PathLike[str]], where: str) -> Build:
+    """The build whose files the compiler listed."""
+    build = _from_files(read_files(names, where), UNLIMITED, where)
+    listed = _take_objects(build, UNLIMITED, where)
+    if missing := sorted(set(listed.values()) - build.files.keys()):
+        raise ValueError(
+            f"{where}: {records.OBJECTS_CONFIG} names {quote(missing)}, which the list lacks. "
+            "Pass every file that the compiler returned."
+        )
+    build.objects = {argument: build.files[file] for argument, file in listed.items()}
+    build.files = {name: file for name, file in build.files.items() if name not in listed.values()}
+    split_blob(build, where)
+    return build
+
+
+def _from_files(files: dict[str, Payload], limits: Limits, where: str) -> Build:
+    metadata, source = read_metadata(files, limits, where), read_source(files, limits, where)
+    return Build(files, Origin.from_metadata(metadata), source=source, metadata=metadata)
+
+
+def _take_objects(build: Build, limits: Limits, where: str) -> dict[str, str]:
+    config = build.files.pop(records.OBJECTS_CONFIG, None)
+    return {} if config is None else decode(config, dict[str, str], limits, where)
 
 
 def read_metadata(files: Mapping[str, Payload], limits: Limits, where: str) -> dict[str, str]:
@@ -81,7 +109,13 @@ def _apply(entry: BuildEntry, build: Build, storages: Storages, where: str) -> N
             f"{where}: the code was changed after it was packaged, so what {paths.MANIFEST} says "
             f"of its weights and inputs may be wrong. {_AGAIN}"
         )
-    build.origin, build.blob, build.interface = entry.origin, entry.blob, entry.interface
+    if entry.shares_weights:
+        build.files = with_device_key(build.files, entry.origin.device, limits)
+        build.metadata[records.DEVICE_KEY] = entry.origin.device
+    # What torch's own metadata says stands, since that is what its loaders go by.
+    stated = asdict(Origin.from_metadata(build.metadata))
+    build.origin = replace(entry.origin, **{key: value for key, value in stated.items() if value})
+    build.blob, build.interface = entry.blob, entry.interface
     build.shares_weights, build.holds_program = entry.shares_weights, entry.holds_program
     for fqn, tagged in entry.weights.items():
         build.weights[fqn] = _checked(from_tagged(tagged, limits, where, storages.at), fqn, where)
@@ -89,8 +123,6 @@ def _apply(entry: BuildEntry, build: Build, storages: Storages, where: str) -> N
         build.files.pop(entry.blob.file, None)
         if entry.blob.sizes.keys() != build.weights.keys():
             raise CorruptArchiveError(f"{where}: its blob lists other weights than it. {_AGAIN}")
-    if entry.shares_weights:
-        build.files = with_device_key(build.files, entry.origin.device, limits)
 
 
 def _pickled_weights(config: _Pickled, storages: Storages, where: str) -> dict[str, Tensor]:

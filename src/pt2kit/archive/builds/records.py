@@ -7,6 +7,7 @@ from typing import Final
 import msgspec
 
 from pt2kit.archive.builds.payloads import Joined
+from pt2kit.archive.builds.source import Source
 from pt2kit.container import Buffer, Payload, Window
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.schema.program import Program, Sparse, Tagged
@@ -17,6 +18,8 @@ WEIGHTS_CONFIG: Final = "weights_config.json"
 OBJECT_STEM: Final = "custom_obj_"
 METADATA_SUFFIX: Final = "_metadata.json"
 BLOB_SUFFIX: Final = ".blob"
+#: How the compiler's name for a tensor that is neither parameter nor buffer begins.
+NUMBERED_WEIGHT: Final = "_tensor_constant"
 DEVICE_KEY: Final = "AOTI_DEVICE_KEY"
 
 _LIBRARY_SUFFIXES: Final = (".so", ".pyd")
@@ -59,8 +62,12 @@ class Interface(Sparse):
     aliases: dict[str, str] = {}
     #: Weights of the program that are known to have no effect on the code.
     unused: list[str] = []
+    #: Entries of its ``state_dict()`` that were compiled into the code.
+    inside: list[str] = []
     #: Weights of the code that a ``state_dict()`` does not have.
     optional: list[str] = []
+    #: Whether it is known that the code never writes to a parameter.
+    keeps_parameters: bool = False
 
 
 class Build(msgspec.Struct):
@@ -78,6 +85,14 @@ class Build(msgspec.Struct):
     interface: Interface | None = None
     #: Whether the program of the same name keeps its weights in this build's blob.
     holds_program: bool = False
+    source: Source | None = None
+    #: torch's description of the build, with the entries that its author added.
+    metadata: dict[str, str] = {}
+
+    @property
+    def has_opaque_blob(self) -> bool:
+        """Whether the weights are in a blob that only torch's loader can take apart."""
+        return any(name.endswith(BLOB_SUFFIX) for name in self.files)
 
     @property
     def library(self) -> str | None:

@@ -12,6 +12,7 @@ from pt2kit.archive.builds import records
 from pt2kit.archive.builds.payloads import Finder, Joined, resized
 from pt2kit.archive.builds.reading import with_device_key
 from pt2kit.archive.builds.records import Blob, Build, BuildEntry
+from pt2kit.archive.model import Model, Usage
 from pt2kit.archive.torch_files import write_saved
 from pt2kit.archive.writer import Writer, check_model_name
 from pt2kit.container import Buffer, Payload, Window
@@ -20,23 +21,37 @@ from pt2kit.limits import UNLIMITED
 from pt2kit.schema import documents
 from pt2kit.schema.program import Tagged
 from pt2kit.schema.tagged import to_tagged
-from pt2kit.schema.values import Storage, Tensor
+from pt2kit.schema.values import Storage, Tensor, tensors_in
 
 _WEIGHT_STEM = f"{paths.WEIGHTS}weight_"
 # Stock torch would run the code without its weights. An unknown device stops it, with these words.
 _REFUSAL = f"{paths.NEEDS_PT2KIT}shared weights; load it with pt2kit.aoti_load_package"
 
 
-def add_builds(writer: Writer, builds: Mapping[str, Build]) -> None:
-    """Write each build under its key. The programs must have been added."""
-    for name, build in builds.items():
+def add_models(
+    writer: Writer, programs: Mapping[str, tuple[Model, Usage]], builds: Mapping[str, Build]
+) -> None:
+    """Write programs and builds under their keys, with the weights in common that they can."""
+    held = {}
+    for name, (model, usage) in programs.items():
+        # A target asks for a program that stock torch reads.
+        if name in builds and _can_hold_program(builds[name]) and not writer.is_explicit:
+            held[name] = model
+        else:
+            writer.add_model(model, usage)
+    # Asked for "a", older loaders of torch take the last library in any folder named "a...".
+    for name in sorted(builds, reverse=True):
         check_model_name(name)
-        _check_target(writer, name, build)
+        _check_target(writer, name, builds[name])
         writer.payloads.begin(paths.BUILDS + name)
-        _add_build(writer, name, build)
+        _add_build(writer, name, builds[name], held.get(name))
 
 
-def _add_build(writer: Writer, name: str, build: Build) -> None:
+def _can_hold_program(build: Build) -> bool:
+    return build.holds_program and build.blob is not None and not build.shares_weights
+
+
+def _add_build(writer: Writer, name: str, build: Build, program: Model | None) -> None:
     folder, files = f"{paths.BUILDS}{name}/", dict(build.files)
     entry = BuildEntry(records.code_of(build), build.origin, blob=build.blob)
     entry.interface, entry.shares_weights = build.interface, _will_share(writer, name, build)
@@ -46,6 +61,7 @@ def _add_build(writer: Writer, name: str, build: Build) -> None:
     elif build.blob is not None:
         entry.weights, parts = _lay_out(folder + build.blob.file, build.blob, build.weights)
         files[build.blob.file] = Joined(part for _, part in parts)
+        entry.holds_program = program is not None
     elif build.weights:
         files[records.WEIGHTS_CONFIG] = _json(_pickle(writer, build.weights))
     if build.objects:
@@ -58,6 +74,18 @@ def _add_build(writer: Writer, name: str, build: Build) -> None:
     for file in sorted(files, key=lambda file: (file == build.library, file)):
         writer.add_file(folder + file, files[file])
     writer.manifest.builds[name] = documents.to_plain(entry)
+    if program is not None:
+        writer.add_model_in_build(program, _find_in_blob(program, parts))
+
+
+def _find_in_blob(model: Model, parts: list[tuple[str, Payload]]) -> dict[Storage, str]:
+    stored, found = Finder(parts), {}
+    tensors = (tensor for _, _, value in model.entries() for tensor in tensors_in(value))
+    for storage in dict.fromkeys(tensor.storage for tensor in tensors if tensor.storage):
+        if location := stored.claim(storage.data, storage.data.size):
+            # The blob pads a storage, which the program must get at its own size.
+            found[storage] = f"{location.rpartition('+')[0]}+{storage.data.size}"
+    return found
 
 
 def _check_target(writer: Writer, name: str, build: Build) -> None:
@@ -79,6 +107,12 @@ def _will_share(writer: Writer, name: str, build: Build) -> bool:
     is_forced = build.blob is None and bool(writer.manifest.programs)
     if not build.weights or not (build.shares_weights or is_forced):
         return False
+    if not build.shares_weights and not writer.is_explicit:
+        warn(
+            f"The build {quote(name)} will load only with pt2kit, since torch cannot find its "
+            "weights beside a program's. Pass share_weights=True to say that this is meant, or "
+            "compile it with its weights in the library or in a blob."
+        )
     if writer.is_explicit and build.blob is None:
         raise UnsupportedError(
             f"The build {quote(name)} shares its weights, which torch {writer.release.name} "
@@ -107,7 +141,7 @@ def _lay_out(
     """The weights as they lie in the blob, and the blob's parts with their locations."""
     tagged, parts, start = {}, [], 0
     for fqn, size in blob.sizes.items():
-        tensor, location = weights[fqn], f"{member}@{start}+{size}"
+        tensor, location = weights[fqn], paths.part(member, start, size)
         if tensor.extent > size:
             raise UnsupportedError(
                 f"The weight {quote(fqn)} spans {tensor.extent:,} bytes, and the compiled code "

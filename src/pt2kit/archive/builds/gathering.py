@@ -1,0 +1,137 @@
+"""A build from the files that the compiler left, and its weights from wherever they lie."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from pt2kit.archive.builds import records
+from pt2kit.archive.builds.payloads import resized
+from pt2kit.archive.builds.records import Blob, Build
+from pt2kit.archive.builds.source import Constant
+from pt2kit.archive.model import Model
+from pt2kit.container import Buffer, Member, Payload, Window, same_bytes
+from pt2kit.container.files import access_error
+from pt2kit.errors import CorruptArchiveError, quote
+from pt2kit.schema.program import Device
+from pt2kit.schema.values import Storage, Tensor, Value
+
+_READ_WHOLE = 16 << 20
+
+
+def read_files(names: Iterable[str | os.PathLike[str]], where: str) -> dict[str, Payload]:
+    """By their base names, since a build's folder is flat."""
+    files: dict[str, Payload] = {}
+    for path in dict.fromkeys(map(os.fspath, names)):
+        payload = _file_payload(path)
+        first = files.setdefault(os.path.basename(path), payload)
+        if first is not payload and not same_bytes(first, payload):
+            raise ValueError(
+                f"{where}: two different files are named {quote(os.path.basename(path))}. "
+                "Give each compiled model its own list, in a dict."
+            )
+    return files
+
+
+def _file_payload(path: str) -> Payload:
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size <= _READ_WHOLE:
+                return Buffer(file.read())
+            return Buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise access_error(path, "read", error) from error
+
+
+def split_blob(build: Build, where: str) -> None:
+    """Turn a blob among the files into weights, if the source describes all that is in it."""
+    blobs = [name for name in build.files if name.endswith(records.BLOB_SUFFIX)]
+    if len(blobs) != 1 or build.source is None:
+        return
+    constants, blob = build.source.constants, build.files[blobs[0]]
+    sizes = {constant.fqn: constant.room for constant in constants}
+    if sum(constant.room for constant in constants) > blob.size:
+        raise CorruptArchiveError(
+            f"{where}: {quote(blobs[0])} is too short for the weights that the code reads. "
+            "Compile the model again."
+        )
+    if len(sizes) < len(constants) or not all(constant.dtype for constant in constants):
+        return
+    start = 0
+    for constant in constants:
+        room = constant.room
+        data = blob.part(start, room) if isinstance(blob, Member) else Window(blob, start, room)
+        build.weights[constant.fqn] = _weight(constant, Storage(data), build.origin.device, where)
+        start += room
+    build.blob = Blob(blobs[0], sizes)
+    del build.files[blobs[0]]
+
+
+def _weight(constant: Constant, storage: Storage, device: str, where: str) -> Tensor:
+    assert constant.dtype is not None
+    layout = constant.sizes, constant.strides, constant.offset
+    weight = Tensor(storage, constant.dtype, *layout, Device(constant.device or device or "cpu"))
+    if weight.extent > storage.data.size:
+        raise CorruptArchiveError(
+            f"{where}: the weight {quote(constant.fqn)} does not fit its room in the blob. "
+            "Compile the model again."
+        )
+    return weight
+
+
+def lacks_weights(build: Build) -> bool:
+    """Whether the code was packaged with no weights at all."""
+    needs_some = (
+        build.source is not None and build.source.constants and not build.source.has_weights
+    )
+    return bool(needs_some) and not build.weights and not build.has_opaque_blob
+
+
+def borrow_weights(build: Build, model: Model) -> None:
+    """Give a build that `lacks_weights` those of the program that it was compiled from."""
+    if build.source is None or not lacks_weights(build):
+        return
+    constants, named = build.source.constants, {**model.state, **model.constants}
+    known = {constant.fqn for constant in constants}
+    numbered = [constant for constant in constants if constant.fqn not in named]
+    attributes = [value for name, value in model.constants.items() if name not in known]
+    for constant in constants:
+        if _fits(named.get(constant.fqn), constant):
+            build.weights[constant.fqn] = _as_weight(named[constant.fqn])
+        elif constant.fqn.startswith(records.NUMBERED_WEIGHT):
+            # Only its layout can tell which attribute this was.
+            fitting = [value for value in attributes if _fits(value, constant)]
+            if len(fitting) == 1 and sum(_fits(fitting[0], other) for other in numbered) == 1:
+                build.weights[constant.fqn] = _as_weight(fitting[0])
+
+
+def unify_storages(build: Build, model: Model) -> None:
+    """Put weights on the program's storages where those hold the same, so views stay views."""
+    named = {**model.state, **model.constants}
+    for constant in build.source.constants if build.source else ():
+        ours, theirs = build.weights.get(constant.fqn), named.get(constant.fqn)
+        if ours is None or not _fits(theirs, constant) or ours.offset != theirs.offset:  # type: ignore[union-attr]
+            continue
+        if same_bytes(_used_bytes(ours), _used_bytes(theirs)):
+            build.weights[constant.fqn] = _as_weight(theirs)
+
+
+def _used_bytes(tensor: Value) -> Payload:
+    return resized(tensor.storage.data, tensor.extent)
+
+
+def _fits(value: Value, constant: Constant) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.is_plain
+        and value.storage is not None
+        and (value.dtype, value.sizes, value.strides)
+        == (constant.dtype, constant.sizes, constant.strides)
+    )
+
+
+def _as_weight(tensor: Value) -> Tensor:
+    return replace(tensor, requires_grad=False, is_parameter=False)

@@ -1,0 +1,135 @@
+"""Where compiled code is put for the system to load: a private folder, named by its content.
+
+Each file is renamed into place, and each process compares every file with the archive's before
+it loads any. So no lock is needed, and a damaged or half-made entry is mended, not run.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Final
+
+from pt2kit.archive import paths
+from pt2kit.container import Entry, Payload, Zip
+from pt2kit.container.files import access_error
+from pt2kit.errors import CorruptArchiveError, quote, warn
+
+MODEL: Final = paths.DEFAULT_MODEL
+_FOLDER: Final = f"{paths.ROOT}/{paths.BUILDS}{MODEL}/"
+_REMEDY: Final = "Set PT2KIT_CACHE to a folder of your own that has room."
+
+
+def extract(files: Mapping[str, Payload]) -> str:
+    """A folder that holds `files` as the build `MODEL` of an unpacked archive."""
+    for name in files:
+        if ":" in name:  # On Windows it would name a drive or a stream.
+            raise CorruptArchiveError(f"{quote(name)} cannot name a file of compiled code.")
+    entry = _digest(files)
+
+    def fill(root: Path) -> str:
+        for name, payload in files.items():
+            _place(payload, root / entry / _FOLDER / name, root)
+        _remove_strangers(root / entry, {root / entry / _FOLDER / name for name in files})
+        return str(root / entry)
+
+    return _in_cache(fill)
+
+
+def extract_zipped(files: Mapping[str, Payload]) -> str:
+    """The same as an archive, for a loader that takes no folder."""
+    name = f"{_digest(files)}.pt2"
+
+    def fill(root: Path) -> str:
+        _place(Zip([Entry(_FOLDER + file, files[file]) for file in files]), root / name, root)
+        return str(root / name)
+
+    return _in_cache(fill)
+
+
+def _digest(files: Mapping[str, Payload]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        digest.update(f"{name}\0{files[name].size}\0".encode())
+        for chunk in files[name].chunks():
+            digest.update(chunk)
+    return digest.hexdigest()[:40]
+
+
+def _in_cache(fill: Callable[[Path], str]) -> str:
+    try:
+        return fill(_private_folder())
+    except OSError as error:
+        if "PT2KIT_CACHE" in os.environ:
+            warn(f"The cache cannot be used ({error}), so a temporary folder is. {_REMEDY}")
+    try:
+        return fill(_temporary_folder(os.getpid()))
+    except OSError as error:
+        raise access_error("The cache", "hold the compiled code", error, _REMEDY) from error
+
+
+def _private_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    base = os.environ.get("PT2KIT_CACHE") or os.path.join(home, "pt2kit")
+    if base.startswith("~"):
+        raise PermissionError(f"{base} is in no home folder")
+    root = Path(base, "aoti").absolute()
+    root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root.mkdir(mode=0o700, exist_ok=True)
+    root = root.resolve()
+    if hasattr(os, "geteuid"):
+        own, outer = root.stat(), root.parent.stat()
+        can_be_swapped = outer.st_mode & 0o002 and not outer.st_mode & 0o1000
+        if own.st_uid != os.geteuid() or own.st_mode & 0o022 or can_be_swapped:
+            raise PermissionError(f"other users can change {root}")
+    return root
+
+
+@functools.cache
+def _temporary_folder(process: int) -> Path:
+    root = Path(tempfile.mkdtemp(prefix="pt2kit-"))
+    # A forked child runs its parent's exit handlers too.
+    atexit.register(lambda: os.getpid() == process and shutil.rmtree(root, ignore_errors=True))
+    return root
+
+
+def _place(payload: Payload, path: Path, root: Path) -> None:
+    if _holds(path, payload):
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=root, suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(payload.chunks())
+        os.chmod(partial, 0o700)
+        os.replace(partial, path)
+    except OSError:
+        if not _holds(path, payload):  # Windows keeps a file that another process has loaded.
+            raise
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def _holds(path: Path, payload: Payload) -> bool:
+    try:
+        file = open(path, "rb")  # noqa: SIM115
+    except OSError:
+        return False
+    with file:
+        is_same = all(file.read(len(chunk)) == bytes(chunk) for chunk in payload.chunks())
+        return is_same and not file.read(1)
+
+
+def _remove_strangers(folder: Path, own: set[Path]) -> None:
+    """torch loads whichever library it finds."""
+    for path in list(folder.rglob("*")):
+        if path not in own and not path.is_dir():
+            path.unlink(missing_ok=True)
