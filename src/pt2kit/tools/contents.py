@@ -80,12 +80,16 @@ def write_contents(
     writer.add_extra_files(contents.extra_files)
     for name, payload in contents.others.items():
         writer.add_file(name, payload)
+    programs = {}
     for name, checked in contents.programs.items():
         if strip:
             strip_model(checked.model)
-        writer.add_model(msgspec.structs.replace(checked.model, name=name), checked.usage)
+        programs[name] = msgspec.structs.replace(checked.model, name=name), checked.usage
     if contents.builds:
-        from pt2kit.archive.builds import add_builds
+        from pt2kit.archive.builds import add_models
 
-        add_builds(writer, contents.builds)
+        add_models(writer, programs, contents.builds)
+    else:
+        for model, usage in programs.values():
+            writer.add_model(model, usage)
     writer.write(f, progress)
