@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -146,7 +147,8 @@ def describe_graph(module):
                 (node.op, node.name, target),
                 describe_argument((node.args, dict(node.kwargs))),
                 describe_example(node.meta.get("val")) if has_example else None,
-                {key: node.meta.get(key) or None for key in ("stack_trace", "torch_fn", "custom")},
+                re.sub(r"(<eval_with_key>\.)\d+", r"\1", node.meta.get("stack_trace") or ""),
+                {key: node.meta.get(key) or None for key in ("torch_fn", "custom")},
                 list(node.meta.get("nn_module_stack", {}).values()),
                 describe_graph(attribute) if is_graph else None,
             )
@@ -160,7 +162,8 @@ def assert_same_program(loaded, original):
     for got_node, want_node in zip(got, want, strict=False):
         assert got_node == want_node, f"\n{got_node}\n!=\n{want_node}"
     assert len(got) == len(want)
-    assert str(loaded.graph_signature) == str(original.graph_signature)
+    got, want = str(loaded.graph_signature), str(original.graph_signature)
+    assert got == want, f"{got}!={want}"
     assert loaded.call_spec.in_spec == original.call_spec.in_spec
     assert loaded.call_spec.out_spec == original.call_spec.out_spec
     assert list(map(str, loaded.range_constraints)) == list(map(str, original.range_constraints))

@@ -8,7 +8,17 @@ import textwrap
 
 import pytest
 import torch
-from support import assert_round_trips, export, members, rezipped, round_trip, run_python, saved
+from support import (
+    assert_round_trips,
+    export,
+    members,
+    rezipped,
+    round_trip,
+    run_python,
+    saved,
+    stock_load,
+    stock_saved,
+)
 from torch.utils import _pytree as pytree
 
 import pt2kit
@@ -141,15 +151,20 @@ class TakesModule(torch.nn.Module):
 
 
 def test_a_module_can_be_an_input():
-    args = (torch.ones(2), torch.nn.Linear(2, 3))
-    data = saved(torch.export.export(TakesModule(), args))
-    other = torch.nn.Linear(2, 3)
-    for load in (
-        lambda f: pt2kit.load(f).module(),
-        pt2kit.load_module,
-        lambda f: torch.export.load(f).module(),
-    ):
-        assert torch.equal(load(io.BytesIO(data))(args[0], other), other(args[0]))
+    layer, other = (
+        torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)).eval() for _ in "ab"
+    )
+    x = torch.ones(4, 2)
+    program = torch.export.export(TakesModule(), (x, layer))
+    for data in (saved(program), stock_saved(program), saved(round_trip(program))):
+        loaded = pt2kit.load(io.BytesIO(data))
+        torch.testing.assert_close(loaded.example_inputs[0][1].state_dict(), layer.state_dict())
+        direct = pt2kit.load_module(io.BytesIO(data))
+        for module in (loaded.module(), direct, stock_load(data).module()):
+            assert torch.equal(module(x, other), other(x))
+    torch.testing.assert_close(loaded.run_decompositions().module()(x, other), other(x))
+    with pytest.raises(pt2kit.Pt2Error, match="layer must be a .*Sequential"):
+        direct(x, other[0])
 
 
 @dataclasses.dataclass

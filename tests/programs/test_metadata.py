@@ -1,5 +1,6 @@
 """Node and graph metadata."""
 
+import ast
 import copy
 import io
 
@@ -98,13 +99,24 @@ def test_the_module_stack_is_exact_whatever_its_names_contain(name):
     assert stock_load(converted.getvalue()).module()(torch.ones(2)).shape == (2,)
 
 
-def test_the_module_stack_is_exact_with_a_double_quote():
-    parts = torch.nn.ModuleDict({'a"b': torch.nn.ReLU()})
-    program = export(lambda m, x: m.parts['a"b'](x), torch.ones(2), parts=parts)
+@pytest.mark.parametrize("name", ['a"b', 'x", MARKER or "', "back\\slash", "class"])
+@pytest.mark.filterwarnings("ignore::pt2kit.Pt2Warning")
+def test_the_module_stack_is_exact_where_torch_would_paste_it_into_code(name):
+    parts = torch.nn.ModuleDict({name: torch.nn.Sequential(torch.nn.ReLU())})
+    x = torch.ones(2)
+    program = export(lambda m, x: m.parts[name](m.parts[name](x) + 1), x, parts=parts)
     loaded = round_trip(program)
-    assert stacks(loaded) == stacks(program)
-    assert loaded.module()(torch.ones(2)).tolist() == [1, 1]
-    assert torch.export.unflatten(loaded)(torch.ones(2)).tolist() == [1, 1]
+    assert stacks(loaded) == stacks(round_trip(loaded)) == stacks(program)
+    derived = [copy.deepcopy(loaded), loaded.run_decompositions()]
+    derived += [torch.export.export(loaded.module(), (x,), strict=s) for s in (False, True)]
+    for candidate in (loaded, *derived):
+        assert candidate.module()(x).tolist() == [2, 2]
+        unflattened = torch.export.unflatten(candidate)
+        assert unflattened(x).tolist() == [2, 2]
+        graphs = [module.graph for module in unflattened.modules() if hasattr(module, "graph")]
+        for graph in graphs:
+            code = ast.parse(graph.python_code("self").src)
+            assert "MARKER" not in {n.id for n in ast.walk(code) if isinstance(n, ast.Name)}
 
 
 def test_source_functions_come_back_as_objects():

@@ -99,23 +99,25 @@ def test_extension_operators_are_saved_by_their_handler(registry):
         pt2kit.load(rezipped(files))
 
 
-def torchbind_program():
+def torchbind_program(decomposed):
     def function(module, x):
-        first, second = module.scaler.both(x)
-        y = module.again.apply_times(first, times=2) + second * module.scaler.shift()
+        # torch cannot decompose a method that returns a tuple.
+        first, second = (module.scaler.apply(x), x) if decomposed else module.scaler.both(x)
+        y = module.again.apply_times(first, 2) + second * module.scaler.shift()
         return torch.ops.pt2kit_test.scale(module.inner.scaler, y)
 
     scaler, inner = torch.classes.pt2kit_test.Scaler(torch.arange(3.0), 2), torch.nn.Module()
     inner.scaler = scaler
-    return export(function, torch.ones(3), scaler=scaler, again=scaler, inner=inner)
+    program = export(function, torch.ones(3), scaler=scaler, again=scaler, inner=inner)
+    return program.run_decompositions() if decomposed else program
 
 
 @pytest.mark.usefixtures("torchbind_library")
 @pytest.mark.parametrize("decomposed", [False, True])
 def test_torchbind_objects_round_trip(decomposed):
-    program = torchbind_program().run_decompositions() if decomposed else torchbind_program()
-    x, data = torch.randn(3), saved(program)
-    want = program.module()(x)
+    program = torchbind_program(decomposed)
+    x, data, by_stock = torch.randn(3), saved(program), stock_saved(program)
+    want = torchbind_program(decomposed).module()(x)  # module() edits its program's signature.
     assert [name for name in members(data) if "custom_obj" in name] == [
         "data/constants/custom_obj_0"
     ]
@@ -123,7 +125,7 @@ def test_torchbind_objects_round_trip(decomposed):
     calls = [
         [i["arg"] for i in n["inputs"]][2 * decomposed :]
         for n in nodes
-        if "call_torchbind" in json.dumps(n["inputs"][:2]) + n["target"]
+        if "higher_order.call_torchbind" in json.dumps(n["inputs"][:2]) + n["target"]
     ]
     assert len(calls) == 3
     assert all("as_custom_obj" in call[0] and "as_string" in call[1] for call in calls)
@@ -131,11 +133,8 @@ def test_torchbind_objects_round_trip(decomposed):
     module = loaded.module()
     assert module.scaler is module.again is module.inner.scaler
     again = torch.export.export(module, (x,))
-    for other in (
-        again,
-        loaded.run_decompositions(),
-        pt2kit.load(io.BytesIO(stock_saved(program))),
-    ):
+    derived = [again, pt2kit.load(io.BytesIO(by_stock))]
+    for other in derived + ([loaded.run_decompositions()] if decomposed else []):
         torch.testing.assert_close(other.module()(x), want)
 
 

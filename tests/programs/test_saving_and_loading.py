@@ -33,6 +33,11 @@ def program():
     return mlp()
 
 
+@pytest.fixture(scope="module")
+def static_program():
+    return mlp(dynamic=False)
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -290,20 +295,20 @@ def test_the_callers_modes_do_not_reach_the_weights(program, mode):
         lambda meta: (meta.pop("val"), type(made := pickle.loads(pickle.dumps(meta))), made),
     ],
 )
-def test_metadata_is_a_dict_whatever_touches_it_first(program, use):
-    lazy, filled = (list(round_trip(program).graph.nodes)[-2].meta for _ in "ab")
+def test_metadata_is_a_dict_whatever_touches_it_first(static_program, use):
+    lazy, filled = (list(round_trip(static_program).graph.nodes)[-2].meta for _ in "ab")
     plain = {key: filled[key] for key in filled}
     assert len(plain) > 2
     assert repr(use(lazy)) == repr(use(plain))
 
 
-def test_loading_imports_nothing_of_torchs_serializer(program, tmp_path):
-    pt2kit.save(program, tmp_path / "m.pt2")
+def test_loading_imports_nothing_of_torchs_serializer(static_program, tmp_path):
+    # With symbolic sizes torch's own compiler stack is imported, and brings the serializer along.
+    pt2kit.save(static_program, tmp_path / "m.pt2")
     code = """
-        import io, sys, torch, pt2kit
-        program = pt2kit.load(sys.argv[1])
-        program.module()(torch.ones(4, 4))
-        pt2kit.save(program, io.BytesIO())
+        import sys, torch, pt2kit
+        for module in (pt2kit.load(sys.argv[1]).module(), pt2kit.load_module(sys.argv[1])):
+            module(torch.ones(5, 4))
         banned = ("torch._export.serde", "torch.export.pt2_archive")
         print([name for name in sys.modules if name.startswith(banned)])
     """

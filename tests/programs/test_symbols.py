@@ -213,7 +213,7 @@ def test_special_floats_are_strings_everywhere(target):
         return (
             x.clamp(-math.inf, limit).nan_to_num(math.nan),
             torch._foreach_add([x], [math.inf]),
-            math.nan,
+            -math.inf,
         )
 
     program = export(function, torch.ones(2), math.inf)

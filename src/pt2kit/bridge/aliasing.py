@@ -21,8 +21,11 @@ _WRITE_UNDECLARED = ("batch_norm", "instance_norm")
 
 def writes_to_split_storage(program: ExportedProgram, model: Model) -> bool:
     names = _names_on_split_storages(model)
-    if not names:
-        return False
+    return bool(names) and may_write(program, names)
+
+
+def may_write(program: ExportedProgram, names: set[str]) -> bool:
+    """Whether the program may write to one of the weights with these names."""
     signature = program.graph_signature
     if any(
         spec.target in names and "MUTATION" in spec.kind.name for spec in signature.output_specs

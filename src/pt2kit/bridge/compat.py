@@ -241,9 +241,20 @@ def register_container(
     fx_pytree.register_pytree_flatten_spec(cls, lambda value, _: flatten(value)[0])
 
 
-def module_inputs_as_trees(samples: Any) -> contextlib.AbstractContextManager[Any]:
-    """While torch traces or loads, a module among the inputs counts as a container."""
-    return module("torch._export.non_strict_utils")._enable_graph_inputs_of_type_nn_module(samples)
+class ModulePrototype:
+    """In the tree spec of a module input, what torch compares classes by and copies from."""
+
+    def __init__(self, cls: type, sample: torch.nn.Module | None = None) -> None:
+        self._proto_cls, self.sample = cls, sample
+
+    def __call__(self) -> torch.nn.Module | None:
+        return self.sample
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "_proto_cls", None) is self._proto_cls
+
+    def __hash__(self) -> int:
+        return hash(self._proto_cls)
 
 
 # Graphs and programs

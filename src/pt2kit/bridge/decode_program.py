@@ -22,6 +22,7 @@ from pt2kit.bridge.examples import Examples
 from pt2kit.bridge.lazy_meta import Filler
 from pt2kit.bridge.memory import Memory
 from pt2kit.bridge.metadata import MetadataDecoder
+from pt2kit.bridge.module_paths import exact_path
 from pt2kit.bridge.trees import build_spec
 from pt2kit.bridge.weights import build_weights
 from pt2kit.checks import Checked
@@ -40,7 +41,6 @@ _ARGUMENTS = {
     "as_sym_bool": specs.SymBoolArgument,
 }
 _INPUT_KINDS = {"tensor_constant": "CONSTANT_TENSOR", "constant_input": "USER_INPUT"}
-_OUTPUT_TARGETS = ("buffer_name", "parameter_name", "user_input_name")
 
 
 def decode_program(checked: Checked, memory: Memory, placement: Placement) -> ExportedProgram:
@@ -185,4 +185,4 @@ class _Decoder:
                 *(build_spec(tree, self.builder, self.where) for tree in call),
                 stored.forward_arg_names or None,
             )
-        return ModuleCallEntry(safe_path(entry.fqn), signature)
+        return ModuleCallEntry(exact_path(entry.fqn), signature)

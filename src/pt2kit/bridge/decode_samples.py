@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,15 +11,16 @@ from pt2kit.bridge import compat
 from pt2kit.bridge.build import Builder
 from pt2kit.bridge.compat import pytree
 from pt2kit.bridge.devices import META, torch_dtype
+from pt2kit.bridge.module_inputs import find_module_class, stored_weight, weight_names, weights_only
 from pt2kit.bridge.trees import find_container
 from pt2kit.checks import Checked
 from pt2kit.errors import CorruptArchiveError
 from pt2kit.schema.codes import DTYPE_BY_CODE
 from pt2kit.schema.program import Argument, SymInt
-from pt2kit.schema.unions import value_name
+from pt2kit.schema.unions import arm, value_name
 from pt2kit.schema.values import Object, Value, entries_of, tensors_in
 from pt2kit.syntax.names import inert
-from pt2kit.syntax.treespec import Tree
+from pt2kit.syntax.treespec import Tree, trees_in
 
 
 def decode_samples(checked: Checked, in_spec: Any, builder: Builder) -> Any:
@@ -26,13 +28,13 @@ def decode_samples(checked: Checked, in_spec: Any, builder: Builder) -> Any:
     samples, where = checked.model.samples, f"{checked.model.where}: the sample inputs"
     if samples is not None:
         leaves = _leaves(samples, checked.call.inputs, builder, where)
-    elif checked.guards:
-        # torch enforces guards only if there are samples, of which it reads just the structure.
+    elif checked.guards or any(map(find_module_class, trees_in(checked.call.inputs))):
+        # torch handles both only if there are samples, of which it reads just the structure.
         leaves = [_stand_in(arg, checked) for arg in checked.user_inputs]
     else:
         return None
     try:
-        return _with_inert_keys(in_spec).unflatten(leaves)
+        return _assemble(in_spec, iter(leaves))
     except Exception as error:  # The application's containers may raise anything.
         raise CorruptArchiveError(
             f"{where}: do not fit the program's inputs ({error!r}). Save the program again."
@@ -67,6 +69,9 @@ def _parts(value: Value, tree: Tree) -> list[Value] | None:
         parts = [by_key[key] for key in tree.keys] if is_named else [item for _, item in entries]
     elif isinstance(value, Object) and tree.kind in ("namedtuple", "sequence"):
         parts = value.args if tree.kind == "namedtuple" else value.items
+    elif (names := weight_names(tree)) is not None:
+        weights = [stored_weight(value, name) for name in names]
+        parts = None if any(weight is None for weight in weights) else weights
     return list(parts) if parts is not None and len(parts) == len(tree.children) else None
 
 
@@ -87,14 +92,10 @@ def _stand_in(arg: Argument, checked: Checked) -> Any:
         return torch.empty([_example_size(size) for size in meta.sizes], dtype=dtype, device=META)
     if name in graph.sym_int_values:
         return _example_size(graph.sym_int_values[name])
-    literal = next((value for key, value in arg.items() if key != "as_none"), None)
-    return (
-        float(literal)
-        if "as_float" in arg
-        else literal
-        if not name and "as_value" not in arg
-        else None
-    )  # type: ignore[arg-type]
+    kind, literal = arm(arg)
+    if name or kind in ("as_none", "as_value"):
+        return None
+    return float(literal) if kind == "as_float" else literal
 
 
 def _example_size(size: SymInt) -> int:
@@ -102,15 +103,19 @@ def _example_size(size: SymInt) -> int:
     return 2 if hint is None else max(hint, 0)
 
 
-def _with_inert_keys(spec: Any) -> Any:
-    """``module()`` pastes the keys of the sample inputs into code."""
+def _assemble(spec: Any, leaves: Iterator[Any]) -> Any:
     if spec.is_leaf():
-        return spec
-    children = [_with_inert_keys(child) for child in compat.tree_children(spec)]
-    return pytree.TreeSpec(spec.type, _inert_context(spec.context), children)
+        return next(leaves)
+    children = [_assemble(child, leaves) for child in compat.tree_children(spec)]
+    match spec.context:
+        case [names, compat.ModulePrototype() as prototype]:
+            prototype.sample = weights_only(spec.type, names, children)
+            return prototype.sample
+    return pytree.SUPPORTED_NODES[spec.type].unflatten_fn(children, _inert_context(spec.context))
 
 
 def _inert_context(context: Any) -> Any:
+    """``module()`` pastes the keys of the sample inputs into code."""
     if type(context) is list:
         return [_inert_context(item) for item in context]
     if type(context) is dict:

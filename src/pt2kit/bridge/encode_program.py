@@ -17,6 +17,7 @@ from pt2kit.bridge.describe import Describer
 from pt2kit.bridge.descriptions import Descriptions
 from pt2kit.bridge.encode_graph import Encoding, GraphEncoder
 from pt2kit.bridge.encode_samples import encode_samples
+from pt2kit.bridge.module_paths import text_of
 from pt2kit.bridge.symbols import stored_range
 from pt2kit.bridge.trees import TreeEncoder
 from pt2kit.errors import UnsupportedError, quote
@@ -150,9 +151,9 @@ class _Encoder:
         )
 
     def call_entry(self, entry: Any) -> schema.CallEntry:
-        call = entry.signature
+        call, path = entry.signature, text_of(entry.fqn)
         if call is None:
-            return schema.CallEntry(entry.fqn)
+            return schema.CallEntry(path)
         signature = schema.CallSignature(
             [self.call_argument(arg, entry.fqn) for arg in call.inputs],
             [self.call_argument(arg, entry.fqn) for arg in call.outputs],
@@ -160,7 +161,7 @@ class _Encoder:
             self.trees.text(call.out_spec, is_output=True),
             call.forward_arg_names or None,
         )
-        return schema.CallEntry(entry.fqn, signature)
+        return schema.CallEntry(path, signature)
 
     def call_argument(self, arg: Any, fqn: str) -> Argument:
         if isinstance(arg, specs.ConstantArgument):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from pt2kit.bridge import compat
 from pt2kit.bridge.build import Builder
 from pt2kit.bridge.classes import find_imported, global_of
 from pt2kit.bridge.describe import Describer
+from pt2kit.bridge.module_paths import exact_path, text_of
 from pt2kit.bridge.operators import operator_name
 from pt2kit.checks.operators import split_operator
 from pt2kit.errors import UnsupportedError, quote, warn
@@ -24,10 +26,12 @@ from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.unions import json_float
 from pt2kit.schema.values import Global
 from pt2kit.syntax.module_stack import awkward_paths, read_stack, write_stack
-from pt2kit.syntax.names import safe_path
 
 _RARE = frozenset({"source_fn_stack", "from_node", "custom", "quantization_tag"})
 _NO_VALUES: Mapping[str, Tagged] = {}
+#: FX numbers its generated files by how many the process has made.
+_GENERATED = "<eval_with_key>."
+_GENERATED_FILE = re.compile(re.escape(_GENERATED) + r"\d+")
 
 
 class MetadataEncoder:
@@ -36,6 +40,7 @@ class MetadataEncoder:
         self._stacks: dict[tuple[Any, ...], tuple[str, Tagged]] = {}
         #: torch labels graphs and modules by address, which no two processes share.
         self._addresses: dict[Any, int] = {}
+        self._generated_files: dict[str, str] = {}
 
     def __call__(
         self, meta: Mapping[str, Any], name: str
@@ -44,7 +49,7 @@ class MetadataEncoder:
         text: dict[str, str] = {}
         exact = _NO_VALUES
         if trace := meta.get("stack_trace"):
-            text["stack_trace"] = trace
+            text["stack_trace"] = trace if _GENERATED not in trace else self._renumber_files(trace)
         if stack := meta.get("nn_module_stack"):
             key = (*stack, *stack.values())
             text["nn_module_stack"], tagged = self._stacks.get(key) or self._stacks.setdefault(
@@ -59,13 +64,20 @@ class MetadataEncoder:
             self._rare(meta, f"Node {quote(name)}" if name else "The graph", text, exact)
         return text, exact
 
+    def _renumber_files(self, trace: str) -> str:
+        files = self._generated_files
+        return _GENERATED_FILE.sub(
+            lambda found: files.setdefault(found[0], f"{_GENERATED}{len(files)}"), trace
+        )
+
     def _module_stack(self, stack: Mapping[str, Any]) -> tuple[str, Tagged]:
         entries = []
         for key, (path, cls) in stack.items():
             if not isinstance(key, str) or key[:9].isdigit():
                 address, at, call = str(key).partition("@")
                 key = f"{self._renumbered(address) if len(address) > 8 else address}{at}{call}"
-            entries.append((key, path, cls if isinstance(cls, str) else str(global_of(cls))))
+            class_name = cls if isinstance(cls, str) else str(global_of(cls))
+            entries.append((key, text_of(path), class_name))
         text, is_exact = write_stack(entries)
         return text, None if is_exact else to_tagged(
             {key: (path, cls) for key, path, cls in entries}
@@ -152,13 +164,13 @@ class MetadataDecoder:
         for key, tagged in exact.items():
             if key == "nn_module_stack":
                 stack = self.builder.tagged(tagged, self.where).items()
-                meta[key] = {str(name): (safe_path(path), str(cls)) for name, (path, cls) in stack}
+                meta[key] = {str(name): (exact_path(path), str(cls)) for name, (path, cls) in stack}
             elif key in ("custom", "quantization_tag"):
                 meta[key] = self.builder.tagged(tagged, self.where)
         return meta
 
     def _nn_module_stack(self, text: str) -> dict[str, tuple[str, str]]:
-        return {key: (safe_path(path), cls) for key, path, cls in read_stack(text, self.awkward)}
+        return {key: (exact_path(path), cls) for key, path, cls in read_stack(text, self.awkward)}
 
     def _source_fn_stack(self, text: str) -> list[tuple[str, Any]]:
         pairs = (entry.partition(",") for entry in text.split(";"))

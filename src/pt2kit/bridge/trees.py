@@ -7,8 +7,6 @@ import enum
 import json
 from typing import Any
 
-import torch
-
 from pt2kit.archive.extras import is_json
 from pt2kit.archive.needs import is_importable
 from pt2kit.bridge import compat
@@ -16,6 +14,7 @@ from pt2kit.bridge.build import Builder
 from pt2kit.bridge.classes import global_of, subclasses_of
 from pt2kit.bridge.compat import pytree
 from pt2kit.bridge.describe import Describer
+from pt2kit.bridge.module_inputs import find_module_class, is_module_class, weight_names
 from pt2kit.bridge.stand_ins import saved_name, stand_in
 from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote
 from pt2kit.schema.program import NamedTupleFields
@@ -73,7 +72,7 @@ class TreeEncoder:
         """The type's name, and its context in torch's form if that is exact."""
         cls, context = spec.type, spec.context
         registered = compat.serialized_type(cls)
-        if isinstance(cls, type) and issubclass(cls, torch.nn.Module):
+        if is_module_class(cls):
             return str(global_of(cls)), json.dumps([context[0], None])
         name = saved_name(cls) or (registered and registered.serialized_type_name)
         if not name:
@@ -118,6 +117,9 @@ def build_spec(tree: Tree, builder: Builder, where: str) -> Any:
         probe = pytree.tree_structure(tuple.__new__(cls, range(len(children))))
         return pytree.TreeSpec(probe.type, probe.context, children)
     cls = find_container(tree.type)
+    if cls is None and (module_class := find_module_class(tree)) is not None:
+        context: Any = [weight_names(tree), compat.ModulePrototype(module_class)]
+        return pytree.TreeSpec(module_class, context, children)
     registered = compat.serialized_type(cls)
     if tree.type in ("builtins.dict", "collections.OrderedDict"):
         context = builder(list(tree.keys or ()), where)

@@ -22,15 +22,24 @@ from pt2kit.runtime.steps import NeedsFullPath, Routine
 from pt2kit.schema.unions import arm, value_name
 from pt2kit.syntax.names import safe_path
 
+#: Makes the function from a program's inputs, weights included, to its outputs.
+Prepare = Callable[[Checked, Builder], Callable[..., Any]]
 
-def direct_module(checked: Checked, memory: Memory, placement: Placement) -> torch.nn.Module | None:
+
+def _routine(checked: Checked, builder: Builder) -> Routine:
+    return Routine(checked.model.program.graph_module.graph, Calls(checked, builder))
+
+
+def direct_module(
+    checked: Checked, memory: Memory, placement: Placement, prepare: Prepare = _routine
+) -> torch.nn.Module | None:
     """None if the program needs torch's own module."""
     if not can_check(checked):
         return None
     with compat.ordinary_tensors(), blaming_older_torch(checked.model.program, torch.__version__):
         builder = Builder(memory, placement, checked.trust, checked.limits, _refuse_fake)
         try:
-            plan = _Plan(checked, builder)
+            plan = _Plan(checked, builder, prepare)
             return ProgramModule(plan, build_weights(checked.model, builder))
         except NeedsFullPath:
             return None
@@ -43,9 +52,9 @@ def _refuse_fake(_: object) -> NoReturn:
 class _Plan:
     """All that a call needs but the weights. It never changes, so copies of a module share it."""
 
-    def __init__(self, checked: Checked, builder: Builder) -> None:
+    def __init__(self, checked: Checked, builder: Builder, prepare: Prepare) -> None:
         module = checked.model.program.graph_module
-        self.run = Routine(module.graph, Calls(checked, builder))
+        self.run = prepare(checked, builder)
         self.check_inputs = InputChecker(checked, builder)
         self.out_spec = build_spec(checked.call.outputs, builder, checked.model.where)
         #: The kind and path of each weight, and its place among the graph's inputs.

@@ -9,6 +9,7 @@ import torch
 
 from pt2kit.bridge import compat
 from pt2kit.bridge.build import Builder
+from pt2kit.bridge.module_inputs import weight_names, weights_of
 from pt2kit.bridge.stand_ins import saved_name
 from pt2kit.bridge.trees import build_spec
 from pt2kit.checks import Checked
@@ -240,6 +241,10 @@ def _children(value: Any, spec: Any, tree: Tree) -> list[Any] | None:
     if spec.type is dict:
         fits = compat.container_type(value) is dict and value.keys() == set(spec.context)
         return [value[key] for key in spec.context] if fits else None
+    if isinstance(value, torch.nn.Module) and (names := weight_names(tree)) is not None:
+        weights = weights_of(value)
+        is_same_class = type(value) is spec.type or saved_name(spec.type)
+        return list(weights.values()) if is_same_class and list(weights) == names else None
     if (
         saved_name(spec.type)
         and tree.kind in ("dataclass", "mapping")

@@ -1,0 +1,4 @@
+import logging
+
+# One of its warnings is malformed, which pytest's log capture would turn into an error.
+logging.getLogger("torch._export.serde.serialize").addFilter(lambda r: r.levelno >= logging.ERROR)
