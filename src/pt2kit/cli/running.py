@@ -78,8 +78,8 @@ def run(
     given: list[tuple[str | None, Any]] = []
     for argument in inputs:
         named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
-        name, value = named.groups() if named else (None, argument)
-        given += tensor_files.read_inputs(name, options.source(value), limits)
+        label, value = named.groups() if named else (None, argument)
+        given += tensor_files.read_inputs(label, options.source(value), limits)
     with ExitStack() as stack:
         path, progress = _rereadable(file, stack), stack.enter_context(progress_bar("Loading"))
         try:

@@ -100,7 +100,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     if not _is_terminal(sys.stderr):
         yield None
         return
-    started, bars = time.monotonic(), []
+    started, bars = time.monotonic(), list[Any]()
     with ExitStack() as stack:
 
         def progress(done: int, total: int) -> None:

@@ -9,7 +9,7 @@ import copy
 import hashlib
 import re
 from collections.abc import Iterator
-from typing import Final
+from typing import Any, Final
 
 from pt2kit.archive.model import lifted_target
 from pt2kit.checks import Checked
@@ -98,12 +98,12 @@ class Canonical:
         """In terms of symbols, and without those that the inputs' types already state."""
         texts = set()
         for guard in self.checked.guards:
-            if guard.op == "chain" and guard.args[1:2] == ("==",) and len(guard.args) == 3:
-                left, right = sorted(guard_text(side, self._spell) for side in guard.args[::2])
-                if left != right:
-                    texts.add(f"{left} == {right}")
-            else:
-                texts.add(guard_text(guard, self._spell))
+            text = guard_text(guard, self._spell)
+            if guard.op == "chain" and guard.args[1::2] == ("==",):
+                left, right = map(self._operand, guard.args[::2])
+                if left == right:
+                    continue
+            texts.add(text)
         return sorted(texts)
 
     def weights(self) -> dict[str, tuple[str, Value]]:
@@ -125,7 +125,29 @@ class Canonical:
             text += f" strides {self.shapes.numbers(ref.meta.strides)}"
         return text
 
+    def _operand(self, node: Expr) -> str:
+        text = guard_text(node, self._spell)
+        return f"({text})" if node.op in ("chain", "unary", "if", "**") else text
+
+    def _in_order(self, chain: tuple[Any, ...]) -> str | None:
+        """torch sorts operands by the names of their symbols, which must not show in a key."""
+        signs = ("+", *chain[1::2])
+        if set(signs) <= {"+", "-"}:
+            terms = sorted(zip(signs, map(self._operand, chain[::2]), strict=True))
+            return " ".join(part for term in terms for part in term).removeprefix("+ ")
+        if set(signs[1:]) == {"*"}:
+            return "*".join(sorted(map(self._operand, chain[::2])))
+        if signs[1:] in (("==",), ("!=",)):
+            sides = sorted(map(self._operand, chain[::2]), key=lambda text: (text.isdigit(), text))
+            return f" {signs[1]} ".join(sides)
+        return None
+
     def _spell(self, node: Expr) -> str | None:
+        if node.op == "chain":
+            return self._in_order(node.args)
+        if node.op == "apply" and node.args[0].removeprefix("torch.sym_") in ("min", "max"):
+            operands = sorted(guard_text(arg, self._spell) for arg in node.args[1:])
+            return f"{node.args[0]}({', '.join(operands)})"
         subject = node.args[0] if node.op == "size" else node
         if subject.op != "input" or subject.args[1] is None:
             return None
@@ -136,7 +158,7 @@ class Canonical:
             return text if text.isalnum() else f"({text})"
         if node.op == "input":
             is_number = meta is not None and not isinstance(meta, TensorMeta)
-            return self.shapes.number(meta) if is_number else given.source  # type: ignore[arg-type]
+            return self.shapes.number(meta) if is_number else given.source
         return None
 
 

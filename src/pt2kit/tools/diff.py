@@ -14,7 +14,7 @@ from pt2kit.limits import DEFAULT_LIMITS, Limits
 from pt2kit.tools.canonical import Canonical
 from pt2kit.tools.diff_graphs import compare_graphs
 from pt2kit.tools.diff_weights import Table, bytes_to_compare, compare_files, compare_weights
-from pt2kit.tools.differences import Difference, compare_tables
+from pt2kit.tools.differences import Difference, Kind, compare_tables
 from pt2kit.tools.extra import extra_type
 from pt2kit.tools.opening import read_only
 from pt2kit.tools.shapes import Shapes, readable_shapes
@@ -43,8 +43,7 @@ def diff(
         tables: list[tuple[str, Table, Table]] = []
         for old, new in _program_names(first, second, model):
             if old is None or new is None:
-                sides = (None if name is None else "an exported program" for name in (old, new))
-                found.append(Difference("program", old or new or "", *sides, model=old or new))
+                found.append(_only_in_one("program", old or new or "", is_new=old is None))
                 continue
             before, after = Canonical(read_only(first, old)), Canonical(read_only(second, new))
             found += _of_model(old, _compare_programs(before, after))
@@ -73,6 +72,11 @@ def _program_names(a: Reader, b: Reader, model: str | None) -> list[tuple[str | 
         return [(old[0], new[0])]
     names = dict.fromkeys([*old, *new])
     return [(name if name in old else None, name if name in new else None) for name in names]
+
+
+def _only_in_one(kind: Kind, name: str, *, is_new: bool) -> Difference:
+    what = "an exported program" if kind == "program" else "compiled code"
+    return Difference(kind, name, None if is_new else what, what if is_new else None, name)
 
 
 def _of_model(name: str, found: Iterable[Difference]) -> list[Difference]:
@@ -112,8 +116,7 @@ def _compare_builds(
     before, after = read_builds(a), read_builds(b)
     for name in {**before, **after}:
         if name not in before or name not in after:
-            sides = ("compiled code" if name in builds else None for builds in (before, after))
-            yield Difference("build", name, *sides, model=name)
+            yield _only_in_one("build", name, is_new=name in after)
             continue
         pair = before[name], after[name]
         files = ({**build.files, **build.objects} for build in pair)

@@ -25,7 +25,7 @@ def compare_graphs(a: Body, b: Body, place: str = "") -> Iterator[Difference]:
         yield Difference("graph", f"{place}inputs", str(len(a.inputs)), str(len(b.inputs)))
     for position, terms in enumerate(zip_longest(a.outputs, b.outputs)):
         if None in terms or not wiring.same(*terms):
-            before, after = (term and term_text(term, _name) for term in terms)
+            before, after = (None if term is None else term_text(term, _name) for term in terms)
             yield Difference("graph", f"{place}output {position}", before, after)
 
 
@@ -117,7 +117,13 @@ def _runs(
 
 
 def _key(step: Step) -> str:
-    return call_text(step, lambda token: getattr(token, "weight", None) or _blank(token))
+    def spell(token: Ref | Body) -> str:
+        # An input or a weight keeps its place when steps come and go.
+        if isinstance(token, Ref) and token.id.startswith(("@", "%in")):
+            return token.id
+        return _blank(token)
+
+    return call_text(step, spell)
 
 
 def _blank(token: Ref | Body) -> str:

@@ -86,12 +86,16 @@ def compare_files(
     for name in {**a, **b}:
         old, new = a.get(name), b.get(name)
         if old is None or new is None:
-            before, after = (file and f"{file.size:,} bytes" for file in (old, new))
-            yield Difference(kind, name, before or None, after or None)
+            before, after = (None if f is None else f"{f.size:,} bytes" for f in (old, new))
+            yield Difference(kind, name, before, after)
         elif not same_bytes(old, new):
             yield _first_line(kind, name, old, new) or Difference(
-                kind, name, *(f"{f.size:,} bytes, sha256 {digest(f)[:16]}" for f in (old, new))
+                kind, name, _with_digest(old), _with_digest(new)
             )
+
+
+def _with_digest(file: Payload) -> str:
+    return f"{file.size:,} bytes, sha256 {digest(file)[:16]}"
 
 
 def _first_line(kind: Kind, name: str, old: Payload, new: Payload) -> Difference | None:

@@ -120,8 +120,8 @@ class _Verification:
         except Pt2Error as error:
             if isinstance(error, OSError):
                 raise
-            kind = next((_KINDS[cls] for cls in _KINDS if isinstance(error, cls)), "damaged")
-            self.add(kind, place, str(error))
+            kinds = [kind for cls, kind in _KINDS.items() if isinstance(error, cls)]
+            self.add(kinds[0] if kinds else "damaged", place, str(error))
 
     def members(self, reader: Reader, progress: Callable[[int, int], None] | None) -> None:
         if not reader.container.has_checksums:

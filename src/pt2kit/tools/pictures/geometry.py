@@ -73,18 +73,18 @@ class Frame:
             target = None if number == OUTSIDE else self.children[number]
             last = target.box.row if target else len(self._above) - 1
             end = target._entry(wire.value) if target else self._exit(wire.value)
-            lane = self._bend(row, x, self._lane(wire)) if last > row else ""
-            bend = self._bend(last, self._lane(wire) if lane else x, end)
+            lane = self._bend(wire, row, x, self._lane(wire)) if last > row else ""
+            bend = self._bend(wire, last, self._lane(wire) if lane else x, end)
             bottom = target.y if target else self.y + self.height
             yield f"M{x:.7g} {y:.7g}{lane}{bend}V{bottom:.7g}", bool(target and not target.is_open)
 
-    def _bend(self, row: int, start: float, end: float) -> str:
-        """Down to the gap above `row`, and across it."""
+    def _bend(self, wire: Wire, row: int, start: float, end: float) -> str:
+        """Down to the gap above `row`, and across it at a height that neighbours do not share."""
         top = self.y + self._above[row]
         if start == end:
             return f"V{top:.7g}"
-        radius = min(abs(end - start) / 2, 8)
-        step, middle = radius if end > start else -radius, top + _ROW_GAP / 2 - 3
+        radius = min(abs(end - start) / 2, 6)
+        step, middle = radius if end > start else -radius, top + 7 + 4 * (wire.value % 3)
         return (
             f"V{middle - radius:.7g}q0 {radius:.7g} {step:.7g} {radius:.7g}"
             f"H{end - step:.7g}q{step:.7g} 0 {step:.7g} {radius:.7g}"

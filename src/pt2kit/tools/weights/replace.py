@@ -51,10 +51,14 @@ def replace_weights(
         contents = read_contents(reader, Trust(trust))
         chosen = contents if model is None else _chosen(contents, model, reader)
         weights = named.weights_by_name(chosen)
+        known = {*weights, *(fqn for build in chosen.builds.values() for fqn in _inside(build))}
         values = {
-            prefix + name if prefix + name in weights else name: tensor
+            prefix + name if prefix + name in known else name: tensor
             for name, tensor in read_checkpoint(checkpoint, stack, limits).items()
         }
+        # Only compiled code has these, so nothing tells whether their values are new.
+        baked = {name for name in values if name in known and name not in weights}
+        values = {name: tensor for name, tensor in values.items() if name not in baked}
         _check_names(weights, values, partial, ignore_unknown, reader.label)
         values = {name: tensor for name, tensor in values.items() if name in weights}
         _check_types(weights, values, reader.label)
@@ -70,7 +74,8 @@ def replace_weights(
         values |= {name: tensor for name, tensor in tensors if name in changed}
         dropped = []
         for name, build in chosen.builds.items():
-            if stale := sorted(fqn for fqn in changed if not build.can_replace(fqn)):
+            stale = [fqn for fqn in changed if not build.can_replace(fqn)]
+            if stale := sorted([*stale, *baked.intersection(_inside(build))]):
                 _refuse_stale(name, stale[0], drop_builds, reader.label)
                 dropped.append(name)
         for name, build in chosen.builds.items():
@@ -97,6 +102,10 @@ def _chosen(contents: Contents, model: str, reader: Reader) -> Contents:
         )
     }
     return Contents({model: program}, builds)
+
+
+def _inside(build: Build) -> list[str]:
+    return build.interface.inside if build.interface else []
 
 
 def _tensors_of(build: Build) -> list[tuple[str, Tensor]]:

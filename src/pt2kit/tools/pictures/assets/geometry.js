@@ -49,19 +49,19 @@ function wirePath(group, wire) {
     const target = group.children[number];
     const last = target ? target.row : group.above.length - 1;
     const end = target ? entryOf(target, wire.value) : exitOf(group, wire.value);
-    const lane = last > row ? bend(group, row, x, laneOf(group, wire)) : "";
-    const turn = bend(group, last, lane ? laneOf(group, wire) : x, end);
+    const lane = last > row ? bend(group, wire, row, x, laneOf(group, wire)) : "";
+    const turn = bend(group, wire, last, lane ? laneOf(group, wire) : x, end);
     const arrow = target && !target.open ? "m-3.5 -6l3.5 6l3.5 -6" : "";
     return `M${x} ${y}${lane}${turn}V${target ? target.y : group.y + group.tall}${arrow}`;
   }).join("");
 }
 
-function bend(group, row, start, end) {
+function bend(group, wire, row, start, end) {
   const top = group.y + group.above[row];
   if (start === end) return `V${top}`;
-  const radius = Math.min(Math.abs(end - start) / 2, 8);
+  const radius = Math.min(Math.abs(end - start) / 2, 6);
   const step = end > start ? radius : -radius;
-  return `V${top + ROW_GAP / 2 - 3 - radius}q0 ${radius} ${step} ${radius}H${end - step}q${step} 0 ${step} ${radius}`;
+  return `V${top + 7 + 4 * (wire.value % 3) - radius}q0 ${radius} ${step} ${radius}H${end - step}q${step} 0 ${step} ${radius}`;
 }
 
 const laneOf = (group, wire) => group.x + group.columns[wire.lane];
