@@ -16,10 +16,19 @@ from pt2kit.archive.builds.interfaces import interface_of
 from pt2kit.bridge.build import Builder
 from pt2kit.bridge.memory import Memory
 from pt2kit.collector import paused_collector
-from pt2kit.errors import NotRegisteredError, Pt2Error, UnsupportedError, UntrustedError, quote
+from pt2kit.errors import (
+    NotRegisteredError,
+    Pt2Error,
+    UnsupportedError,
+    UntrustedError,
+    quote,
+    warn,
+)
 from pt2kit.runtime.aoti.opening import Shared, open_build
 from pt2kit.runtime.aoti.options import RunnerOptions
 from pt2kit.runtime.aoti.runner import CompiledModel
+
+_DEFAULT_OPTIONS = RunnerOptions()
 
 
 class Runners(Mapping[str, CompiledModel]):
@@ -59,15 +68,19 @@ class Runners(Mapping[str, CompiledModel]):
 def _with_new_memory(loading: Loading) -> Loading:
     """So that a runner never sees what a program or another runner has written."""
     fresh = copy.copy(loading)
-    fresh.memory = Memory(mmap=loading.memory.mmap, prefetch=loading.memory.prefetch)
+    old = loading.memory
+    fresh.memory = Memory(mmap=old.mmap, prefetch=old.prefetch, progress=old.progress)
     return fresh
 
 
 def load_runner(
-    loading: Loading, model: str | None, options: RunnerOptions, shared: Shared | None = None
+    loading: Loading,
+    model: str | None,
+    options: RunnerOptions = _DEFAULT_OPTIONS,
+    shared: Shared | None = None,
 ) -> CompiledModel:
     reader = loading.reader
-    name = choose_build(loading, model)
+    name = _choose_build(loading, model)
     where = reader.index.where(paths.BUILDS + name)
     with paused_collector():
         build = read_build(reader, name)
@@ -81,7 +94,24 @@ def load_runner(
     return runner
 
 
-def choose_build(loading: Loading, model: str | None) -> str:
+def fitting_runner(loading: Loading, model: str | None) -> CompiledModel | None:
+    """None if it is the program that should run."""
+    reader = loading.reader
+    if not reader.model_names or (model in list(reader.builds) and model not in reader.model_names):
+        return load_runner(loading, model)
+    name = reader.choose(model)
+    if name not in reader.builds:
+        return None
+    try:
+        runner = load_runner(_with_new_memory(loading), name)
+        runner.require_weights()
+    except UnsupportedError as error:
+        warn(f"The program runs in Python, as its compiled code cannot. {error}")
+        return None
+    return runner
+
+
+def _choose_build(loading: Loading, model: str | None) -> str:
     names = list(loading.reader.builds)
     if model is not None and not isinstance(model, str):
         raise TypeError(f"model must be the name of a compiled model, not {quote(model)}")

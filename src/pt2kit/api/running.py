@@ -10,9 +10,11 @@ from pt2kit.api.options import Loading, Progress, TrustArgument
 from pt2kit.bridge.devices import MapLocation
 from pt2kit.collector import paused_collector
 from pt2kit.container import File
-from pt2kit.errors import quote
+from pt2kit.errors import UnsupportedError, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits
 from pt2kit.runtime.direct import direct_module
+
+_RUNTIMES = ("python", "aoti", "auto", "native")
 
 
 def load_module(
@@ -31,10 +33,16 @@ def load_module(
 ) -> torch.nn.Module:
     """A module that behaves like ``load(f).module()`` and is ready much sooner.
 
-    `load` describes the options. The module's ``runtime`` attribute says how it runs.
+    Args:
+        runtime: ``"python"``; ``"aoti"`` for the archive's compiled code; ``"auto"`` for that
+            where it can run here, and otherwise the program, with a warning that says why; or
+            ``"native"`` for the C++ interpreter of torch 2.9 to 2.11. The module's ``runtime``
+            attribute says which one runs it.
+
+    `load` describes the other options.
     """
-    if runtime != "python":
-        raise ValueError(f'runtime must be "python", not {quote(runtime)}')
+    if runtime not in _RUNTIMES:
+        raise ValueError(f"runtime must be one of {_RUNTIMES}, not {quote(runtime)}")
     loading = Loading(
         f,
         expected_opset_version=expected_opset_version,
@@ -47,7 +55,32 @@ def load_module(
         progress=progress,
     )
     with loading.reader as reader:
+        if runtime == "native":
+            return _native_module(loading, model)
+        if runtime == "aoti" or (runtime == "auto" and reader.builds):
+            from pt2kit.api.runners import fitting_runner, load_runner
+
+            runner = (load_runner if runtime == "aoti" else fitting_runner)(loading, model)
+            if runner is not None:
+                return runner
         return python_module(loading, reader.choose(model))
+
+
+def _native_module(loading: Loading, model: str | None) -> torch.nn.Module:
+    from pt2kit.runtime.native.flat import REMEDY
+    from pt2kit.runtime.native.graph import NativeGraph, require_native_runtime
+
+    require_native_runtime()
+    checked = loading.checked(loading.reader.choose(model), samples=False)
+    module = direct_module(checked, loading.memory, loading.placement, NativeGraph)
+    if module is None:
+        raise UnsupportedError(
+            f"{checked.model.where}: has fake weights, or guards on a container of a custom class, "
+            f"which only torch's own module can run. {REMEDY}"
+        )
+    vars(module)["runtime"] = "native"
+    loading.memory.finish()
+    return module
 
 
 def python_module(loading: Loading, name: str) -> torch.nn.Module:

@@ -23,7 +23,7 @@ _LEVELS: Final = (
 _USED_BY_COMPILERS: Final = re.compile(
     "|".join(_LEVELS[1:]).replace(" ", "|")
     + r"|avx.*|amx.*|apx.*|gfni|sse4a|fma4|xop|tbm"
-    + r"|asimd.*|sve.*|sme.*|atomics|fphp|bf16|i8mm|i?lrcpc|fcma|frint|sha3|vx.*"
+    + r"|asimd.*|sve.*|sme(?!p).*|atomics|fphp|bf16|i8mm|i?lrcpc|fcma|frint|sha3|vx.*"
 )
 #: The words of torch's ``AOTI_CPU_ISA`` that are not the name of one feature.
 _VECTOR_WORDS: Final = {

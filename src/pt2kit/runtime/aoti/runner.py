@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pt2kit.errors import Pt2Error, quote, warn
+from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.runtime.aoti.constants import Constants
 
 
@@ -28,12 +28,15 @@ class CompiledModel(torch.nn.Module):
         self._call, self._constants = call, constants
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.require_weights()
+        return self._call(args, kwargs)
+
+    def require_weights(self) -> None:
         if self._constants.missing:
-            raise Pt2Error(
+            raise UnsupportedError(
                 f"The package has no values for {quote(sorted(self._constants.missing), 400)}. "
                 "Pass them to load_constants first."
             )
-        return self._call(args, kwargs)
 
     def get_metadata(self) -> dict[str, str]:
         return self.loader.get_metadata()
