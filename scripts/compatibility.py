@@ -1,21 +1,20 @@
 """Print the writer-by-reader table of docs/compatibility.md, using real torch releases.
 
-    python scripts/compatibility.py CORPUS PYTHON [PYTHON ...] [--writers 2.13 ...] [--stock]
-
-CORPUS holds ``cases.py`` and ``archives/``. Each PYTHON has one torch release, and needs no
-pt2kit. Every program is converted for that release and run by its own ``torch.export.load``,
-in a process that has loaded nothing else. The exit status is 1 if a converted program fails.
+Each PYTHON has one torch release, and needs no pt2kit. Every program of the corpus is converted
+for that release and run by its own ``torch.export.load``. The exit status is 1 if a converted
+program fails.
 """
 
 from __future__ import annotations
 
 import argparse
-import collections
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import pt2kit
@@ -23,10 +22,11 @@ from pt2kit.errors import UnsupportedError
 from pt2kit.versions import nearest_release
 
 RUNNER = Path(__file__).with_name("stock_reader.py")
+CORPUS = Path(__file__).parents[1] / "tests/versions/corpus/archives.tar.xz"
 
 
 def archives(corpus: Path, writers: list[str] | None) -> dict[str, list[Path]]:
-    folders = {nearest_release(path.name): path for path in (corpus / "archives").iterdir()}
+    folders = {nearest_release(path.name): path for path in corpus.iterdir()}
     return {
         release.name: sorted(folders[release].glob("*.pt2"))
         for release in sorted(folders, key=lambda release: release.number)
@@ -40,11 +40,11 @@ def release_of(python: str) -> str:
 
 
 def measure(
-    corpus: Path, rows: dict[str, list[Path]], python: str, reader: str, is_stock: bool
-) -> dict[str, collections.Counter[str]]:
+    rows: dict[str, list[Path]], command: list[str], reader: str, is_stock: bool
+) -> dict[str, Counter[str]]:
     """How many of each writer's programs were right, refused and failed."""
-    counts = {writer: collections.Counter[str]() for writer in rows}
-    jobs = []
+    counts = {writer: Counter[str]() for writer in rows}
+    writers, jobs = [], []
     with tempfile.TemporaryDirectory() as folder:
         for writer, source in ((name, path) for name in rows for path in rows[name]):
             programs = json.loads(source.with_suffix(".json").read_bytes())["programs"]
@@ -56,41 +56,50 @@ def measure(
                 counts[writer]["refused"] += len(programs)
                 print(f"{writer}/{source.stem} for {reader}: refused: {error}", file=sys.stderr)
             else:
-                jobs += [(writer, str(source), entry["model"], str(file)) for entry in programs]
-        command = [python, str(RUNNER), str(corpus)]
+                writers += [writer] * len(programs)
+                jobs += [(str(source), entry["model"], str(file)) for entry in programs]
         errors = subprocess.check_output(command, input=json.dumps(jobs), text=True).splitlines()
-    for (writer, source, *_), error in zip(jobs, map(json.loads, errors), strict=True):
+    for writer, (source, *_), error in zip(writers, jobs, map(json.loads, errors), strict=True):
         counts[writer]["failed" if error else "right"] += 1
         if error and not is_stock:
             print(f"{writer}/{Path(source).stem} in {reader}: FAILED: {error}", file=sys.stderr)
     return counts
 
 
-def cell(count: collections.Counter[str], is_stock: bool) -> str:
-    failed = f" ({count['failed']} failed)" if count["failed"] and not is_stock else ""
-    return f"{count['right']}{failed}"
+def table_row(title: str, counts: list[Counter[str]], is_stock: bool) -> str:
+    cells = (
+        f"{count['right']} ({count['failed']} failed)"
+        if count["failed"] and not is_stock
+        else str(count["right"])
+        for count in counts
+    )
+    return f"| {title} | {counts[0].total()} | {' | '.join(cells)} |"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("pythons", nargs="+", metavar="python")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pythons", nargs="+", metavar="PYTHON")
     parser.add_argument("--writers", nargs="+", help="only archives of these releases")
     parser.add_argument("--stock", action="store_true", help="read the archives unconverted")
+    parser.add_argument("--quick", action="store_true", help="no fresh process for each program")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    rows, columns = archives(options.corpus, options.writers), {}
-    for python in options.pythons:
-        reader = release_of(python)
-        columns[reader] = measure(options.corpus, rows, python, reader, options.stock)
+    columns = {}
+    with tempfile.TemporaryDirectory() as corpus:
+        shutil.unpack_archive(CORPUS, corpus)
+        rows = archives(Path(corpus), options.writers)
+        for python in options.pythons:
+            reader, command = (
+                release_of(python),
+                [python, str(RUNNER), *["--quick"] * options.quick],
+            )
+            columns[reader] = measure(rows, command, reader, options.stock)
     print(f"| Writer | Programs | {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) + 1)}")
-    failures = 0
     for writer in rows:
-        counts = [column[writer] for column in columns.values()]
-        cells = " | ".join(cell(count, options.stock) for count in counts)
-        print(f"| {writer} | {counts[0].total()} | {cells} |")
-        failures += sum(count["failed"] for count in counts)
-    return int(failures > 0 and not options.stock)
+        print(table_row(writer, [column[writer] for column in columns.values()], options.stock))
+    totals = [sum(column.values(), Counter[str]()) for column in columns.values()]
+    print(table_row("All", totals, options.stock))
+    return int(not options.stock and any(total["failed"] for total in totals))
 
 
 if __name__ == "__main__":

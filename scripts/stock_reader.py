@@ -1,7 +1,8 @@
 """Check corpus programs with this interpreter's own torch, for ``compatibility.py``.
 
-Reads a JSON list of (writer, source, model, file), and prints one JSON line for each: null, or
-the error. Each is tried in a forked child, so that one load cannot prepare the next.
+Reads a JSON list of (source, model, file), and prints one JSON line for each: null, or the
+error. Each is tried in a forked child, so that one load cannot prepare the next, unless the
+argument ``--quick`` is given.
 """
 
 from __future__ import annotations
@@ -17,18 +18,8 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, sys.argv[1])
-cases = importlib.import_module("cases")
-
-
-class Case(cases.Case):
-    @property
-    def record(self) -> dict:
-        """Stock torch has no spelling for some module names, so their paths are not compared."""
-        record = super().record
-        for program in record["programs"]:
-            program["metadata"].pop("module_paths", None)
-        return record
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from versions.corpus import AsStockReads, cases
 
 
 def load(file: str, model: str | None) -> torch.export.ExportedProgram:
@@ -38,9 +29,10 @@ def load(file: str, model: str | None) -> torch.export.ExportedProgram:
     return package.load_pt2(file).exported_programs[model]
 
 
-def attempt(writer: str, source: str, model: str | None, file: str) -> str | None:
+def attempt(source: str, model: str | None, file: str) -> str | None:
+    path = Path(source)
     try:
-        cases.check(Case(writer, Path(source).stem, Path(source), model), load(file, model))
+        cases.check(AsStockReads(path.parent.name, path.stem, path, model), load(file, model))
     except Exception as error:
         return f"{type(error).__name__}: {str(error)[-300:]}"
     return None
@@ -53,6 +45,9 @@ def main() -> None:
     importlib.import_module("torch._export.serde.serialize")  # Every load imports it.
     gc.freeze()
     for job in json.load(sys.stdin):
+        if "--quick" in sys.argv:
+            print(json.dumps(attempt(*job)))
+            continue
         if (child := os.fork()) == 0:
             print(json.dumps(attempt(*job)), flush=True)
             os._exit(0)

@@ -1,45 +1,21 @@
 """Archives that real releases wrote, each with the results of its eager model."""
 
 import copy
-import importlib.util
 import io
 import json
-import logging
 import random
-import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
+from versions.corpus import AsStockReads, all_cases, cases
 
 import pt2kit
 from pt2kit.errors import Pt2Error, UnsupportedError
 from pt2kit.limits import Limits
 from pt2kit.versions import upgrade
 
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
-if not CORPUS.is_dir():
-    pytest.skip(f"there is no corpus at {CORPUS}", allow_module_level=True)
-
-if "pt2_corpus" not in sys.modules:  # Its operators can be registered only once.
-    spec = importlib.util.spec_from_file_location("cases", CORPUS / "cases.py")
-    sys.modules["cases"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["cases"])
-cases = sys.modules["pt2_corpus"]
-
-CASES = list(cases.iter_cases(CORPUS / "archives"))
-
-
-class WithoutModulePaths(cases.Case):
-    """Stock torch has no spelling for a comma or a semicolon in a module's name."""
-
-    @property
-    def record(self):
-        record = super().record
-        for program in record["programs"]:
-            program["metadata"].pop("module_paths", None)
-        return record
+CASES = all_cases()
 
 
 def named(names, versions):
@@ -51,7 +27,7 @@ def load(case, **options):
 
 
 def test_the_corpus_is_whole():
-    assert len(CASES) >= 813
+    assert len(CASES) == 813
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -62,9 +38,7 @@ def test_every_program_gives_its_recorded_results(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_stock_torch_reads_what_we_save_again(case, caplog):
-    # One of its warnings has too few arguments, which pytest's handler turns into an error.
-    caplog.set_level(logging.ERROR, "torch._export.serde.serialize")
+def test_stock_torch_reads_what_we_save_again(case):
     buffer = io.BytesIO()
     try:
         pt2kit.save(load(case), buffer, target=torch.__version__)
@@ -73,7 +47,7 @@ def test_stock_torch_reads_what_we_save_again(case, caplog):
             raise
         pytest.skip("this torch cannot read the program")
     buffer.seek(0)
-    cases.check(WithoutModulePaths(**vars(case)), torch.export.load(buffer))
+    cases.check(AsStockReads(**vars(case)), torch.export.load(buffer))
 
 
 @pytest.mark.parametrize(

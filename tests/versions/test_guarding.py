@@ -83,3 +83,9 @@ def test_the_range_of_an_integer_input_is_asserted_for_2_7():
     assert not accepts(document, x=torch.empty(4), n=5)
     count = len(p.top(document)["nodes"])
     assert len(p.top(prepare(document, find_release("2.7")))["nodes"]) == count
+
+
+def test_a_program_gains_no_assertions_for_the_release_that_exported_it():
+    document = p.program(inputs=["x", "y"], x=p.meta("s0 + s1"), y=p.meta("s0 + s1"))
+    assert p.top(prepare(document | {"torch_version": "2.7.1"}, find_release("2.7")))["nodes"] == []
+    assert p.top(prepare(document, find_release("2.7")))["nodes"]

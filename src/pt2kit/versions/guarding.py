@@ -16,7 +16,7 @@ from pt2kit.versions import graphs as g
 from pt2kit.versions.assertions import Assertions, NoAssertionError
 from pt2kit.versions.graphs import Json
 from pt2kit.versions.refusals import Problem, refusal
-from pt2kit.versions.releases import Release
+from pt2kit.versions.releases import Release, nearest_release
 
 
 def assert_guards(program: Json, release: Release, limits: Limits) -> None:
@@ -59,6 +59,8 @@ def _implied(program: Json, inputs: list[Json], release: Release, limits: Limits
 
     Integer inputs are checked since 2.8, and sizes with several symbols since 2.9.
     """
+    if nearest_release(program["torch_version"]).number <= release.number:
+        return  # The torch that exported the program checked no more than the target does.
     sources = _sources(program["graph_module"]["graph"], inputs, limits)
     ranges = {
         normal_form(parse_size(key, limits, "range_constraints")): bounds
