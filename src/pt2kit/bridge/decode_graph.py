@@ -74,27 +74,20 @@ class GraphDecoder(ArgumentDecoder):
                 )
             else:
                 self.call_with_result(node, target, args, kwargs)
-        results: Any = [self.argument(arg) for arg in stored.outputs]
-        results = (
-            results[0]
-            if stored.is_single_tensor_return
-            else results
-            if self.notes.returns_list
-            else tuple(results)
-        )
-        name = self.notes.output_name
-        self.add(
-            "output",
-            "output",
-            self.fresh_name(name) if name in values else name,
-            (results,),
-            {},
-            None,
-            _NO_METADATA,
-        )
+        self.add_output()
         if self.notes.order is not None:
             self.reorder(self.notes.order)
         return compat.lazy_graph_module(self.attributes, self.graph)
+
+    def add_output(self) -> None:
+        results: Any = [self.argument(arg) for arg in self.stored.outputs]
+        if self.stored.is_single_tensor_return:
+            results = results[0]
+        elif not self.notes.returns_list:
+            results = tuple(results)
+        name = self.notes.output_name
+        name = self.fresh_name(name) if name in self.values else name
+        self.add("output", "output", name, (results,), {}, None, _NO_METADATA)
 
     def add(
         self,

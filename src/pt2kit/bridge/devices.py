@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import torch
 
@@ -11,7 +11,7 @@ from pt2kit.errors import UnsupportedError, quote
 from pt2kit.schema.codes import DTYPE_BY_NAME, LAYOUTS, MEMORY_FORMATS, DType, device_text
 from pt2kit.schema.program import Device
 
-MapLocation = str | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
+MapLocation: TypeAlias = str | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
 LAYOUT_CODES: Final = {getattr(torch, name): code for code, name in LAYOUTS.items()}
 MEMORY_FORMAT_CODES: Final = {getattr(torch, name): code for code, name in MEMORY_FORMATS.items()}

@@ -82,23 +82,15 @@ class Examples:
         sizes, strides = ([self.number(n) for n in part] for part in (meta.sizes, meta.strides))
         dtype, offset = torch_dtype(DTYPE_BY_CODE[meta.dtype]), self.number(meta.storage_offset)
         with self._without_guards():
-            if "qint" in str(dtype) or "quint" in str(dtype):
-                return (
-                    torch.empty_strided(sizes, strides, dtype=torch.uint8, device=META).view(dtype)
-                    if dtype.itemsize == 1
-                    else torch.empty_strided(sizes, strides, dtype=torch.int32, device=META).view(
-                        dtype
-                    )
-                )
+            if str(dtype).startswith(("torch.qint", "torch.quint")):  # These have no meta kernel.
+                plain = torch.uint8 if dtype.itemsize == 1 else torch.int32
+                return torch.empty_strided(sizes, strides, dtype=plain, device=META).view(dtype)
             tensor = torch.empty_strided(sizes, strides, dtype=dtype, device=META)
             if type(offset) is int and not offset:
                 return tensor
             count = tensor.untyped_storage().nbytes() // dtype.itemsize + offset
-            return (
-                torch.empty(count, dtype=dtype, device=META)
-                .as_strided(sizes, strides, offset)
-                .detach()
-            )
+            base = torch.empty(count, dtype=dtype, device=META)
+            return base.as_strided(sizes, strides, offset).detach()
 
     def _sparse(self, meta: TensorMeta) -> torch.Tensor | None:
         """None for a layout or a shape that torch has no such meta tensor for."""

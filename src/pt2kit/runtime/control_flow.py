@@ -90,18 +90,16 @@ def _with_effects(token: Any, op: Body, /, *args: Any, **kwargs: Any) -> Any:
 
 
 #: Each with the number of its inputs, where a newer torch might add some.
-IMPLEMENTATIONS: Final[dict[str, tuple[Body, int | None]]] = {
-    HIGHER_ORDER + name: entry
-    for name, entry in {
-        "cond": (_cond, 4),
-        "while_loop": (_while_loop, 4),
-        "map_impl": (_map, 3),
-        "scan": (_scan, 4),
-        "hints_wrapper": (_with_hints, 4),
-        "wrap_with_set_grad_enabled": (_with_grad_mode, None),
-        "wrap_with_autocast": (_with_autocast, None),
-        "invoke_subgraph": (_invoke_subgraph, None),
-        "call_torchbind": (_call_method, None),
-        "with_effects": (_with_effects, None),
-    }.items()
+_BY_NAME: Final[dict[str, tuple[Body, int | None]]] = {
+    "cond": (_cond, 4),
+    "while_loop": (_while_loop, 4),
+    "map_impl": (_map, 3),
+    "scan": (_scan, 4),
+    "hints_wrapper": (_with_hints, 4),
+    "wrap_with_set_grad_enabled": (_with_grad_mode, None),
+    "wrap_with_autocast": (_with_autocast, None),
+    "invoke_subgraph": (_invoke_subgraph, None),
+    "call_torchbind": (_call_method, None),
+    "with_effects": (_with_effects, None),
 }
+IMPLEMENTATIONS: Final = {HIGHER_ORDER + name: entry for name, entry in _BY_NAME.items()}
