@@ -103,7 +103,8 @@ def _need_rows(program: ProgramInfo) -> Iterator[Row]:
 
 def _build_rows(build: BuildInfo) -> dict[str, list[Row]]:
     capability = build.compute_capability and f"compute capability {build.compute_capability}"
-    facts = (build.device, capability, build.platform, build.machine, build.instruction_set)
+    vectors = (build.instruction_set or "").replace("INVALID_VEC_ISA", "no vector instructions")
+    facts = (build.device, capability, build.platform, build.machine, vectors)
     compiler = f", compiled by torch {build.torch_version}" if build.torch_version else ""
     return {
         "runs on": [[", ".join(filter(None, facts)) or "not recorded"]],

@@ -15,6 +15,7 @@ from pt2kit.archive.strip import strip as strip_model
 from pt2kit.archive.writer import Progress, Writer
 from pt2kit.checks import Checked, check_model
 from pt2kit.container import File, Payload
+from pt2kit.errors import UnsupportedError, warn
 from pt2kit.limits import Trust
 
 if TYPE_CHECKING:
@@ -75,16 +76,30 @@ def write_contents(
     progress: Progress | None = None,
 ) -> None:
     """Programs and builds are written under their keys in `contents`."""
+    if strip:
+        for checked in contents.programs.values():
+            strip_model(checked.model)
     release = default_release(contents) if target is None else versions.find_release(target)
-    writer = Writer(release, is_explicit=target is not None)
+    try:
+        writer = _planned(contents, Writer(release, is_explicit=target is not None))
+    except UnsupportedError:
+        if target is not None or release.layout == "raw":
+            raise
+        # An old release may have written what it cannot read back.
+        newer = versions.find_release(_OLDEST_WITH_RAW_WEIGHTS)
+        writer = _planned(contents, Writer(newer, is_explicit=False))
+        warn(f"The result is for torch {newer.name}, since {release.name} cannot read it.")
+    writer.write(f, progress)
+
+
+def _planned(contents: Contents, writer: Writer) -> Writer:
     writer.add_extra_files(contents.extra_files)
     for name, payload in contents.others.items():
         writer.add_file(name, payload)
-    programs = {}
-    for name, checked in contents.programs.items():
-        if strip:
-            strip_model(checked.model)
-        programs[name] = msgspec.structs.replace(checked.model, name=name), checked.usage
+    programs = {
+        name: (msgspec.structs.replace(checked.model, name=name), checked.usage)
+        for name, checked in contents.programs.items()
+    }
     if contents.builds:
         from pt2kit.archive.builds import add_models
 
@@ -92,4 +107,4 @@ def write_contents(
     else:
         for model, usage in programs.values():
             writer.add_model(model, usage)
-    writer.write(f, progress)
+    return writer

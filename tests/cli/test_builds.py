@@ -1,0 +1,94 @@
+"""The command on archives with compiled code."""
+
+import pytest
+import torch
+from cli.shell import command, error_of
+from compiled_models import (
+    WIDTH,
+    Head,
+    Net,
+    bound_package,
+    export_bound,
+    files_of,
+    head_package,
+    needs_compiler,
+    net_inputs,
+    net_package,
+)
+from safetensors.torch import load, save
+
+import pt2kit
+
+pytestmark = needs_compiler
+
+
+def checkpoint_of(state):
+    return save({name: tensor.detach().clone() for name, tensor in state.items()})
+
+
+def test_inspect_says_what_a_build_runs_on():
+    (build,) = command("inspect", net_package(), "--json").json["builds"]
+    assert (build["device"], build["torch_version"]) == ("cpu", torch.__version__)
+    assert "runs on      cpu" in command("inspect", head_package()).out
+    command("verify", head_package())
+    assert "native code" in command("verify", head_package(), "--strict", status=1).out
+
+
+def test_converting_and_merging_keep_builds_and_one_copy_of_their_weights(tmp_path):
+    path = tmp_path / "a.pt2"
+    command("convert", net_package(), path)
+    assert pt2kit.diff(net_package(), path) == []
+    assert path.stat().st_size < net_package().stat().st_size + WIDTH * WIDTH
+    command("merge", f"net={net_package()}", f"head={head_package()}", "-o", path)
+    x = torch.ones(4, WIDTH)
+    torch.testing.assert_close(pt2kit.aoti_load_package(path, "head")(x), Head(Net())(x))
+    assert {found.kind for found in pt2kit.diff(net_package(), head_package())} >= {"build"}
+
+
+def test_new_weights_reach_the_program_and_its_build(tmp_path):
+    path, new = tmp_path / "a.pt2", Net(seed=1)
+    new.scale.data = Net().scale.data
+    data = checkpoint_of(new.state_dict())
+    command("weights", "replace", net_package(), "-", "-o", path, stdin=data)
+    args, kwargs = net_inputs()
+    wanted = new(*args, **kwargs)["y"]
+    for module in (pt2kit.aoti_load_package(path), pt2kit.load(path).module()):
+        torch.testing.assert_close(module(*args, **kwargs)["y"], wanted)
+
+
+def test_new_weights_reach_a_build_that_stock_torch_packaged(tmp_path):
+    path, new, x = tmp_path / "a.pt2", Head(Net(seed=1)), torch.ones(4, WIDTH)
+    exported = load(command("weights", "export", head_package(), "-o", "-").data)
+    torch.testing.assert_close(exported, dict(Head(Net()).state_dict()))
+    data = checkpoint_of(new.state_dict())
+    command("weights", "replace", head_package(), "-", "-o", path, stdin=data)
+    torch.testing.assert_close(pt2kit.aoti_load_package(path)(x), new(x))
+
+
+@pytest.mark.parametrize("has_program", [True, False])
+def test_a_weight_inside_compiled_code_never_goes_stale(has_program, tmp_path):
+    path, data = tmp_path / "a.pt2", save({"layer.bias": torch.zeros(16)})
+    pt2kit.package_pt2(
+        path,
+        exported_programs={"model": export_bound()} if has_program else None,
+        aoti_files=files_of(bound_package(), tmp_path / "files"),
+    )
+    line = "weights", "replace", path, "-", "--partial", "--ignore-unknown"
+    assert "compil" in error_of(*line, stdin=data)
+    if has_program:
+        assert "was removed" in command(*line, "--drop-builds", stdin=data).err
+        assert command("inspect", path, "--json").json["builds"] == []
+        assert not pt2kit.load(path).state_dict["layer.bias"].any()
+
+
+def test_run_takes_compiled_code():
+    x = torch.ones(3, WIDTH)
+    line = "run", head_package(), "-i", "-", "-o", "-"
+    assert "--runtime aoti" in error_of(*line, stdin=save({"x": x}))
+    outputs = load(command(*line, "--runtime", "aoti", stdin=save({"x": x})).data)
+    torch.testing.assert_close(outputs["output"], Head(Net())(x))
+    both = [
+        load(command("run", net_package(), "--runtime", runtime, "-o", "-").data)
+        for runtime in ("aoti", "python")
+    ]
+    torch.testing.assert_close(*both)
