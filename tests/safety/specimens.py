@@ -129,7 +129,7 @@ def in_our_form(data):
     with Reader(io.BytesIO(data)) as reader, warnings.catch_warnings():
         warnings.simplefilter("ignore", pt2kit.Pt2Warning)
         contents = read_contents(reader, Trust())
-        contents.programs["model"].model.needs = ["a test"]
+        contents.programs["model"].model.needs = ["updates to a storage that is shared"]
         write_contents(contents, out)
     return out.getvalue()
 

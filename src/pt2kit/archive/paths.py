@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Final
 
 ROOT: Final = "archive"
@@ -28,6 +29,10 @@ MANIFEST: Final = "pt2kit/manifest.json"
 BINARY_EXTRA: Final = "pt2kit/extra/"
 
 NEEDS_PT2KIT: Final = "needs pt2kit: "
+#: The critical feature of a program that torch's members leave out altogether.
+IN_BUILD: Final = "weights inside a compiled build"
+
+_PART: Final = re.compile(r"(.+)@(0|[1-9][0-9]{0,18})\+(0|[1-9][0-9]{0,18})", re.DOTALL)
 
 
 def program(model: str) -> str:
@@ -57,3 +62,14 @@ def pickled_table(table: str, model: str) -> str:
 def nested(member: str, key: object) -> str:
     """The location of a storage inside a ``torch.save`` member."""
     return f"{member}#{key}"
+
+
+def part(member: str, start: int, size: int) -> str:
+    """The location of a storage that is a range of a member, such as a build's weight blob."""
+    return f"{member}@{start}+{size}"
+
+
+def split_part(location: str) -> tuple[str, int, int] | None:
+    """Invert `part`."""
+    match = _PART.fullmatch(location)
+    return None if match is None else (match[1], int(match[2]), int(match[3]))

@@ -12,6 +12,7 @@ from pt2kit.archive.extras import decode_extra
 from pt2kit.archive.index import Index
 from pt2kit.archive.lowering import refine
 from pt2kit.archive.model import Model
+from pt2kit.archive.needs import refuse_unknown_needs
 from pt2kit.archive.newer import blaming_newer_format, known_config
 from pt2kit.archive.programs import matches_digest, read_program, schema_of
 from pt2kit.archive.storages import Known, Storages
@@ -62,7 +63,13 @@ class Reader:
         for file, member in files.items():
             if not file.endswith(".json"):
                 member.start()
-        return names
+        held = [name for name in self.manifest.programs if self.is_in_build(name)]
+        return list(dict.fromkeys(names + held))
+
+    def is_in_build(self, name: str) -> bool:
+        """Whether a program's weights lie in a compiled build, and only pt2kit sees it."""
+        entry = self.manifest.programs.get(name)
+        return entry is not None and paths.IN_BUILD in entry.needs
 
     @property
     def builds(self) -> dict[str, dict[str, Member]]:
@@ -111,10 +118,13 @@ class Reader:
         """A program and the descriptions of its tensors. It has passed no check yet."""
         index = self.index
         member = paths.FLAT_PROGRAM if index.is_flat else paths.program(name)
-        is_raw = self._has_configs(name)
-        configs = [paths.config(table, name) for table in raw.STOCK_TABLES] if is_raw else []
-        texts = [index.text(part) for part in (member, *configs)]
-        entry = self._entry(name, texts, member)
+        if self.is_in_build(name) and member not in index.members:
+            member, texts, entry = paths.whole_program(name), [], self.manifest.programs[name]
+        else:
+            is_raw = self._has_configs(name)
+            configs = [paths.config(table, name) for table in raw.STOCK_TABLES] if is_raw else []
+            texts = [index.text(part) for part in (member, *configs)]
+            entry = self._entry(name, texts, member)
         storages = Storages(index, name, entry.same_storage, self._storages)
         with within_stack(index.where(member)):
             if entry.needs:
@@ -211,8 +221,11 @@ class Reader:
     ) -> Model:
         member = paths.whole_program(name)
         where = self.index.where(member)
+        # Where the weights lie is a matter of this archive, and no part of the model.
+        needs = [feature for feature in entry.needs if feature != paths.IN_BUILD]
+        refuse_unknown_needs(needs, where)
         whole = documents.decode(self.index.text(member), WholeProgram, where)
-        model = Model(name, whole.program, needs=list(entry.needs), where=where)
+        model = Model(name, whole.program, needs=needs, where=where)
         for table, values in whole.tables.items():
             for key, tagged in values.items():
                 model.table(table)[key] = from_tagged(tagged, self.limits, where, storages.at)

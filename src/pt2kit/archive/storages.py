@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+
 from pt2kit.archive import paths
 from pt2kit.archive.index import Index
 from pt2kit.archive.torch_files import read_saved, split_saved
 from pt2kit.container import Member
+from pt2kit.errors import CorruptArchiveError
 from pt2kit.schema.values import Storage, Value
 
 #: For a whole archive: a program and a location, to the storage and the member that holds it.
@@ -20,13 +23,17 @@ class Storages:
     ) -> None:
         self.index, self.model, self.same_storage, self.known = index, model, same_storage, known
         self._nested: dict[str, dict[str, Member]] = {}
+        self._spans: dict[str, list[tuple[int, int]]] = {}
 
     def at(self, location: str) -> Storage:
-        """The storage in a member, or under a key of a ``torch.save`` member."""
-        if location in self.index.members or "#" not in location:
-            return self._record(location, self.index.member(location))
-        name, _, key = location.rpartition("#")
-        return self._record(location, self._inside(name)[f"data/{key}"])
+        """The storage in a member, in a range of one, or under a key of a ``torch.save`` one."""
+        if location not in self.index.members:
+            if (part := paths.split_part(location)) is not None:
+                return self._record(location, self._part(*part))
+            name, is_nested, key = location.rpartition("#")
+            if is_nested and (member := self._inside(name).get(f"data/{key}")) is not None:
+                return self._record(location, member)
+        return self._record(location, self.index.member(location))
 
     def saved(self, name: str) -> Value:
         """The value in a ``torch.save`` member. An empty member stands for None."""
@@ -38,6 +45,20 @@ class Storages:
             self.index.limits,
             self.index.where(name),
         )
+
+    def _part(self, name: str, start: int, size: int) -> Member:
+        part, span = self.index.member(name).part(start, size), (start, start + size)
+        spans = self._spans.setdefault(name, [])
+        place = bisect_left(spans, span)
+        if size and spans[place : place + 1] != [span]:
+            # Each range becomes its own copy, so overlaps would also multiply the memory.
+            if any(a < span[1] and start < b for a, b in spans[max(place - 1, 0) : place + 1]):
+                raise CorruptArchiveError(
+                    f"{self.index.where(name)}: two storages overlap in the {size:,} bytes from "
+                    f"{start:,} on. Restore the file from a good copy, or package the model again."
+                )
+            spans.insert(place, span)
+        return part
 
     def _inside(self, name: str) -> dict[str, Member]:
         if name not in self._nested:

@@ -89,20 +89,12 @@ def _workers(members: list[Member]) -> int:
     return min(usable_cores(), _MOST_THREADS, sum(member.size for member in members) // _PART)
 
 
-def _span(member: Member) -> tuple[int, int]:
-    """Where a member lies in its source, header included."""
-    record = member.record
-    if record is None:
-        return 0, member.size
-    return record.offset, min(record.limit, record.offset + record.stored_size + _GAP)
-
-
 def _runs(jobs: list[_Job]) -> Iterator[list[_Job]]:
     """Neighbours in the file, in groups that are worth one task and one request."""
     run: list[_Job] = []
     first = last = 0
-    for job in sorted(jobs, key=lambda job: (id(job.member.source), _span(job.member))):
-        start, stop = _span(job.member)
+    for job in sorted(jobs, key=lambda job: (id(job.member.source), job.member.span(_GAP))):
+        start, stop = job.member.span(_GAP)
         if run and (
             job.member.source is not run[0].member.source
             or start - last > _GAP
@@ -119,7 +111,7 @@ def _runs(jobs: list[_Job]) -> Iterator[list[_Job]]:
 
 
 def _fill_run(run: list[_Job]) -> int:
-    start, stop = _span(run[0].member)[0], _span(run[-1].member)[1]
+    start, stop = run[0].member.span(_GAP)[0], run[-1].member.span(_GAP)[1]
     run[0].member.source.expect(start, min(stop, start + _PART + _GAP))
     for member, view in run:
         prefer_huge_pages(view)

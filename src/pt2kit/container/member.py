@@ -9,7 +9,7 @@ from pt2kit.container import records
 from pt2kit.container.codec import InflateError, crc32, inflate
 from pt2kit.container.index import Record, damaged, find_data, find_index, read_index
 from pt2kit.container.payload import cut
-from pt2kit.container.source import MemorySource, Source
+from pt2kit.container.source import DeferredSource, Source
 from pt2kit.errors import quote
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class Member:
 
     __slots__ = (
         "_checked",
+        "_inflated",
         "_nested",
         "_start",
         "compressed",
@@ -57,6 +58,7 @@ class Member:
         self._start = 0
         self._checked = False
         self._nested: dict[str, Member] | None = None
+        self._inflated: Source | None = None
 
     def __repr__(self) -> str:
         return f"<Member {quote(self.name)}, {self.size:,} bytes>"
@@ -111,6 +113,28 @@ class Member:
                 self._nested = self._read_nested()
         return self._nested
 
+    def part(self, start: int, size: int) -> Member:
+        """A range of the bytes, which can be mapped and read in bulk like any member."""
+        if start < 0 or size < 0 or start + size > self.size:
+            problem = f"it has {self.size:,} bytes, so no {size:,} of them start at {start:,}"
+            raise damaged(self.where, problem)
+        return _Part(self, start, size)
+
+    def plain_source(self) -> tuple[Source, int]:
+        """Where the inflated bytes lie. A compressed member is inflated at the first read."""
+        if not self.compressed:
+            return self.source, self.start()
+        if self._inflated is None:
+            self._inflated = DeferredSource(self.where, self.size, self.read)
+        return self._inflated, 0
+
+    def span(self, header: int) -> tuple[int, int]:
+        """Where it lies in `source`, if its header has at most `header` bytes. Reads nothing."""
+        if self.record is None:
+            return self._start, self._start + self.size
+        offset = self.record.offset
+        return offset, min(self.record.limit, offset + self.record.stored_size + header)
+
     def start(self) -> int:
         """The offset of the stored bytes in `source`."""
         if not self._start and self.record is not None:
@@ -164,15 +188,25 @@ class Member:
             raise damaged(self.where, f"it does not inflate to its declared {self.size:,} bytes")
 
     def _read_nested(self) -> dict[str, Member]:
-        source: Source
-        if self.compressed:
-            source, start = MemorySource(self.where, self.read()), 0
-        else:
-            source, start = self.source, self.start()
-            if self.size <= _CHECK_NESTED_WHOLE:
-                self.check()
+        source, start = self.plain_source()
+        if not self.compressed and self.size <= _CHECK_NESTED_WHOLE:
+            self.check()
         index = find_index(source, (start,), start + self.size)
         if index is None:
             raise damaged(self.where, "it should be a zip file, but has no zip index")
         found = read_index(source, index, self.container.limits, self.where)
         return self.container.adopt(found, source, self)
+
+
+class _Part(Member):
+    """It has no CRC of its own, so the first read of any part checks the whole."""
+
+    __slots__ = ()
+
+    def __init__(self, whole: Member, start: int, size: int) -> None:
+        source, offset = whole.plain_source()
+        super().__init__(whole.container, whole, f"{start}+{size}", source, None)
+        self.size, self._start = size, offset + start
+
+    def guard(self) -> Member | None:
+        return self.parent and self.parent.guard()

@@ -6,7 +6,7 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -115,6 +115,22 @@ class MemorySource(Source):
     def close(self) -> None:
         super().close()
         self._data = b""
+
+
+class DeferredSource(Source):
+    """Bytes that are made when they are first read, and then kept."""
+
+    def __init__(self, label: str, size: int, make: Callable[[], bytes]) -> None:
+        super().__init__(label, size)
+        self._make = make
+        self._lock = threading.Lock()
+        self._data: bytes | None = None
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            if self._data is None:
+                self._data = self._make()
+        return self._data[offset : offset + size]
 
 
 class StreamSource(Source):
