@@ -12,13 +12,17 @@ from pathlib import Path
 
 import torch
 from chart import chart
+from compiled import compiled
 from graphs import graph, scaling
 from pretrained import pretrained, sharing
 from weights import disk, weights
 
 import pt2kit
 
-SUITES = {suite.__name__: suite for suite in (graph, weights, disk, scaling, pretrained, sharing)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (graph, weights, disk, scaling, pretrained, sharing, compiled)
+}
 
 
 def main() -> None:

@@ -2,14 +2,14 @@
 
 import copy
 import io
-import sys
 import weakref
 
 import pytest
 import torch
-from support import SHARED, export, mlp, needs_shared, run_python, saved
+from support import export, mlp, run_python, saved
 from torch.export import Dim
 from torch.nn import Parameter
+from versions.corpus import all_cases, cases
 
 import pt2kit
 
@@ -204,12 +204,9 @@ def test_map_location_meta():
     ).is_meta
 
 
-@needs_shared
 def test_the_corpus_gives_its_recorded_results_on_the_direct_path():
-    sys.path.insert(0, str(SHARED / "corpus"))
-    cases = sys.modules.get("pt2_corpus") or __import__("cases")
     direct = []
-    for case in cases.iter_cases(SHARED / "corpus" / "archives"):
+    for case in all_cases():
         module = pt2kit.load_module(case.path, model=case.model)
         direct.append(is_direct(module))
         (record,) = (p for p in case.record["programs"] if p["model"] == case.model)
