@@ -98,7 +98,7 @@ def open_container(f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = T
         container._read_folder(path)
         return container
     position = (position_of(f) or 0) if path is None else 0
-    source = _open_source(f, path)
+    source = open_source(f, path, magic=b"PK")
     local_path = os.path.abspath(path) if path is not None and os.path.isfile(path) else None
     container = Container(source.label, local_path, limits, verify)
     try:
@@ -109,13 +109,14 @@ def open_container(f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = T
     return container
 
 
-def _open_source(f: File, path: str | None) -> Source:
+def open_source(f: File, path: str | None, *, magic: bytes) -> Source:
+    """A long stream that does not begin with `magic` is cut short."""
     if path is not None and is_url(path):
         from pt2kit.container.remote import open_url
 
-        return open_url(path)
+        return open_url(path, magic)
     try:
-        return open_object(cast("IO[bytes]", f)) if path is None else open_path(path)
+        return open_object(cast("IO[bytes]", f), magic) if path is None else open_path(path, magic)
     except Pt2Error:
         raise
     except Exception as error:

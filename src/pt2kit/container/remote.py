@@ -82,7 +82,7 @@ def label_of_url(url: str) -> str:
     return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url).partition("?")[0]
 
 
-def open_url(url: str) -> Source:
+def open_url(url: str, magic: bytes) -> Source:
     label = label_of_url(url)
     fs, path = _file_system(url)
     with _explained(url, "read"):
@@ -100,7 +100,7 @@ def open_url(url: str) -> Source:
                 return RemoteSource(url, fs, path, size, tail)
         # It is small, or of unknown size, or on a server without ranges: fetch it once, whole.
         with fs.open(path, "rb", **({"block_size": 0} if http else {})) as stream:
-            return spool(label, stream)
+            return spool(label, stream, magic)
 
 
 def _http_tail(fs: Any, path: str, size: int) -> bytes:

@@ -197,17 +197,17 @@ class FileSource(Source):
         self.close()
 
 
-def open_path(path: str) -> Source:
+def open_path(path: str, magic: bytes) -> Source:
     with open(path, "rb", buffering=0) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             return FileSource(path, os.dup(file.fileno()))
-        return spool(path, file)
+        return spool(path, file, magic)
 
 
-def open_object(file: IO[bytes]) -> Source:
+def open_object(file: IO[bytes], magic: bytes) -> Source:
     label = label_of(file)
     if position_of(file) is None:
-        return spool(label, file)
+        return spool(label, file, magic)
     if type(file) is io.BytesIO:
         return MemorySource(label, file.getvalue())  # Shares the memory until someone writes.
     # Only exact types: a gzip file, for one, has a fileno() that holds other bytes.
@@ -220,7 +220,7 @@ def open_object(file: IO[bytes]) -> Source:
     return StreamSource(label, file)
 
 
-def spool(label: str, stream: IO[bytes]) -> Source:
+def spool(label: str, stream: IO[bytes], magic: bytes) -> Source:
     """Keep the rest of a stream that cannot seek, since a zip's index comes last."""
     head = io.BytesIO()
     while head.tell() < _SPOOL_IN_MEMORY:
@@ -228,8 +228,8 @@ def spool(label: str, stream: IO[bytes]) -> Source:
         if not piece:
             return MemorySource(label, head.getvalue())
         head.write(piece)
-    if not head.getvalue().startswith(b"PK"):
-        # No zip file, and perhaps endless. This much is enough to say what it is.
+    if not head.getvalue().startswith(magic):
+        # The wrong kind of file, and perhaps endless. This much is enough to say what it is.
         return MemorySource(label, head.getvalue())
 
     import tempfile
