@@ -95,3 +95,12 @@ def test_a_damaged_document_gives_only_our_errors(case):
             assert upgrade(document, Limits()).program is document
         except Pt2Error as error:
             assert str(error).endswith(".")
+
+
+@pytest.mark.parametrize("case", named("namedtuple_in_out", ("2.1.", "2.3.")), ids=str)
+def test_an_old_namedtuple_converts_only_for_pt2kit(case):
+    buffer = io.BytesIO()
+    with pytest.raises(UnsupportedError, match="namedtuple 'Span'.* pt2kit.load and pt2kit.save"):
+        pt2kit.convert(case.path, buffer, target="2.9")
+    pt2kit.convert(case.path, buffer)
+    cases.check(case, pt2kit.load(io.BytesIO(buffer.getvalue())))
