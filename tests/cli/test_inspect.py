@@ -88,8 +88,8 @@ def test_open_describes_a_program_and_reads_no_weights():
         assert (archive.models, archive.builds) == (["model"], [])
         assert archive.extra_files == {"notes": "hello"}
     assert [(v.name, v.type) for v in (*info.inputs, *info.outputs)] == [
-        ("args[0]", "float32[2*n]"),
-        ("args[1]", "True"),
+        ("args_0", "float32[2*n]"),
+        ("args_1", "True"),
         ("output['y']", "float32[2*n]"),
         ("output['none']", "None"),
     ]

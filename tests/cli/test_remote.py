@@ -33,6 +33,17 @@ def test_only_what_is_needed_is_fetched(server):
     assert 2 * MIB < server.sent < 2.5 * MIB
 
 
+@pytest.mark.slow
+def test_inspecting_a_gibibyte_on_s3(request, tmp_path):
+    s3, path = request.getfixturevalue("s3_server"), tmp_path / "a.pt2"
+    pt2kit.save(heavy(0, 1024), path)
+    s3.fs.put_file(str(path), s3.url("a.pt2"))
+    path.unlink()
+    assert "1.0 GiB stored" in command("inspect", s3.url("a.pt2")).out
+    print(f"{s3.sent:,} bytes in {len(s3.downloads)} requests")
+    assert 0 < s3.sent < 1024 * MIB / 100
+
+
 def test_every_subcommand_reads_and_writes_urls(server):
     a, b = server.put("a.pt2", saved(mlp(0))), server.put("b.pt2", saved(mlp(1)))
     c, shards = server.url("c.pt2"), server.url("shards/")

@@ -69,7 +69,7 @@ def test_extra_set_changes_that_one_member_and_nothing_else(writer, tmp_path):
     assert list(contents(path).items()) == list((before | {member: "néw".encode()}).items())
     command("extra", "set", path, "third", "-", stdin=b"3")
     assert contents(path).keys() - before.keys() == {member.replace("notes", "third")}
-    found = {}
+    found = {"notes": ""}  # Stock torch leaves an empty dict alone.
     (pt2kit.load if writer == "2.7" else torch.export.load)(path, extra_files=found)
     assert found == {"notes": "néw", "other": "kept", "third": "3"}
 

@@ -25,7 +25,7 @@ def rows(a, b):
 
 
 def holding(tensor):
-    return export(lambda m, x: (x + 1, m.w), X, buffers={"w": tensor})
+    return export(lambda m, x: (x + 1, m.w), X.clone(), buffers={"w": tensor})
 
 
 def test_writers_formats_names_and_traces_do_not_count():
@@ -136,10 +136,10 @@ def test_one_range_and_the_signature():
 
     first = sized(Dim("a", min=3, max=8))
     assert rows(first, sized(Dim("b", min=3, max=9))) == [
-        ("range", "args[0].size(0)", "3 to 8", "3 to 9")
+        ("range", "args_0.size(0)", "3 to 8", "3 to 9")
     ]
     assert rows(first, sized(Dim("a", min=3, max=8), X.double())) == [
-        ("signature", "input args[0]", "float32[a]", "float64[a]")
+        ("signature", "input args_0", "float32[a]", "float64[a]")
     ]
 
 

@@ -1,5 +1,6 @@
 """The canonical form and its key."""
 
+import collections
 import hashlib
 import io
 import itertools
@@ -157,14 +158,32 @@ def test_keys_are_pinned():
     program = torch.export.export(Scaled(), (torch.ones(4, 2),), dynamic_shapes=shapes)
     assert pt2kit.canonical_form(program) == PINNED
     assert pt2kit.fingerprint(program) == f"pt2kit-1:{hashlib.sha256(PINNED.encode()).hexdigest()}"
-    assert pt2kit.fingerprint(program, weights=True) == ("pt2kit-1:WEIGHTKEY")
+    assert pt2kit.fingerprint(program, weights=True) == (
+        "pt2kit-1:29a8f4c8a2fbb4ae5947b097d5e5ea5744fd6546f5eb8bd7ab7767c2a1094b4e"
+    )
 
 
 def test_the_keys_of_the_whole_corpus_are_pinned():
-    total = hashlib.sha256()
+    """So a change to an upgrade step that reaches the graph needs a new version too."""
+    totals = collections.defaultdict(hashlib.sha256)
     for case in all_cases():
-        total.update(pt2kit.fingerprint(case.path, model=case.model, weights=True).encode())
-    assert total.hexdigest() == "CORPUSKEY"
+        found = pt2kit.fingerprint(case.path, model=case.model, weights=True)
+        totals[case.version].update(found.encode())
+    assert {version: total.hexdigest()[:12] for version, total in totals.items()} == {
+        "2.1.2": "c043037ae114",
+        "2.2.2": "151193fecd2c",
+        "2.3.1": "ec4b02602ffc",
+        "2.4.1": "84ae9744e50f",
+        "2.5.1": "851c9689c8c7",
+        "2.6.0": "f5da64a60214",
+        "2.7.1": "da45c7f6c2b1",
+        "2.8.0": "2e45002ed22a",
+        "2.9.1": "31bbcb2f4dfd",
+        "2.10.0": "241fcaf4cf37",
+        "2.12.1": "7e6eb2ef9595",
+        "2.13.0": "7e6eb2ef9595",
+        "2.16.0": "a820e4dcdd20",
+    }
 
 
 def test_a_program_its_files_and_another_process_agree(tmp_path, monkeypatch):

@@ -19,7 +19,22 @@ _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would make it status 1, which here means a finding.
+            return _leave_closed_pipe()
+
+
+def _leave_closed_pipe() -> int:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+    return _PIPE_CLOSED
+
+
+@click.group(
+    cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(__version__, "-V", "--version", message="%(prog)s %(version)s")
 def command() -> None:
     """Look inside, compare, convert and run PyTorch PT2 archives. Only `run` needs torch.
@@ -61,14 +76,8 @@ def main(args: Sequence[str] | None = None) -> int:
         return status or 0
     except click.Abort:
         return _INTERRUPTED
-    except (BrokenPipeError, SystemExit) as stop:
-        # click turns a closed pipe into status 1, which here would mean a finding.
-        if not isinstance(stop, BrokenPipeError) and not isinstance(
-            stop.__context__, BrokenPipeError
-        ):
-            raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
-        return _PIPE_CLOSED
+    except BrokenPipeError:
+        return _leave_closed_pipe()
     except Exception as error:
         report_error(error)
         return ERROR

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pt2kit.checks import Checked
+from pt2kit.schema.tagged import from_tagged
+from pt2kit.schema.unions import graphs_in
 from pt2kit.syntax.module_stack import Entry, awkward_paths, read_stack
 from pt2kit.tools.listing import Body, Ref, Step, listing, subgraphs, term_text
 from pt2kit.tools.shapes import Shapes, readable_shapes
@@ -20,13 +22,31 @@ class ModuleStacks:
     def __init__(self, checked: Checked) -> None:
         self._awkward = awkward_paths(checked.model.module_paths())
         self._known: dict[str, list[Entry]] = {}
+        self._checked = checked
+        #: By the id of a node whose names torch's text cannot spell.
+        self._exact = {
+            id(node): graph.notes.values.get(node.name or "", {}).get("nn_module_stack")
+            for graph in graphs_in(checked.model.program.graph_module.graph)
+            if graph.notes is not None and graph.notes.values
+            for node in graph.nodes
+        }
 
     def of(self, step: Step) -> list[Entry]:
+        if (tagged := self._exact.get(id(step.node))) is not None:
+            exact = from_tagged(tagged, self._checked.limits, self._checked.model.where)
+            return [entry for entry in _entries(exact) if entry[1] not in _NO_MODULE]
         text = step.node.metadata.get("nn_module_stack", "")
         if text not in self._known:
             entries = read_stack(text, self._awkward)
             self._known[text] = [entry for entry in entries if entry[1] not in _NO_MODULE]
         return self._known[text]
+
+
+def _entries(stack: object) -> Iterator[Entry]:
+    for item in stack.items() if isinstance(stack, dict) else ():
+        match item:
+            case str(key), (str(path), str(cls)):
+                yield key, path, cls
 
 
 def class_name(entry: Entry) -> str:
