@@ -7,7 +7,7 @@ folder, under a digest of all that it depends on.
 import functools
 import hashlib
 import inspect
-import io
+import json
 import shutil
 import tempfile
 import zipfile
@@ -17,6 +17,7 @@ import filelock
 import pytest
 import torch
 import torchbind_library
+from support import members, rezipped
 from torch.export import Dim
 
 import pt2kit
@@ -50,11 +51,8 @@ class Net(torch.nn.Module):
         self.calls.add_(1)
         total.add_(1)
         y = self.last(self.tied(self.first(x).relu())) * self.scale + self.offset
-        return {
-            "y": y * options["times"] + options["shift"],
-            "calls": self.calls * 1,
-            "rows": len(x.shape),
-        }
+        y = y * options["times"] + options["shift"]
+        return {"y": y, "calls": self.calls * 1, "rows": x.shape[0]}
 
 
 class Head(torch.nn.Module):
@@ -112,7 +110,8 @@ def kept(write):
     @functools.cache
     def package():
         sources = [Path(__file__), Path(inspect.getfile(torchbind_library))]
-        sources += sorted(Path(pt2kit.__file__).parent.rglob("*.py"))
+        if "pt2kit" in write.__code__.co_names:
+            sources += sorted(Path(pt2kit.__file__).parent.rglob("*.py"))
         key = hashlib.sha256(f"{torch.__version__}{torch.__file__}".encode())
         key.update(b"".join(source.read_bytes() for source in sources))
         path = Path(tempfile.gettempdir(), f"pt2kit-{write.__name__}-{key.hexdigest()[:16]}.pt2")
@@ -165,5 +164,20 @@ def files_of(package, folder):
     return sorted(map(str, folder.iterdir()))
 
 
-def packaged(**arguments):
-    return pt2kit.package_pt2(io.BytesIO(), **arguments).getvalue()
+def packaged(path, **arguments):
+    return str(pt2kit.package_pt2(path, **arguments))
+
+
+def assert_runs_like(module, net, rows=7):
+    """Both are called once, so their counts of calls must have been equal."""
+    (args, kwargs), (own, _) = net_inputs(rows), net_inputs(rows)
+    torch.testing.assert_close(module(*args, **kwargs), net(*own, **kwargs))
+    torch.testing.assert_close(args, own)
+
+
+def edited(package, change):
+    """A package after `change` has had its members, and its manifest as plain JSON."""
+    files = members(Path(package).read_bytes())
+    manifest = json.loads(files.pop("pt2kit/manifest.json", "null"))
+    change(files, manifest)
+    return rezipped(files | ({"pt2kit/manifest.json": json.dumps(manifest)} if manifest else {}))

@@ -10,9 +10,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import uuid
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 from torch.utils import cpp_extension
@@ -56,20 +56,27 @@ TORCH_LIBRARY_IMPL(pt2kit_test, CPU, m) { m.impl("scale", scale); }
 """
 
 
+def compile_with_torch(source, *flags):
+    """The path of a program, or of what `flags` ask for, that is linked with torch."""
+    key = hashlib.sha256(f"{source}{flags}{torch.__version__}{torch.__file__}".encode()).hexdigest()
+    built = Path(tempfile.gettempdir(), f"pt2kit-test-{key[:16]}")
+    with filelock.FileLock(f"{built}.lock"):
+        if not built.exists():
+            # conda keeps torch's headers and libraries in the environment's own folders.
+            includes = [*cpp_extension.include_paths(), f"{sys.prefix}/include"]
+            folders = [*cpp_extension.library_paths(), f"{sys.prefix}/lib"]
+            partial = built.with_suffix(".partial")
+            command = ["g++", "-x", "c++", "-", "-std=c++20", "-O0", *flags, "-o", partial]
+            command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+            command += [f"-I{path}" for path in includes]
+            command += [flag + path for path in folders for flag in ("-L", "-Wl,-rpath,")]
+            subprocess.run([*command, "-lc10", "-ltorch_cpu"], input=source, text=True, check=True)
+            partial.replace(built)
+    return built
+
+
 def build_library():
-    key = hashlib.sha256(f"{SOURCE}{torch.__version__}{torch.__file__}".encode()).hexdigest()
-    library = Path(tempfile.gettempdir(), f"pt2kit-test-{key[:16]}.so")
-    if not library.exists():
-        # conda keeps torch's headers and libraries in the environment's own folders.
-        includes = [*cpp_extension.include_paths(), f"{sys.prefix}/include"]
-        folders = [*cpp_extension.library_paths(), f"{sys.prefix}/lib"]
-        partial = library.with_suffix(f".{uuid.uuid4().hex}.so")
-        command = ["g++", "-x", "c++", "-", "-std=c++20", "-O0", "-shared", "-fPIC", "-o", partial]
-        command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-        command += [*(f"-I{path}" for path in includes), *(f"-L{path}" for path in folders)]
-        subprocess.run([*command, "-lc10", "-ltorch_cpu"], input=SOURCE, text=True, check=True)
-        partial.replace(library)
-    return library
+    return compile_with_torch(SOURCE, "-shared", "-fPIC")
 
 
 @functools.cache

@@ -63,9 +63,9 @@ class Flat:
         node = replace(node, inputs=inputs, metadata={})
         if operator in ("_operator.floordiv", "_operator.mod"):
             return _rounding_down(node)
-        if operator == "_operator.pow" and "as_sym_float" in node.outputs[0]:
-            if not any(arm(named.arg)[0].endswith("float") for named in inputs):
-                self._refuse(node, "would round a power of integers to an integer")
+        takes_float = any(arm(named.arg)[0].endswith("float") for named in inputs)
+        if operator == "_operator.pow" and "as_sym_float" in node.outputs[0] and not takes_float:
+            self._refuse(node, "would round a power of integers to an integer")
         return [node]
 
     def _argument(self, arg: Argument) -> Argument:
