@@ -1,5 +1,6 @@
 """Ways into FX's generated source that take more than one string, and text that must stay."""
 
+import copy
 import enum
 import io
 import json
@@ -193,7 +194,9 @@ def test_names_that_no_value_may_have(name):
 def test_no_weight_or_subgraph_can_take_the_place_of_a_part_of_its_module():
     program = s.load(s.saved(s.varied()))
     casts = {"half", "float", "double", "bfloat16", "type"}
-    parts = set(dir(torch.nn.Module())) - casts
+    parts = {
+        name for name in dir(torch.nn.Module()) if name[:3] != "___"
+    } - casts  # Dynamo's marks.
     assert [name for name in parts if safe_path(f"a.{name}") == f"a.{name}"] == []
     own = {"inner", "calls", "true_graph_0", "false_graph_0", *casts}
     for module in (program.graph_module, program.module()):
@@ -221,18 +224,30 @@ def test_ordinary_text_still_works(name, text):
     data = s.saved(torch.export.export(model, (x, text)))
     program = s.load(data)
     assert program.state_dict.keys() == model.state_dict().keys()
-    unflattened = torch.export.unflatten(program)
-    unflattened.check_input_constraints = False  # It wants a str of exactly the saved type.
-    assert torch.equal(unflattened(x, text), model(x, text))
     without_samples = s.load(s.sealed({**s.editable(data), s.SAMPLES: b""}))
     for module in (
         program.module(),
+        program.run_decompositions().module(),
+        torch.export.unflatten(program),
         without_samples.module(),
         pt2kit.load_module(io.BytesIO(data)),
     ):
         assert torch.equal(module(x, text), model(x, text))
-        with pytest.raises((AssertionError, pt2kit.Pt2Error)):
+        with pytest.raises((AssertionError, RuntimeError), match="text|args"):
             module(x, text.upper())
+
+
+@needs_fork
+def test_a_string_input_stays_text_when_the_program_is_traced_again():
+    def findings():
+        watch = Watch()
+        for text in BREAKOUTS:
+            program = s.load(s.saved(torch.export.export(Texts("a"), (s.inputs(), text))))
+            for again in (program, copy.deepcopy(program), program.run_decompositions()):
+                assert again.module()(s.inputs(), text).shape == (6, 4)
+        return [event for event in watch.seen if event.startswith("code")]
+
+    assert in_child(findings) == []
 
 
 def test_a_double_quote_in_a_module_name_is_renamed_with_a_warning():

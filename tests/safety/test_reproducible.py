@@ -17,10 +17,13 @@ TESTS = Path(__file__).parents[1]
 
 
 def print_digests():
-    programs = [s.varied(), s.varied().run_decompositions()]
-    programs.append(s.load(s.saved(programs[0])).run_decompositions())
-    for program in programs:
-        for target in (None, *s.LAYOUTS.values()):
+    everywhere = (None, *s.LAYOUTS.values())
+    for program, targets in (
+        (s.varied(), everywhere),
+        (s.varied().run_decompositions(), everywhere),
+        (s.load(s.saved(s.varied())).run_decompositions(), [None]),
+    ):
+        for target in targets:
             data = s.saved(program, target=target, extra_files={"b": "1", "a": {"k": [1]}})
             converted = s.LOADERS["convert"](io.BytesIO(data), strip=True)
             print(hashlib.sha256(data + converted).hexdigest())

@@ -62,20 +62,27 @@ def to_infix(tree: Expr, names: Mapping[str, str] | None = None) -> str:
     op, args = tree
     if op == "Symbol":
         return names.get(args[0], args[0]) if names else args[0]
+    if op == "Rational":
+        return f"({args[0]}/{args[1]})"
     if op in LEAVES:
-        return (
-            op
-            if op in CONSTANTS
-            else f"({args[0]}/{args[1]})"
-            if op == "Rational"
-            else str(args[0])
-        )
+        return op if op in CONSTANTS else str(args[0])
     if op not in _INFIX:
         return f"{op}({', '.join(to_infix(arg, names) for arg in args)})"
     if op == "Add":
         args = tuple(sorted(args, key=lambda arg: arg.op == "Integer"))
     parts = [
-        f"({to_infix(arg, names)})" if arg.op in _INFIX and op != "Add" else to_infix(arg, names)
+        f"({to_infix(arg, names)})" if _needs_brackets(arg, op) else to_infix(arg, names)
         for arg in args
     ]
-    return _INFIX[op].join(parts).replace("+ -", "- ")
+    text, *rest = parts
+    for arg, part in zip(args[1:], rest, strict=True):
+        # Rounding down is not symmetric, so "+ -1//3" is not "- 1//3".
+        is_subtracted = op == "Add" and part.startswith("-") and arg.op != "FloorDiv"
+        text += f" - {part[1:]}" if is_subtracted else _INFIX[op] + part
+    return text
+
+
+def _needs_brackets(arg: Expr, outer: str) -> bool:
+    if outer == "Pow" and arg.op in ("Integer", "Float"):
+        return str(arg.args[0]).startswith("-")
+    return arg.op in _INFIX and outer != "Add"

@@ -24,6 +24,7 @@ GETATTR: Final = Global("builtins", "getattr")
 ENCODE: Final = Global("_codecs", "encode")
 FROM_BYTES: Final = Global("torch.storage", "_load_from_bytes")
 FROM_TYPE: Final = Global("torch._tensor", "_rebuild_from_type_v2")
+MAKE_SUBCLASS: Final = Global("torch", "Tensor._make_subclass")
 FAKE_TENSOR: Final = Global("torch._export.serde.serialize", "_reconstruct_fake_tensor")
 
 _STORAGE_DTYPES: Final = {
@@ -90,10 +91,14 @@ def call(
             return Global(module, f"{name}.{attribute}")
         case (str(text), "latin1") if function == ENCODE:
             return text.encode("latin1")
+        case () if function == Global("builtins", "bytes"):
+            return b""  # Protocol 2 has no opcode for bytes, and spells the empty ones like this.
         case (bytes(data),) if function == FROM_BYTES and embedded is not None:
             return embedded(data)
         case (bytes(meta), bool(is_parameter)) if function == FAKE_TENSOR:
             return Fake(msgspec.json.decode(meta, type=TensorMeta), is_parameter)
+        case (Global() as cls, Tensor() as data, bool(requires_grad)) if function == MAKE_SUBCLASS:
+            return msgspec.structs.replace(data, cls=cls, requires_grad=requires_grad)
         case (Global() as inner, Global() as cls, tuple(inner_args), state) if (
             function == FROM_TYPE
         ):

@@ -165,7 +165,10 @@ class _Writer:
 
     def tensor(self, tensor: Tensor) -> Object:
         as_parameter = tensor.is_parameter and tensor.cls is None
-        data = self.view(tensor, tensor.requires_grad and not as_parameter)
+        data = self.view(tensor, tensor.requires_grad and not as_parameter and not tensor.cls)
+        if tensor.cls and tensor.requires_grad:
+            # torch would cast the tensor, which autograd records, so it would be no leaf.
+            data = Object(recipes.MAKE_SUBCLASS, (tensor.cls, data, True))
         if as_parameter:
             args = (data, tensor.requires_grad, _NO_HOOKS)
             if tensor.attributes:
