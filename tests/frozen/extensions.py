@@ -3,15 +3,18 @@
 import json
 import zipfile
 
+from pt2kit.archive.builds.records import BuildEntry, Interface
 from pt2kit.archive.needs import CRITICAL_KINDS
 from pt2kit.schema.manifest import GraphEntry, Manifest, ProgramEntry
 from pt2kit.schema.program import Notes, ProgramNotes
 from pt2kit.schema.unions import OUR_ARMS
 
-_STRUCTS = (Manifest, ProgramEntry, GraphEntry, Notes, ProgramNotes)
+_STRUCTS = (Manifest, ProgramEntry, GraphEntry, Notes, ProgramNotes, BuildEntry, Interface)
+#: Only releases before 2.9 lack one, and a file for those is refused instead.
+_NEVER_WRITTEN = ("output kind",)
 ALL = {
     *(f"{struct.__name__}.{field}" for struct in _STRUCTS for field in struct.__struct_fields__),
-    *(f"needs {kind}" for kind in CRITICAL_KINDS),
+    *(f"needs {kind}" for kind in CRITICAL_KINDS if kind not in _NEVER_WRITTEN),
     *OUR_ARMS,
 }
 
@@ -26,11 +29,14 @@ def used_by(path):
     manifest = ours["manifest.json"]
     programs = manifest.get("programs", {}).values()
     graphs = [graph for program in programs for graph in program.get("graphs", {}).values()]
+    builds = manifest.get("builds", {}).values()
     parts = list(_objects(ours))
     instances = {
         Manifest: [manifest],
         ProgramEntry: programs,
         GraphEntry: graphs,
+        BuildEntry: builds,
+        Interface: [build.get("interface", {}) for build in builds],
         Notes: [o["notes"] for o in (*graphs, *parts) if "notes" in o and _is_graph(o)],
         ProgramNotes: [o["notes"] for o in parts if "notes" in o and not _is_graph(o)],
     }

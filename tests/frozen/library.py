@@ -80,5 +80,6 @@ def _define(schema, kernel):
 _define("lookup(Tensor x, Dict(int, float) table) -> Tensor", lambda x, table: x + table[2])
 _define("affine(Tensor x, (int, float) pair) -> Tensor", lambda x, pair: x * pair[0] + pair[1])
 _define("total(Tensor x, int[][] rows) -> Tensor", lambda x, rows: x + sum(map(sum, rows)))
+_define("laid_out(Tensor x, Layout layout) -> Tensor", lambda x, layout: x + 1)
 _define("flagged(Tensor x) -> (Tensor, bool)", lambda x: (x + 1, True))
 _define("halves(Tensor x) -> (Tensor, Tensor[])", lambda x: (x + 1, [x * 2, x * 3]))

@@ -35,7 +35,7 @@ def _tensor(tensor):
         return [kind, plain(list(tensor.unbind()))]
     if isinstance(tensor, FakeTensor):
         return f"{kind} {list(tensor.shape)}"
-    values = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    values = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor.resolve_conj()
     return f"{kind} {values.tolist()}"
 
 

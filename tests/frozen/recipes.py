@@ -23,6 +23,7 @@ class Recipe(NamedTuple):
     options: dict  #: For ``package_pt2``.
     since: tuple = (2, 9)  #: The first torch that has what the program computes with.
     as_if: str | None = None  #: Saved as under this torch, which cannot read the program.
+    is_compiled: bool = False  #: The options are then for ``aoti_compile_and_package``.
 
 
 RECIPES = {}
@@ -33,9 +34,11 @@ def ramp(count=4):
     return torch.arange(float(count))
 
 
-def recipe(inputs=lambda program: (ramp(),), since=(2, 9), as_if=None, **options):
+def recipe(
+    inputs=lambda program: (ramp(),), since=(2, 9), as_if=None, is_compiled=False, **options
+):
     def add(build):
-        RECIPES[build.__name__] = Recipe(build, inputs, options, since, as_if)
+        RECIPES[build.__name__] = Recipe(build, inputs, options, since, as_if, is_compiled)
         return build
 
     return add
@@ -217,10 +220,7 @@ def opaque_object():
 
 @recipe()
 def jagged_layout():
-    def function(m, x):
-        return torch.nested.nested_tensor_from_jagged(x[:, None], m.offsets).values() * 2
-
-    return export(function, offsets=torch.tensor([0, 1, 4]))
+    return export(lambda m, x: OPS.laid_out(x, torch.jagged))
 
 
 @recipe()
@@ -232,6 +232,21 @@ def local_class():
 def dtypes():
     bits = torch.arange(4, dtype=torch.uint8).view(torch.bits8)
     return export(lambda m, x: x + m.bits.view(torch.uint8), bits=bits)
+
+
+@recipe()
+def weights_of_a_critical_program():
+    weights = {
+        "bits": torch.arange(4, dtype=torch.uint8).view(torch.bits8),
+        "conjugate": torch.complex(ramp(), ramp()).conj(),
+        "scaled": torch.nn.Parameter(Scaled(ramp(), 2.0), False),
+        "strided": ramp(9)[1::2],
+    }
+
+    def function(m, x):
+        return x * m.scaled + m.conjugate + m.strided + m.bits.view(torch.uint8)
+
+    return export(function, **weights)
 
 
 @recipe()
@@ -256,3 +271,31 @@ def local_container():
 
     torch.export.register_dataclass(Batch, serialized_type_name="frozen.Batch")
     return export(lambda m, x: x.values.reshape(2, -1), Batch(ramp(8)), [{0: Dim.AUTO}])
+
+
+# Compiled builds.
+
+
+@recipe(
+    lambda program: (ramp(48).reshape(3, 16),),
+    is_compiled=True,
+    inductor_configs={"always_keep_tensor_constants": False},  # So `small` is inside the code.
+)
+def build_with_program():
+    def function(m, x):
+        return x * m.a + m.b + m.constant * m.small, x.shape[0]
+
+    tied, spare = (torch.nn.Parameter(ramp(16) + offset) for offset in (1, 2))
+    weights = {"a": tied, "b": tied, "spare": spare, "constant": ramp(16) * 2}
+    net = Net(function, **weights)
+    net.register_buffer("small", torch.tensor(2.0))
+    return torch.export.export(net, (torch.ones(2, 16),), dynamic_shapes=({0: Dim("rows", max=9)},))
+
+
+@recipe(lambda program: (ramp(16),), is_compiled=True, share_weights=True)
+def builds_that_share():
+    shared = torch.nn.Parameter(ramp(16) + 1)
+    return {
+        "add": export(lambda m, x: x + m.w, ramp(16), w=shared),
+        "multiply": export(lambda m, x: x * m.w, ramp(16), w=shared),
+    }
