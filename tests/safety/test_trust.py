@@ -4,6 +4,7 @@ import io
 import pickle
 import re
 import sys
+from pathlib import Path
 
 import plain_programs as p
 import pytest
@@ -254,3 +255,8 @@ def test_convert_cannot_turn_a_name_into_opcodes():
     stream = pickle.dumps(range, 4).replace(b"\x08builtins", b"\x0fmine\nA\n0cmine.b")
     with pytest.raises(CorruptArchiveError, match="not the name"):
         LOADERS["convert"](io.BytesIO(_with_payload("opaque_obj_0", stream)))
+
+
+def test_the_manual_lists_every_operator_that_needs_trust():
+    page = (Path(__file__).parents[2] / "docs" / "security.md").read_text(encoding="utf-8")
+    assert [name for name in NEEDS_TRUST if f"`{name}`" not in page] == []
