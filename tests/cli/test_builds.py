@@ -18,12 +18,23 @@ from compiled_models import (
 from safetensors.torch import load, save
 
 import pt2kit
+from pt2kit.archive.builds import read_builds
+from pt2kit.archive.reader import Reader
+from pt2kit.tools.contents import Contents, write_contents
 
 pytestmark = needs_compiler
 
 
 def checkpoint_of(state):
     return save({name: tensor.detach().clone() for name, tensor in state.items()})
+
+
+def without_program(path, inside=()):
+    with Reader(net_package()) as reader:
+        builds = read_builds(reader)
+        builds["model"].interface.inside += inside
+        write_contents(Contents(builds=builds), path)
+    return path
 
 
 def test_inspect_says_what_a_build_runs_on():
@@ -41,13 +52,12 @@ def test_converting_and_merging_keep_builds_and_one_copy_of_their_weights(tmp_pa
     assert path.stat().st_size < net_package().stat().st_size + WIDTH * WIDTH
     command("merge", f"net={net_package()}", f"head={head_package()}", "-o", path)
     x = torch.ones(4, WIDTH)
-    torch.testing.assert_close(pt2kit.aoti_load_package(path, "head")(x), Head(Net())(x))
+    torch.testing.assert_close(pt2kit.aoti_load_package(path, model="head")(x), Head(Net())(x))
     assert {found.kind for found in pt2kit.diff(net_package(), head_package())} >= {"build"}
 
 
 def test_new_weights_reach_the_program_and_its_build(tmp_path):
     path, new = tmp_path / "a.pt2", Net(seed=1)
-    new.scale.data = Net().scale.data
     data = checkpoint_of(new.state_dict())
     command("weights", "replace", net_package(), "-", "-o", path, stdin=data)
     args, kwargs = net_inputs()
@@ -87,8 +97,22 @@ def test_run_takes_compiled_code():
     assert "--runtime aoti" in error_of(*line, stdin=save({"x": x}))
     outputs = load(command(*line, "--runtime", "aoti", stdin=save({"x": x})).data)
     torch.testing.assert_close(outputs["output"], Head(Net())(x))
-    both = [
-        load(command("run", net_package(), "--runtime", runtime, "-o", "-").data)
-        for runtime in ("aoti", "python")
-    ]
-    torch.testing.assert_close(*both)
+
+
+@pytest.mark.parametrize("has_program", [True, False])
+def test_run_names_the_inputs_of_compiled_code(has_program, tmp_path):
+    path = net_package() if has_program else without_program(tmp_path / "a.pt2")
+    assert "options['shift']" in command("inspect", path).out
+    (x, total), kwargs = net_inputs()
+    given = save({"options['shift']": kwargs["options"]["shift"], "total": total, "x": x})
+    outputs = load(
+        command("run", path, "--runtime", "aoti", "-i", "-", "-o", "-", stdin=given).data
+    )
+    torch.testing.assert_close(outputs["output['y']"], Net()(x, total, **kwargs)["y"])
+
+
+def test_a_build_alone_refuses_a_weight_that_was_compiled_in(tmp_path):
+    path = without_program(tmp_path / "a.pt2", inside=["small"])
+    data = checkpoint_of({**Net(seed=1).state_dict(), "small": torch.ones(1)})
+    error = error_of("weights", "replace", path, "-", "--ignore-unknown", stdin=data)
+    assert "'small' inside its compiled code" in error

@@ -9,6 +9,7 @@ import torch
 
 from pt2kit.api.options import Loading, Progress, TrustArgument
 from pt2kit.api.running import load_module
+from pt2kit.archive.builds import read_build
 from pt2kit.bridge.build import Builder
 from pt2kit.bridge.compat import pytree
 from pt2kit.bridge.decode_samples import decode_samples
@@ -21,6 +22,7 @@ from pt2kit.schema.codes import DTYPE_BY_CODE
 from pt2kit.schema.program import Argument, TensorMeta
 from pt2kit.schema.unions import arm, value_name
 from pt2kit.tools.listing import listing
+from pt2kit.tools.opening import call_of
 from pt2kit.tools.shapes import Input, user_inputs
 
 #: Each value with the name of its input. One without a name takes the next input that is free.
@@ -47,11 +49,19 @@ def run_once(
     shared: dict[str, Any] = {"map_location": device, "trust": trust, "limits": limits}
     loading = Loading(f, mmap=False, prefetch=False, verify=True, progress=None, **shared)
     with loading.reader as reader:
-        is_only_compiled = model in reader.builds or (model is None and not reader.model_names)
-        if runtime in ("aoti", "auto") and is_only_compiled and model not in reader.model_names:
-            call = _positional_call(given, device)
+        builds, programs = list(reader.builds), reader.model_names
+        name = builds[0] if model is None and not programs and len(builds) == 1 else model
+        if model is None and not programs and len(builds) > 1:
+            raise Pt2Error(
+                f"{reader.label}: holds several builds. Pass model= with one of {quote(builds)}."
+            )
+        if runtime in ("aoti", "auto") and name in builds and name not in programs:
+            checked = call_of(reader, name, read_build(reader, name))
         else:
-            call = _call_of(loading.checked(reader.choose(model)), loading, given)
+            checked = loading.checked(reader.choose(model))
+        call = (
+            _positional_call(given, device) if checked is None else _call(checked, loading, given)
+        )
     module = load_module(f, runtime, model=model, progress=progress, **shared)
     if seed is not None:
         torch.manual_seed(seed)
@@ -76,7 +86,7 @@ def _positional_call(given: Given, device: str | None) -> _Call:
     return _Call(tuple(v.to(device) if isinstance(v, torch.Tensor) else v for v in values), {})
 
 
-def _call_of(checked: Checked, loading: Loading, given: Given) -> _Call:
+def _call(checked: Checked, loading: Loading, given: Given) -> _Call:
     def without_data(_: object) -> torch.Tensor:
         return torch.empty(0, device="meta")
 

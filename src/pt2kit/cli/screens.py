@@ -38,7 +38,9 @@ def say_summary(found: Overview, in_full: bool) -> None:
         say_groups(_program_rows(program, in_full))
     for build in found.builds:
         _say_heading("Compiled build", build.name)
-        say_groups(_build_rows(build))
+        is_alone = all(program.name != build.name for program in found.programs)
+        inputs = build.inputs if is_alone and build.inputs else ()
+        say_groups({"inputs": list(map(_value_row, inputs)), **_build_rows(build)})
     if found.extra_files:
         say()
         extras = found.extra_files

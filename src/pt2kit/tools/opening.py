@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from pt2kit.archive import paths
+from pt2kit.archive.model import Model
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked, check_model
 from pt2kit.collector import paused_collector
 from pt2kit.container import File
 from pt2kit.limits import DEFAULT_LIMITS, Limits
 from pt2kit.tools.requirements import NotedTrust
-from pt2kit.tools.summary import ProgramInfo, summarise
+from pt2kit.tools.summary import ProgramInfo, ValueInfo, inputs_of, summarise
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds import Build
 
 
 class BuildInfo(msgspec.Struct, frozen=True):
@@ -28,6 +33,7 @@ class BuildInfo(msgspec.Struct, frozen=True):
     compute_capability: str | None
     needs_pt2kit: bool
     """Whether it shares its weights, which stock torch cannot load."""
+    inputs: tuple[ValueInfo, ...] | None
 
 
 class Archive:
@@ -94,6 +100,14 @@ def members_of(reader: Reader) -> dict[str, int]:
     return {name: member.size for name, member in reader.index.members.items()}
 
 
+def call_of(reader: Reader, name: str, build: Build) -> Checked | None:
+    """How a build is called, as a program without nodes. Stock torch does not record that."""
+    if build.interface is None:
+        return None
+    model = Model(name, build.interface.signature, where=reader.index.where(paths.BUILDS + name))
+    return check_model(model, reader.limits, NotedTrust())
+
+
 def builds_of(reader: Reader) -> list[BuildInfo]:
     if not reader.builds:
         return []
@@ -110,6 +124,7 @@ def builds_of(reader: Reader) -> list[BuildInfo]:
             instruction_set=build.origin.vector_isa or None,
             compute_capability=build.origin.compute_capability or None,
             needs_pt2kit=build.shares_weights and bool(build.weights),
+            inputs=None if (call := call_of(reader, name, build)) is None else inputs_of(call),
         )
         for name, build in read_builds(reader).items()
     ]

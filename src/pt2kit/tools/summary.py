@@ -19,9 +19,9 @@ from pt2kit.schema.values import Fake, Tensor, Value, Wrapper, tensors_in
 from pt2kit.syntax.sizes import symbols_in
 from pt2kit.syntax.treespec import leaf_labels
 from pt2kit.tools.canonical import Canonical, key_of
-from pt2kit.tools.listing import Ref, Term, by_name, steps_in, term_text
+from pt2kit.tools.listing import Ref, Term, by_name, listing, steps_in, term_text
 from pt2kit.tools.requirements import Requirement, requirements_of
-from pt2kit.tools.shapes import Shapes, readable_shapes
+from pt2kit.tools.shapes import Input, Shapes, readable_shapes, user_inputs
 
 
 class ValueInfo(msgspec.Struct, frozen=True):
@@ -93,7 +93,7 @@ def summarise(checked: Checked, needs_trust: Collection[str]) -> ProgramInfo:
         torch_version=program.torch_version,
         format=versions.writer_of(program.torch_version, schema).name,
         schema="{}.{}".format(*schema),
-        inputs=tuple(_value(given.label, [given.ref], shapes) for given in form.inputs),
+        inputs=_inputs(form.inputs, shapes),
         outputs=tuple(_outputs(form, shapes)),
         mutates=tuple(
             getattr(body, f"{kind.removesuffix('_mutation')}_name")
@@ -114,6 +114,14 @@ def summarise(checked: Checked, needs_trust: Collection[str]) -> ProgramInfo:
         needs_trust=tuple(needs_trust),
         fingerprint=key_of(form.text()),
     )
+
+
+def inputs_of(checked: Checked) -> tuple[ValueInfo, ...]:
+    return _inputs(user_inputs(checked, listing(checked)), readable_shapes(checked))
+
+
+def _inputs(inputs: list[Input], shapes: Shapes) -> tuple[ValueInfo, ...]:
+    return tuple(_value(given.label, [given.ref], shapes) for given in inputs)
 
 
 def user_outputs(form: Canonical) -> list[tuple[str, Term]]:

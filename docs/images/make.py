@@ -1,0 +1,75 @@
+"""Draw the README's pictures again: ``python docs/images/make.py``.
+
+It needs transformers, selenium and Chromium, and downloads distilgpt2.
+"""
+
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.terminal_theme import MONOKAI
+from rich.text import Text
+
+import pt2kit
+
+HERE = Path(__file__).resolve().parent
+sys.path += [str(HERE.parents[1] / folder) for folder in ("benchmarks", "tests/tools")]
+ARCHIVE = "distilgpt2.pt2"
+
+
+class Named(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        output = self.model(input_ids, attention_mask=attention_mask, use_cache=False)
+        return {"logits": output.logits}
+
+
+def write_archive():
+    from models import distilgpt2
+
+    module, args, (shapes,) = distilgpt2()
+    program = torch.export.export(Named(module.model), args, dynamic_shapes=shapes)
+    extra_files = {"config.json": module.model.config.to_json_string()}
+    pt2kit.save(program, ARCHIVE, extra_files=extra_files, strip=True)
+
+
+def run(*args):
+    environment = {**os.environ, "FORCE_COLOR": "1", "NO_COLOR": ""}
+    return subprocess.check_output([sys.executable, "-m", "pt2kit", *args], env=environment)
+
+
+def draw_summary():
+    console = Console(record=True, width=92, file=io.StringIO())
+    console.print(Text.from_ansi(run("inspect", ARCHIVE).decode()))
+    svg = console.export_svg(title=f"pt2kit inspect {ARCHIVE}", theme=MONOKAI)
+    # Without its web fonts, the picture fetches nothing.
+    (HERE / "inspect.svg").write_text(re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL))
+
+
+def draw_graph():
+    from browser import chromium
+
+    run("graph", ARCHIVE, "-o", "graph.html")
+    with chromium() as page:
+        page.get(Path("graph.html").resolve().as_uri())
+        page.find_element("id", "search").send_keys("attention h.0\n\n")
+        page.find_element("id", "zoom-in").click()
+        page.save_screenshot(HERE / "graph.png")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_archive()
+        draw_summary()
+        draw_graph()
+        os.chdir(HERE)
