@@ -55,6 +55,8 @@ PROGRAMS = {
     "weight views": lambda: export(
         lambda m, x: x[0] + m.row + m.column.sum(), BASE, row=BASE[1], column=BASE[:, 2]
     ),
+    "tensors with gaps": lambda: export(lambda m, x: x[:, ::2] * 2, BASE),
+    "expanded tensors": lambda: export(lambda m, x: x[0].expand(50, 4) * 2, BASE),
     "negative sizes": lambda: export(
         lambda m, x: (x * ((x.shape[0] - 10) // 3), x + (x.shape[0] - 10) % 3),
         BASE,

@@ -43,7 +43,7 @@ def bare_signature(
     graph: schema.Graph, specs: list[schema.InputSpec], output_count: int
 ) -> schema.Signature:
     """Give `graph` that many outputs, which stand for the code's, and return its signature."""
-    graph.outputs = [NONE] * output_count
+    graph.outputs = [NONE for _ in range(output_count)]
     return schema.Signature(specs, [{"user_output": schema.UserValue(NONE)}] * output_count)
 
 

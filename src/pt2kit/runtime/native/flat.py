@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pt2kit.archive.builds.inference import flat_specs
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.schema import program as schema
+from pt2kit.schema.codes import DTYPE_BY_NAME, STRIDED
 from pt2kit.schema.program import POSITIONAL, Argument, Device, Graph, NamedArgument, Node
 from pt2kit.schema.unions import HIGHER_ORDER, SYMBOLIC_ARMS, arm, leaves_of, value_name
 
@@ -26,6 +27,10 @@ _KNOWN_HIGHER_ORDER: Final = (
     "auto_functionalized_v2",
 )
 _OWN: Final = "pt2kit_"
+#: Nothing else in a tensor's description is used.
+_NOT_ON_CPU: Final = schema.TensorMeta(
+    DTYPE_BY_NAME["float32"].code, (), False, Device("meta"), (), schema.SymInt(None, 0), STRIDED
+)
 
 
 class Flat:
@@ -53,7 +58,10 @@ class Flat:
 
     def _graph(self, graph: Graph) -> Graph:
         nodes = [new for node in graph.nodes for new in self._nodes(node)]
-        return replace(graph, nodes=nodes, notes=None)
+        # Where tensors are described as on the CPU, it takes kernels of its own for torch's. Some
+        # ignore strides: ``x[:, ::2] * 2`` is wrong, and an expanded `x` corrupts the heap.
+        elsewhere = dict.fromkeys(graph.tensor_values, _NOT_ON_CPU)
+        return replace(graph, nodes=nodes, tensor_values=elsewhere, notes=None)
 
     def _nodes(self, node: Node) -> list[Node]:
         operator = node.target.removeprefix(HIGHER_ORDER)

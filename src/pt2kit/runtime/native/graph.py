@@ -61,8 +61,8 @@ class NativeGraph:
             results = self._runner.run_with_flat_inputs_and_outputs(*given)
         except (RuntimeError, IndexError) as error:
             raise Pt2Error(
-                f"{self._where}: failed in the native runtime. If the inputs are right: {REMEDY}"
-                f"\n{error}"
+                f"{self._where}: the native runtime failed: {_problem(error)}. "
+                f"The inputs may be wrong, or it may lack a kernel. {REMEDY}"
             ) from error
         return self._arrange(*inputs, *([results] if self._returns_one else results))
 
@@ -81,7 +81,10 @@ def _load(program: Program, checked: Checked) -> Any:
         try:
             return compat_aoti.native_runner_class()(path, model.name)
         except (RuntimeError, IndexError, ValueError) as error:
-            problem = quote(str(error).partition("\nException raised from")[0], 600)
             raise UnsupportedError(
-                f"{where}: the native runtime cannot load it: {problem}. {REMEDY}"
+                f"{where}: the native runtime cannot load it: {_problem(error)}. {REMEDY}"
             ) from error
+
+
+def _problem(error: Exception) -> str:
+    return quote(str(error).partition("\nException raised from")[0], 1000)
