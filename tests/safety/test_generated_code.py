@@ -1,9 +1,11 @@
 """Ways into FX's generated source that take more than one string, and text that must stay."""
 
+import contextlib
 import copy
 import enum
 import io
 import json
+import re
 
 import plain_programs as p
 import pytest
@@ -248,6 +250,50 @@ def test_a_string_input_stays_text_when_the_program_is_traced_again():
         return [event for event in watch.seen if event.startswith("code")]
 
     assert in_child(findings) == []
+
+
+class Twice(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.outer = torch.nn.ModuleDict({"slot": torch.nn.Sequential(s.Small(), torch.nn.ReLU())})
+
+    def forward(self, x):
+        return self.outer["slot"](self.outer["slot"](x))
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore::pt2kit.Pt2Warning")
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+@pytest.mark.parametrize("preserved", [(), ("outer.slot",)])
+def test_a_module_name_stays_text_in_every_place_at_once(preserved):
+    program = torch.export.export(Twice(), (s.inputs(),), preserve_module_call_signature=preserved)
+    members = s.unzipped(s.saved(program))
+
+    def named(text):
+        # Not where it is part of a value's name, which would only make the file invalid.
+        slot, escaped = re.compile(rb"(?<!_)slot"), json.dumps(text)[1:-1].encode()
+        edited = {
+            name: slot.sub(lambda _: escaped, data) if name.endswith(".json") else data
+            for name, data in members.items()
+        }
+        return s.sealed(edited)
+
+    def findings():
+        watch, found = Watch(), []
+        for text in BREAKOUTS:
+            did_load, _ = watch.use(named(text))
+            assert did_load
+            with contextlib.suppress(Exception):
+                torch.export.unflatten(s.load(named(text)).run_decompositions()).print_readable(
+                    False
+                )
+            found += [event for event in watch.seen if event.startswith("code")][:1]
+        return found
+
+    assert in_child(findings) == []
+    for name in ('a"b', "if", "o'clock"):
+        unflattened = torch.export.unflatten(s.load(named(name)))
+        assert torch.equal(unflattened(s.inputs()), Twice()(s.inputs()))
 
 
 def test_a_double_quote_in_a_module_name_is_renamed_with_a_warning():

@@ -21,6 +21,7 @@ def test_an_ordinary_path_is_kept(path):
     [
         ('a"b.c', "a_x22_b.c"),
         ("a.if", "a.if_"),
+        ("a.if@1", "a.if_@1"),
         ("graph.w", "graph_.w"),
         ("a.__class__", "a.x__class__"),
         ("a..b", "a._.b"),
