@@ -21,9 +21,14 @@ import run  # noqa: E402
 
 
 def load_directly(path):
-    """The loaded program, but with `load_module` behind its ``module()``."""
+    """The loaded program, but the first ``module()``, whose results count, is `load_module`."""
     program, module = pt2kit.load(path), pt2kit.load_module(path)
-    program.module = lambda: module
+
+    def once():
+        del program.module
+        return module
+
+    program.module = once
     return program
 
 
@@ -34,15 +39,15 @@ def problem(path, stock_passes):
     if stage in ("build", "original"):
         return None  # This torch cannot export or run the case.
     if reader == "direct":
-        return None if stage == "api" or (stage == "check" and path.stem in OF_PROGRAMS) else error
+        return None if stage == "api" or path.stem in WRONG_IN_GENERATED_CODE else error
     if stage == "load" and "needs pt2kit" in error:
         return error if stock_passes else None
     is_about_results = stage in ("save", "load", "run", "outputs")
     return error if is_about_results or (stock_passes and stage != "api") else None
 
 
-#: These check what becomes of the program itself, such as exporting its module again.
-OF_PROGRAMS = ("after_move_to_device",)
+#: Up to torch 2.13 at least, `module()` differs from the eager model here, and ours does not.
+WRONG_IN_GENERATED_CODE = ("arg_complex_signed_zero",)
 
 if reader == "direct":
     run.same_state = lambda original, loaded: None  # The module has weights of its own.

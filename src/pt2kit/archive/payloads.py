@@ -7,12 +7,12 @@ stay two. Across programs, equal bytes share a member.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pt2kit.archive import paths
 from pt2kit.container import Buffer, Entry, Payload, Window, read_all, same_bytes
 from pt2kit.schema.codes import DType
-from pt2kit.schema.values import Storage
+from pt2kit.schema.values import Storage, Tensor, Value
 
 _HEAD_BYTES = 256
 
@@ -54,17 +54,14 @@ class Payloads:
     def raw(self, storage: Storage | None, stem: str, dtype: DType | None = None) -> str:
         """The member that holds a storage's bytes.
 
-        Stock torch reads a member as whole elements of one dtype, from one folder. Given a
-        `dtype`, a storage therefore gets a member for each dtype and stem that views it.
+        Stock torch reads a member as one dtype, from one folder. Given a `dtype`, a storage
+        therefore gets a member for each dtype and stem that views it.
         """
         if storage is None:
             return self.place(Buffer(b""), stem)
         key = (storage, stem, dtype)
         if key not in self._raw:
-            data = storage.data
-            if dtype is not None and data.size % dtype.itemsize:
-                data = _Padded(data, -data.size % dtype.itemsize)
-            self._raw[key] = self.place(data, stem)
+            self._raw[key] = self.place(storage.data, stem)
             self._note(storage, self._raw[key])
         return self._raw[key]
 
@@ -82,6 +79,14 @@ class Payloads:
         first = self._first_seen.setdefault(storage, (self._model, location))
         if first != (self._model, location):
             self.same_storage[location] = first
+
+
+def pad_to_whole_elements(values: Iterable[Value]) -> None:
+    """Stock torch reads whole elements. Every copy of a storage is padded, so they stay equal."""
+    for value in values:
+        is_stored = type(value) is Tensor and value.storage is not None
+        if is_stored and (missing := -value.storage.data.size % value.dtype.itemsize):
+            value.storage.data = _Padded(value.storage.data, missing)
 
 
 def _likeness(stem: str, payload: Payload) -> tuple[str, int, bytes]:

@@ -15,7 +15,7 @@ from pt2kit.archive.extras import encode_extra
 from pt2kit.archive.lowering import lower
 from pt2kit.archive.model import Model, Usage
 from pt2kit.archive.needs import find_needs, stub
-from pt2kit.archive.payloads import Payloads
+from pt2kit.archive.payloads import Payloads, pad_to_whole_elements
 from pt2kit.archive.programs import digest
 from pt2kit.archive.torch_files import write_saved
 from pt2kit.container import Buffer, Entry, File, Payload, write_zip
@@ -146,6 +146,7 @@ class Writer:
     def _add_tables(self, model: Model, entry: ProgramEntry) -> list[bytes]:
         """Plan the weights and constants, and return their configs if the layout has any."""
         if self.release.layout == "raw":
+            pad_to_whole_elements(value for _, _, value in model.entries())
             return [
                 raw.write_table(table, model, self.payloads, entry, self.protocol)
                 for table in raw.STOCK_TABLES

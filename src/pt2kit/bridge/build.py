@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -181,6 +182,8 @@ class Builder:
         takes_tensor = factory in DATA_TYPES and any(isinstance(a, torch.Tensor) for a in args)
         if factory in MARKERS or factory in TORCH_CONSTANTS or takes_tensor or is_tensor_class:
             self.trust.require(str(factory), "cannot be called like this", self.where)
+        if isinstance(cls, enum.EnumMeta):
+            return _enum_member(cls, args, record)
         made = cls.__new__(cls, *args) if record.uses_new else cls(*args)
         for item in self.value(record.items):
             made.append(item)
@@ -189,6 +192,13 @@ class Builder:
         if record.state is not None:
             recipes.set_state(made, self.with_data(record.state))
         return made
+
+
+def _enum_member(cls: enum.EnumMeta, args: tuple[Any, ...], record: Object) -> Any:
+    """Members belong to the whole process, and a call with more arguments would make a class."""
+    if len(args) != 1 or record.uses_new or record.items or record.entries or record.state:
+        raise TypeError("an enum's member can only be looked up by its value")
+    return cls(args[0])
 
 
 _MAKERS: dict[type, Callable[[Builder, Any], Any]] = {

@@ -15,6 +15,7 @@ from pt2kit.bridge.arguments import ArgumentDecoder, Calls
 from pt2kit.bridge.examples import Examples
 from pt2kit.bridge.lazy_meta import Filler
 from pt2kit.bridge.metadata import MetadataDecoder
+from pt2kit.bridge.text_inputs import TextMeta
 from pt2kit.errors import CorruptArchiveError, Pt2Error
 from pt2kit.schema import program as schema
 from pt2kit.schema.program import Argument, NodeReference, Notes, Subgraph
@@ -27,7 +28,7 @@ from pt2kit.schema.unions import (
     result_of,
     value_name,
 )
-from pt2kit.syntax.names import inert
+from pt2kit.syntax.names import inert, needs_escape
 
 Path = tuple[int | str, ...]
 _NO_METADATA: Mapping[str, str] = {}
@@ -61,6 +62,8 @@ class GraphDecoder(ArgumentDecoder):
         for index, arg in enumerate(stored.inputs):
             name = value_name(arg) or self.input_names.get(index) or self.fresh_name(f"arg{index}")
             values[name] = self.add("placeholder", name, name, (), {}, arg, _NO_METADATA)
+            if "as_string" in arg and needs_escape(arg["as_string"]):
+                values[name].meta = TextMeta(val=inert(arg["as_string"]))
         for node in stored.nodes:
             self.user = node
             args, kwargs = self.call_arguments(node)

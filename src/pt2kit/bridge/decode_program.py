@@ -22,7 +22,6 @@ from pt2kit.bridge.examples import Examples
 from pt2kit.bridge.lazy_meta import Filler
 from pt2kit.bridge.memory import Memory
 from pt2kit.bridge.metadata import MetadataDecoder
-from pt2kit.bridge.module_paths import exact_path
 from pt2kit.bridge.trees import build_spec
 from pt2kit.bridge.weights import build_weights
 from pt2kit.checks import Checked
@@ -185,4 +184,4 @@ class _Decoder:
                 *(build_spec(tree, self.builder, self.where) for tree in call),
                 stored.forward_arg_names or None,
             )
-        return ModuleCallEntry(exact_path(entry.fqn), signature)
+        return ModuleCallEntry(self.metadata.path(entry.fqn), signature)

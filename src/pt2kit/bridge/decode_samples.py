@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,12 @@ from pt2kit.bridge.devices import META, torch_dtype
 from pt2kit.bridge.module_inputs import find_module_class, stored_weight, weight_names, weights_only
 from pt2kit.bridge.trees import find_container
 from pt2kit.checks import Checked
-from pt2kit.errors import CorruptArchiveError
+from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.schema.codes import DTYPE_BY_CODE
 from pt2kit.schema.program import Argument, SymInt
 from pt2kit.schema.unions import arm, value_name
 from pt2kit.schema.values import Object, Value, entries_of, tensors_in
-from pt2kit.syntax.names import inert
+from pt2kit.syntax.names import inert, is_plain_text, needs_escape
 from pt2kit.syntax.treespec import Tree, trees_in
 
 
@@ -111,7 +112,23 @@ def _assemble(spec: Any, leaves: Iterator[Any]) -> Any:
         case [names, compat.ModulePrototype() as prototype]:
             prototype.sample = weights_only(spec.type, names, children)
             return prototype.sample
-    return pytree.SUPPORTED_NODES[spec.type].unflatten_fn(children, _inert_context(spec.context))
+    node = pytree.SUPPORTED_NODES[spec.type]
+    container = node.unflatten_fn(children, _inert_context(spec.context))
+    if spec.type not in (tuple, list, dict) and node.flatten_with_keys_fn and spec.num_leaves:
+        for key, _ in node.flatten_with_keys_fn(container)[0]:
+            _check_step(key)
+    return container
+
+
+def _check_step(key: Any) -> None:
+    """A container's own code spells the way to its items, and ``module()`` pastes that too."""
+    text = str(key)
+    if isinstance(key, (pytree.MappingKey, pytree.SequenceKey)):
+        is_inert = not needs_escape(text.replace("'", ""))
+    else:
+        is_inert = is_plain_text(re.sub(r"\['?([^]]*?)'?\]", r"\1", text))
+    if not is_inert:
+        raise ValueError(f"{quote(text)} cannot lead to an input")
 
 
 def _inert_context(context: Any) -> Any:

@@ -17,7 +17,7 @@ from pt2kit.bridge import compat
 from pt2kit.bridge.build import Builder
 from pt2kit.bridge.classes import find_imported, global_of
 from pt2kit.bridge.describe import Describer
-from pt2kit.bridge.module_paths import exact_path, text_of
+from pt2kit.bridge.module_paths import path_reader, text_of
 from pt2kit.bridge.operators import operator_name
 from pt2kit.checks.operators import split_operator
 from pt2kit.errors import UnsupportedError, quote, warn
@@ -142,7 +142,7 @@ def _approximate(value: Any) -> Any:
 class MetadataDecoder:
     def __init__(self, builder: Builder, module_paths: set[str], where: str) -> None:
         self.builder, self.where = builder, where
-        self.awkward = awkward_paths(module_paths)
+        self.awkward, self.path = awkward_paths(module_paths), path_reader(module_paths)
         self._parsed: dict[tuple[str, str], Any] = {}
 
     def __call__(self, text: Mapping[str, str], exact: Mapping[str, Tagged]) -> dict[str, Any]:
@@ -164,13 +164,13 @@ class MetadataDecoder:
         for key, tagged in exact.items():
             if key == "nn_module_stack":
                 stack = self.builder.tagged(tagged, self.where).items()
-                meta[key] = {str(name): (exact_path(path), str(cls)) for name, (path, cls) in stack}
+                meta[key] = {str(name): (self.path(path), str(cls)) for name, (path, cls) in stack}
             elif key in ("custom", "quantization_tag"):
                 meta[key] = self.builder.tagged(tagged, self.where)
         return meta
 
     def _nn_module_stack(self, text: str) -> dict[str, tuple[str, str]]:
-        return {key: (exact_path(path), cls) for key, path, cls in read_stack(text, self.awkward)}
+        return {key: (self.path(path), cls) for key, path, cls in read_stack(text, self.awkward)}
 
     def _source_fn_stack(self, text: str) -> list[tuple[str, Any]]:
         pairs = (entry.partition(",") for entry in text.split(";"))

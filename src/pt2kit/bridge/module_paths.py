@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from typing import Any, SupportsIndex
 
 from pt2kit.syntax.names import safe_path
@@ -34,7 +35,17 @@ class _GuardedPath(str):
         return str(self).replace(old, new, count)
 
 
-def exact_path(path: str) -> str:
+def path_reader(paths: Collection[str]) -> Callable[[str], str]:
+    """How to load the module paths of a program that lists `paths`.
+
+    ``unflatten`` matches the calls of a preserved module by names that it has formatted and
+    names that it has not. If those differed it would drop a call, so they are all renamed.
+    """
+    is_repeated = any("@" in path and safe_path(path) != path for path in paths)
+    return safe_path if is_repeated else _exact_path
+
+
+def _exact_path(path: str) -> str:
     return path if safe_path(path) == path else _GuardedPath(path)
 
 
