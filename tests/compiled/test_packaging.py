@@ -1,8 +1,10 @@
 """The forms of a package, and who can load them."""
 
 import inspect
+import io
 import json
 import subprocess
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from compiled_models import (
 )
 from support import TORCH, members, run_python
 from torch._inductor import package as stock
+from torch.export.pt2_archive._package_weights import TensorProperties, Weights
 from torchbind_library import compile_with_torch, load_library
 
 import pt2kit
@@ -202,6 +205,34 @@ def test_stocks_blob_loads(tmp_path):
     args, options = (X, torch.ones(2, 2)), {"times": 2, "shift": torch.ones(3)}
     want = Net()(*args, options=options)["y"]
     torch.testing.assert_close(runner(*args, options=options)["y"], want)
+
+
+@pytest.mark.parametrize("share_weights", [False, True])
+def test_pickled_weights_beside_their_program_are_stored_once(tmp_path, share_weights):
+    head = Head(net := Net())
+    weights = Weights({name: (t, TensorProperties(t)) for name, t in head.state_dict().items()})
+    files = [weights, *files_of(head_package(), tmp_path / "head")]
+    options = {"exported_programs": export_head(net), "share_weights": share_weights}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", pt2kit.Pt2Warning)
+        path = packaged(tmp_path / "a.pt2", aoti_files=files, **options)
+    assert any("only with pt2kit" in str(w.message) for w in caught) != share_weights
+    assert copies(path, net.first.weight) == 1
+    torch.testing.assert_close(pt2kit.aoti_load_package(path)(X), head(X))
+
+
+@needs_blob
+def test_a_build_of_other_weights_than_its_program_is_pointed_out(tmp_path):
+    files, program = files_of(net_package(), tmp_path / "net"), export_net(Net(seed=1))
+    with pytest.warns(pt2kit.Pt2Warning, match="different values for .*last.weight"):
+        packaged(tmp_path / "a.pt2", exported_programs=program, aoti_files=files)
+
+
+@pytest.mark.parametrize("opened", [Path.open, lambda path, _: io.BytesIO(path.read_bytes())])
+def test_a_runner_can_be_taken_after_its_file_was_closed(opened):
+    with opened(net_package(), "rb") as file:
+        contents = pt2kit.load_pt2(file)
+    assert_runs_like(contents.aoti_runners["model"], Net())
 
 
 def test_code_without_weights_asks_for_them(tmp_path):

@@ -101,6 +101,12 @@ def test_a_build_without_its_program_checks_its_inputs_too():
             runner(bad)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 64])
+def test_the_ends_of_a_range(rows):
+    x = torch.ones(rows, WIDTH)
+    torch.testing.assert_close(pt2kit.aoti_load_package(head_package())(x), Net().first(x))
+
+
 def test_what_cannot_be_checked_is_said(tmp_path):
     path = packaged(tmp_path / "a.pt2", aoti_files=files_of(net_package(), tmp_path / "files"))
     with pytest.warns(pt2kit.Pt2Warning, match="inputs that are not tensors"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 F = TypeVar("F", bound=File)
+_OUTPUT_PATH = "aot_inductor.output_path"
 
 
 def aoti_compile_and_package(
@@ -39,7 +41,7 @@ def aoti_compile_and_package(
 
     Args:
         package_path: A path, a binary file or an fsspec URL. By default, a new path in the
-            compiler's cache.
+            temporary folder.
         inductor_configs: Options for torch's compiler.
         include_program: Also store the program, without stack traces or sample values.
         share_weights: Store equal weights once across all models. Only pt2kit loads the result.
@@ -58,8 +60,8 @@ def aoti_compile_and_package(
         warn("args and kwargs are ignored: the program's own example_inputs are used.")
     if not isinstance(configs, Mapping):
         raise TypeError(f"inductor_configs must be a dict, not {quote(configs)}")
-    if configs.get("aot_inductor.output_path"):
-        raise ValueError('Pass package_path instead of the option "aot_inductor.output_path"')
+    if configs.get(_OUTPUT_PATH):
+        raise ValueError(f'Pass package_path instead of the option "{_OUTPUT_PATH}"')
     # Compiling takes minutes, so a wrong argument should fail before it.
     if package_path is not None:
         path_of(package_path, "write")
@@ -72,25 +74,17 @@ def aoti_compile_and_package(
         except UnsupportedError:
             if include_program:  # Otherwise the build's source will have to describe it.
                 raise
-    files = {
-        name: compile_program(program, configs, share_weights, f"Program {quote(name)}")
-        for name, program in programs.items()
-    }
-    if package_path is None:
-        first = next(file for listed in files.values() for file in listed if isinstance(file, str))
-        package_path = _new_file(first)
-    add_compiled(writer, programs, encoded, files, share_weights, configs, include_program)
-    writer.write(package_path, progress)
+    with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as scratch:
+        files = {}
+        for name, program in programs.items():
+            # In one folder, models that differ only in their weights overwrite each other's files.
+            own = {**configs, _OUTPUT_PATH: tempfile.mkdtemp(dir=scratch)}
+            files[name] = compile_program(program, own, share_weights, f"Program {quote(name)}")
+        add_compiled(writer, programs, encoded, files, share_weights, configs, include_program)
+        if package_path is None:
+            package_path = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
+        writer.write(package_path, progress)
     return package_path
-
-
-def _new_file(beside: str) -> str:
-    """Models that differ only in their weights compile to the same names."""
-    import tempfile
-
-    descriptor, path = tempfile.mkstemp(".pt2", "package-", os.path.dirname(beside))
-    os.close(descriptor)
-    return path
 
 
 def package_aoti(

@@ -67,7 +67,12 @@ def _link(
         known.unused, known.inside = known.unused + known.inside, []  # It was dead code.
     if build.shares_weights:
         borrow_weights(build, model)
-    unify_storages(build, model)
+    if different := unify_storages(build, model):
+        warn(
+            f"The build {quote(model.name)} and the program of that name have different values "
+            f"for {quote(different, 300)}, so their results will differ. Compile the program "
+            'again, with an "aot_inductor.output_path" that no other model has.'
+        )
 
 
 def _has_original_names(source: Source, model: Model) -> bool:

@@ -17,7 +17,7 @@ from pt2kit.container import Buffer, Member, Payload, Window, same_bytes
 from pt2kit.container.files import access_error
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.schema.program import Device
-from pt2kit.schema.values import Storage, Tensor, Value
+from pt2kit.schema.values import Storage, Tensor
 
 _READ_WHOLE = 16 << 20
 
@@ -94,44 +94,49 @@ def borrow_weights(build: Build, model: Model) -> None:
     """Give a build that `lacks_weights` those of the program that it was compiled from."""
     if build.source is None or not lacks_weights(build):
         return
-    constants, named = build.source.constants, {**model.state, **model.constants}
+    constants, named = build.source.constants, _plain_weights(model)
     known = {constant.fqn for constant in constants}
     numbered = [constant for constant in constants if constant.fqn not in named]
-    attributes = [value for name, value in model.constants.items() if name not in known]
+    attributes = [named[name] for name in model.constants if name in named and name not in known]
     for constant in constants:
-        if _fits(named.get(constant.fqn), constant):
-            build.weights[constant.fqn] = _as_weight(named[constant.fqn])
+        if constant.fqn in named and _fits(named[constant.fqn], constant):
+            build.weights[constant.fqn] = named[constant.fqn]
         elif constant.fqn.startswith(records.NUMBERED_WEIGHT):
             # Only its layout can tell which attribute this was.
             fitting = [value for value in attributes if _fits(value, constant)]
             if len(fitting) == 1 and sum(_fits(fitting[0], other) for other in numbered) == 1:
-                build.weights[constant.fqn] = _as_weight(fitting[0])
+                build.weights[constant.fqn] = fitting[0]
 
 
-def unify_storages(build: Build, model: Model) -> None:
-    """Put weights on the program's storages where those hold the same, so views stay views."""
-    named = {**model.state, **model.constants}
+def unify_storages(build: Build, model: Model) -> list[str]:
+    """Put weights on the program's storages where those hold the same, so views stay views.
+
+    Returns the parameters for which the two have different values.
+    """
+    named, different = _plain_weights(model), []
     for constant in build.source.constants if build.source else ():
         ours, theirs = build.weights.get(constant.fqn), named.get(constant.fqn)
-        if ours is None or not _fits(theirs, constant) or ours.offset != theirs.offset:  # type: ignore[union-attr]
+        if not (ours and theirs and _fits(theirs, constant) and ours.offset == theirs.offset):
             continue
         if same_bytes(_used_bytes(ours), _used_bytes(theirs)):
-            build.weights[constant.fqn] = _as_weight(theirs)
+            build.weights[constant.fqn] = theirs
+        elif constant.is_parameter and ours.extent == ours.numel * ours.dtype.itemsize:
+            different.append(constant.fqn)  # A view's bytes may differ where it has no element.
+    return different
 
 
-def _used_bytes(tensor: Value) -> Payload:
-    return resized(tensor.storage.data, tensor.extent)
+def _plain_weights(model: Model) -> dict[str, Tensor]:
+    return {
+        name: replace(value, requires_grad=False, is_parameter=False)
+        for name, value in (*model.state.items(), *model.constants.items())
+        if isinstance(value, Tensor) and value.is_plain and value.storage is not None
+    }
 
 
-def _fits(value: Value, constant: Constant) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.is_plain
-        and value.storage is not None
-        and (value.dtype, value.sizes, value.strides)
-        == (constant.dtype, constant.sizes, constant.strides)
-    )
+def _used_bytes(tensor: Tensor) -> Payload:
+    return resized(records.storage_of(tensor).data, tensor.extent)
 
 
-def _as_weight(tensor: Value) -> Tensor:
-    return replace(tensor, requires_grad=False, is_parameter=False)
+def _fits(tensor: Tensor, constant: Constant) -> bool:
+    layout = constant.dtype, constant.sizes, constant.strides
+    return (tensor.dtype, tensor.sizes, tensor.strides) == layout

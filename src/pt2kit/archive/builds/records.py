@@ -148,6 +148,11 @@ def code_of(build: Build) -> tuple[str, int]:
     return ("", 0) if library is None else (library, build.files[library].size)
 
 
+def storage_of(weight: Tensor) -> Storage:
+    assert weight.storage is not None  # Whatever makes or changes a build refuses the others.
+    return weight.storage
+
+
 def _layout(tensor: Tensor) -> str:
     # The stride of a dimension of one element is never used.
     pairs = zip(tensor.sizes, tensor.strides, strict=True)

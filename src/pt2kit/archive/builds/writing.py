@@ -11,7 +11,7 @@ from pt2kit.archive import paths
 from pt2kit.archive.builds import records
 from pt2kit.archive.builds.payloads import Finder, Joined, resized
 from pt2kit.archive.builds.reading import with_device_key
-from pt2kit.archive.builds.records import Blob, Build, BuildEntry
+from pt2kit.archive.builds.records import Blob, Build, BuildEntry, storage_of
 from pt2kit.archive.model import Model, Usage
 from pt2kit.archive.torch_files import write_saved
 from pt2kit.archive.writer import Writer, check_model_name
@@ -124,7 +124,7 @@ def _will_share(writer: Writer, name: str, build: Build) -> bool:
 def _share(writer: Writer, weights: Mapping[str, Tensor]) -> dict[str, Tagged]:
     extents: dict[Storage, int] = {}
     for tensor in weights.values():
-        storage = _storage_of(tensor)
+        storage = storage_of(tensor)
         extents[storage] = max(extents.get(storage, 0), tensor.extent)
     stored = Finder(writer.payloads.entries)
     members = {
@@ -147,8 +147,8 @@ def _lay_out(
                 f"The weight {quote(fqn)} spans {tensor.extent:,} bytes, and the compiled code "
                 f"has room for {size:,}. Compile the model again."
             )
-        tagged[fqn] = to_tagged(tensor, {_storage_of(tensor): location}.__getitem__)
-        parts.append((location, resized(_storage_of(tensor).data, size)))
+        tagged[fqn] = to_tagged(tensor, {storage_of(tensor): location}.__getitem__)
+        parts.append((location, resized(storage_of(tensor).data, size)))
         start += size
     return tagged, parts
 
@@ -158,7 +158,7 @@ def _pickle(writer: Writer, weights: Mapping[str, Tensor]) -> dict[str, object]:
     config: dict[str, object] = {}
     files: dict[object, str] = {}
     for fqn, tensor in weights.items():
-        storage, dtype = _storage_of(tensor), tensor.dtype
+        storage, dtype = storage_of(tensor), tensor.dtype
         if (storage, dtype) not in files:
             count = storage.data.size // dtype.itemsize
             data = Storage(Window(storage.data, 0, count * dtype.itemsize))
@@ -167,11 +167,6 @@ def _pickle(writer: Writer, weights: Mapping[str, Tensor]) -> dict[str, object]:
             files[storage, dtype] = member.removeprefix(paths.WEIGHTS)
         config[fqn] = (files[storage, dtype], tensor.sizes, tensor.strides, tensor.offset)
     return config
-
-
-def _storage_of(tensor: Tensor) -> Storage:
-    assert tensor.storage is not None  # Whatever makes or changes a build refuses the others.
-    return tensor.storage
 
 
 def _json(document: object) -> Buffer:

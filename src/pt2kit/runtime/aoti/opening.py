@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from pt2kit.archive.builds import Build
-from pt2kit.archive.builds.records import OBJECT_STEM, OBJECTS_CONFIG
+from pt2kit.archive.builds.records import OBJECT_STEM, OBJECTS_CONFIG, storage_of
 from pt2kit.archive.model import Model
 from pt2kit.bridge import compat, compat_aoti
 from pt2kit.bridge.build import Builder
@@ -90,9 +90,8 @@ def _read_weights(
     build: Build, device: torch.device, builder: Builder, shared: Shared
 ) -> dict[str, torch.Tensor]:
     places = {
-        weight.storage: CPU if weight.device.type == "cpu" else device
+        storage_of(weight): CPU if weight.device.type == "cpu" else device
         for weight in build.weights.values()
-        if weight.storage is not None
     }
     common = _unwritten(build)
     found = {
@@ -107,8 +106,7 @@ def _read_weights(
             shared[storage.data, to] = found[storage]
     tensors = {}
     for fqn, weight in build.weights.items():
-        assert weight.storage is not None  # Whatever makes or changes a build refuses the others.
-        memory = found[weight.storage]
+        memory = found[storage_of(weight)]
         empty = torch.empty(0, dtype=torch_dtype(weight.dtype), device=memory.device)
         tensors[fqn] = empty.set_(memory, weight.offset, weight.sizes, weight.strides)
     return tensors

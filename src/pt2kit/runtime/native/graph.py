@@ -64,7 +64,8 @@ class NativeGraph:
                 f"{self._where}: the native runtime failed: {_problem(error)}. "
                 f"The inputs may be wrong, or it may lack a kernel. {REMEDY}"
             ) from error
-        return self._arrange(*inputs, *([results] if self._returns_one else results))
+        # It returns None for no result, and a single one bare.
+        return self._arrange(*inputs, *([results] if self._returns_one else results or ()))
 
 
 def _load(program: Program, checked: Checked) -> Any:
