@@ -142,7 +142,8 @@ def _beside(path: str, name: str) -> str:
 
 
 def unfit_reason(tensor: Tensor) -> str | None:
-    return None if tensor.dtype.name in _CODES else f"safetensors has no {tensor.dtype.name}"
+    name = tensor.dtype.name
+    return None if name in _CODES else f"pt2kit knows no safetensors form of {name}"
 
 
 def write_checkpoint(
