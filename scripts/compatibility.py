@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 import pt2kit
-from pt2kit.errors import UnsupportedError
+from pt2kit.errors import Pt2Warning, UnsupportedError
 from pt2kit.versions import nearest_release
 
 RUNNER = Path(__file__).with_name("stock_reader.py")
@@ -52,7 +52,7 @@ def measure(
             try:
                 if not is_stock:
                     pt2kit.convert(source, file, target=reader)
-            except UnsupportedError as error:
+            except (UnsupportedError, Pt2Warning) as error:
                 counts[writer]["refused"] += len(programs)
                 print(f"{writer}/{source.stem} for {reader}: refused: {error}", file=sys.stderr)
             else:
@@ -83,7 +83,7 @@ def main() -> int:
     parser.add_argument("--stock", action="store_true", help="read the archives unconverted")
     parser.add_argument("--quick", action="store_true", help="no fresh process for each program")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", Pt2Warning)  # A program that is warned of counts as refused.
     columns = {}
     with tempfile.TemporaryDirectory() as corpus:
         shutil.unpack_archive(CORPUS, corpus)

@@ -11,6 +11,8 @@ import torch
 from versions.corpus import AsStockReads, all_cases, cases
 
 import pt2kit
+from pt2kit.archive.pickled import may_update_split_storage
+from pt2kit.archive.reader import Reader
 from pt2kit.errors import Pt2Error, UnsupportedError
 from pt2kit.limits import Limits
 from pt2kit.versions import upgrade
@@ -98,9 +100,26 @@ def test_a_damaged_document_gives_only_our_errors(case):
 
 
 @pytest.mark.parametrize("case", named("namedtuple_in_out", ("2.1.", "2.3.")), ids=str)
-def test_an_old_namedtuple_converts_only_for_pt2kit(case):
+def test_an_old_namedtuple_converts_with_a_warning(case):
     buffer = io.BytesIO()
-    with pytest.raises(UnsupportedError, match="namedtuple 'Span'.* pt2kit.load and pt2kit.save"):
+    with pytest.warns(pt2kit.Pt2Warning, match="'Span'.* pt2kit.load and pt2kit.save"):
         pt2kit.convert(case.path, buffer, target="2.9")
-    pt2kit.convert(case.path, buffer)
     cases.check(case, pt2kit.load(io.BytesIO(buffer.getvalue())))
+
+
+@pytest.mark.parametrize("case", named("weight_views", ("2.5.", "2.7.")), ids=str)
+def test_weights_that_tracing_marked_still_share_storage_for_stock(case):
+    buffer = io.BytesIO()
+    pt2kit.convert(case.path, buffer, target="2.9")
+    cases.check(case, torch.export.load(io.BytesIO(buffer.getvalue())))
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+@pytest.mark.parametrize("operator", ["add", "add_"])
+def test_an_update_through_a_pickled_view_is_noticed(operator, is_plain):
+    (case,) = named("weight_views", "2.7.")
+    with Reader(case.path) as reader:
+        model = reader.model("model")
+    model.state["rows"].attributes = None if is_plain else {"role": "cache"}
+    model.program.graph_module.graph.nodes[0].target = f"torch.ops.aten.{operator}.Tensor"
+    assert may_update_split_storage(model) == (operator == "add_" and not is_plain)

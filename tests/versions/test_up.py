@@ -276,3 +276,8 @@ def test_subgraphs_are_limited_in_depth():
     nested = program(node("higher_order.f", p.body(node("higher_order.f", p.body()))))
     with pytest.raises(LimitError, match="nesting"):
         upgrade(nested, Limits(nesting=1))
+
+
+def test_a_bare_infinity_is_quoted_in_any_schema():
+    edited = program(node("aten.f", a={"as_float": math.inf}))
+    assert arguments(first_node(upgrade(edited, Limits()).program)) == [{"as_float": "Infinity"}]

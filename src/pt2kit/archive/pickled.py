@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.index import Index
@@ -14,10 +16,21 @@ from pt2kit.container import Entry
 from pt2kit.errors import CorruptArchiveError
 from pt2kit.schema.manifest import Table
 from pt2kit.schema.unions import graphs_in
-from pt2kit.schema.values import ORDERED_DICT, Global, Object, Value, entries_of
+from pt2kit.schema.values import (
+    ORDERED_DICT,
+    Global,
+    Object,
+    Storage,
+    Tensor,
+    Value,
+    entries_of,
+    tensors_in,
+)
 
 FLAT_SAMPLES = "serialized_example_inputs.pt"
 _FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_constants"}
+#: In-place and ``out`` overloads, running statistics, and the application's own operators.
+_MAY_WRITE = re.compile(r"_\.\w+$|out$|(batch|instance)_norm|^torch\.ops\.(?!aten|higher_order)")
 
 
 def table_member(index: Index, table: Table, model: str, schema: tuple[int, int]) -> str | None:
@@ -38,7 +51,34 @@ def read_table(member: str, storages: Storages) -> dict[str, Value]:
             f"{storages.index.where(member)}: does not map names to tensors. "
             "Restore the file from a good copy, or save the program again."
         )
+    for _, value in entries:
+        if isinstance(value, Tensor) and isinstance(value.attributes, dict):
+            # Tracing left these. They would keep a tensor from sharing a raw payload.
+            value.attributes.pop("_dynamo_static_input_type", None)
+            value.attributes = value.attributes or None
     return dict(entries)
+
+
+def may_update_split_storage(model: Model) -> bool:
+    """Whether stock torch could miss an update once this model is in the raw layout.
+
+    There, a tensor that is not plain gets a pickle and so a storage of its own. The encoder
+    judges the programs that it saves; this judges those that only a conversion has seen.
+    """
+    if versions.nearest_release(model.program.torch_version).layout == "raw":
+        return False
+    views: dict[Storage, list[Value]] = {}
+    for _, _, value in model.entries():
+        for storage in {tensor.storage for tensor in tensors_in(value) if tensor.storage}:
+            views.setdefault(storage, []).append(value)
+    shared = (value for values in views.values() if len(values) > 1 for value in values)
+    if all(type(value) is Tensor and value.is_plain for value in shared):
+        return False
+    module = model.program.graph_module
+    targets = (node.target for graph in graphs_in(module.graph) for node in graph.nodes)
+    return any(map(_MAY_WRITE.search, targets)) or any(
+        "mutation" in kind for spec in module.signature.output_specs for kind in spec
+    )
 
 
 def read_literals(literals: dict[str, bytes], index: Index) -> dict[str, Value]:

@@ -184,6 +184,10 @@ class Assertions:
         kinds = {left.kind, right.kind}
         if symbol in "&|" and kinds == {"bool"}:
             return self._join("and" if symbol == "&" else "or", [left, right])
+        if symbol in ("==", "!=") and left.kind == "bool" and right.arg.get("as_int") in (0, 1):
+            # Decomposing a program turns each of its guards into `(guard) == 1`.
+            is_same = (symbol == "==") == (right.arg["as_int"] == 1)
+            return left if is_same else self._negated(left)
         kind = "float" if symbol == "/" or "float" in kinds else "int"
         if symbol not in _OPERATORS or "bool" in kinds or (symbol, kind) == ("%", "float"):
             raise NoAssertionError
@@ -201,8 +205,7 @@ class Assertions:
     def _apply(self, function: str, operands: Sequence[Expr]) -> Term:
         name = function.rpartition(".")[2].lstrip("_").removeprefix("sym_")
         if name == "not" and len(operands) == 1:
-            test = self._truth(operands[0])
-            return self._call("torch.sym_not", [test], "bool", Expr("Not", (test.size,)))
+            return self._negated(self._truth(operands[0]))
         terms = [self._term(operand) for operand in operands]
         if not terms or any(term.kind == "bool" for term in terms):
             raise NoAssertionError
@@ -211,6 +214,9 @@ class Assertions:
         if len(terms) > 1:
             raise NoAssertionError
         return self._convert(name, terms[0])
+
+    def _negated(self, test: Term) -> Term:
+        return self._call("torch.sym_not", [test], "bool", Expr("Not", (test.size,)))
 
     def _extreme(self, name: str, left: Term, right: Term) -> Term:
         kind = "float" if "float" in (left.kind, right.kind) else "int"

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
+from pt2kit.errors import quote, warn
 from pt2kit.versions import graphs as g
 from pt2kit.versions import refusals
 from pt2kit.versions.graphs import Json
-from pt2kit.versions.releases import Number, Release
+from pt2kit.versions.releases import Number, Release, nearest_release
 
 _PARENTHESES: Final = re.compile(r"\([^()]*\)")
 
@@ -120,8 +121,20 @@ STEPS: Final = (
 )
 
 
+def _warn_of_bare_namedtuples(program: Json) -> None:
+    """Stock torch finds the class by its registered name, which was not saved before 2.4."""
+    names = list(program["graph_module"].get("treespec_namedtuple_fields", ()))
+    if names and nearest_release(program["torch_version"]).number < (2, 4):
+        warn(
+            f"torch.export.load will find the namedtuples {quote(names)} only if they are "
+            "registered under exactly these names. To record the names that you use, register "
+            "them, then call pt2kit.load and pt2kit.save instead of converting."
+        )
+
+
 def downgrade(program: Json, release: Release) -> Json:
     refusals.refuse_unreadable(program, release)
+    _warn_of_bare_namedtuples(program)
     for step in STEPS:
         if release.number < step.before:
             step.apply(program)

@@ -11,7 +11,7 @@ from pt2kit.versions import graphs as g
 from pt2kit.versions.features import first_reader, gaps
 from pt2kit.versions.graphs import Json
 from pt2kit.versions.operators import operator_problem
-from pt2kit.versions.releases import RELEASES, Number, Release, nearest_release
+from pt2kit.versions.releases import RELEASES, Number, Release
 
 #: Each with the first release that has a node for it.
 BITWISE: Final = {"_operator.and_": (2, 7), "_operator.or_": (2, 8)}
@@ -24,11 +24,10 @@ class Problem(NamedTuple):
     place: str
     what: str
     since: Number | None  #: The first later release that can hold it.
-    remedy: str = "Change the model to avoid it, or save without a target."  #: If there is none.
 
 
 def refusal(release: Release, problem: Problem) -> UnsupportedError:
-    remedy = problem.remedy
+    remedy = "Change the model to avoid it, or save without a target."
     if problem.since is not None:
         name = ".".join(map(str, problem.since))
         remedy = f'Pass target="{name}" or later, or change the model to avoid it.'
@@ -43,7 +42,6 @@ def refuse_unreadable(program: Json, release: Release) -> None:
 
 
 def _problems(program: Json, release: Release) -> Iterator[Problem]:
-    yield from _unregistered_namedtuples(program)
     if release.number < (2, 9):
         for guard in program.get("guards_code", ()):
             yield Problem(f"guard {quote(guard)}", "guards", (2, 9))
@@ -117,18 +115,6 @@ def _input_containers(program: Json) -> Iterator[Problem]:
     for name in ("OrderedDict", "defaultdict", "deque"):
         if f'"collections.{name}"' in in_spec:
             yield Problem("the program's inputs", f"an input of type {name}", (2, 7))
-
-
-def _unregistered_namedtuples(program: Json) -> Iterator[Problem]:
-    """Stock torch finds the class by its registered name, which was not saved before 2.4."""
-    if nearest_release(program["torch_version"]).number < (2, 4):
-        for name in program["graph_module"]["treespec_namedtuple_fields"]:
-            yield Problem(
-                f"namedtuple {quote(name)}",
-                "a namedtuple from torch 2.3 or earlier, which saved no registered name for it",
-                None,
-                "Register the class, then use pt2kit.load and pt2kit.save instead of converting.",
-            )
 
 
 def _enum_keys(program: Json) -> Iterator[Problem]:

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from pt2kit.errors import CorruptArchiveError, NotAnArchiveError, quote
 from pt2kit.limits import Limits
 from pt2kit.versions import up_fields, up_first, up_literals, up_operators, up_scans, up_trees
+from pt2kit.versions.features import NEVER
 from pt2kit.versions.graphs import Json, graphs_by_depth
 from pt2kit.versions.releases import Number, writer_of
 
@@ -49,7 +50,7 @@ STEPS: Final = (
     Step((8, 2), up_fields.true_for_none),
     Step((8, 2), up_fields.open_ranges),
     Step((8, 7), up_fields.constant_inputs),
-    Step((8, 7), up_fields.quoted_floats),
+    Step(NEVER, up_fields.quoted_floats),  # An edited file may have them in any schema.
     Step((8, 14), up_operators.result_flags),
     Step((8, 7), up_scans.scan_axes),
     Step((8, 8), up_operators.subgraph_operands),
