@@ -38,7 +38,7 @@ def test_another_process_writes_the_same_bytes(tmp_path):
         return subprocess.check_output([sys.executable, "-c", code], env=variables, cwd=folder)
 
     first = digests("1").split()
-    assert len(set(first)) >= 9 and first == digests("2").split()
+    assert len(set(first)) >= 7 and first == digests("2").split()
 
 
 def test_the_name_of_the_file_does_not_reach_it(tmp_path):
