@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from pt2kit import versions
-from pt2kit.archive import paths, raw
+from pt2kit.archive import paths, pickled, raw
 from pt2kit.archive.lowering import Lowered
 from pt2kit.archive.model import Model, Usage
 from pt2kit.errors import UnsupportedError, quote
@@ -17,7 +17,7 @@ from pt2kit.schema.values import Fake, Global, Tensor, Value, walk
 _OPAQUE_OBJECTS_SINCE = (2, 13)
 #: Only the encoder can see these, so a conversion carries them over. It finds the others anew.
 _CARRIED = ("guards on inputs whose class", "updates to a storage that is shared")
-#: How the name of each critical feature begins. Every one has an archive in tests/frozen.
+#: How the name of each critical feature begins. tests/frozen has an archive of each that we write.
 CRITICAL_KINDS = (
     *_CARRIED,
     *("argument of kind", "input of kind", "output of kind", "result that"),
@@ -40,6 +40,8 @@ def find_needs(
     """Each critical feature, with the first place that uses it."""
     carried = (feature for feature in model.needs if feature.startswith(_CARRIED))
     needs = dict.fromkeys(carried, "the program") | lowered.needs
+    if release.layout == "raw" and pickled.may_update_split_storage(model):
+        needs["updates to a storage that is shared by tensors that need a pickle"] = "the weights"
     gaps = versions.gaps(
         release,
         arms=lowered.arms,

@@ -184,4 +184,6 @@ class _Decoder:
                 *(build_spec(tree, self.builder, self.where) for tree in call),
                 stored.forward_arg_names or None,
             )
-        return ModuleCallEntry(self.metadata.path(entry.fqn), signature)
+        # torch finds a signature by a node's module stack, and any other entry by attribute names.
+        path = self.metadata.path(entry.fqn) if signature else safe_path(entry.fqn)
+        return ModuleCallEntry(path, signature)
