@@ -17,7 +17,7 @@ from pt2kit.schema.codes import STRIDED
 from pt2kit.syntax.sizes import parse_size
 
 _FIRST_OWN_SYMBOL = 1_000_000
-_LEAF = {"type": None, "context": None, "children_spec": []}
+_LEAF: dict[str, object] = {"type": None, "context": None, "children_spec": []}
 
 
 class Inferred:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -43,8 +44,8 @@ def bare_signature(
     graph: schema.Graph, specs: list[schema.InputSpec], output_count: int
 ) -> schema.Signature:
     """Give `graph` that many outputs, which stand for the code's, and return its signature."""
-    graph.outputs = [NONE for _ in range(output_count)]
-    return schema.Signature(specs, [{"user_output": schema.UserValue(NONE)}] * output_count)
+    graph.outputs.extend([NONE] * output_count)
+    return schema.Signature(specs, [{"user_output": schema.UserValue(a)} for a in graph.outputs])
 
 
 def _agrees(meta: schema.TensorMeta, compiled: Input) -> bool:
@@ -67,7 +68,7 @@ def _signature(
     output_count: int,
 ) -> schema.Program:
     module, names = program.graph_module, {value_name(arg) for _, arg in inputs}
-    tables = {
+    tables: dict[str, Any] = {
         table: {name: meta for name, meta in getattr(module.graph, table).items() if name in names}
         for table in ("tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values")
     }

@@ -95,8 +95,12 @@ def _private_folder() -> Path:
 @functools.cache
 def _temporary_folder(process: int) -> Path:
     root = Path(tempfile.mkdtemp(prefix="pt2kit-"))
-    # A forked child runs its parent's exit handlers too.
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(root, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # A forked child runs its parent's exit handlers too.
+            shutil.rmtree(root, ignore_errors=True)
+
     return root
 
 

@@ -42,12 +42,15 @@ class Flat:
         graph = self._graph(whole)
         #: The places of the inputs that it takes. Numbers go in as tensors.
         self.places = [at for at, arg in enumerate(whole.inputs) if value_name(arg)]
-        graph.inputs = [_as_input(whole.inputs[at], graph) for at in self.places]
+        inputs = [_as_input(whole.inputs[at], graph) for at in self.places]
         given = set(map(value_name, whole.inputs))
         leaves = {value_name(leaf): leaf for arg in whole.outputs for leaf in leaves_of(arg)}
-        #: The values that it returns: those that the caller does not have, each once.
-        self.results = [leaf for name, leaf in leaves.items() if name and name not in given]
-        graph.outputs = list(map(_as_output, self.results))
+        results = [leaf for name, leaf in leaves.items() if name and name not in given]
+        #: It returns the values that the caller does not have, each once.
+        self.result_count = len(results)
+        #: From all the inputs, followed by those results, to the program's own outputs.
+        self.rest = replace(whole, inputs=whole.inputs + results, nodes=[])
+        graph = replace(graph, inputs=inputs, outputs=list(map(_as_output, results)))
         signature = schema.Signature(
             [{"user_input": schema.UserValue(arg)} for arg in graph.inputs],
             [{"user_output": schema.UserValue(arg)} for arg in graph.outputs],
@@ -117,8 +120,7 @@ def _rounding_down(node: Node) -> list[Node]:
     remainder = apply("mod", apply("add", apply("mod", a, b), b), b)
     if node.target == "_operator.floordiv":
         apply("floordiv", apply("sub", a, remainder), b)
-    nodes[-1].outputs = node.outputs
-    return nodes
+    return [*nodes[:-1], replace(nodes[-1], outputs=node.outputs)]
 
 
 def _integer(name: str) -> Argument:

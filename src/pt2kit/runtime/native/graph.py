@@ -48,9 +48,8 @@ class NativeGraph:
                 calls.binding(node)  # The runtime would pass over an argument it does not know.
         flat = Flat(program, lambda saved: stored_device(builder.placement(saved)), self._where)
         self._places, self._runner = flat.places, _load(flat.program, checked)
-        self._returns_one = len(flat.results) == 1
-        rest = replace(graph, inputs=[*graph.inputs, *flat.results], nodes=[])
-        self._arrange = Routine(rest, calls)
+        self._returns_one = flat.result_count == 1
+        self._arrange = Routine(flat.rest, calls)
 
     def __call__(self, *inputs: Any) -> Any:
         given = [inputs[place] for place in self._places]
