@@ -25,9 +25,7 @@ def test_it_is_described_drawn_and_converted_without_a_difference(case, tmp_path
     command("verify", path)
     for ending in ("html", "svg", "dot"):
         command("graph", path, "-o", tmp_path / f"a.{ending}")
-    # These releases saved no name by which stock torch could find a namedtuple's class.
-    is_nameless = case.name == "namedtuple_in_out" and case.version[:4] in ("2.1.", "2.2.", "2.3.")
-    command("convert", path, tmp_path / "a.pt2", *["--target", "2.13"] * (not is_nameless))
+    command("convert", path, tmp_path / "a.pt2", "--target", "2.13")
     command("diff", path, tmp_path / "a.pt2")
     converted = command("inspect", tmp_path / "a.pt2", "--json").json["programs"]
     assert [p["fingerprint"] for p in converted] == [p["fingerprint"] for p in programs]
