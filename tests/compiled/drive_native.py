@@ -86,6 +86,7 @@ def round_trips():
     def stop(original, loaded):
         raise RuntimeError("the results are right")
 
+    run.call = torch.no_grad()(run.call)  # With gradients, some operators take other kernels.
     run.same_state = stop  # What follows is about the program, not its results.
     run.one_line = lambda error, _: f"{isinstance(error, pt2kit.Pt2Error)} {str(error)[:300]!r}"
     torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)).run_decompositions().module()

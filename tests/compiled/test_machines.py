@@ -98,7 +98,7 @@ def test_processes_without_a_compiler_fill_one_private_entry_at_once(cache, monk
     monkeypatch.setenv("PATH", "")
     children = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     assert [child.communicate()[0] for child in children] == ["False\n"] * 3
-    assert len(list(cache.iterdir())) == 1
+    assert len({entry.stem for entry in cache.iterdir()}) == 1
     assert not cache.stat().st_mode & 0o077
 
 

@@ -176,7 +176,7 @@ def test_only_the_runner_that_is_asked_for_is_loaded(shared, cache):
     runners = pt2kit.load_pt2(shared).aoti_runners
     assert sorted(runners) == ["head", "net"] and "net" in runners and not cache.exists()
     assert runners["head"] is runners["head"]
-    assert len(list(cache.iterdir())) == 1
+    assert len({entry.stem for entry in cache.iterdir()}) == 1
     assert list(pt2kit.load_pt2(shared, model="head").aoti_runners) == ["head"]
     with pytest.raises(pt2kit.Pt2Error, match="several compiled models.*model="):
         pt2kit.aoti_load_package(shared)

@@ -113,7 +113,8 @@ def _constant(fields: dict[str, str]) -> Constant:
         tuple(map(int, re.findall(_NUMBER, fields[key]))) for key in ("shape", "stride")
     )
     is_strided = "strided" in fields["layout"].lower() and len(sizes) == len(strides)
-    dtype = DTYPE_BY_NAME.get(fields["dtype"].removeprefix("cached_torch_dtype_"))
+    # Older releases put a cast around it.
+    dtype = DTYPE_BY_NAME.get(fields["dtype"].rpartition("cached_torch_dtype_")[2].rstrip(")"))
     return Constant(
         fields["original_fqn"][1:-1],
         dtype if is_strided else None,

@@ -70,6 +70,8 @@ class Flat:
         operator = node.target.removeprefix(HIGHER_ORDER)
         if operator != node.target and operator not in _KNOWN_HIGHER_ORDER:
             self._refuse(node, f"has no {operator}")
+        if any("as_string_to_argument" in named.arg for named in node.inputs):
+            self._refuse(node, "would pass None for a dict")
         inputs = [replace(named, arg=self._argument(named.arg)) for named in node.inputs]
         node = replace(node, inputs=inputs, metadata={})
         if operator in ("_operator.floordiv", "_operator.mod"):

@@ -70,7 +70,7 @@ class NativeGraph:
 def _load(program: Program, checked: Checked) -> Any:
     """The runtime reads only a path, and checks nothing. It is given a file of our own making."""
     model, where = Model(paths.DEFAULT_MODEL, program), checked.model.where
-    usage = replace(checked.usage, our_trees=set())
+    usage = replace(checked.usage, our_trees=set(), functions={})
     release = versions.nearest_release(torch.__version__)
     for feature, place in find_needs(model, usage, lower(model, usage), release).items():
         raise UnsupportedError(f"{where}: {place}: the native runtime has no {feature}. {REMEDY}")
