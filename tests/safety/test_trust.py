@@ -27,6 +27,7 @@ DENIED = {
     "torch.ops.aten.from_file.default": "aten::from_file",
     "torch.ops.aten.save.default": "aten::save",
     "torch.ops.aten.manual_seed.default": "aten::manual_seed",
+    "torch.ops.cuda._set_device.default": "cuda::_set_device",
     "torch.ops.debugprims.load_tensor.default": "debugprims::load_tensor",
     "torch.ops._c10d_functional.all_reduce.default": "_c10d_functional::all_reduce",
     "torch.ops.c10d.send.default": "c10d::send",
@@ -79,7 +80,6 @@ def test_trust_allows_the_one_thing(loader, trust):
         "torch.ops.__class__.mro.default",
         "torch.ops.prim.Print.default",
         "torch.ops.aten.warn.default",
-        "torch.ops.cuda._set_device.default",
         "#nobody:thing",
     ],
 )

@@ -25,6 +25,8 @@ def _checkpoint(**options):
 
 
 def _torchscript():
+    if not hasattr(torch.jit, "save"):
+        pytest.skip("this torch cannot write TorchScript")
     return _written(lambda out: torch.jit.save(torch.jit.trace(s.Small(), s.inputs()), out))
 
 

@@ -108,6 +108,7 @@ def _through_us(value):
     return torch.load(io.BytesIO(read_all(write_saved(record, 2)[0])), weights_only=True)
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse")
 def test_torch_reads_back_its_own_tensors():
     base = torch.arange(12.0).reshape(3, 4)
     tensors = [base, base[1:, ::2], base.bfloat16(), base.to(torch.uint16), (base * 1j).conj()]

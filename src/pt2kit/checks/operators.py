@@ -85,7 +85,7 @@ NEEDS_TRUST: Final = {
         _NATIVE,
     ),
     "inductor::": "handles raw memory",
-    "aten::manual_seed": "changes the state of the process",
+    **dict.fromkeys(("aten::manual_seed", "cuda::"), "changes the state of the process"),
     "torch.export.custom_ops._call_custom_autograd_function_in_pre_dispatch": "imports a module",
 }
 
