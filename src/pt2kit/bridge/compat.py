@@ -371,7 +371,7 @@ def declare_symbol(shape_env: Any, symbol: Any, bounds: Any, hint: Any, is_size:
     if hint is not None:
         hints = getattr(shape_env, "backed_var_to_val", None)
         (shape_env.var_to_val if hints is None else hints)[symbol] = hint
-    elif is_size:
+    elif is_size and hasattr(shape_env, "size_like"):
         shape_env.size_like.add(symbol)
 
 
