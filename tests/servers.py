@@ -167,6 +167,8 @@ def s3_server(monkeypatch):
     with _serving(make_server(HOST, 0, state, threaded=True)) as endpoint:
         # With an endpoint and keys given, the client looks nowhere else for either.
         options = {"endpoint_url": endpoint, "key": "testing", "secret": "testing"}
+        # moto may take long to join a large upload's parts, and fails a second request for that.
+        options["config_kwargs"] = {"read_timeout": 600}
         monkeypatch.setitem(fsspec.config.conf, "s3", options)
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             monkeypatch.delenv(name)
