@@ -40,7 +40,11 @@ def export(function, *args, dynamic=None, strict=False, buffers=None, **attribut
     for name, buffer in (buffers or {}).items():
         module.register_buffer(name, buffer)
     shapes = None if dynamic is None else (tuple(dynamic),)
-    return torch.export.export(module, args, dynamic_shapes=shapes, strict=strict)
+    program = torch.export.export(module, args, dynamic_shapes=shapes, strict=strict)
+    if TORCH < (2, 10):  # Its module() cannot check a guard that names an input through *args.
+        guards = program._guards_code
+        program._guards_code = [re.sub(r"L\['args'\]\[(\d+)\]", r"L['args_\1']", g) for g in guards]
+    return program
 
 
 def mlp(seed=0, dynamic=True):

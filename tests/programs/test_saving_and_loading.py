@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import (
+    Function,
     assert_round_trips,
     assert_same_program,
     export,
@@ -104,6 +105,15 @@ def test_guards_survive_loading_and_decomposing():
         assert candidate.module()(torch.ones(12)).tolist() == [2] * 12
         with pytest.raises(AssertionError):
             candidate.module()(torch.ones(7))
+
+
+def test_a_guard_may_name_its_input_through_varargs():
+    module = Function(lambda m, x, parts: x + (1 if parts["a"].shape[0] % 4 == 0 else 2))
+    args, shapes = (torch.ones(1), {"a": torch.ones(8)}), ((None, {"a": {0: Dim.AUTO}}),)
+    loaded = round_trip(torch.export.export(module, args, dynamic_shapes=shapes)).module()
+    assert loaded(torch.ones(1), {"a": torch.ones(12)}).item() == 2
+    with pytest.raises(AssertionError):
+        loaded(torch.ones(1), {"a": torch.ones(7)})
 
 
 EXTRAS = {

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 import sympy
 import torch
-from support import assert_round_trips, export, graph_json, round_trip, saved, stock_load
+from support import TORCH, assert_round_trips, export, graph_json, round_trip, saved, stock_load
 from torch.export import Dim
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -71,6 +71,8 @@ DATA_DEPENDENT = [specialised, replaced, summed, in_branch, scalars]
 
 
 def data_dependent(function):
+    if function is in_branch and TORCH < (2, 10):
+        pytest.skip("torch cannot export it")
     return export(function, torch.arange(6.0), torch.tensor(3))
 
 

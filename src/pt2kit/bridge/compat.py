@@ -35,6 +35,8 @@ from torch.utils._python_dispatch import _disable_current_modes  # noqa: E402
 
 __all__ = ["FakeTensor", "HigherOrderOperator", "OpOverload", "fx_pytree", "pytree"]
 
+#: Whether ``module()`` finds the inputs of a guard that names them through ``*args``.
+MATCHES_GUARDS_TO_VARARGS: Final = _VERSION >= (2, 10)
 # torch's lazily imported packages have cycles, which two threads must not enter at once.
 _IMPORT_LOCK: Final = threading.RLock()
 

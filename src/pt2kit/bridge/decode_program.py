@@ -19,6 +19,7 @@ from pt2kit.bridge.decode_samples import decode_samples
 from pt2kit.bridge.devices import Placement
 from pt2kit.bridge.encode_program import DIM_NAMES
 from pt2kit.bridge.examples import Examples
+from pt2kit.bridge.guard_code import guard_code
 from pt2kit.bridge.lazy_meta import Filler
 from pt2kit.bridge.memory import Memory
 from pt2kit.bridge.metadata import MetadataDecoder
@@ -30,7 +31,6 @@ from pt2kit.collector import paused_collector
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote
 from pt2kit.schema import program as schema
 from pt2kit.schema.unions import arm, value_name
-from pt2kit.syntax.guards import guard_text
 from pt2kit.syntax.names import inert, safe_path
 
 _ARGUMENTS = {
@@ -75,7 +75,7 @@ class _Decoder:
         self.build_exact_metadata(self.graph)
         program = compat.assemble_program(
             self.graph.module,
-            [guard_text(guard) for guard in checked.guards],
+            guard_code(checked),
             graph_signature=specs.ExportGraphSignature(
                 list(map(self.input_spec, module.signature.input_specs)),
                 list(map(self.output_spec, module.signature.output_specs)),

@@ -12,13 +12,13 @@ import torch
 from pt2kit.bridge import compat
 from pt2kit.bridge.compat import FakeTensor
 from pt2kit.bridge.devices import META, Placement, torch_dtype
+from pt2kit.bridge.guard_code import guard_code
 from pt2kit.bridge.symbols import Symbols, is_float
 from pt2kit.checks import Checked
 from pt2kit.schema.codes import DTYPE_BY_CODE, LAYOUTS, STRIDED
 from pt2kit.schema.program import SymBool, SymExpr, SymFloat, SymInt, TensorMeta
 from pt2kit.schema.unions import graphs_in
 from pt2kit.syntax.algebra import linear_form
-from pt2kit.syntax.guards import guard_text
 from pt2kit.syntax.parser import Expr
 from pt2kit.syntax.sizes import is_unbacked, symbol_prefix
 
@@ -135,9 +135,9 @@ class Examples:
             )
         counts = (max(numbers[prefix], default=-1) + 1 for prefix in ("u", "zuf"))
         compat.reserve_symbol_numbers(shape_env, numbers["s"], *counts)
-        for index, guard in enumerate(self.checked.guards):
+        for index, guard in enumerate(guard_code(self.checked)):
             marker = symbols.sympy.Symbol(f"guard{index}", integer=True)
-            compat.keep_guard(shape_env, marker, guard_text(guard))
+            compat.keep_guard(shape_env, marker, guard)
 
     def _survey(self) -> tuple[dict[str, Any], set[str]]:
         """Each symbol's example value, and the symbols that are the size of some tensor."""
