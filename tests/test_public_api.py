@@ -1,0 +1,58 @@
+"""``public_api.txt`` lists what programs may rely on. Lines are added to it, and never removed."""
+
+import inspect
+from pathlib import Path
+
+import click
+
+import pt2kit
+from pt2kit import cli, errors
+
+PINNED = set(Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines())
+
+
+def parameters(name, function):
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{name}({place}: {parameter.name}{default.partition('(')[0]})"
+
+
+def library():
+    for name in pt2kit.__all__:
+        thing = getattr(pt2kit, name)
+        yield f"pt2kit.{name}"
+        if not (isinstance(thing, type) and issubclass(thing, Exception)):
+            yield from parameters(f"pt2kit.{name}", thing)
+    yield from (f"pt2kit.Archive.{name}" for name in vars(pt2kit.Archive) if name[0] != "_")
+    for name, cls in inspect.getmembers(errors, inspect.isclass):
+        yield from (f"pt2kit.errors.{name} is a {base.__name__}" for base in cls.__bases__)
+
+
+def command(name, found):
+    yield name
+    for option in found.params:
+        if isinstance(option, click.Option):
+            yield from (f"{name} {flag}" for flag in (*option.opts, *option.secondary_opts))
+    if isinstance(found, click.Group):
+        context = click.Context(found)
+        for child in found.list_commands(context):
+            yield from command(f"{name} {child}", found.get_command(context, child))
+
+
+def surface():
+    return {*library(), *command("pt2kit", cli.command)}
+
+
+def test_nothing_public_is_removed_or_changed():
+    assert sorted(PINNED - surface()) == []
+
+
+def test_whatever_is_public_is_pinned():
+    assert sorted(surface() - PINNED) == []
+
+
+def test_the_manual_names_everything_public():
+    manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+    names = [*pt2kit.__all__, *(name for name, _ in inspect.getmembers(errors, inspect.isclass))]
+    assert [name for name in names if f"`{name}`" not in manual] == []
