@@ -70,7 +70,9 @@ def compile_with_torch(source, *flags):
             command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
             command += [f"-I{path}" for path in includes]
             command += [flag + path for path in folders for flag in ("-L", "-Wl,-rpath,")]
-            subprocess.run([*command, "-lc10", "-ltorch_cpu"], input=source, text=True, check=True)
+            # With the old kind of search path, it also serves the libraries that these need.
+            command += ["-Wl,--disable-new-dtags", "-lc10", "-ltorch_cpu"]
+            subprocess.run(command, input=source, text=True, check=True)
             partial.replace(built)
     return built
 

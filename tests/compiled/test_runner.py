@@ -17,6 +17,7 @@ from compiled_models import (
     net_package,
     packaged,
 )
+from support import TORCH
 
 import pt2kit
 from pt2kit.errors import InputError
@@ -113,6 +114,12 @@ def test_what_cannot_be_checked_is_said(tmp_path):
         runner = pt2kit.aoti_load_package(path)
     args, kwargs = net_inputs()
     torch.testing.assert_close(runner(*args, **kwargs)["y"], Net()(*args, **kwargs)["y"])
+
+
+@pytest.mark.skipif(TORCH > (2, 13), reason="this torch may have the option")
+def test_an_option_that_this_torch_lacks_is_refused():
+    with pytest.raises(ValueError, match="has no use_stream_affinity"):
+        pt2kit.aoti_load_package(head_package(), use_stream_affinity=True)
 
 
 def test_threads_may_call_at_once():

@@ -114,6 +114,7 @@ def aoti_load_package(
     *,
     model: str | None = None,
     num_runners: int = 1,
+    use_stream_affinity: bool = False,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -129,10 +130,11 @@ def aoti_load_package(
         device_index: Which GPU. By default, the current one.
         model: Which build, if the archive has several and none is named ``model``.
         num_runners: How many calls may run at once.
+        use_stream_affinity: Keep each GPU stream on one of those. It needs a recent torch.
 
     `load` describes the other options.
     """
-    options = RunnerOptions(run_single_threaded, num_runners, device_index)
+    options = RunnerOptions(run_single_threaded, num_runners, device_index, use_stream_affinity)
     loading = Loading(
         path,
         map_location=map_location,

@@ -85,6 +85,7 @@ def load_pt2(
     num_runners: int = 1,
     device_index: int = -1,
     load_weights_from_disk: bool = False,
+    use_stream_affinity: bool = False,
     model: str | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
@@ -100,7 +101,7 @@ def load_pt2(
     they lie, so `load_weights_from_disk` changes nothing. `load` and `aoti_load_package` describe
     the other options.
     """
-    options = RunnerOptions(run_single_threaded, num_runners, device_index)
+    options = RunnerOptions(run_single_threaded, num_runners, device_index, use_stream_affinity)
     loading = Loading(
         f,
         expected_opset_version=expected_opset_version,

@@ -14,11 +14,15 @@ _DISK_FORMAT = "aot_inductor.package_constants_on_disk_format"
 
 
 def package_loader(
-    path: str, model: str, run_single_threaded: bool, num_runners: int, device_index: int
+    path: str, model: str, single_threaded: bool, runners: int, device: int, affinity: bool
 ) -> Any:
-    return torch._C._aoti.AOTIModelPackageLoader(
-        path, model, run_single_threaded, num_runners, device_index
-    )
+    loader = torch._C._aoti.AOTIModelPackageLoader
+    if not affinity:
+        return loader(path, model, single_threaded, runners, device)
+    try:
+        return loader(path, model, single_threaded, runners, device, affinity)
+    except TypeError:
+        raise ValueError(f"torch {torch.__version__} has no use_stream_affinity") from None
 
 
 def wants_zip(error: RuntimeError) -> bool:

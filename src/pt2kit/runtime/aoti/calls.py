@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 import torch
 
@@ -13,13 +13,16 @@ from pt2kit.bridge.build import Builder
 from pt2kit.bridge.trees import build_spec
 from pt2kit.checks import Checked
 from pt2kit.errors import InputError, warn
-from pt2kit.runtime.aoti.layouts import Layouts
+from pt2kit.runtime.aoti.layouts import Layouts, Repair
 from pt2kit.runtime.aoti.strides import restrided, same_bits
 from pt2kit.runtime.inputs import InputChecker
 from pt2kit.schema.program import Program, TensorMeta
 from pt2kit.syntax.treespec import parse_tree
 
 Run = Callable[[list[torch.Tensor]], list[Any]]
+
+_MOST_REMEMBERED: Final = 1024
+_PLAIN_TYPES: Final = (type(None), bool, int, float, str)
 
 
 class Call:
@@ -33,17 +36,36 @@ class Call:
         self.layouts = Layouts(checked, self.check_inputs.labels, compiled, device)
         self.out_spec = build_spec(checked.call.outputs, builder, checked.model.where)
         self.numbers = set(build.interface.numbers if build.interface else ())
+        self._passed: dict[object, list[Repair]] = {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        leaves = self.check_inputs(args, kwargs)
-        tensors = [leaves[place] for place in self.layouts.places]
-        if repairs := self.layouts.repairs(tensors):
-            outputs = _run_on_copies(self.run, tensors, repairs)
-        else:
-            outputs = self.run(tensors)
+        leaves = self.check_inputs.flatten(args, kwargs)
+        tensors, key = [leaves[place] for place in self.layouts.places], _likeness(leaves)
+        if (repairs := self._passed.get(key)) is None:
+            self.check_inputs(args, kwargs)
+            repairs = self.layouts.repairs(tensors)
+            if len(self._passed) >= _MOST_REMEMBERED:
+                self._passed.clear()
+            if key is not None:
+                self._passed[key] = repairs
+        outputs = _run_on_copies(self.run, tensors, repairs) if repairs else self.run(tensors)
         if self.numbers:
             outputs = [out.item() if at in self.numbers else out for at, out in enumerate(outputs)]
         return self.out_spec.unflatten(outputs)
+
+
+def _likeness(leaves: list[Any]) -> object:
+    """All that the checks look at, so that they run once for each kind of call. Or None."""
+    key: list[object] = []
+    for x in leaves:
+        if type(x) in _PLAIN_TYPES:
+            key += type(x), x
+        elif type(x) is torch.Tensor and x.layout is torch.strided and not x.is_nested:
+            key += x.dtype, x.device, x.shape, x.stride(), x.storage_offset()
+            key += x.is_conj(), x.is_neg()
+        else:
+            return None
+    return tuple(key)
 
 
 def _run_on_copies(

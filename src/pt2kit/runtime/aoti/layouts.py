@@ -22,7 +22,6 @@ from pt2kit.syntax.sizes import integer
 #: The place of a tensor that must be copied, and the strides of its copy.
 Repair = tuple[int, Sequence[int]]
 
-_MOST_REMEMBERED: Final = 1024
 _FUNCTIONS: Final[dict[str, Callable[[list[int]], int]]] = {
     "Add": sum,
     "Mul": math.prod,
@@ -75,29 +74,9 @@ class Layouts:
                     compiled[number] if compiled and number < len(compiled) else Input(),
                 )
             )
-        self._seen: dict[object, list[Repair]] = {}
 
     def repairs(self, tensors: list[torch.Tensor]) -> list[Repair]:
         """Raises `InputError` for what no copy can mend."""
-        try:
-            key = tuple(
-                [
-                    (type(t), t.dtype, t.device, t.shape, t.stride(), t.is_conj() or t.is_neg())
-                    for t in tensors
-                    if t.layout is torch.strided
-                ]
-            )
-        except RuntimeError:  # A nested tensor has no shape.
-            key = ()
-        if len(key) == len(tensors) and (known := self._seen.get(key)) is not None:
-            return known
-        repairs = self._check(tensors)
-        if len(self._seen) >= _MOST_REMEMBERED:
-            self._seen.clear()
-        self._seen[key] = repairs
-        return repairs
-
-    def _check(self, tensors: list[torch.Tensor]) -> list[Repair]:
         values: dict[Expr, int] = {}
         for slot, tensor in zip(self._slots, tensors, strict=True):
             _check_tensor(slot, tensor)

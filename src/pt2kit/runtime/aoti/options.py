@@ -14,6 +14,7 @@ class RunnerOptions:
     run_single_threaded: bool = False
     num_runners: int = 1
     device_index: int = -1
+    use_stream_affinity: bool = False
 
     def __post_init__(self) -> None:
         if type(self.num_runners) is not int or self.num_runners < 1:
