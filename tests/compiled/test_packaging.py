@@ -93,7 +93,7 @@ def test_the_default_form_has_one_copy_outside_the_library(tmp_path):
 
 def test_the_default_form_runs_in_stock_torch():
     code = """
-        import sys, torch, torch._inductor
+        import sys, torch, torch._inductor.codecache  # Torch 2.10 forgets to import it.
         sys.path.insert(0, sys.argv[2])
         from compiled_models import Net, net_inputs
         torch._inductor.config.cpp.vec_isa_ok = False
@@ -160,7 +160,7 @@ def test_a_programs_writes_never_reach_a_runner(shared):
 @needs_blob
 def test_stock_torch_refuses_shared_weights_with_our_words(shared):
     code = """
-        import sys, torch, torch._inductor
+        import sys, torch, torch._inductor.codecache  # Torch 2.10 forgets to import it.
         from torch._inductor.package import load_package
         torch._inductor.config.cpp.vec_isa_ok = False
         try:
