@@ -60,7 +60,7 @@ def _writes(module: fx.GraphModule, tainted: set[fx.Node]) -> bool:
         schema = operator_schema(node.target)
         if schema is None:
             for attribute in (n for n in node.all_input_nodes if n.op == "get_attr"):
-                inner = getattr(module, attribute.target, None)
+                inner: Any = getattr(module, attribute.target, None)
                 is_graph = isinstance(inner, fx.GraphModule)
                 if is_graph and _writes(inner, set(inner.graph.find_nodes(op="placeholder"))):
                     return True

@@ -27,7 +27,8 @@ def global_of(thing: Any) -> Global:
 
 def subclasses_of(cls: type) -> Iterator[type]:
     """Newest first, since a class that is defined again replaces the old one."""
-    for subclass in reversed(type.__subclasses__(cls)):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in reversed(subclasses):
         yield subclass
         yield from subclasses_of(subclass)
 
@@ -37,7 +38,7 @@ def find_imported(name: Global) -> Any:
     found: Any = sys.modules.get(name.module, _MISSING)
     for part in name.name.split("."):
         if isinstance(found, enum.EnumMeta) and part in found.__members__:
-            found = found[part]  # type: ignore[index]
+            found = found[part]
         elif found is not _MISSING:
             found = inspect.getattr_static(found, part, _MISSING)
     return None if found is _MISSING else found

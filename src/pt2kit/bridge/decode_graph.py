@@ -215,7 +215,8 @@ class GraphDecoder(ArgumentDecoder):
 
     def fill(self, examples: Examples, metadata: MetadataDecoder, is_root: bool = True) -> None:
         """Give every node its metadata, its example value and its unbacked bindings."""
-        notes, made, unbound = self.notes, {}, examples.unbound
+        notes, unbound = self.notes, examples.unbound
+        made: dict[str, Any] = {}
         shape_env = examples.mode.shape_env
         for node, result, text in self.pending:
             name, exact = node.name, notes.values.get(node.name, {})

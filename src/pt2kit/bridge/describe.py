@@ -124,11 +124,12 @@ class Describer:
         return ScriptObject(name, self.value(state))
 
     def reduced(self, thing: Any) -> Value:
-        reducer = copyreg.dispatch_table.get(type(thing))  # type: ignore[attr-defined]
-        recipe = reducer(thing) if reducer else thing.__reduce_ex__(2)
+        reducer = copyreg.dispatch_table.get(type(thing))
+        recipe: Any = reducer(thing) if reducer else thing.__reduce_ex__(2)
         if isinstance(recipe, str):
             return Global(type(thing).__module__, recipe)
-        factory, args, state, items, entries, setter = (*recipe, None, None, None, None)[:6]
+        padded: list[Any] = [*recipe, None, None, None, None]
+        factory, args, state, items, entries, setter = padded[:6]
         if setter is not None:
             raise TypeError("it is restored by a function of its own")
         uses_new = factory is copyreg.__newobj__  # type: ignore[attr-defined]
@@ -157,7 +158,7 @@ class Describer:
                 return self.reduced(tensor)
         if tensor.layout is not torch.strided or tensor.is_nested:
             made = self.unstrided(tensor.detach(), tensor.requires_grad)
-            args = (made, tensor.requires_grad, {})
+            args: tuple[Value, ...] = (made, tensor.requires_grad, {})
             return Object(rebuilder("parameter"), args) if is_parameter else made
         record = self.view(tensor, is_parameter)
         if kind is not torch.Tensor and kind is not torch.nn.Parameter:

@@ -170,6 +170,8 @@ class Examples:
 
 def _hint(expr: SymExpr) -> int | float | None:
     hint = expr.hint
-    if hint is None or hint.as_float is None:
-        return hint and (hint.as_bool if hint.as_int is None else hint.as_int)
+    if hint is None:
+        return None
+    if hint.as_float is None:
+        return hint.as_bool if hint.as_int is None else hint.as_int
     return float(hint.as_float)

@@ -100,7 +100,7 @@ def expression_text(expr: Any) -> str:
 
 def stored_range(bounds: Any) -> Range:
     """Whole bounds, or None where there is none. A fractional bound is rounded outward."""
-    numbers = []
+    numbers: list[int | None] = []
     for bound, outward in ((bounds.lower, math.floor), (bounds.upper, math.ceil)):
         if getattr(bound, "is_Integer", False) and bound.is_finite and hasattr(bound, "p"):
             numbers.append(int(bound))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from pt2kit.archive.extras import is_json
@@ -152,7 +153,8 @@ def _find_namedtuple(tree: Tree) -> Any:
     name = tree.context if tree.type == NAMEDTUPLE else tree.type
     named = (c for c in subclasses_of(tuple) if str(global_of(c)) == name and not saved_name(c))
     registered = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
-    for cls in [registered] if registered else named:
+    candidates: Iterable[Any] = [registered] if registered else named
+    for cls in candidates:
         fields = tuple(cls._fields) if pytree.is_namedtuple_class(cls) else None
         if fields is not None and len(fields) == len(tree.children) and tree.keys in (None, fields):
             return cls

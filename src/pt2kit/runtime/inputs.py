@@ -118,7 +118,7 @@ class InputChecker:
                 "as_float": float,
                 "as_value": lambda v: builder.tagged(v, checked.model.where),
             }
-            self._constants.append((leaf, decode[key](value) if key in decode else value))  # type: ignore[operator]
+            self._constants.append((leaf, decode[key](value) if key in decode else value))
         elif key == "as_tensor":
             sizes = list(enumerate(graph.tensor_values[name].sizes))
             fixed = [(dim, size.as_int) for dim, size in sizes if size.as_int is not None]

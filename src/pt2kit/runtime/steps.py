@@ -129,6 +129,7 @@ class _Planner(ArgumentDecoder):
         dead = last_use[result] = []
         for place in places:
             last_use[place] = dead
+        pick: Callable[[list[Any]], Sequence[Any]]
         if len(places) > 1:
             pick = itemgetter(*places)
         else:  # Given one index, itemgetter would return no sequence.

@@ -9,7 +9,7 @@ structs, so that equal descriptions hash alike and are handled once.
 
 from __future__ import annotations
 
-from typing import Any, Final, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Final, Literal, TypedDict
 
 import msgspec
 
@@ -171,16 +171,22 @@ class Argument(TypedDict, total=False):
     as_nested_tensors: list[list[Name]]
     as_int_lists: list[list[int]]
     as_float_lists: list[list[JsonFloat]]
-    as_string_to_argument: dict[str, Argument]
+    as_string_to_argument: dict[str, _Nested]
     # Ours.
-    as_list: list[Argument]
-    as_tuple: list[Argument]
-    as_dict: list[tuple[Argument, Argument]]
-    as_slice: tuple[Argument, Argument, Argument]
+    as_list: list[_Nested]
+    as_tuple: list[_Nested]
+    as_dict: list[tuple[_Nested, _Nested]]
+    as_slice: tuple[_Nested, _Nested, _Nested]
     as_value: Tagged
     as_node: NodeReference
     as_object: ObjectReference
     as_named_constant: NamedConstant
+
+
+if TYPE_CHECKING:
+    _Nested = Any  # mypy overflows its stack when it joins recursive typed dicts.
+else:
+    _Nested = Argument
 
 
 class NamedArgument(Record):
