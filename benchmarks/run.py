@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from chart import chart
+from command import command
 from compiled import compiled
 from graphs import graph, scaling
 from pretrained import pretrained, sharing
@@ -21,7 +22,7 @@ import pt2kit
 
 SUITES = {
     suite.__name__: suite
-    for suite in (graph, weights, disk, scaling, pretrained, sharing, compiled)
+    for suite in (graph, weights, disk, scaling, pretrained, sharing, compiled, command)
 }
 
 
