@@ -15,8 +15,9 @@ from pt2kit.bridge.aliasing import writes_to_split_storage
 from pt2kit.bridge.compat import OpOverload
 from pt2kit.bridge.describe import Describer
 from pt2kit.bridge.descriptions import Descriptions
-from pt2kit.bridge.encode_graph import Encoding, GraphEncoder
+from pt2kit.bridge.encode_graph import GraphEncoder
 from pt2kit.bridge.encode_samples import encode_samples
+from pt2kit.bridge.encoding import Encoding
 from pt2kit.bridge.module_paths import text_of
 from pt2kit.bridge.symbols import stored_range
 from pt2kit.bridge.trees import TreeEncoder
