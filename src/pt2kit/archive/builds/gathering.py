@@ -25,7 +25,7 @@ _READ_WHOLE = 16 << 20
 def read_files(names: Iterable[str | os.PathLike[str]], where: str) -> dict[str, Payload]:
     """By their base names, since a build's folder is flat."""
     files: dict[str, Payload] = {}
-    for path in dict.fromkeys(map(os.fspath, names)):
+    for path in dict.fromkeys(os.fspath(name) for name in names):
         payload = _file_payload(path)
         first = files.setdefault(os.path.basename(path), payload)
         if first is not payload and not same_bytes(first, payload):
