@@ -28,7 +28,7 @@ def check_calls(context: Context, names: set[str]) -> list[Call | None]:
     if not entries or entries[0].fqn or entries[0].signature is None:
         context.fail("the call graph", "it does not start with the program's own signature")
     calls = [
-        entry.signature and _check_call(context, entry.signature, entry.fqn, names)
+        _check_call(context, entry.signature, entry.fqn, names) if entry.signature else None
         for entry in entries
     ]
     root, signature = calls[0], module.signature

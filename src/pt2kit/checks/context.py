@@ -53,7 +53,7 @@ class Context:
             self.fail(place, "a number must be either plain or an expression")
         if expr is None:
             return None
-        hint = expr.hint and expr.hint.as_int
+        hint = expr.hint.as_int if expr.hint else None
         if hint is not None and abs(hint) >= _INT64 << 64:
             self.fail(place, "an example value is out of range")
         return self.size(expr.expr_str, place)
