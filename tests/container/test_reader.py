@@ -237,11 +237,14 @@ def test_a_member_that_is_no_zip():
         opened(DATA).members["m/z"].nested()
 
 
-def test_inner_crcs_that_torch_left_out_rely_on_the_outer_one(monkeypatch):
+def test_inner_crcs_that_torch_left_out_rely_on_the_outer_one():
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
     saved, payload = io.BytesIO(), noise(2 * MIB)
-    torch.save(torch.frombuffer(bytearray(payload), dtype=torch.uint8), saved)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(torch.frombuffer(bytearray(payload), dtype=torch.uint8), saved)
+    finally:
+        torch.serialization.set_crc32_options(True)
     data = ours({"w.pt": saved.getvalue()})
 
     def storage(data):

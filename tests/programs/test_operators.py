@@ -2,11 +2,13 @@
 
 import io
 import json
+import pickle
 
 import pytest
 import torch
 from support import (
     assert_round_trips,
+    assert_same_values,
     export,
     graph_json,
     members,
@@ -22,6 +24,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torchbind_library import torchbind_library  # noqa: F401
 
 import pt2kit
+from pt2kit.archive.torch_files import read_bare, write_bare
+from pt2kit.bridge.describe import Describer
+from pt2kit.bridge.descriptions import Descriptions
+from pt2kit.container import open_container, read_all
+from pt2kit.limits import Limits
 
 
 def test_an_argument_named_by_a_keyword_is_never_passed_by_keyword():
@@ -136,6 +143,19 @@ def test_torchbind_objects_round_trip(decomposed):
     derived = [again, pt2kit.load(io.BytesIO(by_stock))]
     for other in derived + ([loaded.run_decompositions()] if decomposed else []):
         torch.testing.assert_close(other.module()(x), want)
+
+
+def test_tensors_inside_an_opaque_object_are_embedded_as_torch_embeds_them():
+    whole = torch.arange(6.0)
+    value = [whole[1:], whole, torch.ones(3, dtype=torch.uint16), torch.empty(0)]
+    data = read_all(write_bare(Describer(Descriptions().tensor)(value, "here"), 2))
+    loaded = pickle.loads(data)
+    assert_same_values(loaded, value)
+    assert loaded[0].untyped_storage().data_ptr() == loaded[1].data_ptr()
+    with open_container(rezipped({"object": data}), limits=Limits()) as container:
+        first, second, *_ = read_bare(container.members["archive/object"], Limits(), "here")
+    assert first.storage is second.storage
+    assert read_all(first.storage.data) == whole.numpy().tobytes()
 
 
 def two_tensors():

@@ -38,8 +38,9 @@ from pt2kit.schema.unions import (
     value_name,
 )
 from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
+from pt2kit.versions import Release
 
-_STOCK_RESULTS = ("as_tensor", "as_sym_int", "as_sym_float", "as_none", "as_tensors", "as_sym_ints")
+_STOCK_RESULTS = ("as_tensor", "as_none", "as_tensors", "as_sym_ints", *SYMBOLIC_ARMS)
 _STOCK_OUTPUTS = ("as_tensor", "as_int", "as_float", "as_bool", "as_none", *SYMBOLIC_ARMS)
 
 
@@ -51,8 +52,8 @@ class Lowered(msgspec.Struct):
     needs: dict[str, str]
 
 
-def lower(model: Model, usage: Usage) -> Lowered:
-    lowering = _Lowering(model, usage)
+def lower(model: Model, usage: Usage, release: Release) -> Lowered:
+    lowering = _Lowering(model, usage, release)
     module = model.program.graph_module
     specs = list(map(_lower_output_spec, module.signature.output_specs))
     signature = replace(module.signature, output_specs=specs)
@@ -143,8 +144,9 @@ def refine(program: Program, entries: dict[int, GraphEntry]) -> None:
 
 
 class _Lowering:
-    def __init__(self, model: Model, usage: Usage) -> None:
+    def __init__(self, model: Model, usage: Usage, release: Release) -> None:
         self.model = model
+        self.unpacks_booleans = release.number >= (2, 16)
         self.arms = usage.arms  # Those that lowering brings in are added, with their places.
         self.changes_arguments = not self.arms.keys().isdisjoint({*OUR_ARMS, "as_graph"})
         self.entries: dict[int, GraphEntry] = {}
@@ -189,7 +191,8 @@ class _Lowering:
 
     def with_stock_outputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
         outputs = lower_result(node)
-        if outputs is None:
+        has_boolean = outputs and len(outputs) > 1 and any("as_sym_bool" in o for o in outputs)
+        if outputs is None or (has_boolean and not self.unpacks_booleans):
             self.needs.setdefault("result that torch's schema has no form for", _place(node))
         elif outputs != node.outputs:
             entry.refinements.append(Refinement(index, None, result_of(node)))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 
-from pt2kit.container import Buffer, Entry, Member, Zip, open_container, read_all
+from pt2kit.container import Buffer, Entry, Member, Zip, open_container
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
 from pt2kit.limits import Limits
-from pt2kit.schema.values import Storage, Tensor, Value
+from pt2kit.schema.values import Storage, Value
 from pt2kit.syntax.pickle_reader import read_next, read_pickle
 from pt2kit.syntax.pickle_recipes import StorageUse
 from pt2kit.syntax.pickle_writer import write_pickle
@@ -56,10 +56,7 @@ def write_saved(
 
 
 def write_bare(value: Value, protocol: int) -> Buffer:
-    def embed(tensor: Tensor) -> bytes:
-        return read_all(write_saved(tensor, protocol)[0])
-
-    return Buffer(write_pickle(value, protocol, embed=embed)[0])
+    return Buffer(write_pickle(value, protocol, is_bare=True)[0])
 
 
 def read_in_memory(data: bytes, limits: Limits, where: str) -> Value:

@@ -74,7 +74,7 @@ class Writer:
         program = replace(model.program, schema_version=SchemaVersion(*self.release.schema))
         model = replace(model, program=self._prepared(program))
         model.name = paths.DEFAULT_MODEL if self.is_flat else model.name
-        lowered = lower(model, usage)
+        lowered = lower(model, usage, self.release)
         self.payloads.begin(model.name)
         entry = ProgramEntry("", tied=_tied_groups(model))
         if needs := find_needs(model, usage, lowered, self.release):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 
+from pt2kit.container import read_all
 from pt2kit.schema.codes import device_text
 from pt2kit.schema.values import (
     ORDERED_DICT,
@@ -25,6 +26,8 @@ from pt2kit.syntax import pickle_recipes as recipes
 from pt2kit.syntax.pickle_recipes import rebuilder
 
 _NO_HOOKS = Object(ORDERED_DICT)
+#: The format before zip has no untyped storages.
+_BYTE_STORAGE = Global("torch", "ByteStorage")
 _FITS_A_LINE = re.compile(r"[\w.]+", re.ASCII)
 
 
@@ -37,24 +40,23 @@ def write_pickle(
     protocol: int = 2,
     *,
     torchscript: bool = False,
-    embed: Callable[[Tensor], bytes] | None = None,
+    is_bare: bool = False,
 ) -> tuple[bytes, list[Storage]]:
     """The stream, and the storages whose keys in it are 0, 1 and so on.
 
     `torchscript` selects the dialect of torchbind payloads. A bare pickle has nowhere to keep
-    storages, so it takes `embed`, which gives a whole ``torch.save`` file for a tensor.
+    storages, so it embeds them.
     """
-    writer = _Writer(value, torchscript, embed)
+    writer = _Writer(value, torchscript, is_bare)
     writer.out += b"\x80" + bytes([max(protocol, 2)])  # Later protocols read these opcodes too.
     writer.write(value)
     return bytes(writer.out + b"."), list(writer.keys)
 
 
 class _Writer:
-    def __init__(
-        self, root: Value, torchscript: bool, embed: Callable[[Tensor], bytes] | None
-    ) -> None:
-        self.torchscript, self.embed = torchscript, embed
+    def __init__(self, root: Value, torchscript: bool, is_bare: bool) -> None:
+        self.torchscript, self.is_bare = torchscript, is_bare
+        self.embedded: dict[Storage, Object] = {}
         self.out = bytearray()
         self.keys: dict[Storage, str] = {}
         self.memo: dict[object, int] = {}
@@ -159,8 +161,6 @@ class _Writer:
             )
         if isinstance(value, Wrapper):
             return _wrapper(value)
-        if self.embed is not None:
-            return Object(recipes.FROM_BYTES, (self.embed(value),))
         return self.tensor(value)
 
     def tensor(self, tensor: Tensor) -> Object:
@@ -188,10 +188,15 @@ class _Writer:
             return Object(rebuilder("meta_tensor_no_storage"), (named_dtype, *shape, requires_grad))
         count, spare = divmod(storage.data.size, dtype.itemsize)
         is_typed = dtype.storage is not None and not spare and len(self.dtypes[storage]) == 1
-        kind = Global("torch", dtype.storage or "") if is_typed else recipes.UNTYPED_STORAGE
+        untyped = _BYTE_STORAGE if self.is_bare else recipes.UNTYPED_STORAGE
+        kind = Global("torch", dtype.storage or "") if is_typed else untyped
         key = self.keys.setdefault(storage, str(len(self.keys)))
         size = count if is_typed else storage.data.size
-        place = _StorageId(("storage", kind, key, device_text(tensor.device), size))
+        fields = ("storage", kind, key, device_text(tensor.device), size)
+        if self.is_bare and storage not in self.embedded:
+            data = _old_storage_file(fields, key, size) + read_all(storage.data)
+            self.embedded[storage] = Object(recipes.FROM_BYTES, (data,))
+        place = self.embedded.get(storage) or _StorageId(fields)
         head, tail = (place, tensor.offset, *shape), (requires_grad, _NO_HOOKS)
         if tensor.quantizer:
             return Object(rebuilder("qtensor"), (*head, tensor.quantizer, *tail))
@@ -200,6 +205,14 @@ class _Writer:
         if is_typed:
             return Object(rebuilder("tensor_v2"), (*head, *tail, *extra))
         return Object(rebuilder("tensor_v3"), (*head, *tail, named_dtype, *extra))
+
+
+def _old_storage_file(fields: tuple[Value, ...], key: str, count: int) -> bytes:
+    """All but the data of a storage in the format before zip, the only one that 2.16 embeds."""
+    magic, version = 0x1950A86A20F9469CFC6C, 1001
+    machine = {"protocol_version": version, "little_endian": True}
+    parts = (magic, version, machine, _StorageId((*fields, None)), [key])
+    return b"".join(write_pickle(part)[0] for part in parts) + struct.pack("<q", count)
 
 
 def _wrapper(wrapper: Wrapper) -> Object:

@@ -72,7 +72,8 @@ def _load(program: Program, checked: Checked) -> Any:
     model, where = Model(paths.DEFAULT_MODEL, program), checked.model.where
     usage = replace(checked.usage, our_trees=set(), functions={})
     release = versions.nearest_release(torch.__version__)
-    for feature, place in find_needs(model, usage, lower(model, usage), release).items():
+    lowered = lower(model, usage, release)
+    for feature, place in find_needs(model, usage, lowered, release).items():
         raise UnsupportedError(f"{where}: {place}: the native runtime has no {feature}. {REMEDY}")
     writer = Writer(release, is_explicit=False)
     writer.add_model(model, usage)
