@@ -47,6 +47,10 @@ def _model_rows(name: str, folder: Path, repeats: int) -> Iterator[Row]:
     )
     yield Row(f"{name}: first answer", direct["ms"], by_stock["ms"])
     yield Row(f"{name}: first answer, peak", direct["peak"], by_stock["peak"], unit="MiB")
+    direct, by_stock = (
+        probe("later_call", how, path, inputs) for how, path in (("direct", ours), ("stock", stock))
+    )
+    yield Row(f"{name}: later call, peak", direct["peak"], by_stock["peak"], unit="MiB")
 
 
 def _proportional_mib(pid: int, path: Path) -> tuple[float, float]:

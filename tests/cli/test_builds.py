@@ -16,6 +16,7 @@ from compiled_models import (
     net_package,
 )
 from safetensors.torch import load, save
+from support import TORCH
 
 import pt2kit
 from pt2kit.archive.builds import read_builds
@@ -23,6 +24,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.tools.contents import Contents, write_contents
 
 pytestmark = needs_compiler
+needs_blob = pytest.mark.skipif(TORCH < (2, 10), reason="the weights are inside the library")
 
 
 def checkpoint_of(state):
@@ -56,6 +58,7 @@ def test_converting_and_merging_keep_builds_and_one_copy_of_their_weights(tmp_pa
     assert {found.kind for found in pt2kit.diff(net_package(), head_package())} >= {"build"}
 
 
+@needs_blob
 def test_new_weights_reach_the_program_and_its_build(tmp_path):
     path, new = tmp_path / "a.pt2", Net(seed=1)
     data = checkpoint_of(new.state_dict())
@@ -111,6 +114,7 @@ def test_run_names_the_inputs_of_compiled_code(has_program, tmp_path):
     torch.testing.assert_close(outputs["output['y']"], Net()(x, total, **kwargs)["y"])
 
 
+@needs_blob
 def test_a_build_alone_refuses_a_weight_that_was_compiled_in(tmp_path):
     path = without_program(tmp_path / "a.pt2", inside=["small"])
     data = checkpoint_of({**Net(seed=1).state_dict(), "small": torch.ones(1)})

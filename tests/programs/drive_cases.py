@@ -32,9 +32,13 @@ def load_directly(path):
     return program
 
 
+def run_case(api, path):
+    return run.run_forked(api, path, 120, False)
+
+
 def problem(path, stock_passes):
     load = torch.export.load if reader == "stock" else load_directly
-    error = run.run_forked(types.SimpleNamespace(save=pt2kit.save, load=load), path, 120, False)
+    error = run_case(types.SimpleNamespace(save=pt2kit.save, load=load), path)
     stage = error and error.partition(":")[0]
     if stage in ("build", "original"):
         return None  # This torch cannot export or run the case.
@@ -42,6 +46,8 @@ def problem(path, stock_passes):
         return None if stage == "api" or path.stem in WRONG_IN_GENERATED_CODE else error
     if stage == "load" and "needs pt2kit" in error:
         return error if stock_passes else None
+    if error and not stock_passes and run_case(torch.export, path) == error:
+        return None  # This torch does the same with the file that it wrote.
     is_about_results = stage in ("save", "load", "run", "outputs")
     return error if is_about_results or (stock_passes and stage != "api") else None
 

@@ -177,7 +177,7 @@ def test_a_subclass_is_read_through_its_inner_tensors_and_not_its_pickle():
 
 @pytest.mark.parametrize("save", [saved, stock_saved])
 def test_a_torchao_int8_model_loads_without_trust(save):
-    quantization = pytest.importorskip("torchao.quantization")
+    quantization = pytest.importorskip("torchao.quantization", exc_type=ImportError)
     net = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 8))
     quantization.quantize_(net.eval(), quantization.Int8WeightOnlyConfig())
     x = torch.randn(4, 32)

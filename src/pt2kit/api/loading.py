@@ -132,7 +132,8 @@ def _programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:
     memory, placement = loading.memory, loading.placement
     with paused_collector():
         models = {name: loading.checked(name) for name in names}
-        for checked in models.values():
+        # Progress needs the total before the first program is read.
+        for checked in models.values() if len(models) > 1 else ():
             memory.expect((storage for storage, _ in placed_storages(checked.model, placement)))
         programs = {
             name: decode_program(checked, memory, placement) for name, checked in models.items()

@@ -39,7 +39,11 @@ _ARGUMENTS = {
     "as_sym_float": specs.SymFloatArgument,
     "as_sym_bool": specs.SymBoolArgument,
 }
-_INPUT_KINDS = {"tensor_constant": "CONSTANT_TENSOR", "constant_input": "USER_INPUT"}
+_INPUT_KINDS = {
+    **{kind.name.lower(): kind for kind in specs.InputKind},
+    "tensor_constant": specs.InputKind.CONSTANT_TENSOR,
+    "constant_input": specs.InputKind.USER_INPUT,
+}
 
 
 def decode_program(checked: Checked, memory: Memory, placement: Placement) -> ExportedProgram:
@@ -156,7 +160,7 @@ class _Decoder:
 
     def input_spec(self, spec: schema.InputSpec) -> specs.InputSpec:
         key, body = arm(spec)
-        kind = specs.InputKind[_INPUT_KINDS.get(key, key.upper())]
+        kind = _INPUT_KINDS[key]
         if key == "constant_input":
             return specs.InputSpec(kind, self.argument_spec(body.value, body.name), None)
         if key == "token":

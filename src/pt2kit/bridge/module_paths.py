@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, SupportsIndex
 
@@ -42,7 +43,7 @@ def path_reader(paths: Collection[str]) -> Callable[[str], str]:
     names that it has not. If those differed it would drop a call, so they are all renamed.
     """
     is_repeated = any("@" in path and safe_path(path) != path for path in paths)
-    return safe_path if is_repeated else _exact_path
+    return functools.cache(safe_path if is_repeated else _exact_path)
 
 
 def _exact_path(path: str) -> str:

@@ -75,7 +75,10 @@ class _GraphCheck:
             for name, number in self.tables[key].items():
                 context.number(number, f"value {quote(name)}")
         for arg in graph.inputs:
-            if self.arm(arg)[0] in _LITERALS:
+            kind, value = self.arm(arg)
+            if kind == "as_tensor" and value.name in graph.tensor_values:
+                self.claim(value.name, self.values)
+            elif kind in _LITERALS:
                 self.argument(arg, 1)
             elif parts_of(arg) or "as_named_constant" in arg or self.define(arg, 1) is None:
                 context.fail(self.place, f"{quote(arg)} cannot be an input")

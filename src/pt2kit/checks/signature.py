@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pt2kit.archive.model import lifted_target
+from pt2kit.archive.model import Model, lifted_target
 from pt2kit.checks.context import Context
 from pt2kit.checks.graphs import is_literal
 from pt2kit.errors import quote
@@ -25,7 +25,7 @@ def check_inputs(context: Context, names: set[str]) -> None:
         context.fail(_PLACE, f"it lists {len(specs)} inputs, but the graph has {len(inputs)}")
     for position, (spec, arg) in enumerate(zip(specs, inputs, strict=True)):
         kind, body = _arm(context, spec)
-        if is_literal(arg) and kind in ("constant_input", "user_input"):
+        if kind in ("constant_input", "user_input") and is_literal(arg):
             if not _same_literal(body.value if kind == "constant_input" else body.arg, arg):
                 context.fail(_PLACE, f"input {position} has another value in the graph")
             name = body.name if kind == "constant_input" else ""
@@ -39,7 +39,9 @@ def check_inputs(context: Context, names: set[str]) -> None:
             context.fail(_PLACE, f"input {position} is {quote(value_name(arg))} in the graph")
         elif (target := lifted_target(kind, body)) is not None:
             meta = module.graph.tensor_values.get(body.arg.name)
-            _check_lifted(context, kind, target, getattr(body, "persistent", None), meta)
+            persistent = getattr(body, "persistent", None)
+            if problem := _lifted_problem(context.model, kind, target, persistent, meta):
+                context.fail(f"{kind.replace('_', ' ')} {quote(target)}", problem)
 
 
 def check_outputs(context: Context) -> None:
@@ -47,9 +49,10 @@ def check_outputs(context: Context) -> None:
     specs, outputs = module.signature.output_specs, module.graph.outputs
     if len(specs) != len(outputs) or module.graph.is_single_tensor_return:
         context.fail(_PLACE, f"it lists {len(specs)} outputs, but the graph has {len(outputs)}")
+    has_updates = any("user_output" not in spec for spec in specs)
     inputs = {
         (kind, lifted_target(kind, body) or spec_name(context, body.arg))
-        for kind, body in map(arm, module.signature.input_specs)
+        for kind, body in map(arm, module.signature.input_specs if has_updates else ())
         if kind != "constant_input"
     }
     for position, (spec, arg) in enumerate(zip(specs, outputs, strict=True)):
@@ -96,33 +99,31 @@ def _same_literal(first: Argument, second: Argument) -> bool:
     return first == second or first.keys() == second.keys() == {"as_none"}
 
 
-def _check_lifted(
-    context: Context, kind: str, target: str, persistent: bool | None, meta: TensorMeta | None
-) -> None:
-    model, place = context.model, f"{kind.replace('_', ' ')} {quote(target)}"
+def _lifted_problem(
+    model: Model, kind: str, target: str, persistent: bool | None, meta: TensorMeta | None
+) -> str | None:
     in_state = kind == "parameter" or persistent
     table = model.state if in_state else model.constants
     if target not in table:
-        context.fail(place, f"is missing from the {'state dict' if in_state else 'constants'}")
+        return f"is missing from the {'state dict' if in_state else 'constants'}"
     value = table[target]
     if kind == "custom_obj":
-        return
+        return None
     if meta is None or not isinstance(value, (Tensor, Fake, Wrapper, Object)):
-        context.fail(place, "is not a tensor")
+        return "is not a tensor"
     if kind == "parameter" and not (
         getattr(value, "is_parameter", True) or getattr(value, "cls", None)
     ):
-        context.fail(place, "is not a torch.nn.Parameter")
-    if (found := _dtype_and_sizes(value)) is None:
-        return
-    dtype, sizes = DTYPE_BY_CODE[meta.dtype].name, tuple([size.as_int for size in meta.sizes])
-    fits = len(sizes) == len(found[1]) and all(
-        None in pair or pair[0] == pair[1] for pair in zip(sizes, found[1], strict=True)
+        return "is not a torch.nn.Parameter"
+    wanted = DTYPE_BY_CODE[meta.dtype].name, tuple([size.as_int for size in meta.sizes])
+    if (found := _dtype_and_sizes(value)) is None or found == wanted:
+        return None
+    fits = len(wanted[1]) == len(found[1]) and all(
+        None in pair or pair[0] == pair[1] for pair in zip(wanted[1], found[1], strict=True)
     )
-    if dtype != found[0] or not fits:
-        context.fail(
-            place, f"is {found[0]}{list(found[1])}, but the graph takes {dtype}{list(sizes)}"
-        )
+    if fits and wanted[0] == found[0]:
+        return None
+    return f"is {found[0]}{list(found[1])}, but the graph takes {wanted[0]}{list(wanted[1])}"
 
 
 def _dtype_and_sizes(value: Value) -> tuple[str, tuple[int | None, ...]] | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pt2kit.container.codec import crc32, join_crcs
 from pt2kit.container.member import Member
-from pt2kit.container.pages import prefer_huge_pages
+from pt2kit.container.pages import populate
 from pt2kit.container.threads import OnBytes, Task, run_tasks, usable_cores
 
 _PART = 8 << 20  # One thread's share of a big member, and one request to a server.
@@ -33,7 +33,6 @@ class _Parts:
     def prepare(self) -> int:
         self._member.start()
         self._checking = self._member.prepare_read()
-        prefer_huge_pages(self._view)
         return 0
 
     def tasks(self) -> list[Task]:
@@ -114,7 +113,6 @@ def _fill_run(run: list[_Job]) -> int:
     start, stop = run[0].member.span(_GAP)[0], run[-1].member.span(_GAP)[1]
     run[0].member.source.expect(start, min(stop, start + _PART + _GAP))
     for member, view in run:
-        prefer_huge_pages(view)
         if member.compressed:
             done = 0
             for chunk in member.chunks():
@@ -132,11 +130,13 @@ def _fill(member: Member, offset: int, view: memoryview, checking: bool) -> int:
     source, start = member.source, member.start() + offset
     source.expect(start, start + len(view))
     if not checking:
+        populate(view)
         source.read_into(start, view)
         return 0
     crc = 0
     for done in range(0, len(view), _STEP):
         piece = view[done : done + _STEP]
+        populate(piece)
         source.read_into(start + done, piece)
         crc = crc32(piece, crc)
     return crc

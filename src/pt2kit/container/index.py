@@ -164,7 +164,7 @@ def find_data(source: Source, record: Record, where: str) -> int:
     )
     # A writer that streams leaves zeros here, and one that needs zip64 leaves the maximum.
     blanks = (0, r.MAX32) if flags & r.FLAG_DESCRIPTOR else (r.MAX32,)
-    expected = (record.crc, record.stored_size, record.size)
+    expected = [record.crc, record.stored_size, record.size]
     start = record.offset + len(header) + extra_size
     if (
         signature != r.LOCAL_SIGNATURE
@@ -172,7 +172,10 @@ def find_data(source: Source, record: Record, where: str) -> int:
         or method != record.method
         or name_size != len(record.raw_name)
         or not header.endswith(record.raw_name)
-        or any(a != b and a not in blanks for a, b in zip(declared, expected, strict=True))
+        or (
+            declared != expected
+            and any(a != b and a not in blanks for a, b in zip(declared, expected, strict=True))
+        )
     ):
         raise damaged(where, "its header disagrees with the zip index")
     if start + record.stored_size > record.limit:

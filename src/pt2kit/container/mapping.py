@@ -83,7 +83,8 @@ class FileMap:
         return member.source is self._source and not member.compressed
 
     def _bytes(self, member: Member) -> memoryview:
-        return self._memory[member.start() : member.start() + member.size]
+        start = member.start()
+        return self._memory[start : start + member.size]
 
     def _check_part(self, member: Member, offset: int, parts: dict[int, tuple[int, int]]) -> int:
         part = self._bytes(member)[offset : offset + _PART]

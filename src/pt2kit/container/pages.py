@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import mmap
+import sys
 from collections.abc import Callable
 from functools import cache
 
-_HUGE_PAGE = 2 << 20
+_POPULATE_WRITE = 23  # Linux 5.14 and later.
+_WORTHWHILE = 64 << 10
 
 
-def prefer_huge_pages(view: memoryview) -> None:
-    """Ask for huge pages under a buffer, as page faults are most of the cost of filling it."""
-    advice = getattr(mmap, "MADV_HUGEPAGE", None)
-    if advice is None or len(view) < _HUGE_PAGE or (madvise := _madvise()) is None:
+def populate(view: memoryview) -> None:
+    """Get a buffer's pages in one call, as faulting them in singly is half the cost of a read.
+
+    Huge pages are faster still at times, but in a virtual machine often several times slower.
+    """
+    if len(view) < _WORTHWHILE or (madvise := _madvise()) is None:
         return
     import ctypes
 
     address = ctypes.addressof(ctypes.c_char.from_buffer(view))
-    skip = -address % _HUGE_PAGE
-    length = (len(view) - skip) // _HUGE_PAGE * _HUGE_PAGE
-    if length:
-        madvise(address + skip, length, advice)  # Only advice, so a refusal does not matter.
+    skip = -address % mmap.PAGESIZE
+    length = (len(view) - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+    madvise(address + skip, length, _POPULATE_WRITE)  # Only advice, so a refusal does not matter.
 
 
 @cache
 def _madvise() -> Callable[[int, int, int], int] | None:
+    if sys.platform != "linux":
+        return None
     try:
         import ctypes
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from operator import mul
 from typing import Any, Final
 
 import msgspec
@@ -83,7 +84,7 @@ class Tensor(msgspec.Struct, eq=False):
         """The bytes that the storage must have."""
         if 0 in self.sizes:
             return 0
-        last = sum((size - 1) * step for size, step in zip(self.sizes, self.strides, strict=True))
+        last = sum(map(mul, self.sizes, self.strides)) - sum(self.strides)
         count = self.offset + last + 1
         return -(-count * self.dtype.itemsize // _PACKED.get(self.dtype.name, 1))
 
