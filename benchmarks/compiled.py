@@ -5,6 +5,7 @@ python benchmarks/run.py compiled
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import subprocess
@@ -47,14 +48,18 @@ def compiled(folder: Path, repeats: int) -> Iterator[Row]:
         yield Row(f"private memory, {how}", cost["private"], theirs["private"], unit="MiB")
 
     ours = pt2kit.aoti_load_package(shared, mmap=True)
+    copied = pt2kit.aoti_load_package(shared)
     by_stock = torch._inductor.aoti_load_package(str(stock))
     for shape in NEW_SHAPES:
         ids = torch.randint(5, 1000, shape, generator=torch.Generator().manual_seed(0))
         inputs = ids, torch.ones_like(ids)
         with torch.no_grad():
             torch.testing.assert_close(ours(*inputs), module(*inputs), rtol=1e-4, atol=1e-4)
-        calls = {"ours": lambda x=inputs: ours(*x), "stock": lambda x=inputs: by_stock(*x)}
-        yield Row(f"a call on {shape} tokens", *interleaved(calls, 10 * repeats).values())
+        runners = {"mapped": ours, "read": copied, "stock": by_stock}
+        calls = {how: functools.partial(runner, *inputs) for how, runner in runners.items()}
+        times = interleaved(calls, 10 * repeats)
+        for how in ("mapped", "read"):
+            yield Row(f"a call on {shape} tokens, {how}", times[how], times["stock"])
 
 
 def _code_bytes(path: Path) -> int:

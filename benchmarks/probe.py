@@ -6,6 +6,7 @@ pt2kit is imported inside the timed calls, so its import counts.
 from __future__ import annotations
 
 import ctypes
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -55,6 +56,8 @@ def round_trip(small: str, path: str) -> dict[str, float]:
         return program
 
     call(small)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Else a small archive fits in memory that was freed.
     return cost_of(lambda: call(path))
 
 
