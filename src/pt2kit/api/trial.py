@@ -10,6 +10,7 @@ import torch
 from pt2kit.api.options import Loading, Progress, TrustArgument
 from pt2kit.api.running import load_module
 from pt2kit.archive.builds import read_build
+from pt2kit.bridge.arguments import constant_input
 from pt2kit.bridge.build import Builder
 from pt2kit.bridge.compat import pytree
 from pt2kit.bridge.decode_samples import decode_samples
@@ -19,8 +20,8 @@ from pt2kit.checks import Checked
 from pt2kit.errors import InputError, Pt2Error, quote, warn
 from pt2kit.limits import Limits
 from pt2kit.schema.codes import DTYPE_BY_CODE
-from pt2kit.schema.program import Argument, TensorMeta
-from pt2kit.schema.unions import arm, value_name
+from pt2kit.schema.program import TensorMeta
+from pt2kit.schema.unions import value_name
 from pt2kit.tools.listing import listing
 from pt2kit.tools.opening import call_of
 from pt2kit.tools.shapes import Input, user_inputs
@@ -104,7 +105,7 @@ def _call(checked: Checked, loading: Loading, given: Given) -> _Call:
         if position in chosen:
             leaves.append(_fitted(chosen[position], wanted, loading))
         elif value_name(arg) is None:
-            leaves.append(_constant(arg, builder))
+            leaves.append(constant_input(arg, builder, "a constant input"))
         elif samples is None or getattr(samples[position], "is_meta", False):
             raise InputError(
                 f"{checked.model.where}: has no sample for the input {wanted.label}. "
@@ -154,13 +155,6 @@ def _fitted(value: Any, wanted: Input, loading: Loading) -> Any:
             f"{wanted.label} must be a tensor of {dtype}, not {found}. Convert it first."
         )
     return value.to(loading.placement(meta.device))
-
-
-def _constant(arg: Argument, builder: Builder) -> Any:
-    key, value = arm(arg)
-    if key == "as_value":
-        return builder.tagged(value, "a constant input")
-    return None if key == "as_none" else float(value) if key == "as_float" else value
 
 
 def describe(name: str, value: Any, with_values: bool) -> dict[str, Any]:

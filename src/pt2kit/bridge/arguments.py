@@ -15,7 +15,7 @@ from pt2kit.checks import Checked
 from pt2kit.checks.graphs import node_label
 from pt2kit.schema.codes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS
 from pt2kit.schema.program import Argument, Node, NodeReference, ObjectReference, Subgraph
-from pt2kit.schema.unions import HIGHER_ORDER, items_of
+from pt2kit.schema.unions import HIGHER_ORDER, arm, items_of
 
 #: torch's JSON has no tuples, and these refuse lists.
 _TAKE_TUPLES = (f"{HIGHER_ORDER}while_loop", f"{HIGHER_ORDER}while_loop_stack_output")
@@ -102,6 +102,16 @@ class ArgumentDecoder(ABC):
         model = self.calls.model
         value = self.calls.builder(model.objects[reference.key], f"{model.where}: {reference.key}")
         return value if reference.attribute is None else self.attribute(reference.attribute, value)
+
+
+def constant_input(arg: Argument, builder: Builder, where: str) -> Any:
+    """The value that a program was exported with, for an input that has no node of its own."""
+    key, value = arm(arg)
+    if key == "as_value":
+        return builder.tagged(value, where)
+    if key == "as_none":
+        return None
+    return float(value) if key == "as_float" else value
 
 
 def _list_of(key: str) -> Callable[[ArgumentDecoder, Any], Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from pt2kit.bridge import compat
+from pt2kit.bridge.arguments import constant_input
 from pt2kit.bridge.build import Builder
 from pt2kit.bridge.module_inputs import weight_names, weights_of
 from pt2kit.bridge.stand_ins import saved_name
@@ -111,14 +112,9 @@ class InputChecker:
 
     def _expect(self, leaf: int, arg: Argument, checked: Checked, builder: Builder) -> None:
         graph, name = checked.model.program.graph_module.graph, value_name(arg)
-        key, value = arm(arg)
+        key, _ = arm(arg)
         if name is None:
-            decode = {
-                "as_none": lambda _: None,
-                "as_float": float,
-                "as_value": lambda v: builder.tagged(v, checked.model.where),
-            }
-            self._constants.append((leaf, decode[key](value) if key in decode else value))
+            self._constants.append((leaf, constant_input(arg, builder, checked.model.where)))
         elif key == "as_tensor":
             sizes = list(enumerate(graph.tensor_values[name].sizes))
             fixed = [(dim, size.as_int) for dim, size in sizes if size.as_int is not None]
