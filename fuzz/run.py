@@ -29,9 +29,8 @@ def fuzz(name: str, options: argparse.Namespace) -> None:
     import atheris
 
     with atheris.instrument_imports(include=["pt2kit"]):
-        import targets
-
         import pt2kit.versions.up  # noqa: F401
+        import targets
     from mutate import mutate_json
     from seeds import LONGEST, seeds
 

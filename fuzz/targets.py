@@ -11,20 +11,20 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
-from pt2kit.archive.model import Model, lifted_target
-from pt2kit.archive.programs import read_program
+from pt2kit.archive.program_json import read_program
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import check_model
+from pt2kit.checks.allowed_values import check_value
 from pt2kit.checks.context import Context
-from pt2kit.checks.values import check_value
 from pt2kit.container import Buffer, open_container
 from pt2kit.errors import LimitError, Pt2Error
 from pt2kit.limits import Limits, Trust
+from pt2kit.schema.model import Model, lifted_target
 from pt2kit.schema.program import NamedTupleFields
 from pt2kit.schema.values import Object, Storage, Tensor, walk
-from pt2kit.syntax import algebra, guards, sizes, treespec
+from pt2kit.syntax import guards, sizes, treespec
+from pt2kit.syntax.pickle_calls import rebuilder
 from pt2kit.syntax.pickle_reader import read_pickle
-from pt2kit.syntax.pickle_recipes import rebuilder
 from pt2kit.syntax.pickle_writer import write_pickle
 
 LIMITS, WHERE = Limits(), "fuzz"
@@ -90,8 +90,8 @@ def _named(value: object) -> set[str]:
 
 def size_expression(data: bytes) -> None:
     tree = sizes.parse_size(data.decode(errors="replace"), LIMITS, WHERE)
-    algebra.to_infix(algebra.normal_form(tree))
-    algebra.linear_form(tree)
+    sizes.to_infix(sizes.normal_form(tree))
+    sizes.linear_form(tree)
     try:
         again = sizes.parse_size(sizes.to_srepr(tree), LIMITS, WHERE)
     except LimitError:

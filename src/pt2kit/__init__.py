@@ -11,19 +11,18 @@ from typing import TYPE_CHECKING, Any
 from pt2kit.errors import Pt2Error, Pt2Warning
 
 if TYPE_CHECKING:
-    from pt2kit.api.compiled import aoti_compile_and_package, aoti_load_package, package_aoti
-    from pt2kit.api.exporting import export_for_training
-    from pt2kit.api.fingerprinting import canonical_form, fingerprint
-    from pt2kit.api.loading import PT2ArchiveContents, load, load_pt2
-    from pt2kit.api.running import load_module
-    from pt2kit.api.saving import package_pt2, save
-    from pt2kit.bridge.adapter import NamedTupleAdapter
-    from pt2kit.bridge.operators import register_extension
+    from pt2kit.api.aoti import aoti_compile_and_package, aoti_load_package, package_aoti
+    from pt2kit.api.export_for_training import export_for_training
+    from pt2kit.api.fingerprint import canonical_form, fingerprint
+    from pt2kit.api.load import PT2ArchiveContents, load, load_module, load_pt2
+    from pt2kit.api.save import package_pt2, save
     from pt2kit.limits import Limits
-    from pt2kit.tools.convert import convert
-    from pt2kit.tools.diff import diff
-    from pt2kit.tools.opening import Archive, open
-    from pt2kit.tools.verify import verify
+    from pt2kit.objects.operators import register_extension
+    from pt2kit.objects.stand_ins import NamedTupleAdapter
+    from pt2kit.tools.diff.archives import diff
+    from pt2kit.tools.inspect.overview import Archive, open
+    from pt2kit.tools.rewrite.convert import convert
+    from pt2kit.tools.verify.findings import verify
 
 __version__ = "0.1.0"
 
@@ -54,35 +53,28 @@ __all__ = [
 
 # Each is imported on first use, so that the torch-free ones never import torch.
 _HOMES = {
-    "Archive": "tools.opening",
+    "Archive": "tools.inspect.overview",
     "Limits": "limits",
-    "NamedTupleAdapter": "bridge.adapter",
-    "PT2ArchiveContents": "api.loading",
-    "aoti_compile_and_package": "api.compiled",
-    "aoti_load_package": "api.compiled",
-    "canonical_form": "api.fingerprinting",
-    "convert": "tools.convert",
-    "diff": "tools.diff",
-    "export_for_training": "api.exporting",
-    "fingerprint": "api.fingerprinting",
-    "load": "api.loading",
-    "load_module": "api.running",
-    "load_pt2": "api.loading",
-    "open": "tools.opening",
-    "package_aoti": "api.compiled",
-    "package_pt2": "api.saving",
-    "register_extension": "bridge.operators",
-    "save": "api.saving",
-    "verify": "tools.verify",
+    "NamedTupleAdapter": "objects.stand_ins",
+    "PT2ArchiveContents": "api.load",
+    "aoti_compile_and_package": "api.aoti",
+    "aoti_load_package": "api.aoti",
+    "canonical_form": "api.fingerprint",
+    "convert": "tools.rewrite.convert",
+    "diff": "tools.diff.archives",
+    "export_for_training": "api.export_for_training",
+    "fingerprint": "api.fingerprint",
+    "load": "api.load",
+    "load_module": "api.load",
+    "load_pt2": "api.load",
+    "open": "tools.inspect.overview",
+    "package_aoti": "api.aoti",
+    "package_pt2": "api.save",
+    "register_extension": "objects.operators",
+    "save": "api.save",
+    "verify": "tools.verify.findings",
 }
-_NEED_TORCH = (
-    "api.exporting",
-    "api.loading",
-    "api.saving",
-    "api.running",
-    "api.compiled",
-    "bridge.",
-)
+_NEED_TORCH = ("api.export_for_training", "api.load", "api.save", "api.aoti", "objects.")
 
 
 def __getattr__(name: str) -> Any:
@@ -90,7 +82,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'pt2kit' has no attribute {name!r}")
     if _HOMES[name].startswith(_NEED_TORCH):
         try:
-            importlib.import_module("pt2kit.bridge.compat")  # It refuses an old torch.
+            importlib.import_module("pt2kit.compat")  # It refuses an old torch.
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise

@@ -61,3 +61,19 @@ def quote(text: object, width: int = 120) -> str:
     """Archive text made fit for a message: escaped, and cut if it is long."""
     shown = repr(text)
     return shown if len(shown) <= width else f"{shown[: width - 3]}..."
+
+
+class FileAccessError(Pt2Error, OSError):
+    """The operating system or a server failed a read or a write. `errno` is kept."""
+
+
+class FilePermissionError(FileAccessError, PermissionError):
+    """A `FileAccessError` that ``except PermissionError`` still catches."""
+
+
+class BadNameError(Pt2Error, ValueError):
+    """A member cannot have this name."""
+
+
+class UnknownClassError(NotRegisteredError, UntrustedError):
+    """Either importing the class first or trusting the file would do."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -84,3 +84,6 @@ class Trust:
                 f"{where}: {quote(item)} {reason}. "
                 f"If you trust this file, pass trust={{{quote(item)}}}."
             )
+
+
+Progress = Callable[[int, int], None]

@@ -21,7 +21,7 @@ from support import TORCH
 import pt2kit
 from pt2kit.archive.builds import read_builds
 from pt2kit.archive.reader import Reader
-from pt2kit.tools.contents import Contents, write_contents
+from pt2kit.tools.rewrite.convert import Contents, write_contents
 
 pytestmark = needs_compiler
 needs_blob = pytest.mark.skipif(TORCH < (2, 10), reason="the weights are inside the library")

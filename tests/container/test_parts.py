@@ -3,7 +3,7 @@ import zipfile
 import pytest
 from container.zips import MIB, filled, flipped, noise, opened, ours, theirs
 
-from pt2kit.container import member as member_module
+from pt2kit.container import members as member_module
 from pt2kit.container import open_container, read_all
 from pt2kit.errors import CorruptArchiveError
 

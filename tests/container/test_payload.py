@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pt2kit.container import Buffer, Window, read_all, same_bytes
-from pt2kit.container.codec import join_crcs
+from pt2kit.container.crc import join_crcs
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 pieces = st.lists(st.binary(max_size=12), max_size=6)

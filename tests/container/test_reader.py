@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from container.zips import MIB, Pipe, contents, filled, flipped, noise, opened, ours, theirs
 
-from pt2kit.container import FileAccessError, Window, open_container, read_all, source
+from pt2kit.container import FileAccessError, Window, open_container, read_all, sources
 from pt2kit.errors import CorruptArchiveError, LimitError, MissingFileError
 from pt2kit.limits import Limits
 
@@ -101,13 +101,13 @@ def test_a_wrapper_is_read_rather_than_its_descriptor(tmp_path):
 
 @pytest.mark.parametrize("in_memory", [1000, 16 * MIB])
 def test_a_pipe(monkeypatch, in_memory):
-    monkeypatch.setattr(source, "_SPOOL_IN_MEMORY", in_memory)
+    monkeypatch.setattr(sources, "_SPOOL_IN_MEMORY", in_memory)
     assert contents(Pipe(DATA)) == FILES
 
 
 @pytest.mark.parametrize("kind", ["positional", "seeking", "object"])
 def test_threads_share_a_container(path, monkeypatch, kind):
-    monkeypatch.setattr(source, "_POSITIONAL", source._POSITIONAL and kind != "seeking")
+    monkeypatch.setattr(sources, "_POSITIONAL", sources._POSITIONAL and kind != "seeking")
     f = OtherFile(DATA) if kind == "object" else path
     with open_container(f) as container, ThreadPoolExecutor(4) as pool:
         members = list(container.members.values()) * 8

@@ -13,7 +13,7 @@ from pt2kit.archive.builds import read_builds
 from pt2kit.archive.reader import Reader
 from pt2kit.container import Buffer, read_all
 from pt2kit.limits import Trust
-from pt2kit.tools.contents import read_contents, write_contents
+from pt2kit.tools.rewrite.convert import read_contents, write_contents
 
 
 def compile_without_code(path, programs, options):

@@ -3,11 +3,11 @@
 import json
 import zipfile
 
-from pt2kit.archive.builds.records import BuildEntry, Interface
-from pt2kit.archive.needs import CRITICAL_KINDS
+from pt2kit.archive.builds.build import BuildEntry, Interface
+from pt2kit.archive.critical import CRITICAL_KINDS
+from pt2kit.schema.arguments import OUR_ARMS
 from pt2kit.schema.manifest import GraphEntry, Manifest, ProgramEntry
 from pt2kit.schema.program import Notes, ProgramNotes
-from pt2kit.schema.unions import OUR_ARMS
 
 _STRUCTS = (Manifest, ProgramEntry, GraphEntry, Notes, ProgramNotes, BuildEntry, Interface)
 #: Only releases before 2.9 lack one, and a file for those is refused instead.

@@ -24,11 +24,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torchbind_library import torchbind_library  # noqa: F401
 
 import pt2kit
-from pt2kit.archive.torch_files import read_bare, write_bare
-from pt2kit.bridge.describe import Describer
-from pt2kit.bridge.descriptions import Descriptions
+from pt2kit.archive.layouts.torch_save import read_bare, write_bare
 from pt2kit.container import open_container, read_all
+from pt2kit.fx.encode.example_values import Descriptions
 from pt2kit.limits import Limits
+from pt2kit.objects.encode.values import Describer
 
 
 def test_an_argument_named_by_a_keyword_is_never_passed_by_keyword():

@@ -7,7 +7,7 @@ import json
 import plain_programs as p
 from safety import specimens as s
 
-from pt2kit.archive.torch_files import write_saved
+from pt2kit.archive.layouts.torch_save import write_saved
 from pt2kit.container import read_all
 from pt2kit.schema.tagged import to_tagged
 

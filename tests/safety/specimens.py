@@ -13,10 +13,10 @@ from torch.export import Dim, export
 from torch.utils import _pytree as pytree
 
 import pt2kit
-from pt2kit.archive.programs import digest
+from pt2kit.archive.program_json import digest
 from pt2kit.archive.reader import Reader
 from pt2kit.limits import Trust
-from pt2kit.tools.contents import read_contents, write_contents
+from pt2kit.tools.rewrite.convert import read_contents, write_contents
 
 #: A target for each layout.
 LAYOUTS = {"flat": "2.7", "pickled": "2.8", "raw": "2.9"}

@@ -18,11 +18,11 @@ from safety.watch import BREAKOUTS, CALL, MARK, Watch
 from torch.utils import _pytree as pytree
 
 import pt2kit
-from pt2kit.checks.values import TREE_SPEC
+from pt2kit.checks.allowed_values import TREE_SPEC
 from pt2kit.errors import CorruptArchiveError, UntrustedError
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Global, Object
-from pt2kit.syntax.names import safe_path
+from pt2kit.syntax.escaping import safe_path
 
 
 class Mode(enum.Enum):

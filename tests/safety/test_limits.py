@@ -13,7 +13,7 @@ from safety.editing import Edit
 from safety.isolation import in_child, needs_fork
 
 import pt2kit
-from pt2kit.container import records
+from pt2kit.container import zip_format
 from pt2kit.errors import LimitError
 from pt2kit.limits import DEFAULT_LIMITS, Limits
 
@@ -148,10 +148,12 @@ def test_members_of_a_folder(tmp_path):
 
 def test_members_are_counted_before_the_index_is_read():
     data = s.archive("raw")
-    end, count = len(data) - records.END.size, DEFAULT_LIMITS.members + 1
-    *_, size, offset, _ = records.END.unpack_from(data, end)
-    wide = records.END64.pack(records.END64_SIGNATURE, 44, 45, 45, 0, 0, count, count, size, offset)
-    locator = records.LOCATOR.pack(records.LOCATOR_SIGNATURE, 0, end, 1)
+    end, count = len(data) - zip_format.END.size, DEFAULT_LIMITS.members + 1
+    *_, size, offset, _ = zip_format.END.unpack_from(data, end)
+    wide = zip_format.END64.pack(
+        zip_format.END64_SIGNATURE, 44, 45, 45, 0, 0, count, count, size, offset
+    )
+    locator = zip_format.LOCATOR.pack(zip_format.LOCATOR_SIGNATURE, 0, end, 1)
     assert_refused(data[:end] + wide + locator + data[end:], "members=1,000,000")
 
 

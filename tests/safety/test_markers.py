@@ -11,8 +11,8 @@ from safety.isolation import in_child, needs_fork
 from safety.schema_walk import Planter, renamed, string_fields
 from safety.watch import BREAKOUTS, CALL, IN_ANY_QUOTES, MARK, NAMES, Watch
 
-from pt2kit.bridge import decode_graph
-from pt2kit.checks import calls
+from pt2kit.checks import signature
+from pt2kit.fx.decode import graph
 from pt2kit.schema.manifest import Manifest, WholeProgram
 from pt2kit.schema.program import PayloadConfig, Program
 
@@ -75,8 +75,8 @@ def test_a_marker_in_any_field_stays_text(forms, marker):
 @pytest.mark.parametrize(
     ("module", "guard", "lax", "field", "marker"),
     [
-        (calls, "is_variable", bool, "forward_arg_names", f"a={CALL}"),
-        (decode_graph, "inert", lambda value: value, "as_string", f"a'+{CALL}+'"),
+        (signature, "is_variable", bool, "forward_arg_names", f"a={CALL}"),
+        (graph, "inert", lambda value: value, "as_string", f"a'+{CALL}+'"),
     ],
 )
 def test_the_sweep_notices_a_missing_check(forms, monkeypatch, module, guard, lax, field, marker):

@@ -18,8 +18,8 @@ from safety.watch import MARK, Watch
 
 import pt2kit
 from pt2kit.archive.reader import Reader
-from pt2kit.checks.operators import NEEDS_TRUST
-from pt2kit.checks.values import RECIPES
+from pt2kit.checks.allowed_operators import NEEDS_TRUST
+from pt2kit.checks.allowed_values import RECIPES
 from pt2kit.errors import CorruptArchiveError, Pt2Error, UntrustedError
 from pt2kit.schema.values import Global, Object
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import export, saved
 
 import pt2kit
-from pt2kit.archive.torch_files import read_in_memory, write_saved
+from pt2kit.archive.layouts.torch_save import read_in_memory, write_saved
 from pt2kit.container import read_all
 from pt2kit.errors import CorruptArchiveError, LimitError
 from pt2kit.limits import DEFAULT_LIMITS

@@ -5,8 +5,16 @@ from hypothesis import strategies as st
 
 from pt2kit.errors import CorruptArchiveError
 from pt2kit.limits import DEFAULT_LIMITS
-from pt2kit.syntax.algebra import Linear, linear_form, normal_form, to_infix
-from pt2kit.syntax.sizes import is_unbacked, parse_size, symbols_in, to_srepr
+from pt2kit.syntax.sizes import (
+    Linear,
+    is_unbacked,
+    linear_form,
+    normal_form,
+    parse_size,
+    symbols_in,
+    to_infix,
+    to_srepr,
+)
 
 VALUES = {"s0": 7, "s1": 12}
 INFIX = st.recursive(

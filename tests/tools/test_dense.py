@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pt2kit.container import Buffer, read_all
-from pt2kit.schema.codes import DTYPE_BY_NAME
+from pt2kit.schema.dtypes import DTYPE_BY_NAME
 from pt2kit.schema.values import Storage, Tensor
 from pt2kit.tools import dense
 

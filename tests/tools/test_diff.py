@@ -10,7 +10,7 @@ from support import export, mlp, saved, stock_saved
 from torch.export import Dim
 
 import pt2kit
-from pt2kit.tools import deviation
+from pt2kit.tools.diff import difference
 
 X = torch.ones(4)
 
@@ -62,9 +62,9 @@ def test_one_weight_element():
     ],
 )
 def test_the_size_of_a_change_in_a_strided_weight_of_several_blocks(dtype, has_numpy, monkeypatch):
-    monkeypatch.setattr(deviation, "_BLOCK", 64)
+    monkeypatch.setattr(difference, "_BLOCK", 64)
     if not has_numpy:
-        monkeypatch.setattr(deviation, "_fits_numpy", lambda *_: False)
+        monkeypatch.setattr(difference, "_fits_numpy", lambda *_: False)
     old, new = torch.ones(20, 15), torch.ones(15, 20).t()
     new[2, 3], new[11, 7], new[19, 14] = 2, -6, 3
     (found,) = differences(*(holding(w.to(getattr(torch, dtype))) for w in (old, new)))

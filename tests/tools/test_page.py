@@ -10,7 +10,7 @@ from support import export, saved
 from tools.browser import chromium
 from torch.export import Dim
 
-from pt2kit.tools.text import printable
+from pt2kit.tools.display import printable
 
 
 class Block(torch.nn.Module):

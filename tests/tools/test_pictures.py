@@ -11,7 +11,7 @@ import torch
 from cli.shell import AWKWARD, command, with_awkward_names
 from support import export, mlp, saved
 
-from pt2kit.tools.text import printable
+from pt2kit.tools.display import printable
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -11,7 +11,7 @@ import torch
 from versions.corpus import AsStockReads, all_cases, cases
 
 import pt2kit
-from pt2kit.archive.pickled import may_update_split_storage
+from pt2kit.archive.layouts.pickled import may_update_split_storage
 from pt2kit.archive.reader import Reader
 from pt2kit.errors import Pt2Error, UnsupportedError
 from pt2kit.limits import Limits

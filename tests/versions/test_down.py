@@ -8,7 +8,8 @@ from plain_programs import arguments, first_node, node, program, tensor, tensors
 
 from pt2kit.errors import UnsupportedError
 from pt2kit.limits import Limits
-from pt2kit.versions import down, downgrade, find_release, needed_imports, upgrade
+from pt2kit.versions import downgrade, find_release, needed_imports, upgrade
+from pt2kit.versions.downgrade import steps
 
 X = {"self": tensor("x")}
 COUNT = {"as_sym_int": {"as_name": "n"}}
@@ -19,7 +20,7 @@ def written(document, target):
 
 
 def test_every_step_has_a_test():
-    assert [s.apply for s in down.STEPS if f"test_{s.apply.__name__}" not in globals()] == []
+    assert [s.apply for s in steps.STEPS if f"test_{s.apply.__name__}" not in globals()] == []
 
 
 def test_none_for_no_result():

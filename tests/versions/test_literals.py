@@ -10,7 +10,7 @@ from plain_programs import arguments, node, tensor, tensors
 
 from pt2kit.errors import UnsupportedError
 from pt2kit.limits import Limits
-from pt2kit.versions.up_literals import lift_literals
+from pt2kit.versions.upgrade.torch_2_1 import lift_literals
 
 
 def body_with(value):

@@ -7,22 +7,23 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from pt2kit.archive import paths, pickled, raw
-from pt2kit.archive.extras import decode_extra
-from pt2kit.archive.index import Index
-from pt2kit.archive.lowering import refine
-from pt2kit.archive.model import Model
-from pt2kit.archive.needs import refuse_unknown_needs
-from pt2kit.archive.newer import blaming_newer_format, known_config
-from pt2kit.archive.programs import matches_digest, read_program, schema_of
+from pt2kit.archive import paths
+from pt2kit.archive.critical import refuse_unknown_needs
+from pt2kit.archive.directory import Index
+from pt2kit.archive.extra_files import decode_extra
+from pt2kit.archive.layouts import pickled, raw
+from pt2kit.archive.program_json import matches_digest, read_program
+from pt2kit.archive.stock_form import refine
 from pt2kit.archive.storages import Known, Storages
 from pt2kit.container import File, Member, open_container
 from pt2kit.errors import CorruptArchiveError, Pt2Error, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, within_stack
-from pt2kit.schema import documents
+from pt2kit.schema import json_io
 from pt2kit.schema.manifest import FORMAT_VERSION, Manifest, ProgramEntry, WholeProgram
+from pt2kit.schema.model import Model
 from pt2kit.schema.tagged import from_tagged
 from pt2kit.schema.values import Tensor, Value
+from pt2kit.versions.newer import blaming_newer_format, known_config, schema_of
 
 _AGAIN = "Restore the file from a good copy, or save the program again."
 
@@ -140,16 +141,16 @@ class Reader:
         if paths.MANIFEST not in self.index.members:
             return Manifest(FORMAT_VERSION)
         text, where = self.index.text(paths.MANIFEST), self.index.where(paths.MANIFEST)
-        manifest = documents.try_decode(text, Manifest)
+        manifest = json_io.try_decode(text, Manifest)
         if manifest is not None and manifest.format_version == FORMAT_VERSION:
             return manifest
-        match document := documents.plain_json(text, where):
+        match document := json_io.plain_json(text, where):
             case {"format_version": int(version)} if version != FORMAT_VERSION:
                 raise UnsupportedError(
                     f"{where}: has format version {version}, and this pt2kit reads version "
                     f"{FORMAT_VERSION}. Upgrade pt2kit."
                 )
-        return documents.convert(document, Manifest, where)
+        return json_io.convert(document, Manifest, where)
 
     def _has_configs(self, name: str) -> bool:
         members = self.index.members
@@ -224,7 +225,7 @@ class Reader:
         # Where the weights lie is a matter of this archive, and no part of the model.
         needs = [feature for feature in entry.needs if feature != paths.IN_BUILD]
         refuse_unknown_needs(needs, where)
-        whole = documents.decode(self.index.text(member), WholeProgram, where)
+        whole = json_io.decode(self.index.text(member), WholeProgram, where)
         model = Model(name, whole.program, needs=needs, where=where)
         for table, values in whole.tables.items():
             for key, tagged in values.items():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left
 
 from pt2kit.archive import paths
-from pt2kit.archive.index import Index
-from pt2kit.archive.torch_files import read_saved, split_saved
+from pt2kit.archive.directory import Index
+from pt2kit.archive.layouts.torch_save import read_saved, split_saved
 from pt2kit.container import Member
 from pt2kit.errors import CorruptArchiveError
 from pt2kit.schema.values import Storage, Value

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from pt2kit import versions
-from pt2kit.archive import paths, pickled, raw
-from pt2kit.archive.extras import encode_extra
-from pt2kit.archive.lowering import lower
-from pt2kit.archive.model import Model, Usage
-from pt2kit.archive.needs import find_needs, stub
-from pt2kit.archive.payloads import Payloads, pad_to_whole_elements
-from pt2kit.archive.programs import digest
-from pt2kit.archive.torch_files import write_saved
+from pt2kit.archive import paths
+from pt2kit.archive.critical import find_needs, stub
+from pt2kit.archive.draft import Payloads, pad_to_whole_elements
+from pt2kit.archive.extra_files import encode_extra
+from pt2kit.archive.layouts import pickled, raw
+from pt2kit.archive.layouts.torch_save import write_saved
+from pt2kit.archive.program_json import digest
+from pt2kit.archive.stock_form import lower
 from pt2kit.container import Buffer, Entry, File, Payload, write_zip
 from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.schema import documents
+from pt2kit.limits import Progress
+from pt2kit.schema import json_io
 from pt2kit.schema.manifest import (
     FORMAT_VERSION,
     TABLES,
@@ -29,11 +30,11 @@ from pt2kit.schema.manifest import (
     Table,
     WholeProgram,
 )
+from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import PayloadConfig, Program, SchemaVersion
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Storage
 
-Progress = Callable[[int, int], None]
 _EMPTY_CONFIG = msgspec.json.encode(PayloadConfig({}))
 
 
@@ -118,13 +119,13 @@ class Writer:
     def _prepared(self, program: Program) -> Program:
         if self.release.layout == "raw":
             return program
-        prepared = versions.prepare(documents.to_plain(program), self.release)
+        prepared = versions.prepare(json_io.to_plain(program), self.release)
         return msgspec.convert(prepared, Program, str_keys=True)
 
     def _program_text(self, program: Program) -> bytes:
         if not self.is_explicit and self.release.layout == "raw":
             return _encode(program)
-        document = versions.downgrade(documents.to_plain(program), self.release)
+        document = versions.downgrade(json_io.to_plain(program), self.release)
         if self.release.number < (2, 7):
             # It expects inf and NaN as bare words, which msgspec cannot write.
             return json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()

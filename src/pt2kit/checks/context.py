@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from pt2kit.archive.model import Model, Usage
-from pt2kit.archive.programs import schema_of, version_note
 from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote
 from pt2kit.limits import Limits, Trust
-from pt2kit.schema.codes import DTYPE_BY_CODE, LAYOUTS
+from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS
+from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import Device, SymBool, SymFloat, SymInt, TensorMeta
-from pt2kit.syntax.parser import Expr
+from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.sizes import LEAVES, nodes_in, parse_size
+from pt2kit.versions.newer import schema_of, version_note
 
 _INT64 = 1 << 63
 _MAX_RANK = 64

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from pt2kit.archive.model import Model, lifted_target
+from pt2kit.checks.allowed_values import check_inline_tagged, check_keys, check_value
 from pt2kit.checks.context import Context
-from pt2kit.checks.graphs import is_literal
+from pt2kit.checks.graph import is_literal
 from pt2kit.errors import quote
-from pt2kit.schema.codes import DTYPE_BY_CODE
-from pt2kit.schema.program import Argument, ConstantInput, TensorMeta
-from pt2kit.schema.unions import arm, value_name
+from pt2kit.schema.arguments import arm, value_name
+from pt2kit.schema.dtypes import DTYPE_BY_CODE
+from pt2kit.schema.model import Model, lifted_target
+from pt2kit.schema.program import Argument, CallSignature, ConstantInput, TensorMeta
 from pt2kit.schema.values import Fake, Object, Tensor, Value, Wrapper
-from pt2kit.syntax.names import is_variable, safe_path
+from pt2kit.syntax.escaping import is_variable, safe_path
+from pt2kit.syntax.treespec import NAMEDTUPLE, Tree, is_call_tree, parse_tree, trees_in
 
 _PLACE = "the signature"
 
@@ -24,7 +26,7 @@ def check_inputs(context: Context, names: set[str]) -> None:
     if len(specs) != len(inputs):
         context.fail(_PLACE, f"it lists {len(specs)} inputs, but the graph has {len(inputs)}")
     for position, (spec, arg) in enumerate(zip(specs, inputs, strict=True)):
-        kind, body = _arm(context, spec)
+        kind, body = _only_arm(context, spec)
         if kind in ("constant_input", "user_input") and is_literal(arg):
             if not _same_literal(body.value if kind == "constant_input" else body.arg, arg):
                 context.fail(_PLACE, f"input {position} has another value in the graph")
@@ -56,7 +58,7 @@ def check_outputs(context: Context) -> None:
         if kind != "constant_input"
     }
     for position, (spec, arg) in enumerate(zip(specs, outputs, strict=True)):
-        kind, body = _arm(context, spec)
+        kind, body = _only_arm(context, spec)
         name = spec_name(context, body.arg)
         if name != value_name(arg) or (name is None and not _same_literal(body.arg, arg)):
             context.fail(_PLACE, f"output {position} is {quote(arg)} in the graph")
@@ -79,7 +81,7 @@ def check_paths(context: Context) -> None:
         context.fail(f"weight {quote(min(clash))}", "a module has the same name")
 
 
-def _arm(context: Context, union: Any) -> tuple[str, Any]:
+def _only_arm(context: Context, union: Any) -> tuple[str, Any]:
     if len(union) != 1:
         context.fail(_PLACE, "an entry is not of exactly one known kind")
     return arm(union)
@@ -89,9 +91,9 @@ def spec_name(context: Context, arg: Any) -> str | None:
     """The value that an entry of a signature names. None for a literal."""
     if not isinstance(arg, dict):
         return arg.name
-    key, value = _arm(context, arg)
+    key, value = _only_arm(context, arg)
     if key == "as_optional_tensor":
-        _arm(context, value)
+        _only_arm(context, value)
     return value_name(arg)  # type: ignore[arg-type]
 
 
@@ -132,3 +134,67 @@ def _dtype_and_sizes(value: Value) -> tuple[str, tuple[int | None, ...]] | None:
     if isinstance(value, (Fake, Wrapper)):
         return DTYPE_BY_CODE[value.meta.dtype].name, tuple(n.as_int for n in value.meta.sizes)
     return None
+
+
+class Call(NamedTuple):
+    inputs: Tree
+    outputs: Tree
+
+
+def check_calls(context: Context, names: set[str]) -> list[Call | None]:
+    """One for each entry of the call graph. `names` are those of the graph's nodes."""
+    module = context.model.program.graph_module
+    entries = module.module_call_graph
+    if not entries or entries[0].fqn or entries[0].signature is None:
+        context.fail("the call graph", "it does not start with the program's own signature")
+    calls = [
+        _check_call(context, entry.signature, entry.fqn, names) if entry.signature else None
+        for entry in entries
+    ]
+    root, signature = calls[0], module.signature
+    inputs = [arm(spec)[0] for spec in signature.input_specs]
+    outputs = [arm(spec)[0] for spec in signature.output_specs]
+    if root is not None:
+        for tree in trees_in(root.inputs):
+            if tree.leaf_count:
+                check_keys(context, tree.context, "the program's inputs")
+        if root.inputs.leaf_count != inputs.count("user_input") + inputs.count("constant_input"):
+            context.fail("the call graph", "its inputs are not as many as the signature's")
+        is_joint = "loss_output" in outputs
+        if not is_joint and root.outputs.leaf_count != outputs.count("user_output"):
+            context.fail("the call graph", "its outputs are not as many as the signature's")
+    return calls
+
+
+def _check_call(context: Context, signature: CallSignature, fqn: str, names: set[str]) -> Call:
+    place = f"the signature of {quote(fqn)}" if fqn else "the program's signature"
+    call = Call(
+        *(_check_tree(context, text, place) for text in (signature.in_spec, signature.out_spec))
+    )
+    if not is_call_tree(call.inputs):
+        context.fail(place, "its inputs are not (args, kwargs)")
+    for group in (signature.forward_arg_names or (), call.inputs.children[1].keys or ()):
+        for name in group:
+            if not isinstance(name, str) or not is_variable(name):
+                context.fail(place, f"{quote(name)} cannot name a parameter")
+        if len(set(group)) != len(group):
+            context.fail(place, "two parameters have one name")
+    for arg in (*signature.inputs, *signature.outputs):
+        name = spec_name(context, arg)
+        if "as_value" in arg:
+            check_inline_tagged(context, arg["as_value"], place)
+        elif name not in names and not is_literal(arg):
+            context.fail(place, f"{quote(name or arg)} is no node of the graph")
+    return call
+
+
+def _check_tree(context: Context, text: str, place: str) -> Tree:
+    program = context.model.program
+    namedtuples = program.graph_module.treespec_namedtuple_fields
+    exact = program.notes.trees.get(text) if program.notes else None
+    root = parse_tree(exact or text, namedtuples, context.limits, context.where(place))
+    for tree in trees_in(root):
+        if tree.is_ours and exact is None:
+            context.usage.our_trees.add(tree.context if tree.type == NAMEDTUPLE else tree.type)
+        check_value(context, tree.context, place)
+    return root

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import click
 
 from pt2kit import __version__
-from pt2kit.cli import checking, extra, inspecting, running, weights, writing
+from pt2kit.cli import check, inspect, rewrite, run, weights
 from pt2kit.cli.failures import ERROR, report_error, report_warning
 from pt2kit.errors import Pt2Warning
 
@@ -59,8 +59,8 @@ def completion(shell: str) -> None:
 
 
 for _subcommand in (
-    *(inspecting.inspect, checking.verify, checking.diff, running.run),
-    *(writing.graph, writing.convert, writing.merge, weights.weights, extra.extra),
+    *(inspect.inspect, check.verify, check.diff, run.run),
+    *(rewrite.graph, rewrite.convert, rewrite.merge, weights.weights, rewrite.extra),
 ):
     command.add_command(_subcommand)
 

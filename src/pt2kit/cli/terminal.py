@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import click
 import msgspec
 
-from pt2kit.tools.text import columns_of, printable
+from pt2kit.tools.display import columns_of, printable
 
 #: Work that ends sooner gets no progress bar, and does not pay for importing one.
 BAR_DELAY = 0.5

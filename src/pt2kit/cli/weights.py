@@ -9,7 +9,7 @@ import click
 from pt2kit.cli import options
 from pt2kit.cli.failures import report_warning
 from pt2kit.cli.terminal import progress_bar, say, say_json
-from pt2kit.tools.text import counted
+from pt2kit.tools.display import counted
 
 _prefix = click.option(
     "--prefix",

@@ -1,13 +1,14 @@
 """Zip files and folders as named byte ranges, and an aligned atomic writer. Nothing of PT2."""
 
 from pt2kit.container.bulk import read_into
-from pt2kit.container.files import File, FileAccessError
+from pt2kit.container.files import File
 from pt2kit.container.mapping import FileMap
-from pt2kit.container.member import Member
+from pt2kit.container.members import Container, Member
+from pt2kit.container.opening import open_container
 from pt2kit.container.output import atomic_output
-from pt2kit.container.payload import Buffer, Payload, Window, read_all, same_bytes
-from pt2kit.container.reader import Container, open_container
-from pt2kit.container.writer import Entry, Zip, write_zip
+from pt2kit.container.payloads import Buffer, Payload, Window, read_all, same_bytes
+from pt2kit.container.zip_writer import Entry, Zip, write_zip
+from pt2kit.errors import FileAccessError
 
 __all__ = [
     "Buffer",

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+import mmap
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
-from pt2kit.container.codec import crc32, join_crcs
-from pt2kit.container.member import Member
-from pt2kit.container.pages import populate
+from pt2kit.container.crc import crc32, join_crcs
+from pt2kit.container.members import Member
 from pt2kit.container.threads import OnBytes, Task, run_tasks, usable_cores
 
 _PART = 8 << 20  # One thread's share of a big member, and one request to a server.
@@ -140,3 +141,36 @@ def _fill(member: Member, offset: int, view: memoryview, checking: bool) -> int:
         source.read_into(start + done, piece)
         crc = crc32(piece, crc)
     return crc
+
+
+_POPULATE_WRITE = 23  # Linux 5.14 and later.
+_WORTHWHILE = 64 << 10
+
+
+def populate(view: memoryview) -> None:
+    """Get a buffer's pages in one call, as faulting them in singly is half the cost of a read.
+
+    Huge pages are faster still at times, but in a virtual machine often several times slower.
+    """
+    if len(view) < _WORTHWHILE or (madvise := _madvise()) is None:
+        return
+    import ctypes
+
+    address = ctypes.addressof(ctypes.c_char.from_buffer(view))
+    skip = -address % mmap.PAGESIZE
+    length = (len(view) - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+    madvise(address + skip, length, _POPULATE_WRITE)  # Only advice, so a refusal does not matter.
+
+
+@cache
+def _madvise() -> Callable[[int, int, int], int] | None:
+    if sys.platform != "linux":
+        return None
+    try:
+        import ctypes
+
+        function = ctypes.CDLL(None).madvise
+    except (ImportError, OSError, AttributeError):
+        return None
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return function

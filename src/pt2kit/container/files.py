@@ -8,7 +8,7 @@ import os
 import re
 from typing import IO, Any, TypeAlias
 
-from pt2kit.errors import MissingFileError, Pt2Error
+from pt2kit.errors import FileAccessError, FilePermissionError, MissingFileError, Pt2Error
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -24,14 +24,6 @@ _REMEDIES = {
     errno.EACCES: "Check the permissions of the file and of its folder.",
     errno.EPERM: "Check the permissions of the file and of its folder.",
 }
-
-
-class FileAccessError(Pt2Error, OSError):
-    """The operating system or a server failed a read or a write. `errno` is kept."""
-
-
-class FilePermissionError(FileAccessError, PermissionError):
-    """A `FileAccessError` that ``except PermissionError`` still catches."""
 
 
 def access_error(label: str, action: str, cause: BaseException, remedy: str = "") -> Pt2Error:

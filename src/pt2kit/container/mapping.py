@@ -6,9 +6,9 @@ import mmap
 from collections.abc import Iterable
 from functools import partial
 
-from pt2kit.container.codec import crc32, join_crcs
-from pt2kit.container.member import Member
-from pt2kit.container.source import Source
+from pt2kit.container.crc import crc32, join_crcs
+from pt2kit.container.members import Member
+from pt2kit.container.sources import Source
 from pt2kit.container.threads import OnBytes, Task, run_tasks, usable_cores
 
 _ALIGNMENT = 16  # The widest element is a complex128.

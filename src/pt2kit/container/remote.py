@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from pt2kit.container.files import FileAccessError, access_error
-from pt2kit.container.source import Source, spool
-from pt2kit.errors import NotAnArchiveError, Pt2Error, UnsupportedError
+from pt2kit.container.files import access_error
+from pt2kit.container.sources import Source, spool
+from pt2kit.errors import FileAccessError, NotAnArchiveError, Pt2Error, UnsupportedError
 
 _READ_AHEAD = 64 << 10  # Enough for a header with a small member, or for most indexes.
 _HTTP = frozenset({"http", "https"})

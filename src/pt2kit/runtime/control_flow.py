@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import torch
 
-from pt2kit.schema.unions import HIGHER_ORDER
+from pt2kit.schema.arguments import HIGHER_ORDER
 
 Body = Callable[..., Any]
 

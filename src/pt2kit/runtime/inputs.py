@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from pt2kit.bridge import compat
-from pt2kit.bridge.arguments import constant_input
-from pt2kit.bridge.build import Builder
-from pt2kit.bridge.module_inputs import weight_names, weights_of
-from pt2kit.bridge.stand_ins import saved_name
-from pt2kit.bridge.trees import build_spec
 from pt2kit.checks import Checked
+from pt2kit.compat.pytrees import container_type, pytree, tree_children
 from pt2kit.errors import InputError, quote
+from pt2kit.objects.classes import weight_names, weights_of
+from pt2kit.objects.decode.arguments import constant_input
+from pt2kit.objects.decode.containers import build_spec
+from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.stand_ins import saved_name
+from pt2kit.schema.arguments import arm, value_name
 from pt2kit.schema.program import Argument, SymInt
-from pt2kit.schema.unions import arm, value_name
 from pt2kit.syntax import guards
-from pt2kit.syntax.algebra import Linear, linear_form, normal_form, to_infix
-from pt2kit.syntax.parser import Expr
+from pt2kit.syntax.expressions import Expr
+from pt2kit.syntax.sizes import Linear, linear_form, normal_form, to_infix
 from pt2kit.syntax.treespec import Tree, leaf_labels
 
 
@@ -100,11 +100,7 @@ class InputChecker:
             return list(args)
         leaves: list[Any] = []
         values = (*args, *(kwargs[key] for key in keywords.keys or ()))
-        specs = [
-            spec
-            for group in compat.tree_children(self.spec)
-            for spec in compat.tree_children(group)
-        ]
+        specs = [spec for group in tree_children(self.spec) for spec in tree_children(group)]
         trees = (*positional.children, *keywords.children)
         for value, spec, tree, name in zip(values, specs, trees, self.parameters, strict=True):
             _flatten(value, spec, tree, name, leaves)
@@ -228,14 +224,14 @@ def _flatten(value: Any, spec: Any, tree: Tree, label: str, leaves: list[Any]) -
         )
     keys = tree.keys or range(len(children))
     for key, child, child_spec, child_tree in zip(
-        keys, children, compat.tree_children(spec), tree.children, strict=True
+        keys, children, tree_children(spec), tree.children, strict=True
     ):
         _flatten(child, child_spec, child_tree, f"{label}[{key!r}]", leaves)
 
 
 def _children(value: Any, spec: Any, tree: Tree) -> list[Any] | None:
     if spec.type is dict:
-        fits = compat.container_type(value) is dict and value.keys() == set(spec.context)
+        fits = container_type(value) is dict and value.keys() == set(spec.context)
         return [value[key] for key in spec.context] if fits else None
     if isinstance(value, torch.nn.Module) and (names := weight_names(tree)) is not None:
         weights = weights_of(value)
@@ -254,7 +250,7 @@ def _children(value: Any, spec: Any, tree: Tree) -> list[Any] | None:
             if parts.keys() == set(tree.keys or ())
             else None
         )
-    if compat.container_type(value) is not spec.type:
+    if container_type(value) is not spec.type:
         return None
-    children, context = compat.pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
+    children, context = pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
     return list(children) if spec.context == context else None

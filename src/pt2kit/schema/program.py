@@ -378,3 +378,7 @@ class PayloadEntry(Record):
 
 class PayloadConfig(Record):
     config: dict[str, PayloadEntry]
+
+
+#: The key in ``graph_module.meta`` under which a loaded program keeps its ``Dim`` names.
+DIM_NAMES = "dim_names"

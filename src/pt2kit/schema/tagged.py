@@ -11,9 +11,9 @@ import msgspec
 
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.limits import Limits
-from pt2kit.schema.codes import DTYPE_BY_NAME
+from pt2kit.schema.arguments import json_float
+from pt2kit.schema.dtypes import DTYPE_BY_NAME
 from pt2kit.schema.program import Device, Record, Sparse, Tagged, TensorMeta
-from pt2kit.schema.unions import json_float
 from pt2kit.schema.values import (
     Fake,
     Global,

@@ -7,14 +7,14 @@ aliasing is expressed: views name one `Storage`, and tied weights are one `Tenso
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import mul
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from pt2kit.container import Payload
-from pt2kit.schema.codes import CPU, DType
+from pt2kit.schema.dtypes import CPU, DType
 from pt2kit.schema.program import Device, TensorMeta
 
 #: None, bool, int, float, str, bytes, a record below, or a tuple, list or dict of values.
@@ -149,3 +149,47 @@ def entries_of(value: Value) -> list[tuple[Value, Value]] | None:
     if isinstance(value, Object) and (value.entries or value.factory == ORDERED_DICT):
         return value.entries
     return None
+
+
+def lacks_data(tensor: Tensor) -> bool:
+    """Whether the tensor was fake when stock torch saved it."""
+    return tensor.storage is None and tensor.device.type != "meta"
+
+
+def is_importable(name: Global) -> bool:
+    return "<" not in name.name
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+
+
+def axes_of(sizes: Sequence[int], strides: Sequence[int]) -> list[Axis]:
+    """The same walk in the fewest axes: none of size 1, and neighbours joined where they can be."""
+    axes: list[Axis] = []
+    for size, stride in zip(sizes, strides, strict=True):
+        if axes and axes[-1].stride == size * stride:
+            axes[-1] = Axis(axes[-1].size * size, stride)
+        elif size != 1:
+            axes.append(Axis(size, stride))
+    return axes
+
+
+def is_contiguous(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 in sizes or [axis.stride for axis in axes_of(sizes, strides)] in ([], [1])
+
+
+def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(size or 1 for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+
+def overlaps(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may lie at one address, as in an expanded tensor."""
+    span = 1
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size > 1:
+            if stride < span:
+                return 0 not in sizes
+            span += (size - 1) * stride
+    return False

@@ -15,8 +15,8 @@ from typing import Any, Final, NoReturn
 
 from pt2kit.errors import quote
 from pt2kit.limits import Limits
-from pt2kit.syntax.names import inert, is_field
-from pt2kit.syntax.parser import COMPARISONS, Expr, parse, refuse
+from pt2kit.syntax.escaping import inert, is_field
+from pt2kit.syntax.expressions import COMPARISONS, Expr, parse, refuse
 from pt2kit.syntax.treespec import Tree
 
 #: A step is ``("index", key)`` or ``("attr", name)``.

@@ -11,7 +11,7 @@ from typing import Any, Final
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.limits import Limits
 from pt2kit.schema.values import Global, Object, ScriptObject, Storage, Tensor, Value, children
-from pt2kit.syntax.pickle_recipes import StorageUse, call, construct, set_state, storage_use
+from pt2kit.syntax.pickle_calls import StorageUse, call, construct, set_state, storage_use
 
 _LITERALS: Final = frozenset(
     """INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT BINUNICODE SHORT_BINUNICODE

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import msgspec
 
 from pt2kit.container import read_all
-from pt2kit.schema.codes import device_text
+from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.values import (
     ORDERED_DICT,
     Fake,
@@ -22,8 +22,8 @@ from pt2kit.schema.values import (
     Wrapper,
     tensors_in,
 )
-from pt2kit.syntax import pickle_recipes as recipes
-from pt2kit.syntax.pickle_recipes import rebuilder
+from pt2kit.syntax import pickle_calls as recipes
+from pt2kit.syntax.pickle_calls import rebuilder
 
 _NO_HOOKS = Object(ORDERED_DICT)
 #: The format before zip has no untyped storages.

@@ -8,11 +8,11 @@ from typing import Any, Final, Literal, NamedTuple, NoReturn
 
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.limits import Limits
-from pt2kit.schema.documents import plain_json
+from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.program import NamedTupleFields
 from pt2kit.schema.tagged import from_tagged
 from pt2kit.schema.values import Global, Value
-from pt2kit.syntax.names import is_field
+from pt2kit.syntax.escaping import is_field
 
 PROTOCOL: Final = 1
 #: Holds a node's tagged context. Such a node's type may be a class's dotted name.

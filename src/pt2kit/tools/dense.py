@@ -5,40 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import mmap
-from collections.abc import Iterator, Sequence
-from typing import Any, Final, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Final
 
 from pt2kit.container import Buffer, Payload, Window, read_all
-from pt2kit.schema.values import Tensor
+from pt2kit.schema.values import Axis, Tensor, axes_of, contiguous_strides, is_contiguous
 
 _BLOCK: Final = 8 << 20
 #: Past this, a strided tensor is rearranged from a mapped temporary file instead of memory.
 _IN_MEMORY: Final = 32 << 20
 _UNITS: Final[dict[int, Any]] = {1: "B", 2: "H", 4: "I", 8: "Q"}
-
-
-class Axis(NamedTuple):
-    size: int
-    stride: int
-
-
-def axes_of(sizes: Sequence[int], strides: Sequence[int]) -> list[Axis]:
-    """The same walk in the fewest axes: none of size 1, and neighbours joined where they can be."""
-    axes: list[Axis] = []
-    for size, stride in zip(sizes, strides, strict=True):
-        if axes and axes[-1].stride == size * stride:
-            axes[-1] = Axis(axes[-1].size * size, stride)
-        elif size != 1:
-            axes.append(Axis(size, stride))
-    return axes
-
-
-def is_contiguous(sizes: Sequence[int], strides: Sequence[int]) -> bool:
-    return 0 in sizes or [axis.stride for axis in axes_of(sizes, strides)] in ([], [1])
-
-
-def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(size or 1 for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
 def dense(tensor: Tensor) -> Payload:

@@ -20,7 +20,7 @@ from pt2kit.versions.releases import (
 )
 
 if TYPE_CHECKING:
-    from pt2kit.versions.up import Upgraded
+    from pt2kit.versions.upgrade.steps import Upgraded
 
 __all__ = [
     "NEWEST",
@@ -40,9 +40,9 @@ __all__ = [
 
 def upgrade(document: dict[str, Any], limits: Limits) -> Upgraded:
     """Rewrite the parsed JSON of any release, in place, to follow the newest schema."""
-    from pt2kit.versions import up
+    from pt2kit.versions.upgrade import steps
 
-    return up.upgrade(document, limits)
+    return steps.upgrade(document, limits)
 
 
 def prepare(
@@ -50,9 +50,9 @@ def prepare(
 ) -> dict[str, Any]:
     """Add, in place, the nodes that `release` needs. Our own keys and arms may be present."""
     if release.number < (2, 9):
-        from pt2kit.versions import guarding
+        from pt2kit.archive import guard_nodes
 
-        guarding.assert_guards(program, release, limits)
+        guard_nodes.assert_guards(program, release, limits)
     return program
 
 
@@ -61,6 +61,6 @@ def downgrade(program: dict[str, Any], release: Release) -> dict[str, Any]:
 
     Every node keeps its index. For 2.6, infinities and NaN become Python floats.
     """
-    from pt2kit.versions import down
+    from pt2kit.versions.downgrade import steps
 
-    return down.downgrade(program, release)
+    return steps.downgrade(program, release)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Set
 from typing import Final
 
-from pt2kit.schema.codes import DTYPE_BY_CODE
+from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.versions.releases import OLDEST_TARGET, Number, Release
 
 ALWAYS: Final = OLDEST_TARGET.number

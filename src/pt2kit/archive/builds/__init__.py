@@ -1,8 +1,8 @@
 """AOTInductor builds as inert records. Nothing here loads code or reads tensor data."""
 
-from pt2kit.archive.builds.reading import build_from_files, read_build, read_builds
-from pt2kit.archive.builds.records import Blob, Build, Interface, Origin
-from pt2kit.archive.builds.writing import add_models
+from pt2kit.archive.builds.build import Blob, Build, Interface, Origin
+from pt2kit.archive.builds.read import build_from_files, read_build, read_builds
+from pt2kit.archive.builds.write import add_models
 
 __all__ = [
     "Blob",

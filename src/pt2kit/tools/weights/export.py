@@ -6,15 +6,14 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from pt2kit.archive.reader import Reader
-from pt2kit.archive.writer import Progress
 from pt2kit.container import File
 from pt2kit.errors import Pt2Error, UnsupportedError, quote, warn
-from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.schema.values import Tensor
-from pt2kit.tools.contents import read_contents
-from pt2kit.tools.requirements import NotedTrust
-from pt2kit.tools.safetensors import unfit_reason, write_checkpoint
-from pt2kit.tools.weights.named import the_one, unplain_reason, view_of, weights_by_name
+from pt2kit.tools.rewrite.convert import read_contents
+from pt2kit.tools.verify.requirements import NotedTrust
+from pt2kit.tools.weights.by_name import the_one, unplain_reason, view_of, weights_by_name
+from pt2kit.tools.weights.safetensors import unfit_reason, write_checkpoint
 
 
 def export_weights(

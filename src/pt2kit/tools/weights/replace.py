@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
+import os
+import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -9,16 +12,18 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pt2kit.archive.reader import Reader
-from pt2kit.archive.writer import Progress
-from pt2kit.container import File, atomic_output
+from pt2kit.container import Buffer, File, Payload, atomic_output
+from pt2kit.container.opening import Span
+from pt2kit.container.sources import FileSource
 from pt2kit.errors import Pt2Error, UnsupportedError, quote
-from pt2kit.limits import DEFAULT_LIMITS, Limits, Trust
-from pt2kit.schema.values import Tensor
-from pt2kit.tools.contents import Contents, read_contents, write_contents
-from pt2kit.tools.literals import value_text
-from pt2kit.tools.safetensors import read_checkpoint
-from pt2kit.tools.weights import named
-from pt2kit.tools.weights.storages import Assigner
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust
+from pt2kit.schema.values import Storage, Tensor, is_contiguous
+from pt2kit.tools.dense import dense, scatter
+from pt2kit.tools.listing.literals import value_text
+from pt2kit.tools.rewrite.convert import Contents, read_contents, write_contents
+from pt2kit.tools.weights import by_name
+from pt2kit.tools.weights.by_name import same_values, view_of
+from pt2kit.tools.weights.safetensors import read_checkpoint
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds import Build
@@ -50,7 +55,7 @@ def replace_weights(
         reader = stack.enter_context(Reader(src, limits=limits))
         contents = read_contents(reader, Trust(trust))
         chosen = contents if model is None else _chosen(contents, model, reader)
-        weights = named.weights_by_name(chosen)
+        weights = by_name.weights_by_name(chosen)
         known = {*weights, *(fqn for build in chosen.builds.values() for fqn in _inside(build))}
         values = {
             prefix + name if prefix + name in known else name: tensor
@@ -66,7 +71,7 @@ def replace_weights(
         tensors = [
             (weight.name, weight.value)
             for name, checked in chosen.programs.items()
-            for weight in named.weights_of(name, checked.model)
+            for weight in by_name.weights_of(name, checked.model)
             if isinstance(weight.value, Tensor)
         ]
         changed = assigner.assign(tensors, values)
@@ -91,14 +96,14 @@ def _chosen(contents: Contents, model: str, reader: Reader) -> Contents:
     if model not in contents.programs and model in contents.builds:
         return Contents(builds={model: contents.builds[model]})
     program = contents.programs[reader.choose(model)]
-    own = {weight.name: weight.value for weight in named.weights_of(model, program.model)}
+    own = {weight.name: weight.value for weight in by_name.weights_of(model, program.model)}
     builds = {
         name: build
         for name, build in contents.builds.items()
         if name == model
         or (
             name not in contents.programs
-            and all(named.same_values(own.get(fqn), t) for fqn, t in build.weights.items())
+            and all(by_name.same_values(own.get(fqn), t) for fqn, t in build.weights.items())
         )
     }
     return Contents({model: program}, builds)
@@ -115,7 +120,7 @@ def _tensors_of(build: Build) -> list[tuple[str, Tensor]]:
 
 
 def _check_names(
-    weights: Mapping[str, list[named.Weight]],
+    weights: Mapping[str, list[by_name.Weight]],
     values: Mapping[str, Tensor],
     partial: bool,
     ignore_unknown: bool,
@@ -123,7 +128,7 @@ def _check_names(
 ) -> None:
     def views(name: str) -> set[object]:
         tensors = (w.value for w in weights[name] if isinstance(w.value, Tensor))
-        return {named.view_of(t) if t.storage else id(t) for t in tensors}
+        return {by_name.view_of(t) if t.storage else id(t) for t in tensors}
 
     known = [name for name in values if name in weights]
     unknown = [name for name in values if name not in weights]
@@ -161,12 +166,12 @@ def _some(names: list[str]) -> str:
 
 
 def _check_types(
-    weights: Mapping[str, list[named.Weight]], values: Mapping[str, Tensor], label: str
+    weights: Mapping[str, list[by_name.Weight]], values: Mapping[str, Tensor], label: str
 ) -> None:
     for name, new in values.items():
-        named.the_one(weights[name], label)
+        by_name.the_one(weights[name], label)
         for old in (weight.value for weight in weights[name]):
-            reason = named.unplain_reason(old, needs_data=False)
+            reason = by_name.unplain_reason(old, needs_data=False)
             if reason or old.device.type == "meta":
                 raise UnsupportedError(
                     f"{label}: cannot replace {quote(name)}, since {reason or 'it is on meta'}. "
@@ -185,3 +190,70 @@ def _refuse_stale(build: str, weight: str, is_dropped: bool, label: str) -> None
             f"{label}: the build {quote(build)} may have {quote(weight)} inside its compiled "
             "code, where it would keep the old values. Pass --drop-builds, and compile it again."
         )
+
+
+class Assigner:
+    """A storage that must be pieced together goes to a temporary file, which `stack` keeps."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._scratch = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._source = FileSource("a temporary file", os.dup(self._scratch.fileno()))
+        stack.callback(self._source.close)
+
+    def assign(
+        self, tensors: Iterable[tuple[str, Tensor]], values: Mapping[str, Tensor]
+    ) -> set[str]:
+        """Give the named `tensors` their `values`. Return the names of all that changed.
+
+        As with ``load_state_dict``, a tensor that overlaps an assigned one changes with it.
+        """
+        groups: dict[object, list[tuple[str, Tensor]]] = {}
+        for name, tensor in tensors:
+            if tensor.numel:
+                groups.setdefault(tensor.storage or id(tensor), []).append((name, tensor))
+        changed: set[str] = set()
+        for group in groups.values():
+            given = [(name, tensor) for name, tensor in group if name in values]
+            if not all(same_values(tensor, values[name]) for name, tensor in given):
+                self._rewrite(group, given, values)
+                changed.update(name for name, _ in group)
+        return changed
+
+    def _rewrite(
+        self,
+        group: list[tuple[str, Tensor]],
+        given: list[tuple[str, Tensor]],
+        values: Mapping[str, Tensor],
+    ) -> None:
+        name, first = given[0]
+        old = first.storage.data if first.storage else Buffer(b"")
+        size = max(old.size, first.extent)
+        is_whole = (
+            is_contiguous(first.sizes, first.strides)
+            and first.numel * first.dtype.itemsize == size
+            and all(view_of(tensor) == view_of(first) for _, tensor in given)
+        )
+        writes = [(tensor, dense(values[name])) for name, tensor in given]
+        storage = Storage(writes[0][1] if is_whole else self._pieced(old, size, writes))
+        for _, tensor in group:
+            tensor.storage = storage
+        for name, tensor in given[is_whole:]:
+            if not same_values(tensor, values[name]):
+                sharing = quote(list(dict.fromkeys(name for name, _ in given)), 400)
+                raise Pt2Error(
+                    f"The weights {sharing} share memory, and the checkpoint gives one element "
+                    f"two values (in {quote(name)}). Keep one of a tied pair, or make them agree."
+                )
+
+    def _pieced(self, old: Payload, size: int, writes: list[tuple[Tensor, Payload]]) -> Payload:
+        file, granule = self._scratch, mmap.ALLOCATIONGRANULARITY
+        start = -(-file.seek(0, os.SEEK_END) // granule) * granule
+        file.seek(start)
+        file.writelines(old.chunks())
+        file.flush()
+        file.truncate(start + size)
+        with mmap.mmap(file.fileno(), size, offset=start) as mapped, memoryview(mapped) as view:
+            for tensor, new in writes:
+                scatter(new, tensor, view)
+        self._source.size = start + size
+        return Span(self._source, start, size)

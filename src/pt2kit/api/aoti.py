@@ -1,0 +1,153 @@
+"""Compiling, packaging and loading AOTInductor builds."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pt2kit.container import File
+from pt2kit.container.files import path_of
+from pt2kit.errors import UnsupportedError, quote, warn
+from pt2kit.fx.saving import encode_checked, new_writer, programs_by_name
+from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.objects.devices import MapLocation
+from pt2kit.objects.loading import (
+    Loading,
+    Progress,
+    RunnerOptions,
+    TrustArgument,
+    check_progress_argument,
+)
+from pt2kit.runtime.aoti.loader import load_runner
+from pt2kit.runtime.aoti.runner import CompiledModel
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+F = TypeVar("F", bound=File)
+_OUTPUT_PATH = "aot_inductor.output_path"
+
+
+def aoti_compile_and_package(
+    exported_program: ExportedProgram | Mapping[str, ExportedProgram],
+    _deprecated_unused_args: Any = None,
+    _deprecated_unused_kwargs: Any = None,
+    *,
+    package_path: File | None = None,
+    inductor_configs: Mapping[str, Any] | None = None,
+    include_program: bool = True,
+    share_weights: bool = False,
+    extra_files: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    progress: Progress | None = None,
+) -> Any:
+    """Compile a program, or several by name, and write one archive. Returns `package_path`.
+
+    Args:
+        package_path: A path, a binary file or an fsspec URL. By default, a new path in the
+            temporary folder.
+        inductor_configs: Options for torch's compiler.
+        include_program: Also store the program, without stack traces or sample values.
+        share_weights: Store equal weights once across all models. Only pt2kit loads the result.
+        target: The torch release whose ``torch.export.load`` must read the program too, which
+            takes a second copy of the weights.
+    """
+    from pt2kit.fx.encode.program import ProgramEncoder
+    from pt2kit.runtime.aoti.compile import add_compiled, compile_program
+
+    programs, configs = programs_by_name(exported_program), inductor_configs or {}
+    if not programs:
+        raise TypeError(f"exported_program must be an ExportedProgram, not {exported_program!r}")
+    if _deprecated_unused_args is not None or _deprecated_unused_kwargs is not None:
+        warn("args and kwargs are ignored: the program's own example_inputs are used.")
+    if not isinstance(configs, Mapping):
+        raise TypeError(f"inductor_configs must be a dict, not {quote(configs)}")
+    if configs.get(_OUTPUT_PATH):
+        raise ValueError(f'Pass package_path instead of the option "{_OUTPUT_PATH}"')
+    # Compiling takes minutes, so a wrong argument should fail before it.
+    if package_path is not None:
+        path_of(package_path, "write")
+    check_progress_argument(progress)
+    writer = new_writer(target, extra_files)
+    encoder, encoded = ProgramEncoder(), {}
+    for name, program in programs.items():
+        try:
+            encoded[name] = encode_checked(encoder, name, program, None, strip=True)
+        except UnsupportedError:
+            if include_program:  # Otherwise the build's source will have to describe it.
+                raise
+    with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as scratch:
+        files = {}
+        for name, program in programs.items():
+            # In one folder, models that differ only in their weights overwrite each other's files.
+            own = {**configs, _OUTPUT_PATH: tempfile.mkdtemp(dir=scratch)}
+            files[name] = compile_program(program, own, share_weights, f"Program {quote(name)}")
+        add_compiled(writer, programs, encoded, files, share_weights, configs, include_program)
+        if package_path is None:
+            package_path = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
+        writer.write(package_path, progress)
+    return package_path
+
+
+def package_aoti(
+    archive_file: F,
+    aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]],
+    *,
+    share_weights: bool = False,
+    target: str | None = None,
+    progress: Progress | None = None,
+) -> F:
+    """`package_pt2` for compiled code alone."""
+    from pt2kit.api.save import package_pt2
+
+    return package_pt2(
+        archive_file,
+        aoti_files=aoti_files,
+        share_weights=share_weights,
+        target=target,
+        progress=progress,
+    )
+
+
+def aoti_load_package(
+    path: File,
+    run_single_threaded: bool = False,
+    device_index: int = -1,
+    *,
+    model: str | None = None,
+    num_runners: int = 1,
+    use_stream_affinity: bool = False,
+    map_location: MapLocation = None,
+    mmap: bool = False,
+    prefetch: bool = False,
+    verify: bool = True,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> CompiledModel:
+    """Load one compiled model, and nothing else. This runs native code from the archive.
+
+    Args:
+        run_single_threaded: Leave out torch's locks, as CUDA graphs require.
+        device_index: Which GPU. By default, the current one.
+        model: Which build, if the archive has several and none is named ``model``.
+        num_runners: How many calls may run at once.
+        use_stream_affinity: Keep each GPU stream on one of those. It needs a recent torch.
+
+    `load` describes the other options.
+    """
+    options = RunnerOptions(run_single_threaded, num_runners, device_index, use_stream_affinity)
+    loading = Loading(
+        path,
+        map_location=map_location,
+        mmap=mmap,
+        prefetch=prefetch,
+        verify=verify,
+        trust=trust,
+        limits=limits,
+        progress=progress,
+    )
+    with loading.reader:
+        return load_runner(loading, model, options)

@@ -1,0 +1,67 @@
+"""Cache keys for programs. Only a live program needs torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from pt2kit.archive.reader import Reader
+from pt2kit.checks import check_model
+from pt2kit.container import File
+from pt2kit.gc_pause import paused_collector
+from pt2kit.limits import DEFAULT_LIMITS, UNLIMITED, Limits, Trust
+from pt2kit.tools.inspect.overview import read_only
+from pt2kit.tools.listing.canonical import Canonical, key_of
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+def fingerprint(
+    program_or_file: ExportedProgram | File,
+    *,
+    weights: bool = False,
+    model: str | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> str:
+    """A cache key: a version prefix, then the SHA-256 of the `canonical_form`."""
+    return key_of(canonical_form(program_or_file, weights=weights, model=model, limits=limits))
+
+
+def canonical_form(
+    program_or_file: ExportedProgram | File,
+    *,
+    weights: bool = False,
+    model: str | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> str:
+    """The signature, ranges, guards, weight shapes and graph of a program, as text.
+
+    It is the same for a program and its file, however symbols and nodes are named.
+
+    Args:
+        weights: Also cover the values of the weights and constants, which reads them all.
+        model: Which program, if the archive has several.
+    """
+    is_path = isinstance(program_or_file, (str, bytes, os.PathLike))
+    with paused_collector():
+        if not is_path and not hasattr(program_or_file, "read"):
+            return _of_live_program(program_or_file, weights, model)
+        with Reader(program_or_file, limits=limits) as reader:
+            return Canonical(read_only(reader, model)).text(weights)
+
+
+def _of_live_program(program: ExportedProgram, weights: bool, model: str | None) -> str:
+    export = sys.modules.get("torch.export")
+    if export is None or not isinstance(program, export.ExportedProgram):
+        raise TypeError(
+            "Pass an ExportedProgram, a path, a URL or a binary file, "
+            f"not {type(program).__name__}."
+        )
+    if model is not None:
+        raise TypeError("model= picks a program from an archive. Leave it out for a program.")
+    from pt2kit.fx.encode.program import ProgramEncoder
+
+    encoded = ProgramEncoder().encode("model", program)
+    return Canonical(check_model(encoded, UNLIMITED, Trust(True), is_saving=True)).text(weights)

@@ -1,0 +1,101 @@
+"""Writing exported programs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch.export import ExportedProgram
+
+from pt2kit.archive import paths
+from pt2kit.container import Buffer, File
+from pt2kit.errors import quote
+from pt2kit.fx.encode.program import ProgramEncoder
+from pt2kit.fx.saving import _mapping, _not_a_program, encode_checked, new_writer, programs_by_name
+from pt2kit.gc_pause import paused_collector
+from pt2kit.limits import Progress
+from pt2kit.objects.loading import check_opset_argument, check_progress_argument
+
+F = TypeVar("F", bound=File)
+
+
+def save(
+    ep: ExportedProgram,
+    f: File,
+    *,
+    extra_files: Mapping[str, Any] | None = None,
+    opset_version: Mapping[str, int] | None = None,
+    pickle_protocol: int = 2,
+    target: str | None = None,
+    strip: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Save one program, as ``torch.export.save`` does. `package_pt2` describes the options."""
+    if not isinstance(ep, ExportedProgram):
+        raise TypeError(_not_a_program("ep", ep))
+    package_pt2(
+        f,
+        exported_programs=ep,
+        extra_files=extra_files,
+        opset_version=opset_version,
+        pickle_protocol=pickle_protocol,
+        target=target,
+        strip=strip,
+        progress=progress,
+    )
+
+
+def package_pt2(
+    f: F,
+    *,
+    exported_programs: ExportedProgram | Mapping[str, ExportedProgram] | None = None,
+    aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+    extra_files: Mapping[str, Any] | None = None,
+    opset_version: Mapping[str, int] | None = None,
+    pickle_protocol: int = 2,
+    executorch_files: Mapping[str, bytes] | None = None,
+    share_weights: bool = False,
+    target: str | None = None,
+    strip: bool = False,
+    progress: Progress | None = None,
+) -> F:
+    """Write an archive to `f`, a path, a binary file or an fsspec URL, and return `f`.
+
+    Args:
+        exported_programs: One program, which is named ``model``, or several by name.
+        aoti_files: What ``torch._inductor.aot_compile`` returned, or several such lists by name.
+            A build has the name of the program that it was compiled from.
+        extra_files: Text, bytes or JSON values by name. Each comes back as it went in.
+        opset_version: Versions to record, which ``expected_opset_version`` is checked against.
+        share_weights: Store the builds' weights once with the programs', and with each other's.
+            Only pt2kit loads such a build.
+        target: The torch release that must read the file, such as ``"2.7"``. What it cannot
+            read is then an error. By default it is the running release, and that is a warning.
+        strip: Leave out stack traces and the values of the sample inputs.
+        progress: Called with the bytes written so far and the total.
+    """
+    if all(part is None for part in (exported_programs, aoti_files, extra_files, executorch_files)):
+        raise ValueError("Nothing to save: pass exported_programs, aoti_files or extra_files")
+    programs = programs_by_name(exported_programs)
+    check_opset_argument("opset_version", opset_version)
+    if type(pickle_protocol) is not int or not -1 <= pickle_protocol <= 5:
+        raise ValueError(f"pickle_protocol must be from 0 to 5, not {quote(pickle_protocol)}")
+    check_progress_argument(progress)
+    writer = new_writer(target, extra_files, pickle_protocol)
+    for name, content in _mapping("executorch_files", executorch_files).items():
+        writer.add_file(paths.EXECUTORCH + name, Buffer(content))
+    with paused_collector():
+        encoder = ProgramEncoder()
+        encoded = {
+            name: encode_checked(encoder, name, program, opset_version, strip)
+            for name, program in programs.items()
+        }
+        if aoti_files is None:
+            for model, usage in encoded.values():
+                writer.add_model(model, usage)
+        else:
+            from pt2kit.runtime.aoti.compile import add_compiled
+
+            add_compiled(writer, programs, encoded, aoti_files, share_weights)
+    writer.write(f, progress)
+    return f

@@ -1,0 +1,170 @@
+"""What a build's generated C++ says of its weights and inputs.
+
+The library takes any bytes for any weight or input and cannot be asked what it expects. The
+source that torch packages beside it spells that out, and can be read without running anything.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Final
+
+import msgspec
+
+from pt2kit.container import Payload, read_all
+from pt2kit.limits import Limits
+from pt2kit.schema.dtypes import DTYPE_BY_NAME, DType
+
+#: A whole number, an expression in the infix form of `syntax.sizes`, or None if it is not known.
+Size = int | str | None
+
+_NUMBER: Final = r"(\d{1,19})"
+_NAME: Final = r"\w{1,200}"
+_COUNTS = re.compile(rf"AOTInductorModelBase\({_NUMBER},\s+{_NUMBER},\s+{_NUMBER},([^{{]{{,400}})")
+_FIELD = re.compile(rf"constants_info_\[{_NUMBER}\]\.({_NAME}) = (.*);")
+_INPUT = re.compile(rf'inputs_info_\[{_NUMBER}\]\.name = "({_NAME})"')
+_CHECKS: Final = {
+    "dtype": re.compile(rf"int32_t ({_NAME})_expected_dtype = aoti_torch_dtype_({_NAME})\("),
+    "device": re.compile(rf'<< ({_NAME})_expected_device_type << "\d{{,3}}\(({_NAME})\)'),
+    "size": re.compile(rf"if \({_NUMBER} != ({_NAME})_size\[(\d\d?)\]\)"),
+    "stride": re.compile(rf"if \({_NUMBER} != ({_NAME})_stride\[(\d\d?)\]\)"),
+    "bound": re.compile(rf"if \(({_NAME})_size\[(\d\d?)\] ([<>]) {_NUMBER}\)"),
+    "symbol": re.compile(rf"int64_t ({_NAME}) = ({_NAME})_(size|stride)\[(\d\d?)\];"),
+    "both": re.compile(rf"assert_size_stride\(({_NAME}), \{{(.{{,999}}?)\}}, \{{(.{{,999}}?)\}}"),
+}
+_SPELLINGS: Final = {
+    "static_cast<int64_t>": "",
+    "c10::div_floor_integer": "FloorDiv",
+    "std::max": "Max",
+    "std::min": "Min",
+}
+
+
+class Constant(msgspec.Struct):
+    """A weight, as the code takes it. One in an opaque layout, such as oneDNN's, has no dtype."""
+
+    fqn: str
+    dtype: DType | None
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    #: The room that its storage has in a blob.
+    room: int
+    #: Empty for the device of the build.
+    device: str
+    is_parameter: bool
+    is_buffer: bool
+
+
+class Input(msgspec.Struct):
+    """A tensor among the inputs. The dicts are keyed by dimension."""
+
+    dtype: DType | None = None
+    device: str = ""
+    sizes: dict[int, Size] = {}
+    strides: dict[int, Size] = {}
+    lows: dict[int, int] = {}
+    highs: dict[int, int] = {}
+
+    @property
+    def rank(self) -> int:
+        return max((*self.sizes, *self.strides, *self.lows, *self.highs), default=-1) + 1
+
+
+class Source(msgspec.Struct):
+    #: In the order of the blob. Those that the code computes from the others are left out.
+    constants: list[Constant]
+    #: Whether their data is inside the library.
+    has_weights: bool
+    #: None if the source does not describe them.
+    inputs: list[Input] | None
+    output_count: int
+    #: The compiler's options that choose instructions, such as ``-march=native``.
+    machine_flags: list[str]
+
+
+def read_source(files: Mapping[str, Payload], limits: Limits, where: str) -> Source | None:
+    """None if there is no source, or none in a form that is known."""
+    names = [name for name in files if name.endswith(".cpp")]
+    if (name := max(names, key=lambda name: ".wrapper." in name, default=None)) is None:
+        return None
+    limits.enforce("json_bytes", files[name].size, f"{where}/{name}")
+    text = read_all(files[name]).decode(errors="replace")
+    if (counts := _COUNTS.search(text)) is None:
+        return None
+    fields: dict[str, dict[str, str]] = {}
+    for number, key, value in _FIELD.findall(text):
+        fields.setdefault(number, {})[key] = value
+    if len(fields) != int(counts[3]):
+        return None
+    try:
+        constants = [_constant(of) for of in fields.values() if of["from_folded"] != "true"]
+    except (KeyError, ValueError):
+        return None
+    command = text.partition("// Compile cmd")[2]
+    flags = list(dict.fromkeys(re.findall(r" (-m[\w=.+-]+)", command)))
+    has_weights = "false" not in counts[4]
+    return Source(constants, has_weights, _inputs(text, int(counts[1])), int(counts[2]), flags)
+
+
+def _constant(fields: dict[str, str]) -> Constant:
+    sizes, strides = (
+        tuple(map(int, re.findall(_NUMBER, fields[key]))) for key in ("shape", "stride")
+    )
+    is_strided = "strided" in fields["layout"].lower() and len(sizes) == len(strides)
+    # Older releases put a cast around it.
+    dtype = DTYPE_BY_NAME.get(fields["dtype"].rpartition("cached_torch_dtype_")[2].rstrip(")"))
+    return Constant(
+        fields["original_fqn"][1:-1],
+        dtype if is_strided else None,
+        sizes,
+        strides,
+        int(fields["offset"]),
+        int(fields["data_size"]),
+        fields.get("device_type", "").removeprefix("cached_torch_device_type_"),
+        "::Parameter" in fields["type"],
+        "::Buffer" in fields["type"],
+    )
+
+
+def _inputs(text: str, count: int) -> list[Input] | None:
+    inputs = {name: Input() for _, name in _INPUT.findall(text)}
+    found = {kind: pattern.findall(text) for kind, pattern in _CHECKS.items()}
+    other = Input()  # Takes what is said of the values that are not inputs.
+    for name, sizes, strides in reversed(found["both"]):
+        if name in inputs:
+            inputs[name].sizes, inputs[name].strides = _listed(sizes), _listed(strides)
+    for symbol, name, kind, dim in found["symbol"]:
+        of = inputs.get(name, other)
+        # A size that is derived from a symbol is read into a variable named after the input.
+        size = symbol if re.fullmatch(r"s\d{1,9}", symbol) else None
+        (of.sizes if kind == "size" else of.strides).setdefault(int(dim), size)
+    for number, name, dim in found["size"]:
+        inputs.get(name, other).sizes[int(dim)] = int(number)
+    for number, name, dim in found["stride"]:
+        inputs.get(name, other).strides[int(dim)] = int(number)
+    for name, dim, comparison, number in found["bound"]:
+        of = inputs.get(name, other)
+        (of.lows if comparison == "<" else of.highs)[int(dim)] = int(number)
+    for name, dtype in found["dtype"]:
+        inputs.get(name, other).dtype = DTYPE_BY_NAME.get(dtype)
+    for name, device in found["device"]:
+        inputs.get(name, other).device = device
+    is_whole = len(inputs) == count and all(of.dtype for of in inputs.values())
+    return list(inputs.values()) if is_whole else None
+
+
+def _listed(text: str) -> dict[int, Size]:
+    """The items of a C++ list of size expressions."""
+    for theirs, ours in _SPELLINGS.items():
+        text = text.replace(theirs, ours)
+    items, depth = [""], 0
+    for character in re.sub(r"(?<=\d)L+\b", "", text):
+        depth += (character == "(") - (character == ")")
+        if character == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += character
+    items = [item.strip() for item in items if item.strip()]
+    return {dim: int(i) if re.fullmatch(_NUMBER, i) else i for dim, i in enumerate(items)}

@@ -1,0 +1,249 @@
+"""A build's inputs and outputs as a program with no nodes, which the usual checks can take.
+
+It comes from the program that was compiled or, without one, from the generated C++.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from pt2kit.archive.builds.build import Interface
+from pt2kit.archive.builds.generated_cpp import Input, Size, Source
+from pt2kit.errors import Pt2Error
+from pt2kit.limits import DEFAULT_LIMITS
+from pt2kit.schema import program as schema
+from pt2kit.schema.arguments import NONE, arm, leaves_of, value_name
+from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
+from pt2kit.schema.model import Model, lifted_target
+from pt2kit.schema.values import Tensor, Value
+from pt2kit.syntax.sizes import parse_size
+
+_NUMBERS = ("as_int", "as_float", "as_bool", "as_sym_int", "as_sym_float", "as_sym_bool")
+
+
+def interface_of(model: Model, source: Source) -> Interface | None:
+    """None if the code was plainly compiled from some other program."""
+    module = model.program.graph_module
+    graph, specs = module.graph, module.signature
+    inputs = [
+        (spec, arg)
+        for spec, arg in zip(specs.input_specs, graph.inputs, strict=True)
+        if arm(spec)[0] in ("user_input", "constant_input")
+    ]
+    outputs = [spec["user_output"].arg for spec in specs.output_specs if "user_output" in spec]
+    tensors = [graph.tensor_values[a["as_tensor"].name] for _, a in inputs if "as_tensor" in a]
+    if len(outputs) != source.output_count or not (
+        source.inputs is None
+        or (len(tensors) == len(source.inputs) and all(map(_agrees, tensors, source.inputs)))
+    ):
+        return None
+    interface = Interface(_signature(model.program, inputs, len(outputs)))
+    interface.numbers = [place for place, arg in enumerate(outputs) if arm(arg)[0] in _NUMBERS]
+    _relate_weights(interface, model, {constant.fqn for constant in source.constants})
+    return interface
+
+
+def bare_signature(
+    graph: schema.Graph, specs: list[schema.InputSpec], output_count: int
+) -> schema.Signature:
+    """Give `graph` that many outputs, which stand for the code's, and return its signature."""
+    graph.outputs.extend([NONE] * output_count)
+    return schema.Signature(specs, [{"user_output": schema.UserValue(a)} for a in graph.outputs])
+
+
+def _agrees(meta: schema.TensorMeta, compiled: Input) -> bool:
+    if DTYPE_BY_CODE[meta.dtype] != compiled.dtype or len(meta.sizes) != compiled.rank:
+        return False
+    if compiled.device not in ("", meta.device.type):
+        return False
+    for dim, (size, stride) in enumerate(zip(meta.sizes, meta.strides, strict=False)):
+        # The compiler may fix what the program leaves open, but not the reverse.
+        if size.as_int not in (None, compiled.sizes.get(dim)):
+            return False
+        if size.as_int not in (0, 1) and stride.as_int not in (None, compiled.strides.get(dim)):
+            return False
+    return True
+
+
+def _signature(
+    program: schema.Program,
+    inputs: list[tuple[schema.InputSpec, schema.Argument]],
+    output_count: int,
+) -> schema.Program:
+    module, names = program.graph_module, {value_name(arg) for _, arg in inputs}
+    tables: dict[str, Any] = {
+        table: {name: meta for name, meta in getattr(module.graph, table).items() if name in names}
+        for table in ("tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values")
+    }
+    graph = schema.Graph(
+        [arg for _, arg in inputs],
+        [],
+        [],
+        is_single_tensor_return=False,
+        custom_obj_values={},
+        **tables,
+    )
+    signature = bare_signature(graph, [spec for spec, _ in inputs], output_count)
+    call = module.module_call_graph[0].signature
+    assert call is not None  # The model has passed the checks.
+    calls = [schema.CallEntry("", replace(call, inputs=[], outputs=[]))]
+    bare = schema.GraphModule(graph, signature, calls, {}, module.treespec_namedtuple_fields)
+    return replace(program, graph_module=bare, notes=program.notes and _call_notes(program.notes))
+
+
+def _call_notes(notes: schema.ProgramNotes) -> schema.ProgramNotes:
+    return replace(notes, values={})
+
+
+def _relate_weights(interface: Interface, model: Model, known: set[str]) -> None:
+    weights = {**model.state, **model.constants}
+    by_view = {_view(weights[name]): name for name in weights if name in known}
+    used = {_view(weights[name]) for name in _used_weights(model)}
+    for name, value in weights.items():
+        if name in known:
+            continue
+        if _view(value) in by_view:
+            interface.aliases[name] = by_view[_view(value)]
+        elif _view(value) not in used:
+            interface.unused.append(name)
+        else:
+            interface.inside.append(name)
+    stated = {interface.aliases.get(name, name) for name in model.state}
+    interface.optional = sorted(known - stated)
+    interface.inside = [name for name in interface.inside if name in model.state]
+
+
+def _view(value: Value) -> object:
+    """The compiler takes weights that agree in this for one."""
+    if isinstance(value, Tensor) and value.storage is not None:
+        return value.storage, value.dtype, value.sizes, value.strides, value.offset
+    return id(value)
+
+
+def _used_weights(model: Model) -> Iterator[str]:
+    module = model.program.graph_module
+    arguments = [named.arg for node in module.graph.nodes for named in node.inputs]
+    read = {value_name(leaf) for arg in arguments + module.graph.outputs for leaf in leaves_of(arg)}
+    for kind, body in map(arm, module.signature.input_specs):
+        if (target := lifted_target(kind, body)) is not None and body.arg.name in read:
+            yield target
+
+
+_FIRST_OWN_SYMBOL = 1_000_000
+_LEAF: dict[str, object] = {"type": None, "context": None, "children_spec": []}
+
+
+class Inferred:
+    """The tensors that the code takes. Before torch 2.13, the source leaves some facts out."""
+
+    def __init__(self, inputs: Sequence[Input], device: str) -> None:
+        #: False if some size or stride could not be tied to the others.
+        self.is_exact = True
+        self._fresh = (f"s{number}" for number in itertools.count(_FIRST_OWN_SYMBOL))
+        inputs = [
+            replace(i, sizes=_readable(i.sizes), strides=_readable(i.strides)) for i in inputs
+        ]
+        self._by_range: dict[object, set[Size]] = {}
+        for of in inputs:
+            for dim, size in of.sizes.items():
+                if not isinstance(size, int):
+                    self._by_range.setdefault(_range(of, dim), set()).add(size)
+        self.metas = [self._meta(of, device) for of in inputs]
+
+    def _meta(self, of: Input, device: str) -> schema.TensorMeta:
+        assert of.dtype is not None  # `read_source` gives no inputs otherwise.
+        sizes = [self._size(of, dim) for dim in range(of.rank)]
+        return schema.TensorMeta(
+            of.dtype.code,
+            tuple(map(_stored, sizes)),
+            False,
+            schema.Device(of.device or device),
+            tuple(map(_stored, self._strides(sizes, of.strides))),
+            _stored(0),
+            STRIDED,
+        )
+
+    def _size(self, of: Input, dim: int) -> int | str:
+        if dim in of.sizes:
+            size = of.sizes[dim]
+        else:
+            # The code reads each symbol once. Any other size repeats one, and has its range.
+            alike = self._by_range.get(_range(of, dim), set())
+            size = next(iter(alike)) if len(alike) == 1 else None
+            self.is_exact &= size is not None
+        return next(self._fresh) if size is None else size
+
+    def _strides(self, sizes: list[int | str], given: dict[int, Size]) -> list[int | str]:
+        """Those that are not given are taken to be dense, and to fall from first to last."""
+        known = {dim: stride for dim, stride in given.items() if stride is not None}
+        span: int | str = 1
+        waiting = [dim for dim in reversed(range(len(sizes))) if sizes[dim] != 1]
+        while waiting and len(known) < len(sizes):
+            dim = next((dim for dim in waiting if known.get(dim) == span), None)
+            if dim is None and isinstance(span, str):
+                dim = next((dim for dim in waiting if dim not in known), None)
+            if dim is None:
+                self.is_exact &= all(dim in known for dim in waiting)
+                break
+            known.setdefault(dim, span)
+            waiting.remove(dim)
+            size = sizes[dim]
+            is_fixed = isinstance(span, int) and isinstance(size, int)
+            span = int(span) * int(size) if is_fixed else f"({span})*({size})"
+        return [known[dim] if dim in known else next(self._fresh) for dim in range(len(sizes))]
+
+
+def signature_of(
+    leaves: Sequence[schema.TensorMeta | None], in_spec: str, out_spec: str, output_count: int
+) -> schema.Program:
+    """A program that takes a tensor for each description, and anything at all for each None."""
+    graph = schema.Graph([], [], [], {}, {}, {}, False, {}, {})
+    for place, meta in enumerate(leaves):
+        name = f"input_{place}"
+        if meta is None:
+            graph.inputs.append({"as_sym_float": {"as_name": name}})
+            graph.sym_float_values[name] = schema.SymFloat(schema.SymExpr(f"zf{place}"))
+        else:
+            graph.inputs.append({"as_tensor": schema.Name(name)})
+            graph.tensor_values[name] = meta
+    specs: list[schema.InputSpec] = [{"user_input": schema.UserValue(a)} for a in graph.inputs]
+    calls = [schema.CallEntry("", schema.CallSignature([], [], in_spec, out_spec))]
+    module = schema.GraphModule(graph, bare_signature(graph, specs, output_count), calls)
+    return schema.Program(module, {}, {}, schema.SchemaVersion(*schema.SCHEMA_VERSION), [], "", [])
+
+
+def flat_specs(input_count: int, output_count: int) -> tuple[str, str]:
+    """The trees of a function that takes its inputs by position and returns a list."""
+    call = _tree("tuple", [_tree("tuple", [_LEAF] * input_count), _tree("dict", [])])
+    return json.dumps([1, call]), json.dumps([1, _tree("list", [_LEAF] * output_count)])
+
+
+def _tree(kind: str, children: Sequence[object]) -> dict[str, object]:
+    context = "[]" if kind == "dict" else "null"
+    return {"type": f"builtins.{kind}", "context": context, "children_spec": children}
+
+
+def _range(of: Input, dim: int) -> object:
+    return of.lows.get(dim), of.highs.get(dim)
+
+
+def _readable(sizes: dict[int, Size]) -> dict[int, Size]:
+    return {dim: size if _parses(size) else None for dim, size in sizes.items()}
+
+
+def _parses(size: Size) -> bool:
+    try:
+        return not isinstance(size, str) or bool(parse_size(size, DEFAULT_LIMITS, ""))
+    except Pt2Error:
+        return False
+
+
+def _stored(size: int | str) -> schema.SymInt:
+    return (
+        schema.SymInt(None, size) if isinstance(size, int) else schema.SymInt(schema.SymExpr(size))
+    )

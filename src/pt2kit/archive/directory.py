@@ -1,0 +1,112 @@
+"""Finding the archive inside a container: its root folder, its layout and its parts."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from pt2kit.archive import paths
+from pt2kit.archive.layouts.torch_save import check_byte_order
+from pt2kit.container import Container, Member
+from pt2kit.errors import CorruptArchiveError, NotAnArchiveError, UnsupportedError, quote
+from pt2kit.limits import Limits
+
+_KNOWN = (
+    *(paths.FORMAT, paths.FORMAT_VERSION, paths.BYTE_ORDER, paths.MANIFEST, paths.BINARY_EXTRA),
+    *(paths.MODELS, paths.WEIGHTS, paths.CONSTANTS, paths.SAMPLES, paths.BUILDS, paths.EXTRA),
+    *(paths.OURS + paths.MODELS, paths.EXECUTORCH, paths.FLAT_EXTRA, ".data/"),
+)
+
+
+class Index:
+    def __init__(self, container: Container, limits: Limits) -> None:
+        self.container, self.limits, self.label = container, limits, container.label
+        root, self.is_flat = _find_root(container)
+        #: By their names below the root.
+        self.members: dict[str, Member] = {}
+        for name, member in container.members.items():
+            relative = name.removeprefix(root)
+            if name.startswith(root):
+                self.members[relative] = member
+            if not (name.startswith(root) and relative.startswith(_KNOWN)):
+                # Reads its own header: it may be a known member whose name the index garbled.
+                member.start()
+        if not self.is_flat:
+            self._check_format()
+
+    def where(self, name: str) -> str:
+        return f"{self.label}: {name if name.isprintable() else quote(name)}"
+
+    def member(self, name: str) -> Member:
+        if name not in self.members:
+            raise CorruptArchiveError(
+                f"{self.where(name)}: the member is missing. "
+                "Restore the file from a good copy, or save the program again."
+            )
+        return self.members[name]
+
+    def text(self, name: str) -> bytes:
+        """A member that is read into memory whole."""
+        member = self.member(name)
+        self.limits.enforce("json_bytes", member.size, self.where(name))
+        return member.read()
+
+    def under(self, folder: str) -> dict[str, Member]:
+        return {
+            name.removeprefix(folder): member
+            for name, member in self.members.items()
+            if name.startswith(folder)
+        }
+
+    def _check_format(self) -> None:
+        if (found := self.text(paths.FORMAT).strip()) != b"pt2":
+            raise NotAnArchiveError(
+                f"{self.where(paths.FORMAT)}: says {quote(found)}, not 'pt2'. "
+                "Pass a file written by torch.export.save or pt2kit.save."
+            )
+        if (found := self.text(paths.FORMAT_VERSION).strip()) != b"0":
+            raise UnsupportedError(
+                f"{self.where(paths.FORMAT_VERSION)}: the archive has version {quote(found)}, "
+                "and this pt2kit reads version 0. Upgrade pt2kit."
+            )
+        check_byte_order(self.members.get(paths.BYTE_ORDER), self.where(paths.BYTE_ORDER))
+
+
+def _find_root(container: Container) -> tuple[str, bool]:
+    """The root folder with its slash, and whether the layout is the flat one."""
+    markers = [
+        (name.count("/"), name)
+        for name in container.members
+        if name.rpartition("/")[2] in (paths.FORMAT, paths.FLAT_PROGRAM)
+    ]
+    if not markers:
+        _refuse_other_zip(container)
+    depth = min(markers)[0]
+    found = [name for level, name in markers if level == depth]
+    if len(found) > 1:
+        raise NotAnArchiveError(
+            f"{container.label}: holds several archives ({quote(found)}). Unpack it and pass one."
+        )
+    root, slash, marker = found[0].rpartition("/")
+    return root + slash, marker == paths.FLAT_PROGRAM
+
+
+def _refuse_other_zip(container: Container) -> NoReturn:
+    names = {name.rpartition("/")[2] for name in container.members}
+    if {"constants.pkl", "data.pkl"} <= names:
+        what = (
+            "is a TorchScript file, not a PT2 archive. Load it with torch.jit.load, or export "
+            "the original model with torch.export.export and save that"
+        )
+    elif "data.pkl" in names:
+        what = (
+            "is a torch.save checkpoint, not a PT2 archive. Load it with torch.load, put the "
+            "weights in the model, then export it with torch.export.export and save that"
+        )
+    elif inner := sorted(name for name in container.members if name.endswith(".pt2")):
+        what = f"is not itself a PT2 archive, but holds {quote(inner)}. Pass that file"
+    else:
+        what = (
+            f"is not a PT2 archive, or is a damaged one: it has neither {paths.FORMAT} nor "
+            f"{paths.FLAT_PROGRAM}. Pass a file written by torch.export.save or pt2kit.save"
+        )
+    raise NotAnArchiveError(f"{container.label}: {what}.")

@@ -1,0 +1,1 @@
+"""How each range of torch releases stores weights and sample inputs."""

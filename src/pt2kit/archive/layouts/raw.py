@@ -1,0 +1,147 @@
+"""The layout since torch 2.9: a config for each table, and a member for each storage."""
+
+from __future__ import annotations
+
+from typing import Final
+
+import msgspec
+
+from pt2kit.archive import paths
+from pt2kit.archive.draft import Payloads
+from pt2kit.archive.layouts.torch_save import read_bare, write_bare, write_saved
+from pt2kit.archive.storages import Storages
+from pt2kit.errors import CorruptArchiveError, quote
+from pt2kit.schema import json_io
+from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
+from pt2kit.schema.manifest import ProgramEntry, Table
+from pt2kit.schema.model import Model
+from pt2kit.schema.program import PayloadConfig, PayloadEntry, SymInt, TensorMeta
+from pt2kit.schema.tagged import from_tagged, to_tagged
+from pt2kit.schema.values import Fake, Object, ScriptObject, Storage, Tensor, Value, Wrapper
+from pt2kit.versions.newer import schema_of
+
+STOCK_TABLES: Final[tuple[Table, ...]] = ("state", "constants")
+_OPAQUE, _TORCHBIND = "opaque_obj_", "custom_obj_"
+_AGAIN = "Restore the file from a good copy, or save the program again."
+
+
+def read_table(
+    table: Table, text: bytes, entry: ProgramEntry, storages: Storages
+) -> dict[str, Value]:
+    index = storages.index
+    where = index.where(paths.config(table, storages.model))
+    subclasses = entry.subclasses.get(table, {})
+    values: dict[str, Value] = {}
+    dtypes: dict[str, object] = {}
+    for name, payload in json_io.decode(text, PayloadConfig, where).config.items():
+        member = paths.folder(table) + payload.path_name
+        if name in subclasses:
+            values[name] = from_tagged(subclasses[name], index.limits, where, storages.at)
+        elif payload.path_name.startswith(_OPAQUE):
+            values[name] = read_bare(index.member(member), index.limits, index.where(member))
+        elif payload.use_pickle:
+            values[name] = storages.saved(member)
+        else:
+            tensor: Value = _read_tensor(payload, storages.at(member), name, where)
+            values[name] = tensor
+            has_data = isinstance(tensor, Tensor) and tensor.storage is not None
+            if has_data and dtypes.setdefault(member, tensor.dtype) != tensor.dtype:
+                raise CorruptArchiveError(
+                    f"{index.where(member)}: {quote(name)} reads it as {tensor.dtype.name}, and "
+                    f"another tensor as another dtype, which stock torch misreads. "
+                    "Save the program again with pt2kit."
+                )
+    return values
+
+
+def _read_tensor(payload: PayloadEntry, storage: Storage, name: str, where: str) -> Tensor | Fake:
+    meta = payload.tensor_meta
+    if meta is None or meta.layout != STRIDED or meta.dtype not in DTYPE_BY_CODE:
+        found = "no description" if meta is None else f"layout {meta.layout}, dtype {meta.dtype}"
+        raise CorruptArchiveError(
+            f"{where}: {quote(name)} is not a strided tensor of a known dtype ({found}). "
+            "If a newer torch wrote the file, upgrade pt2kit."
+        )
+    sizes, strides, offset = (
+        tuple([number.as_int for number in numbers if number.as_int is not None])
+        for numbers in (meta.sizes, meta.strides, (meta.storage_offset,))
+    )
+    has_data = meta.device.type != "meta" and (storage.data.size > 0 or 0 in sizes)
+    if len(sizes) != len(meta.sizes) or len(strides) != len(meta.strides) or not offset:
+        if not storage.data.size:
+            return Fake(meta, payload.is_param)  # Tracing can leave one among the constants.
+        raise CorruptArchiveError(f"{where}: {quote(name)} has data but no fixed shape. {_AGAIN}")
+    return Tensor(
+        storage if has_data else None,
+        DTYPE_BY_CODE[meta.dtype],
+        sizes,
+        strides,
+        offset[0],
+        meta.device,
+        meta.requires_grad,
+        payload.is_param,
+    )
+
+
+def write_table(
+    table: Table, model: Model, payloads: Payloads, entry: ProgramEntry, protocol: int
+) -> bytes:
+    """Plan the table's payloads, note its subclasses in `entry`, and return its config."""
+    config: dict[str, PayloadEntry] = {}
+    pickled: dict[int, str] = {}
+    stem = paths.folder(table) + ("weight_" if table == "state" else "tensor_")
+    for name, value in model.table(table).items():
+        is_raw = isinstance(value, Tensor) and _fits_config(value, model)
+        if is_raw:
+            member = payloads.raw(value.storage, stem, value.dtype)
+        elif (member := pickled.get(id(value), "")) == "":
+            member = pickled[id(value)] = _write_pickled(value, table, stem, payloads, protocol)
+        if isinstance(value, Wrapper):
+            entry.subclasses.setdefault(table, {})[name] = to_tagged(value, payloads.location)
+        is_parameter = getattr(value, "is_parameter", False)
+        file = member.removeprefix(paths.folder(table))
+        config[name] = PayloadEntry(file, is_parameter, not is_raw, _describe(value))
+    return msgspec.json.encode(PayloadConfig(config))
+
+
+def is_opaque(value: Value) -> bool:
+    """Whether a constant is a Python object, neither a tensor nor a torchbind object."""
+    if isinstance(value, Object):
+        return not (value.factory.module.startswith("torch._") and "_rebuild" in value.factory.name)
+    return not isinstance(value, (Tensor, Wrapper, ScriptObject))
+
+
+def _write_pickled(value: Value, table: Table, stem: str, payloads: Payloads, protocol: int) -> str:
+    if table == "constants" and is_opaque(value):
+        return payloads.place(write_bare(value, protocol), paths.CONSTANTS + _OPAQUE)
+    is_torchbind = isinstance(value, ScriptObject)
+    file, storages = write_saved(value, 2 if is_torchbind else protocol, is_torchbind)
+    member = payloads.place(file, paths.CONSTANTS + _TORCHBIND if is_torchbind else stem)
+    payloads.note_nested(member, storages)
+    return member
+
+
+def _fits_config(tensor: Tensor, model: Model) -> bool:
+    if not tensor.is_plain or tensor.dtype.number is None:
+        return False
+    is_old = schema_of(model.program) < (8, 15)
+    if tensor.is_parameter and not tensor.dtype.is_differentiable and is_old:
+        return False  # Torch 2.9 asks for the gradient of every parameter in a config.
+    # For a tensor without data, stock torch makes a dense one and takes the view of that.
+    return tensor.storage is not None or tensor.extent <= tensor.numel * tensor.dtype.itemsize
+
+
+def _describe(value: Value) -> TensorMeta | None:
+    if isinstance(value, Wrapper):
+        return value.meta if isinstance(value.meta.dtype, int) else None
+    if not isinstance(value, Tensor) or value.dtype.number is None:
+        return None
+    return TensorMeta(
+        value.dtype.number,
+        tuple([SymInt(None, size) for size in value.sizes]),
+        value.requires_grad,
+        value.device,
+        tuple([SymInt(None, step) for step in value.strides]),
+        SymInt(None, value.offset),
+        STRIDED,
+    )

@@ -1,0 +1,230 @@
+"""From our exact program to the one that stock torch reads, and back.
+
+Lowering replaces each of our arms by an equivalent of torch's where there is one, and records
+the exact form as a refinement. Where there is none, it names the feature as a need.
+"""
+
+from __future__ import annotations
+
+import msgspec
+from msgspec.structs import replace
+
+from pt2kit.errors import quote
+from pt2kit.schema.arguments import (
+    HIGHER_ORDER,
+    NONE,
+    OUR_ARMS,
+    SYMBOLIC_ARMS,
+    argument,
+    arm,
+    as_names,
+    graphs_in,
+    items_of,
+    pack_list,
+    result_of,
+    value_name,
+)
+from pt2kit.schema.manifest import GraphEntry, Refinement
+from pt2kit.schema.model import Model, Usage
+from pt2kit.schema.program import (
+    Argument,
+    Graph,
+    Node,
+    Notes,
+    OutputSpec,
+    Program,
+    Subgraph,
+    UserValue,
+)
+from pt2kit.schema.tagged import to_tagged
+from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
+from pt2kit.versions import Release
+
+_STOCK_RESULTS = ("as_tensor", "as_none", "as_tensors", "as_sym_ints", *SYMBOLIC_ARMS)
+_STOCK_OUTPUTS = ("as_tensor", "as_int", "as_float", "as_bool", "as_none", *SYMBOLIC_ARMS)
+
+
+class Lowered(msgspec.Struct):
+    program: Program
+    graphs: dict[int, GraphEntry]
+    arms: set[str]  #: Of torch's, including those that lowering brought in.
+    #: Feature to the first place that uses it.
+    needs: dict[str, str]
+
+
+def lower(model: Model, usage: Usage, release: Release) -> Lowered:
+    lowering = _Lowering(model, usage, release)
+    module = model.program.graph_module
+    specs = list(map(_lower_output_spec, module.signature.output_specs))
+    signature = replace(module.signature, output_specs=specs)
+    module = replace(module, graph=lowering.graph(module.graph), signature=signature)
+    program = replace(model.program, graph_module=module, notes=None)
+    return Lowered(program, lowering.entries, lowering.arms.keys() - OUR_ARMS, lowering.needs)
+
+
+def _lower_output_spec(spec: OutputSpec) -> OutputSpec:
+    """Up to 2.13 a signature cannot name a symbolic boolean. Only its name is ever used."""
+    match spec:
+        case {"user_output": UserValue({"as_sym_bool": {"as_name": str(name)}})}:
+            return {"user_output": UserValue({"as_sym_int": {"as_name": name}})}
+    return spec
+
+
+def lower_argument(arg: Argument) -> Argument | None:
+    """An equivalent in torch's arms, or None."""
+    key, value = arm(arg)
+    if key == "as_node":
+        return lower_argument(value.value)
+    if key == "as_string_to_argument":
+        parts = {name: lower_argument(part) for name, part in value.items()}
+        return None if None in parts.values() else argument(key, parts)
+    if key not in ("as_list", "as_tuple"):
+        return None if key in OUR_ARMS else arg
+    if not value:
+        return {"as_tensors": []}
+    items = [lowered for item in value if (lowered := lower_argument(item)) is not None]
+    if len(items) != len(value):
+        return None
+    if all("as_ints" in item or items_of(item) == [] for item in items):
+        return {"as_int_lists": [item.get("as_ints", []) for item in items]}
+    packed = pack_list(items)
+    return as_names(items) if "as_list" in packed else packed
+
+
+def lower_result(node: Node) -> list[Argument] | None:
+    """The node's outputs in a form that stock torch reads, or None."""
+    result = result_of(node)
+    key, value = arm(result)
+    # The native runtime takes a delegate's results as one list.
+    is_higher_order = node.target.startswith(HIGHER_ORDER) and "delegate" not in node.target
+    is_list = key == "as_tensors" and value and not is_higher_order
+    if is_list or key in ("as_tensor", "as_none", *SYMBOLIC_ARMS):
+        return node.outputs
+    items = items_of(result)
+    if items is None:
+        return None
+    outputs = [_lower_result_item(item) for item in items]
+    if not all(arm(output)[0] in _STOCK_RESULTS for output in outputs):
+        return None
+    if len(outputs) > 1:
+        return outputs
+    if outputs in ([], [NONE]):
+        return [NONE]
+    if is_higher_order:
+        return outputs if value_name(outputs[0]) else None
+    return [pack_list(outputs)] if "as_tensor" in outputs[0] else None
+
+
+def _lower_result_item(item: Argument) -> Argument:
+    parts = item.get("as_tuple", item.get("as_list"))
+    if parts is None:
+        return item
+    return pack_list(parts) if parts else {"as_tensors": []}
+
+
+def refine(program: Program, entries: dict[int, GraphEntry]) -> None:
+    """Put the exact forms back. One that is no equivalent of what stock reads is left out."""
+    root, specs = program.graph_module.graph, program.graph_module.signature.output_specs
+    for position, (spec, arg) in enumerate(zip(specs, root.outputs, strict=False)):
+        if "as_sym_bool" in arg and spec == _lower_output_spec({"user_output": UserValue(arg)}):
+            specs[position] = {"user_output": UserValue(arg)}
+    graphs = [root] if entries.keys() <= {0} else list(graphs_in(root))
+    for position, graph in enumerate(graphs):
+        entry = entries.get(position, GraphEntry())
+        graph.notes = entry.notes
+        for refinement in entry.refinements:
+            node = graph.nodes[refinement.node]
+            if refinement.input is None:
+                if lower_result(replace(node, outputs=[refinement.exact])) == node.outputs:
+                    node.outputs = [refinement.exact]
+            else:
+                named = node.inputs[refinement.input]
+                if lower_argument(refinement.exact) == named.arg:
+                    named.arg = refinement.exact
+
+
+class _Lowering:
+    def __init__(self, model: Model, usage: Usage, release: Release) -> None:
+        self.model = model
+        self.unpacks_booleans = release.number >= (2, 16)
+        self.arms = usage.arms  # Those that lowering brings in are added, with their places.
+        self.changes_arguments = not self.arms.keys().isdisjoint({*OUR_ARMS, "as_graph"})
+        self.entries: dict[int, GraphEntry] = {}
+        self.needs: dict[str, str] = {}
+        self.count = 0
+
+    def graph(self, graph: Graph) -> Graph:
+        position, self.count = self.count, self.count + 1
+        entry = GraphEntry(graph.notes)
+        nodes = self.with_readable_stacks(graph.nodes, entry)
+        for index, node in enumerate(nodes):
+            if self.changes_arguments:
+                node = nodes[index] = self.with_stock_inputs(node, index, entry)
+            if len(node.outputs) != 1 or "as_tensor" not in node.outputs[0]:
+                nodes[index] = self.with_stock_outputs(node, index, entry)
+        for arg in graph.inputs:
+            if arm(arg)[0] in (*OUR_ARMS, "as_sym_float", "as_sym_bool"):
+                self.needs.setdefault(f"input of kind {arm(arg)[0][3:]}", "the graph's inputs")
+        for arg in graph.outputs:
+            if arm(arg)[0] not in _STOCK_OUTPUTS:
+                self.needs.setdefault(f"output of kind {arm(arg)[0][3:]}", "the graph's outputs")
+        if entry != GraphEntry():
+            self.entries[position] = entry
+        return replace(graph, nodes=nodes, notes=None)
+
+    def with_stock_inputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
+        inputs = list(node.inputs)
+        for position, named in enumerate(inputs):
+            key, value = arm(named.arg)
+            if key == "as_graph":
+                subgraph = Subgraph(value.name, self.graph(value.graph))
+                inputs[position] = replace(named, arg={"as_graph": subgraph})
+            elif key in OUR_ARMS or key == "as_string_to_argument":
+                lowered, place = lower_argument(named.arg), _place(node)
+                if lowered is None or any("as_graph" in part for part in _dict_values(lowered)):
+                    self.needs.setdefault(f"argument of kind {key[3:]}", place)
+                elif lowered != named.arg:
+                    self.arms.setdefault(arm(lowered)[0], place)
+                    entry.refinements.append(Refinement(index, position, named.arg))
+                    inputs[position] = replace(named, arg=lowered)
+        return replace(node, inputs=inputs)
+
+    def with_stock_outputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
+        outputs = lower_result(node)
+        has_boolean = outputs and len(outputs) > 1 and any("as_sym_bool" in o for o in outputs)
+        if outputs is None or (has_boolean and not self.unpacks_booleans):
+            self.needs.setdefault("result that torch's schema has no form for", _place(node))
+        elif outputs != node.outputs:
+            entry.refinements.append(Refinement(index, None, result_of(node)))
+            return replace(node, outputs=outputs)
+        return node
+
+    def with_readable_stacks(self, nodes: list[Node], entry: GraphEntry) -> list[Node]:
+        """A copy of `nodes`. Stock torch writes module stacks that it cannot read; mend those."""
+        texts = {node.metadata.get("nn_module_stack", "") for node in nodes}
+        broken = {text for text in texts if read_as_stock(text) is None}
+        nodes = list(nodes)
+        if not broken:
+            return nodes
+        awkward = awkward_paths(self.model.module_paths())
+        notes = entry.notes = replace(entry.notes or Notes())
+        notes.values = dict(notes.values)
+        for index, node in enumerate(nodes):
+            if (text := node.metadata.get("nn_module_stack", "")) in broken:
+                stack = read_stack(text, awkward)
+                metadata = {**node.metadata, "nn_module_stack": write_stack(stack)[0]}
+                nodes[index] = replace(node, metadata=metadata)
+                if name := node.name or (node.outputs and value_name(node.outputs[0])):
+                    exact = to_tagged({key: (path, cls) for key, path, cls in stack})
+                    notes.values[name] = {**notes.values.get(name, {}), "nn_module_stack": exact}
+        return nodes
+
+
+def _place(node: Node) -> str:
+    name = node.name or (node.outputs and value_name(node.outputs[0]))
+    return f"node {quote(name)} ({node.target})" if name else f"a call to {node.target}"
+
+
+def _dict_values(arg: Argument) -> list[Argument]:
+    parts = list(arg.get("as_string_to_argument", {}).values())
+    return parts + [inner for part in parts for inner in _dict_values(part)]

@@ -1,0 +1,178 @@
+"""One call of a program, with flat inputs and outputs under the names that `inspect` shows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pt2kit.api.load import load_module
+from pt2kit.archive.builds import read_build
+from pt2kit.checks import Checked
+from pt2kit.compat.pytrees import pytree
+from pt2kit.errors import InputError, Pt2Error, quote, warn
+from pt2kit.fx.decode.sample_inputs import decode_samples
+from pt2kit.limits import Limits
+from pt2kit.objects.decode.arguments import constant_input
+from pt2kit.objects.decode.containers import build_spec
+from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.devices import torch_dtype
+from pt2kit.objects.loading import Loading, Progress, TrustArgument
+from pt2kit.schema.arguments import value_name
+from pt2kit.schema.dtypes import DTYPE_BY_CODE
+from pt2kit.schema.program import TensorMeta
+from pt2kit.tools.inspect.overview import call_of
+from pt2kit.tools.listing.graph import listing
+from pt2kit.tools.listing.shapes import Input, user_inputs
+
+#: Each value with the name of its input. One without a name takes the next input that is free.
+Given = Sequence[tuple[str | None, Any]]
+
+
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def run_once(
+    f: str,
+    given: Given,
+    *,
+    model: str | None,
+    runtime: str,
+    device: str | None,
+    seed: int | None,
+    trust: TrustArgument,
+    limits: Limits,
+    progress: Progress | None,
+) -> dict[str, Any]:
+    shared: dict[str, Any] = {"map_location": device, "trust": trust, "limits": limits}
+    loading = Loading(f, mmap=False, prefetch=False, verify=True, progress=None, **shared)
+    with loading.reader as reader:
+        builds, programs = list(reader.builds), reader.model_names
+        name = builds[0] if model is None and not programs and len(builds) == 1 else model
+        if model is None and not programs and len(builds) > 1:
+            raise Pt2Error(
+                f"{reader.label}: holds several builds. Pass model= with one of {quote(builds)}."
+            )
+        if runtime in ("aoti", "auto") and name in builds and name not in programs:
+            checked = call_of(reader, name, read_build(reader, name))
+        else:
+            checked = loading.checked(reader.choose(model))
+        call = (
+            _positional_call(given, device) if checked is None else _call(checked, loading, given)
+        )
+    module = load_module(f, runtime, model=model, progress=progress, **shared)
+    if seed is not None:
+        torch.manual_seed(seed)
+    try:
+        with torch.no_grad():
+            result = module(*call.args, **call.kwargs)
+    except Pt2Error:
+        raise
+    except Exception as error:  # Operators raise all kinds.
+        first = str(error).strip().partition("\n")[0]
+        raise Pt2Error(f"{f}: the program failed with {type(error).__name__}: {first}") from error
+    leaves, _ = pytree.tree_flatten_with_path(result)
+    return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves}
+
+
+def _positional_call(given: Given, device: str | None) -> _Call:
+    if not given:
+        raise InputError("Compiled code has no sample inputs. Pass each, in order, with --input.")
+    if len(given) > 1 and any(name is not None for name, _ in given):
+        raise InputError("Compiled code alone takes inputs by position. Pass .npy files, in order.")
+    values = (value for _, value in given)
+    return _Call(tuple(v.to(device) if isinstance(v, torch.Tensor) else v for v in values), {})
+
+
+def _call(checked: Checked, loading: Loading, given: Given) -> _Call:
+    def without_data(_: object) -> torch.Tensor:
+        return torch.empty(0, device="meta")
+
+    builder = Builder(
+        loading.memory, loading.placement, checked.trust, checked.limits, without_data
+    )
+    spec = build_spec(checked.call.inputs, builder, checked.model.where)
+    inputs = user_inputs(checked, listing(checked))
+    chosen = _assigned(given, inputs)
+    samples = None
+    if checked.model.samples is not None and len(chosen) < len(inputs):
+        samples = pytree.tree_leaves(decode_samples(checked, spec, builder))
+    leaves, borrowed = [], []
+    for position, (wanted, arg) in enumerate(zip(inputs, checked.user_inputs, strict=True)):
+        if position in chosen:
+            leaves.append(_fitted(chosen[position], wanted, loading))
+        elif value_name(arg) is None:
+            leaves.append(constant_input(arg, builder, "a constant input"))
+        elif samples is None or getattr(samples[position], "is_meta", False):
+            raise InputError(
+                f"{checked.model.where}: has no sample for the input {wanted.label}. "
+                f"Pass --input {quote(f'{wanted.label}=FILE.npy')}."
+            )
+        else:
+            leaves.append(samples[position])
+            borrowed.append(wanted.label)
+    if given and borrowed:
+        warn(f"No value was given for {', '.join(borrowed)}, so the sample input is used.")
+    return _Call(*spec.unflatten(leaves))
+
+
+def _assigned(given: Given, inputs: list[Input]) -> dict[int, Any]:
+    """By position among the inputs. The graph's own name for an input is accepted too."""
+    variable = [position for position, wanted in enumerate(inputs) if wanted.ref.meta is not None]
+    positions = {inputs[position].ref.name: position for position in variable}
+    positions |= {wanted.label: position for position, wanted in enumerate(inputs)}
+    labels = ", ".join(wanted.label for wanted in inputs) or "none"
+    chosen: dict[int, Any] = {}
+    for name, value in sorted(given, key=lambda pair: pair[0] is None):
+        free = (position for position in variable if position not in chosen)
+        position = next(free, None) if name is None else positions.get(name)
+        if position is None:
+            problem = (
+                "There are more values than inputs"
+                if name is None
+                else f"No input is named {quote(name)}"
+            )
+            raise InputError(f"{problem}. The program takes: {labels}.")
+        if position in chosen:
+            raise InputError(f"The input {inputs[position].label} is given twice.")
+        chosen[position] = value
+    return chosen
+
+
+def _fitted(value: Any, wanted: Input, loading: Loading) -> Any:
+    meta = wanted.ref.meta
+    if not isinstance(meta, TensorMeta):
+        return value.item() if isinstance(value, torch.Tensor) and not value.dim() else value
+    dtype = torch_dtype(DTYPE_BY_CODE[meta.dtype])
+    if isinstance(value, int) or (isinstance(value, float) and dtype.is_floating_point):
+        value = torch.tensor(value, dtype=dtype)
+    if not isinstance(value, torch.Tensor) or value.dtype != dtype:
+        found = getattr(value, "dtype", quote(value))
+        raise InputError(
+            f"{wanted.label} must be a tensor of {dtype}, not {found}. Convert it first."
+        )
+    return value.to(loading.placement(meta.device))
+
+
+def describe(name: str, value: Any, with_values: bool) -> dict[str, Any]:
+    """An output as plain data. A complex number is a pair."""
+    if not isinstance(value, torch.Tensor) or value.is_nested:
+        is_plain = value is None or isinstance(value, bool | int | float | str)
+        return {
+            "name": name,
+            "type": type(value).__name__,
+            "value": value if is_plain else repr(value),
+        }
+    dtype, shape = str(value.dtype).removeprefix("torch."), list(value.shape)
+    entry = {"name": name, "type": f"{dtype}{shape}", "dtype": dtype, "shape": shape}
+    if with_values:
+        plain = value.dequantize() if value.is_quantized else value.to_dense().resolve_conj()
+        entry["value"] = (torch.view_as_real(plain) if plain.is_complex() else plain).tolist()
+    return entry
+
+
+def preview(value: Any) -> list[str]:
+    return repr(value.detach() if isinstance(value, torch.Tensor) else value).split("\n")

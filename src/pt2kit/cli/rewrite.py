@@ -1,0 +1,177 @@
+"""``pt2kit graph``, ``convert``, ``merge`` and ``extra``."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pt2kit.cli import options
+from pt2kit.cli.terminal import progress_bar, say, say_json, say_table
+from pt2kit.limits import Limits
+
+if TYPE_CHECKING:
+    from pt2kit.tools.rewrite.merge import Part
+
+_FORMATS = {"html": "html", "htm": "html", "svg": "svg", "dot": "dot", "gv": "dot"}
+
+
+@click.command()
+@click.argument("file", type=options.PATH)
+@options.output("A .html, .svg or .dot file.", required=True)
+@click.option(
+    "--format",
+    type=click.Choice(["html", "svg", "dot"]),
+    help="By default the ending of OUT says, and standard output gets dot.",
+)
+@click.option(
+    "--depth", type=click.IntRange(0), metavar="N", help="Fold the modules below N levels."
+)
+@options.model
+@options.limits
+def graph(file: str, output: str, format: str | None, **settings: Any) -> None:
+    """Draw the graph, with its nodes grouped by module.
+
+    The .html page has folding and search, and works offline. No format needs Graphviz.
+    """
+    from pt2kit.container import atomic_output
+    from pt2kit.tools.draw.render import draw
+
+    ending = "dot" if output == options.STANDARD else output.rpartition(".")[2].lower()
+    if (format := format or _FORMATS.get(ending)) is None:
+        raise click.UsageError(
+            f"{output!r} must end in .html, .svg or .dot, or come with --format."
+        )
+    picture = draw(options.source(file), format, **settings)
+    with atomic_output(options.destination(output, is_text=True)) as out:
+        out.write(picture.encode())
+
+
+@click.command()
+@click.argument("src", type=options.PATH)
+@click.argument("dst", type=options.PATH)
+@options.target
+@click.option(
+    "-m",
+    "--model",
+    "models",
+    metavar="NAME",
+    multiple=True,
+    help="Keep only this program, with its compiled build. May be repeated.",
+)
+@options.strip
+@options.trust
+@options.limits
+def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> None:
+    """Write an archive again, for another torch release or with less in it."""
+    from pt2kit.tools.rewrite import convert as tool
+
+    with progress_bar("Converting") as progress:
+        files = options.source(src), options.destination(dst)
+        tool.convert(*files, models=models or None, progress=progress, **settings)
+
+
+@click.command()
+@click.argument("files", metavar="[NAME=]FILE...", type=options.PATH, nargs=-1, required=True)
+@options.output("The archive to write.", required=True)
+@click.option(
+    "--prefix-extras", is_flag=True, help="Put each archive's extra files in a folder, NAME/."
+)
+@options.target
+@options.strip
+@options.trust
+@options.limits
+def merge(files: tuple[str, ...], output: str, **settings: Any) -> None:
+    """Bundle archives into one, with equal weights stored once.
+
+    A program that was saved without a name gets NAME, or else that of its file.
+    """
+    from pt2kit.tools.rewrite import merge as tool
+
+    parts = list(map(_part, files))
+    with progress_bar("Merging") as progress:
+        tool.merge(parts, options.destination(output), progress=progress, **settings)
+
+
+def _part(argument: str) -> Part:
+    from pt2kit.tools.rewrite.merge import Part
+
+    named = re.fullmatch(r"([^=/\\:]+)=(.+)", argument)
+    if named and not os.path.exists(argument):
+        return Part(options.source(named[2]), named[1], renames=True)
+    path = argument.partition("?")[0] if "://" in argument else os.path.abspath(argument)
+    stem = "model" if argument == options.STANDARD else os.path.splitext(os.path.basename(path))[0]
+    return Part(options.source(argument), stem)
+
+
+@click.group()
+def extra() -> None:
+    """List, read and set extra files."""
+
+
+@extra.command("list")
+@click.argument("file", type=options.PATH)
+@options.as_json
+@options.limits
+def list_(file: str, as_json: bool, limits: Limits) -> None:
+    """List the extra files, with their types and their sizes in bytes."""
+    from pt2kit.archive.reader import Reader
+    from pt2kit.tools.rewrite.extra import list_extras
+
+    with Reader(options.source(file), limits=limits) as reader:
+        found = list_extras(reader)
+    if as_json:
+        say_json(found)
+    else:
+        say_table(((item.name, item.type, f"{item.bytes:,}") for item in found), right=[2])
+
+
+@extra.command()
+@click.argument("file", type=options.PATH)
+@click.argument("name")
+@options.output("Where to write it. By default, standard output.")
+@options.limits
+def get(file: str, name: str, output: str | None, limits: Limits) -> None:
+    """Print an extra file. A terminal gets control characters as escapes, a pipe exact bytes."""
+    from pt2kit.archive.reader import Reader
+    from pt2kit.container import atomic_output
+    from pt2kit.tools.rewrite.extra import find_extra
+
+    with Reader(options.source(file), limits=limits) as reader:
+        member = find_extra(reader, name)
+        if output in (None, options.STANDARD) and sys.stdout.isatty():
+            text = member.read().decode(errors="backslashreplace").replace("\r\n", "\n")
+            for line in text.removesuffix("\n").split("\n"):
+                say(line.expandtabs())
+            return
+        member.check()  # What went down a pipe cannot be taken back.
+        with atomic_output(options.destination(output or options.STANDARD)) as out:
+            out.writelines(member.chunks())
+
+
+@extra.command("set")
+@click.argument("file", type=options.PATH)
+@click.argument("name")
+@click.argument("content", type=options.PATH, required=False)
+@click.option("--text", metavar="TEXT", help="The content itself, in place of a file.")
+@options.in_place
+@options.limits
+def set_(
+    file: str, name: str, content: str | None, text: str | None, output: str | None, limits: Limits
+) -> None:
+    """Add or replace the extra file NAME with the file CONTENT. Nothing else changes."""
+    from pt2kit.container import Buffer
+    from pt2kit.container.opening import whole_file
+    from pt2kit.tools.rewrite.extra import set_extra
+
+    if (content is None) == (text is None):
+        raise click.UsageError("Give either a CONTENT file or --text.")
+    given = Buffer(os.fsencode(text or ""))
+    opened = nullcontext(given) if content is None else whole_file(options.source(content))
+    with opened as payload, progress_bar("Writing") as progress:
+        files = options.source(file), options.destination(output or file)
+        set_extra(*files, name, payload, limits=limits, progress=progress)

@@ -1,0 +1,115 @@
+"""The inputs and outputs of ``pt2kit run`` as safetensors and NumPy files."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+
+from pt2kit.container import Buffer, File, atomic_output, read_all
+from pt2kit.container.opening import whole_file
+from pt2kit.errors import Pt2Error, UnsupportedError, quote
+from pt2kit.limits import Limits
+from pt2kit.objects.devices import torch_dtype
+from pt2kit.schema.dtypes import DTYPE_BY_NAME
+from pt2kit.schema.values import Storage, Tensor, contiguous_strides
+from pt2kit.tools.dense import dense
+from pt2kit.tools.weights.safetensors import read_checkpoint, write_checkpoint
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def read_inputs(name: str | None, f: File, limits: Limits) -> list[tuple[str | None, Any]]:
+    """The values in a file or in a number's text, each with the input that it is for, if known."""
+    if isinstance(f, str) and not os.path.exists(f):
+        if f.lower() in _WORDS:
+            return [(name, _WORDS[f.lower()])]
+        for number in (int, float):
+            with suppress(ValueError):
+                return [(name, number(f))]
+    with whole_file(f) as file:
+        data, label = read_all(file), file.source.label
+    if data.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        found = _read_numpy(data, label)
+    else:
+        with ExitStack() as stack:
+            stream = io.BytesIO(data)
+            stream.name = label
+            tensors = read_checkpoint(stream, stack, limits)
+            found = [(key, _live(tensor)) for key, tensor in tensors.items()]
+    if name is not None and len(found) != 1:
+        raise Pt2Error(f"{label}: holds {len(found)} tensors. Pass it without {name}=.")
+    return [(name or key, value) for key, value in found]
+
+
+def _read_numpy(data: bytes, label: str) -> list[tuple[str | None, Any]]:
+    numpy = _numpy()
+    try:
+        loaded = numpy.load(io.BytesIO(data), allow_pickle=False)
+        arrays = [(None, loaded)] if isinstance(loaded, numpy.ndarray) else loaded.items()
+        return [
+            (key, torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C")))
+            for key, array in arrays
+        ]
+    except Exception as error:  # NumPy, zipfile and torch each have their own.
+        raise Pt2Error(f"{label}: is not a NumPy file of numbers ({error}).") from error
+
+
+def _live(tensor: Tensor) -> torch.Tensor:
+    dtype = torch_dtype(tensor.dtype)
+    if not tensor.numel:
+        return torch.empty(tensor.sizes, dtype=dtype)
+    return torch.frombuffer(bytearray(read_all(dense(tensor))), dtype=dtype).reshape(tensor.sizes)
+
+
+def write_outputs(f: File, outputs: Mapping[str, Any]) -> None:
+    """A number becomes a tensor with no dimensions, and None is left out."""
+    tensors = {name: _tensor(name, value) for name, value in outputs.items() if value is not None}
+    if not (isinstance(f, str) and f.endswith((".npy", ".npz"))):
+        write_checkpoint(f, {name: _stored(tensor) for name, tensor in tensors.items()}, {})
+        return
+    if f.endswith(".npy") and len(tensors) != 1:
+        raise Pt2Error(f"{f}: holds one array, and there are {len(tensors)}. Use .npz instead.")
+    numpy, arrays = _numpy(), {}
+    for name, tensor in tensors.items():
+        try:
+            arrays[name] = tensor.numpy()
+        except TypeError:
+            problem = f"NumPy has no {tensor.dtype}, which {name} is"
+            raise UnsupportedError(f"{f}: {problem}. Use .safetensors instead.") from None
+    with atomic_output(f) as out:
+        if f.endswith(".npy"):
+            numpy.save(out, *arrays.values())
+        else:
+            numpy.savez(out, **arrays)
+
+
+def _tensor(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, bool | int | float):
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    if not isinstance(value, torch.Tensor) or value.is_nested or value.is_quantized:
+        raise UnsupportedError(
+            f"{name} is {quote(value)}, which a file of dense tensors cannot hold. "
+            "Print the outputs instead."
+        )
+    return value.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+
+
+def _stored(tensor: torch.Tensor) -> Tensor:
+    data = bytearray(tensor.numel() * tensor.element_size())
+    if data:
+        torch.frombuffer(data, dtype=tensor.dtype).copy_(tensor.reshape(-1))
+    dtype, sizes = DTYPE_BY_NAME[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape)
+    return Tensor(Storage(Buffer(data)), dtype, sizes, contiguous_strides(sizes))
+
+
+def _numpy() -> Any:
+    try:
+        import numpy
+    except ImportError:
+        raise UnsupportedError(".npy files need NumPy. Run: pip install numpy") from None
+    return numpy

@@ -1,0 +1,115 @@
+"""Real tensors, torchbind and opaque objects, and the insides of a module."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Make and inspect real tensors, whatever modes the caller is in."""
+    has_modes = (
+        torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    )
+    with (
+        _disable_current_modes() if has_modes else contextlib.nullcontext(),
+        torch._C.DisableTorchFunction()
+        if torch._C._is_torch_function_mode_enabled()
+        else contextlib.nullcontext(),
+        torch.inference_mode(False),
+    ):
+        yield
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Unlike ``data_ptr``, this leaves a copy-on-write storage shared."""
+    return torch._C._data_address(tensor)
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._lazy_clone(tensor)
+
+
+def set_view_flags(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
+def as_subclass(cls: type, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def empty_wrapper(cls: type, sizes: Sequence[int], **options: Any) -> torch.Tensor:
+    return torch.Tensor._make_wrapper_subclass(cls, sizes, **options)
+
+
+def empty_quantized(
+    dtype: torch.dtype, sizes: Sequence[int], quantizer: Sequence[Any]
+) -> torch.Tensor:
+    if quantizer[0] == torch.per_tensor_affine:
+        _, scale, zero_point = quantizer
+        return torch._empty_affine_quantized([0], scale=scale, zero_point=zero_point, dtype=dtype)
+    _, scales, zero_points, axis = quantizer
+    if not len(scales) == len(zero_points) == sizes[axis]:
+        raise ValueError("there is not one scale for each channel")
+    return torch._empty_per_channel_affine_quantized(
+        [0] * len(sizes), scales=scales, zero_points=zero_points, axis=axis, dtype=dtype
+    )
+
+
+def sparse_coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._indices(), tensor._values()
+
+
+def nested_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return (
+        tensor.values(),
+        tensor._nested_tensor_size(),
+        tensor._nested_tensor_strides(),
+        tensor._nested_tensor_storage_offsets(),
+    )
+
+
+def nested_from_parts(*parts: torch.Tensor) -> torch.Tensor:
+    return torch._nested_view_from_buffer(*parts)
+
+
+def script_class_name(obj: torch.ScriptObject) -> str:
+    return obj._type().qualified_name()
+
+
+def real_object(obj: Any) -> Any:
+    """The object behind the fake that tracing leaves in its place."""
+    return obj.real_obj if type(obj).__name__ == "FakeScriptObject" else obj
+
+
+def has_script_class(name: str) -> bool:
+    try:
+        torch._C._get_custom_class_python_wrapper(*name.split(".")[-2:])
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_opaque_type(cls: type) -> bool:
+    registry = sys.modules.get("torch._library.opaque_object")
+    return bool(getattr(registry, "is_opaque_type", lambda _: False)(cls))
+
+
+def opaque_types() -> list[type]:
+    return list(getattr(sys.modules.get("torch._library.opaque_object"), "_OPAQUE_TYPES", ()))
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory may not be what it appears to hold."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

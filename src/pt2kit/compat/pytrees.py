@@ -1,0 +1,68 @@
+"""torch's tree specs, and its registry of container types."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import _pytree as fx_pytree
+from torch.utils import _pytree
+
+pytree = _pytree
+
+
+def tree_children(spec: Any) -> list[Any]:
+    return spec.children() if hasattr(spec, "children") else spec.children_specs
+
+
+def leaf_spec() -> Any:
+    return pytree.tree_structure(0)
+
+
+def serialized_type(cls: Any) -> Any:
+    """How a container type is saved, or None if it has no name to be saved under."""
+    found = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
+    is_named = found and found.serialized_type_name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+    return found if is_named else None
+
+
+def container_type(value: Any) -> Any:
+    """The type under which torch flattens `value`. FX's frozen lists and dicts count as plain."""
+    kind = pytree._get_node_type(value)
+    frozen = torch.fx.immutable_collections
+    return {frozen.immutable_list: list, frozen.immutable_dict: dict}.get(kind, kind)
+
+
+def is_namedtuple_spec(spec: Any) -> bool:
+    return spec.type is collections.namedtuple or pytree.is_namedtuple_class(spec.type)
+
+
+def register_container(
+    cls: type, flatten_with_keys: Callable[..., Any], unflatten: Callable[..., Any]
+) -> None:
+    def flatten(value: Any) -> tuple[list[Any], Any]:
+        pairs, context = flatten_with_keys(value)
+        return [item for _, item in pairs], context
+
+    pytree._private_register_pytree_node(
+        cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys
+    )
+    fx_pytree.register_pytree_flatten_spec(cls, lambda value, _: flatten(value)[0])
+
+
+class ModulePrototype:
+    """In the tree spec of a module input, what torch compares classes by and copies from."""
+
+    def __init__(self, cls: type, sample: torch.nn.Module | None = None) -> None:
+        self._proto_cls, self.sample = cls, sample
+
+    def __call__(self) -> torch.nn.Module | None:
+        return self.sample
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "_proto_cls", None) is self._proto_cls
+
+    def __hash__(self) -> int:
+        return hash(self._proto_cls)

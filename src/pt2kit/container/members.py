@@ -1,0 +1,289 @@
+"""An open container, its members, and the checks that every read of a member passes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pt2kit.container import zip_format
+from pt2kit.container.crc import InflateError, crc32, inflate
+from pt2kit.container.mapping import FileMap, map_source
+from pt2kit.container.opening import not_an_archive
+from pt2kit.container.payloads import cut
+from pt2kit.container.sources import DeferredSource, Source, list_folder
+from pt2kit.container.zip_index import Record, damaged, find_data, find_index, read_index
+from pt2kit.errors import quote
+from pt2kit.limits import Limits
+
+if TYPE_CHECKING:
+    pass
+
+# An inner zip's index has no CRC of its own. Up to this size, the outer CRC is cheap enough.
+_CHECK_NESTED_WHOLE = 1 << 20
+
+
+class Member:
+    """A payload inside a container. `source`, `record` and the like are for this package."""
+
+    __slots__ = (
+        "_checked",
+        "_inflated",
+        "_nested",
+        "_start",
+        "compressed",
+        "container",
+        "crc",
+        "name",
+        "parent",
+        "record",
+        "size",
+        "source",
+    )
+
+    def __init__(
+        self,
+        container: Container,
+        parent: Member | None,
+        name: str,
+        source: Source,
+        record: Record | None,
+    ) -> None:
+        """Without a `record`, the member is the whole of `source`."""
+        self.container = container
+        self.parent = parent
+        self.name = name
+        self.source = source
+        self.record = record
+        self.size: int = source.size if record is None else record.size
+        self.crc: int | None = None if record is None else record.crc
+        # Some tools call an empty member deflated, yet store no stream for it.
+        self.compressed = bool(record and record.method != zip_format.STORED and record.stored_size)
+        self._start = 0
+        self._checked = False
+        self._nested: dict[str, Member] | None = None
+        self._inflated: Source | None = None
+
+    def __repr__(self) -> str:
+        return f"<Member {quote(self.name)}, {self.size:,} bytes>"
+
+    @property
+    def where(self) -> str:
+        """The container, any outer members and this one, for messages."""
+        outer = self.container.label if self.parent is None else self.parent.where
+        return f"{outer}: {quote(self.name, 300)}"
+
+    def read(self) -> bytes:
+        if self.compressed:
+            return b"".join(self.chunks())
+        checking = self.prepare_read()
+        data = self.source.read(self.start(), self.size)
+        if checking:
+            self.accept(crc32(data, 0))
+        return data
+
+    def chunks(self) -> Iterator[bytes]:
+        """The bytes, in bounded pieces. If the CRC is wrong, the last piece never comes."""
+        if not self.prepare_read():
+            yield from self._unchecked_chunks()
+            return
+        crc, held = 0, b""
+        for chunk in self._unchecked_chunks():
+            if held:
+                yield held
+            crc, held = crc32(chunk, crc), chunk
+        self.accept(crc)
+        if held:
+            yield held
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
+        """A range of the bytes. The CRC covers them all, so the first call reads them all."""
+        self.check()
+        if self.compressed:
+            yield from cut(self._unchecked_chunks(), start, stop)
+        else:
+            yield from self.source.chunks(self.start() + start, self.start() + stop)
+
+    def check(self) -> None:
+        """Raise `CorruptArchiveError` if the CRC is wrong. A pass is remembered."""
+        if (guard := self.pending_guard()) is not None:
+            for _ in guard.chunks():
+                pass
+
+    def nested(self) -> dict[str, Member]:
+        """The members of the zip file that this member holds."""
+        with self.container.lock:
+            if self._nested is None:
+                self._nested = self._read_nested()
+        return self._nested
+
+    def part(self, start: int, size: int) -> Member:
+        """A range of the bytes, which can be mapped and read in bulk like any member."""
+        if start < 0 or size < 0 or start + size > self.size:
+            problem = f"it has {self.size:,} bytes, so no {size:,} of them start at {start:,}"
+            raise damaged(self.where, problem)
+        return _Part(self, start, size)
+
+    def plain_source(self) -> tuple[Source, int]:
+        """Where the inflated bytes lie. A compressed member is inflated at the first read."""
+        if not self.compressed:
+            return self.source, self.start()
+        if self._inflated is None:
+            self._inflated = DeferredSource(self.where, self.size, self.read)
+        return self._inflated, 0
+
+    def span(self, header: int) -> tuple[int, int]:
+        """Where it lies in `source`, if its header has at most `header` bytes. Reads nothing."""
+        if self.record is None:
+            return self._start, self._start + self.size
+        offset = self.record.offset
+        return offset, min(self.record.limit, offset + self.record.stored_size + header)
+
+    def start(self) -> int:
+        """The offset of the stored bytes in `source`."""
+        if not self._start and self.record is not None:
+            self._start = find_data(self.source, self.record, self.where)
+        return self._start
+
+    def guard(self) -> Member | None:
+        """The member whose CRC vouches for these bytes; None if there is nothing to check."""
+        if self.crc is None or not self.container.verify:
+            return None
+        # torch.save can be told to skip CRCs, and then writes zeros.
+        if self.crc == 0 and self.size and self.parent is not None:
+            return self.parent.guard()
+        return self
+
+    def pending_guard(self) -> Member | None:
+        """The `guard`, unless it has passed already."""
+        guard = self.guard()
+        return None if guard is None or guard._checked else guard
+
+    def prepare_read(self) -> bool:
+        """Whether the reader must give `accept` a CRC. If an outer CRC stands in, check that."""
+        if self.guard() is self:
+            return True
+        self.check()
+        return False
+
+    def accept(self, crc: int) -> None:
+        """Compare the CRC of the bytes that were read with the recorded one."""
+        if crc != self.crc:
+            problem = f"the data is damaged: its CRC is {crc:08x}, not the recorded {self.crc:08x}"
+            raise damaged(self.where, problem)
+        self._checked = True
+
+    def _unchecked_chunks(self) -> Iterator[bytes]:
+        start = self.start()
+        if self.record is None or not self.compressed:
+            yield from self.source.chunks(start, start + self.size)
+            return
+        done = 0
+        stored = self.source.chunks(start, start + self.record.stored_size)
+        try:
+            for chunk in inflate(stored, Source.step):
+                done += len(chunk)
+                if done > self.size:
+                    break
+                yield chunk
+        except InflateError as error:
+            raise damaged(self.where, f"the compressed data is damaged ({error})") from None
+        if done != self.size:
+            raise damaged(self.where, f"it does not inflate to its declared {self.size:,} bytes")
+
+    def _read_nested(self) -> dict[str, Member]:
+        source, start = self.plain_source()
+        if not self.compressed and self.size <= _CHECK_NESTED_WHOLE:
+            self.check()
+        index = find_index(source, (start,), start + self.size)
+        if index is None:
+            raise damaged(self.where, "it should be a zip file, but has no zip index")
+        found = read_index(source, index, self.container.limits, self.where)
+        return self.container.adopt(found, source, self)
+
+
+class _Part(Member):
+    """It has no CRC of its own, so the first read of any part checks the whole."""
+
+    __slots__ = ()
+
+    def __init__(self, whole: Member, start: int, size: int) -> None:
+        source, offset = whole.plain_source()
+        super().__init__(whole.container, whole, f"{start}+{size}", source, None)
+        self.size, self._start = size, offset + start
+
+    def guard(self) -> Member | None:
+        return self.parent and self.parent.guard()
+
+
+_FREE_INFLATION = 64 << 20
+
+
+class Container:
+    """An open zip file or folder. Any number of threads may read from it."""
+
+    def __init__(self, label: str, local_path: str | None, limits: Limits, verify: bool) -> None:
+        self.label = label
+        """What messages call it."""
+        self.local_path = local_path
+        """The absolute path of the file or folder, if it was opened by one."""
+        self.limits = limits
+        self.verify = verify
+        self.members: dict[str, Member] = {}
+        """By normalised name, in file order."""
+        self.size = 0
+        self.lock = threading.Lock()
+        self._source: Source | None = None
+        self._inflated = 0
+
+    @property
+    def has_checksums(self) -> bool:
+        """False for a folder."""
+        return self._source is not None
+
+    def map(self) -> FileMap | None:
+        """A fresh copy-on-write mapping of the file, or None where there can be none."""
+        return None if self._source is None else map_source(self._source)
+
+    def close(self) -> None:
+        """Release the file. Mappings live on, and a caller's file object stays open."""
+        if self._source is not None:
+            self._source.close()
+        else:
+            for member in self.members.values():
+                member.source.close()
+
+    def __enter__(self) -> Container:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Container {self.label}, {len(self.members):,} members>"
+
+    def adopt(
+        self, found: dict[str, Record], source: Source, parent: Member | None
+    ) -> dict[str, Member]:
+        """Make members of an index. Inner zips share one allowance, or ratios would multiply."""
+        inflated = self._inflated + sum(
+            record.size for record in found.values() if record.method != zip_format.STORED
+        )
+        if inflated > _FREE_INFLATION:
+            where = self.label if parent is None else parent.where
+            self.limits.enforce("inflation_ratio", -(-inflated // self.size), where)
+        self._inflated = inflated
+        return {name: Member(self, parent, name, source, record) for name, record in found.items()}
+
+    def _read_zip(self, source: Source, position: int) -> None:
+        self._source, self.size = source, source.size
+        # Like zipfile, also find an archive whose file object was never rewound.
+        index = find_index(source, (0, position), source.size)
+        if index is None:
+            raise not_an_archive(source, position if position < source.size else 0)
+        self.members = self.adopt(read_index(source, index, self.limits, self.label), source, None)
+
+    def _read_folder(self, path: str) -> None:
+        for name, source in list_folder(path, self.limits).items():
+            self.members[name] = Member(self, None, name, source, None)
+            self.size += source.size

@@ -1,0 +1,157 @@
+"""Bytes of a known size that can be streamed without being held."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+# Small enough that the copy made for each comparison stays in the processor's cache.
+_COMPARE_STEP = 256 << 10
+
+
+class Payload(Protocol):
+    """Bytes of a known size."""
+
+    @property
+    def size(self) -> int: ...
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """Flat pieces of any size, afresh at each call. Earlier pieces stay valid."""
+        ...
+
+
+class Buffer:
+    """A payload over any C-contiguous buffer, with no copy."""
+
+    __slots__ = ("size", "view")
+
+    def __init__(self, data: Any) -> None:
+        view = memoryview(data)
+        if not view.c_contiguous:
+            raise ValueError("Buffer needs contiguous memory, in C order")
+        self.size = view.nbytes
+        # cast() refuses a shape that has a zero in it.
+        self.view = view.cast("B") if self.size else memoryview(b"")
+
+    def chunks(self) -> Iterator[memoryview]:
+        yield self.view
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[memoryview]:
+        yield self.view[start:stop]
+
+
+class Window:
+    """A byte range of another payload.
+
+    A payload that can seek offers ``chunks_between(start, stop)``; others are read from the top.
+    """
+
+    __slots__ = ("_payload", "_start", "size")
+
+    def __init__(self, payload: Payload, start: int, size: int) -> None:
+        if start < 0 or size < 0 or start + size > payload.size:
+            raise ValueError(f"{size} bytes at {start} do not fit a payload of {payload.size}")
+        self._payload = payload
+        self._start = start
+        self.size = size
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        return self.chunks_between(0, self.size)
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
+        start, stop = self._start + start, self._start + stop
+        if stop - start == self._payload.size:
+            return self._payload.chunks()
+        if seek := getattr(self._payload, "chunks_between", None):
+            return seek(start, stop)
+        return cut(self._payload.chunks(), start, stop)
+
+
+def cut(chunks: Iterable[bytes | memoryview], start: int, stop: int) -> Iterator[memoryview]:
+    """The bytes of a stream from `start` up to `stop`."""
+    position = 0
+    for chunk in chunks:
+        if position + len(chunk) > start:
+            yield memoryview(chunk)[max(start - position, 0) : stop - position]
+        position += len(chunk)
+        if position >= stop:
+            return
+
+
+def split(chunks: Iterable[bytes | memoryview], step: int) -> Iterator[memoryview]:
+    """The same stream in pieces of 1 to `step` bytes."""
+    for chunk in chunks:
+        view = memoryview(chunk)
+        for start in range(0, len(view), step):
+            yield view[start : start + step]
+
+
+def read_all(payload: Payload) -> bytes:
+    return b"".join(payload.chunks())
+
+
+def same_bytes(a: Payload, b: Payload) -> bool:
+    """Whether two payloads are equal. Reading stops at the first difference."""
+    if a.size != b.size:
+        return False
+    others = split(b.chunks(), _COMPARE_STEP)
+    other = memoryview(b"")
+    for piece in split(a.chunks(), _COMPARE_STEP):
+        # Memoryviews compare item by item, whereas bytes.startswith is a memcmp.
+        mine, done = bytes(piece), 0
+        while done < len(mine):
+            other = other or next(others, other)
+            count = min(len(other), len(mine) - done)
+            if count == 0 or not mine.startswith(other[:count], done):
+                return False
+            other, done = other[count:], done + count
+    return not other and next(others, None) is None
+
+
+#: torch pads each storage in a blob to a multiple of this, with zeros.
+_ALIGNMENT = 64
+
+
+class Joined:
+    """Payloads end to end."""
+
+    def __init__(self, parts: Iterable[Payload]) -> None:
+        self.parts = list(parts)
+        self.size = sum(part.size for part in self.parts)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        for part in self.parts:
+            yield from part.chunks()
+
+
+def resized(payload: Payload, size: int) -> Payload:
+    """Cut, or padded with zeros."""
+    if size > payload.size:
+        return Joined([payload, Buffer(bytes(size - payload.size))])
+    return payload if size == payload.size else Window(payload, 0, size)
+
+
+class Finder:
+    """Stored payloads by their content. Each is found once, so two storages stay two."""
+
+    def __init__(self, stored: Iterable[tuple[str, Payload]]) -> None:
+        self._unclaimed: dict[tuple[int, bytes], dict[str, Payload]] = {}
+        for location, payload in stored:
+            self._unclaimed.setdefault(_padded_likeness(payload), {})[location] = payload
+
+    def claim(self, payload: Payload, needed: int) -> str | None:
+        """Where the first `needed` bytes of `payload` are stored, if they are."""
+        candidates = self._unclaimed.get(_padded_likeness(payload), {})
+        for location, other in candidates.items():
+            if other is payload or (
+                other.size >= needed
+                and same_bytes(resized(other, needed), resized(payload, needed))
+            ):
+                del candidates[location]
+                return location
+        return None
+
+
+def _padded_likeness(payload: Payload) -> tuple[int, bytes]:
+    """What a payload has in common with its padded copy."""
+    return -(-payload.size // _ALIGNMENT), read_all(resized(payload, _ALIGNMENT))

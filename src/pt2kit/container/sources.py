@@ -1,0 +1,319 @@
+"""Where bytes come from: files, memory, streams and folders. Any thread may read any range."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from pt2kit.container.files import access_error, label_of, position_of
+from pt2kit.container.zip_format import normalise_name, refuse_duplicates
+from pt2kit.errors import BadNameError, CorruptArchiveError, FileAccessError, Pt2Error, quote
+from pt2kit.limits import Limits
+
+_POSITIONAL = hasattr(os, "preadv")
+_MOST_PER_CALL = 1 << 30  # Systems cap one read at about 2 GiB.
+_SPOOL_IN_MEMORY = 16 << 20
+
+
+class Source:
+    """Random access to `size` bytes. Subclasses give `_read`, and `_read_into` if it is faster."""
+
+    step = 1 << 20
+    """The size of piece that streams well."""
+    remote = False
+    concurrent = True
+    """Whether reads from several threads overlap."""
+
+    def __init__(self, label: str, size: int) -> None:
+        self.label = label
+        self.size = size
+        self.closed = False
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._require(offset, size)
+        pieces = []
+        try:
+            while size:
+                piece = self._read(offset, min(size, _MOST_PER_CALL))
+                if not piece:
+                    raise self._shrunk()
+                pieces.append(piece)
+                offset, size = offset + len(piece), size - len(piece)
+        except Pt2Error:
+            raise
+        except Exception as error:
+            raise self._failed(error) from error
+        return b"".join(pieces)
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        self._require(offset, len(view))
+        try:
+            while view:
+                count = self._read_into(offset, view[:_MOST_PER_CALL])
+                if not count:
+                    raise self._shrunk()
+                offset, view = offset + count, view[count:]
+        except Pt2Error:
+            raise
+        except Exception as error:
+            raise self._failed(error) from error
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        for offset in range(start, stop, self.step):
+            yield self.read(offset, min(self.step, stop - offset))
+
+    def expect(self, start: int, stop: int) -> None:
+        """A hint that this thread is about to read within this range."""
+
+    def fileno(self) -> int | None:
+        """A descriptor of these very bytes, if there is one."""
+        return None
+
+    def close(self) -> None:
+        self.closed = True
+
+    def _read(self, offset: int, size: int) -> bytes:
+        raise NotImplementedError
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        piece = self._read(offset, min(len(view), self.step))
+        view[: len(piece)] = piece
+        return len(piece)
+
+    def _require(self, offset: int, size: int) -> None:
+        if self.closed:
+            raise FileAccessError(f"{self.label}: the archive is closed. Open it again.")
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise CorruptArchiveError(f"{self.label}: the index points outside the file.")
+
+    def _shrunk(self) -> Pt2Error:
+        return CorruptArchiveError(
+            f"{self.label}: the file became shorter while it was open. "
+            "Wait for whatever is writing it, then open it again."
+        )
+
+    def _failed(self, error: Exception) -> Pt2Error:
+        """A caller's file object may raise anything, as may the decompressor behind it."""
+        return access_error(self.label, "read", error)
+
+
+class MemorySource(Source):
+    def __init__(self, label: str, data: bytes) -> None:
+        super().__init__(label, len(data))
+        self._data = data
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        view[:] = memoryview(self._data)[offset : offset + len(view)]
+        return len(view)
+
+    def close(self) -> None:
+        super().close()
+        self._data = b""
+
+
+class DeferredSource(Source):
+    """Bytes that are made when they are first read, and then kept."""
+
+    def __init__(self, label: str, size: int, make: Callable[[], bytes]) -> None:
+        super().__init__(label, size)
+        self._make = make
+        self._lock = threading.Lock()
+        self._data: bytes | None = None
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            if self._data is None:
+                self._data = self._make()
+        return self._data[offset : offset + size]
+
+
+class StreamSource(Source):
+    """A caller's seekable object. It is left open, and where it stood."""
+
+    concurrent = False
+
+    def __init__(self, label: str, file: IO[bytes]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self._home = file.tell()
+        file.seek(0, os.SEEK_END)
+        super().__init__(label, file.tell())
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    def close(self) -> None:
+        if not self.closed:
+            with self._lock, suppress(OSError, ValueError):
+                self._file.seek(self._home)
+        super().close()
+
+
+class FileSource(Source):
+    """A regular file, through a descriptor that this object owns."""
+
+    concurrent = _POSITIONAL
+
+    def __init__(self, label: str, fd: int) -> None:
+        self._fd = fd
+        self._file = io.FileIO(fd, closefd=False)
+        self._lock = threading.Lock()
+        super().__init__(label, os.fstat(fd).st_size)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if _POSITIONAL:
+            return os.pread(self._file.fileno(), size, offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        if _POSITIONAL:
+            return os.preadv(self._file.fileno(), [view], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(view) or 0
+
+    def fileno(self) -> int:
+        self._require(0, 0)
+        return self._fd
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed:
+                super().close()
+                self._file.close()
+                os.close(self._fd)
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def open_path(path: str, magic: bytes) -> Source:
+    with open(path, "rb", buffering=0) as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return FileSource(path, os.dup(file.fileno()))
+        return spool(path, file, magic)
+
+
+def open_object(file: IO[bytes], magic: bytes) -> Source:
+    label = label_of(file)
+    if position_of(file) is None:
+        return spool(label, file, magic)
+    if type(file) is io.BytesIO:
+        return MemorySource(label, file.getvalue())  # Shares the memory until someone writes.
+    # Only exact types: a gzip file, for one, has a fileno() that holds other bytes.
+    raw: Any = file
+    if type(raw) in (io.BufferedReader, io.BufferedRandom):
+        raw = raw.raw
+    if _POSITIONAL and type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+        file.flush()
+        return FileSource(label, os.dup(raw.fileno()))
+    return StreamSource(label, file)
+
+
+def spool(label: str, stream: IO[bytes], magic: bytes) -> Source:
+    """Keep the rest of a stream that cannot seek, since a zip's index comes last."""
+    head = io.BytesIO()
+    while head.tell() < _SPOOL_IN_MEMORY:
+        piece = stream.read(Source.step)
+        if not piece:
+            return MemorySource(label, head.getvalue())
+        head.write(piece)
+    if not head.getvalue().startswith(magic):
+        # The wrong kind of file, and perhaps endless. This much is enough to say what it is.
+        return MemorySource(label, head.getvalue())
+
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.write(head.getvalue())
+        while piece := stream.read(Source.step):
+            file.write(piece)
+        file.flush()
+        return FileSource(label, os.dup(file.fileno()))
+
+
+# Should the file be swapped for a link or a FIFO after it was listed, fail rather than follow.
+_OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+class _FolderFile(Source):
+    """Opened for each read, as a folder may have more files than a process may hold open."""
+
+    def __init__(self, label: str, path: str, size: int) -> None:
+        super().__init__(label, size)
+        self._path = path
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with open(self._path, "rb", buffering=0, opener=_open) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        with open(self._path, "rb", buffering=0, opener=_open) as file:
+            file.seek(offset)
+            return file.readinto(view) or 0
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags | _OPEN_FLAGS)
+
+
+def list_folder(folder: str, limits: Limits) -> dict[str, Source]:
+    """The files under `folder` by member name, sorted."""
+    root = os.path.realpath(folder)
+    found: list[tuple[str, Source]] = []
+    try:
+        for spelled, entry in _walk(root, folder, limits):
+            if (name := normalise_name(spelled)) is not None:
+                found.append((name, _file(entry, root, f"{folder}: {quote(name)}")))
+        refuse_duplicates(name for name, _ in found)
+    except BadNameError as error:
+        raise CorruptArchiveError(f"{folder}: {error}. Rename or remove the file.") from None
+    except OSError as error:
+        raise access_error(folder, f"read {quote(error.filename)}", error) from error
+    return dict(sorted(found, key=lambda item: item[0]))
+
+
+def _walk(root: str, label: str, limits: Limits) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    waiting = [("", root)]
+    files = folders = 0
+    while waiting:
+        prefix, path = waiting.pop()
+        with os.scandir(path) as entries:
+            for entry in entries:
+                # A Windows junction passes for a plain folder; its real path gives it away.
+                if entry.is_dir(follow_symlinks=False) and _is_real(entry.path):
+                    folders += 1
+                    waiting.append((f"{prefix}{entry.name}/", entry.path))
+                else:
+                    files += 1
+                    yield prefix + entry.name, entry
+                limits.enforce("members", max(files, folders), label)
+
+
+def _is_real(path: str) -> bool:
+    return os.path.realpath(path) == path
+
+
+def _file(entry: os.DirEntry[str], root: str, where: str) -> Source:
+    path = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
+    if not path.startswith(os.path.join(root, "")):
+        raise CorruptArchiveError(
+            f"{where} is a link that leaves the folder. Replace it with a copy of its target."
+        )
+    status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise CorruptArchiveError(f"{where} is not a regular file. Remove it from the folder.")
+    return _FolderFile(where, path, status.st_size)

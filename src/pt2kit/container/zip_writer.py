@@ -1,0 +1,162 @@
+"""Writing a zip file: every offset is planned first, then the bytes stream out in order.
+
+Each CRC follows its data in a descriptor, as in torch's files. So nothing is read twice and
+nothing seeks, and a pipe gets the same bytes as a file.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from pt2kit.container import zip_format as r
+from pt2kit.container.crc import crc32
+from pt2kit.container.files import File
+from pt2kit.container.output import atomic_output, write_fully
+from pt2kit.container.payloads import Payload, split
+from pt2kit.container.zip_format import encode_name, refuse_duplicates
+from pt2kit.errors import Pt2Error, quote
+
+ALIGNMENT = 64
+
+_PADDING_KIND = 0x4246  # "FB", the extra field that torch pads with.
+_FLAGS = r.FLAG_UTF8 | r.FLAG_DESCRIPTOR
+_TIME, _DATE = 0, 1 << 5 | 1  # Midnight on 1980-01-01, the earliest that a zip can say.
+_VERSION, _VERSION64 = 20, 45
+_MADE_BY = 3 << 8 | _VERSION64  # Unix, or unzip would take the names for a DOS code page.
+_ATTRIBUTES = 0o100644 << 16
+
+# The CRC pulls a piece into the processor's cache, and the write finds it there. That hides the
+# CRC's cost as well as a second thread does, and needs no free core.
+_PIECE = 256 << 10
+_REPORT = 4 << 20  # Bytes between two reports of progress.
+_GATHER = 64 << 10  # Smaller pieces are joined, to save calls of write().
+
+
+class Entry(NamedTuple):
+    """A member to be written."""
+
+    name: str
+    payload: Payload
+
+
+class _Slot(NamedTuple):
+    entry: Entry
+    name: bytes
+    size: int
+    offset: int
+    header: bytes
+
+
+class Zip:
+    """A payload whose bytes are a whole zip file of stored, aligned members."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._slots: list[_Slot] = []
+        offset = index_size = 0
+        for entry in entries:
+            name, size = encode_name(entry.name), entry.payload.size
+            slot = _Slot(entry, name, size, offset, _local_header(name, size, offset))
+            self._slots.append(slot)
+            offset += len(slot.header) + size + len(_descriptor(size, 0))
+            index_size += len(_index_record(slot, 0))
+        refuse_duplicates(slot.entry.name for slot in self._slots)
+        self._end = _end_records(len(self._slots), index_size, offset)
+        self.size = offset + index_size + len(self._end)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        return _gather(self._pieces())
+
+    def _pieces(self) -> Iterator[bytes | memoryview]:
+        index = []
+        for slot in self._slots:
+            yield slot.header
+            crc = done = 0
+            for piece in split(slot.entry.payload.chunks(), _PIECE):
+                crc, done = crc32(piece, crc), done + len(piece)
+                yield piece
+            if done != slot.size:
+                raise Pt2Error(
+                    f"{quote(slot.entry.name)}: got {done:,} bytes to write where {slot.size:,} "
+                    "were planned. Do not change the data while it is being saved."
+                )
+            yield _descriptor(slot.size, crc)
+            index.append(_index_record(slot, crc))
+        yield from index
+        yield self._end
+
+
+def write_zip(
+    f: File, entries: Iterable[Entry], progress: Callable[[int, int], object] | None = None
+) -> None:
+    """Write a zip file as `atomic_output` does, calling ``progress(done_bytes, total_bytes)``."""
+    archive = Zip(entries)
+    done = reported = 0
+    with atomic_output(f) as out:
+        for chunk in archive.chunks():
+            write_fully(out, chunk)
+            done += len(chunk)
+            if progress is not None and (done - reported >= _REPORT or done == archive.size):
+                progress(done, archive.size)
+                reported = done
+
+
+def _gather(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    held = bytearray()
+    for piece in pieces:
+        small = len(piece) < _GATHER
+        if small:
+            held += piece
+        if held and (not small or len(held) >= _GATHER):
+            yield bytes(held)
+            held.clear()
+        if not small:
+            yield piece
+    if held:
+        yield bytes(held)
+
+
+def _zip64_extra(*values: int) -> bytes:
+    return struct.pack(f"<2H{len(values)}Q", r.EXTRA_ZIP64, 8 * len(values), *values)
+
+
+def _version(size: int, offset: int) -> int:
+    return _VERSION64 if size >= r.MAX32 or offset >= r.MAX32 else _VERSION
+
+
+def _local_header(name: bytes, size: int, offset: int) -> bytes:
+    # The zip64 field is what tells a streaming reader that the descriptor is the wide kind.
+    extra = _zip64_extra(size, size) if size >= r.MAX32 else b""
+    padding = -(offset + r.LOCAL.size + len(name) + len(extra) + r.EXTRA.size) % ALIGNMENT
+    extra += r.EXTRA.pack(_PADDING_KIND, padding) + bytes(padding)
+    short = r.MAX32 if size >= r.MAX32 else 0
+    common = (_version(size, offset), _FLAGS, r.STORED, _TIME, _DATE, 0, short, short)
+    return r.LOCAL.pack(r.LOCAL_SIGNATURE, *common, len(name), len(extra)) + name + extra
+
+
+def _descriptor(size: int, crc: int) -> bytes:
+    layout = r.DESCRIPTOR64 if size >= r.MAX32 else r.DESCRIPTOR
+    return layout.pack(r.DESCRIPTOR_SIGNATURE, crc, size, size)
+
+
+def _index_record(slot: _Slot, crc: int) -> bytes:
+    _, name, size, offset, _ = slot
+    version, extra = _version(size, offset), b""
+    if version == _VERSION64:
+        extra = _zip64_extra(*(value for value in (size, size, offset) if value >= r.MAX32))
+        size, offset = min(size, r.MAX32), min(offset, r.MAX32)
+    common = (version, _FLAGS, r.STORED, _TIME, _DATE, crc, size, size, len(name), len(extra))
+    fixed = r.CENTRAL.pack(r.CENTRAL_SIGNATURE, _MADE_BY, *common, 0, 0, 0, _ATTRIBUTES, offset)
+    return fixed + name + extra
+
+
+def _end_records(count: int, size: int, offset: int) -> bytes:
+    counts = (min(count, r.MAX16),) * 2
+    end = r.END.pack(r.END_SIGNATURE, 0, 0, *counts, min(size, r.MAX32), min(offset, r.MAX32), 0)
+    if count < r.MAX16 and size < r.MAX32 and offset < r.MAX32:
+        return end
+    rest = r.END64.size - 12  # The record's length leaves out its first two fields.
+    wide = (rest, _MADE_BY, _VERSION64, 0, 0, count, count, size, offset)
+    locator = r.LOCATOR.pack(r.LOCATOR_SIGNATURE, 0, offset + size, 1)
+    return r.END64.pack(r.END64_SIGNATURE, *wide) + locator + end

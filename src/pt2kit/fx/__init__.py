@@ -1,0 +1,1 @@
+"""An ``ExportedProgram`` to a model, and a checked program to an ``ExportedProgram``."""

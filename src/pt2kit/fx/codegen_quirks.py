@@ -1,0 +1,96 @@
+"""Every workaround for text that torch pastes into generated code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, SupportsIndex
+
+from pt2kit.checks import Checked
+from pt2kit.compat import RUNNING_RELEASE
+from pt2kit.syntax.escaping import InertText, safe_path
+from pt2kit.syntax.expressions import Expr
+from pt2kit.syntax.guards import Path, guard_text, input_text
+from pt2kit.syntax.treespec import Tree, has_fields
+
+
+def guard_code(checked: Checked) -> list[str]:
+    if RUNNING_RELEASE.number >= (2, 10) or not checked.guards:
+        return [guard_text(guard) for guard in checked.guards]
+    trees = dict(checked.parameters)
+    paths = [path for name, tree in trees.items() for path in _paths(tree, (("index", name),))]
+
+    def by_parameter(node: Expr) -> str | None:
+        """``L['args'][0]`` and ``L['flat_args'][0]`` become ``L['args_0']``."""
+        if node.op != "input" or node.args[1] is None or node.args[0][0][1] in trees:
+            return None
+        path = paths[node.args[1]]
+        is_literal = all(type(key) in (int, str) for _, key in path)
+        return input_text(Expr("input", (path,))) if is_literal else None
+
+    return [guard_text(guard, by_parameter) for guard in checked.guards]
+
+
+def _paths(tree: Tree, path: Path) -> Iterator[Path]:
+    if tree.kind == "leaf":
+        yield path
+    for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+        yield from _paths(child, (*path, ("attr" if has_fields(tree) else "index", key)))
+
+
+class _GuardedPath(str):
+    """torch makes attribute names by splitting and formatting a path, which give the safe form."""
+
+    __slots__ = ()
+
+    def split(self, sep: str | None = None, maxsplit: SupportsIndex = -1) -> list[str]:
+        return str(self).split(sep, maxsplit)
+
+    def __str__(self) -> str:
+        return safe_path("".join(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __add__(self, other: str) -> str:
+        return str(self) + other
+
+    def __radd__(self, other: str) -> str:
+        return other + str(self)
+
+    def __getitem__(self, index: Any) -> str:
+        return str(self)[index]
+
+    def replace(self, old: str, new: str, count: SupportsIndex = -1) -> str:
+        return str(self).replace(old, new, count)
+
+
+def path_reader(paths: Collection[str]) -> Callable[[str], str]:
+    """How to load the module paths of a program that lists `paths`.
+
+    ``unflatten`` matches the calls of a preserved module by names that it has formatted and
+    names that it has not. If those differed it would drop a call, so they are all renamed.
+    """
+    is_repeated = any("@" in path and safe_path(path) != path for path in paths)
+    return functools.cache(safe_path if is_repeated else _exact_path)
+
+
+def _exact_path(path: str) -> str:
+    return path if safe_path(path) == path else _GuardedPath(path)
+
+
+def text_of(path: str) -> str:
+    return "".join(path) if type(path) is _GuardedPath else path
+
+
+#: Text without these could call nothing, even if some release of torch pasted the plain form.
+_BRACKETS = frozenset("()[]{}")
+
+
+class TextMeta(dict[str, Any]):
+    def get(self, key: str, default: Any = None, /) -> Any:
+        value = super().get(key, default)
+        return str(value) if type(value) is InertText and _BRACKETS.isdisjoint(value) else value
+
+    def copy(self) -> TextMeta:
+        return TextMeta(self)

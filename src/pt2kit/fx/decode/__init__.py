@@ -1,0 +1,1 @@
+"""Records to FX. `fx.encode` has the inverse of each file."""

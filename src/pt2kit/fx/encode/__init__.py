@@ -1,0 +1,1 @@
+"""FX to records. `fx.decode` has the inverse of each file."""

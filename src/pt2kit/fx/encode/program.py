@@ -1,0 +1,200 @@
+"""An ``ExportedProgram`` to a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export import graph_signature as specs
+
+from pt2kit.compat.dispatcher import OpOverload, aten_opset_version
+from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.compat.tracing import guards_of, named_dimensions
+from pt2kit.errors import UnsupportedError, quote
+from pt2kit.fx.aliasing import writes_to_split_storage
+from pt2kit.fx.codegen_quirks import text_of
+from pt2kit.fx.encode.example_values import Descriptions, stored_range
+from pt2kit.fx.encode.graph import Encoding, GraphEncoder
+from pt2kit.fx.encode.sample_inputs import encode_samples
+from pt2kit.objects.encode.containers import TreeEncoder
+from pt2kit.objects.encode.values import Describer
+from pt2kit.schema import program as schema
+from pt2kit.schema.model import Model
+from pt2kit.schema.program import DIM_NAMES, Argument, Name
+from pt2kit.schema.values import Storage
+
+_INPUTS: dict[str, tuple[str, Any]] = {
+    "PARAMETER": ("parameter", schema.ParameterValue),
+    "CONSTANT_TENSOR": ("tensor_constant", schema.ConstantTensorInput),
+}
+_OUTPUTS: dict[str, Any] = {
+    "BUFFER_MUTATION": schema.BufferOutput,
+    "PARAMETER_MUTATION": schema.ParameterValue,
+    "GRADIENT_TO_PARAMETER": schema.ParameterValue,
+    "USER_INPUT_MUTATION": schema.UserInputOutput,
+    "GRADIENT_TO_USER_INPUT": schema.UserInputOutput,
+}
+
+
+class ProgramEncoder:
+    """One for each archive, so that a storage which two programs share is known as one."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, Storage] = {}
+
+    def encode(
+        self, name: str, program: ExportedProgram, opset_version: Mapping[str, int] | None = None
+    ) -> Model:
+        with ordinary_tensors():
+            return _Encoder(program, self._storages).model(name, opset_version or {})
+
+
+class _Encoder:
+    def __init__(self, program: ExportedProgram, storages: dict[int, Storage]) -> None:
+        self.program = program
+        self.descriptions = Descriptions()
+        self.describe = Describer(self.descriptions.tensor, storages)
+        self.encoding = Encoding(self.describe, self.descriptions)
+        self.graph = GraphEncoder(program.graph_module, self.encoding)
+        self.trees = TreeEncoder(self.describe)
+        self.nodes = {node.name: node for node in self.graph.nodes}
+
+    def model(self, name: str, opset_version: Mapping[str, int]) -> Model:
+        program, describe = self.program, self.describe
+        model = Model(name, self.stored_program(opset_version), where=f"Program {quote(name)}")
+        model.state = {key: describe(t, f"Weight {key!r}") for key, t in program.state_dict.items()}
+        model.constants = {
+            key: describe(c, f"Constant {key!r}") for key, c in program.constants.items()
+        }
+        model.objects = self.encoding.objects
+        if program.example_inputs is not None:
+            apart = Describer(self.descriptions.tensor)  # Samples never alias the weights.
+            model.samples, is_typed = encode_samples(program.example_inputs, apart)
+            if model.program.guards_code and not is_typed:
+                model.needs.append("guards on inputs whose class cannot be pickled")
+        if writes_to_split_storage(program, model):
+            model.needs.append("updates to a storage that is shared across dtypes or tables")
+        return model
+
+    def stored_program(self, opset_version: Mapping[str, int]) -> schema.Program:
+        program, meta = self.program, self.program.graph_module.meta
+        graph = self.graph.encode()
+        self.verify()
+        calls = [self.call_entry(entry) for entry in program.module_call_graph]
+        custom = {"custom": meta["custom"]} if "custom" in meta else {}
+        metadata, exact = self.encoding.metadata(custom, "")
+        notes = schema.ProgramNotes(self.dim_names(), dict(exact), self.trees.exact)
+        return schema.Program(
+            schema.GraphModule(
+                graph, self.signature(graph), calls, metadata, self.trees.namedtuples
+            ),
+            {"aten": aten_opset_version(), **opset_version},
+            {str(key): stored_range(bounds) for key, bounds in program.range_constraints.items()},
+            schema.SchemaVersion(*schema.SCHEMA_VERSION),
+            [verifier.dialect for verifier in program.verifiers],
+            str(torch.__version__),
+            guards_of(program),
+            None if notes == schema.ProgramNotes() else notes,
+        )
+
+    def verify(self) -> None:
+        """What torch's verifiers would refuse on loading. Our checks cover the rest of theirs."""
+        dialects = {verifier.dialect for verifier in self.program.verifiers}
+        mutates = any(
+            isinstance(op, OpOverload) and target.schema.is_mutable
+            for op, target in self.encoding.targets.items()
+        )
+        if not dialects <= {"TRAINING", "ATEN"} or ("ATEN" in dialects and mutates):
+            try:
+                self.program.validate()
+            except Exception as error:
+                raise UnsupportedError(
+                    f"The program fails its own verifier: {error}. Mend that and save again."
+                ) from error
+
+    def dim_names(self) -> dict[str, str]:
+        names = dict(self.program.graph_module.meta.get(DIM_NAMES, {}))
+        if self.descriptions.shape_env is not None:
+            for size, name in named_dimensions(self.descriptions.shape_env):
+                if size.free_symbols:
+                    names.setdefault(str(size), name)
+        return names
+
+    def signature(self, graph: schema.Graph) -> schema.Signature:
+        signature = self.program.graph_signature
+        for kind, listed, found in (
+            ("inputs", signature.input_specs, graph.inputs),
+            ("outputs", signature.output_specs, graph.outputs),
+        ):
+            if len(listed) != len(found):
+                raise UnsupportedError(
+                    f"The graph has {len(found)} {kind}, but its signature lists {len(listed)}. "
+                    "A pass that changes them must update the signature."
+                )
+        names = graph.notes.input_names if graph.notes else {}
+        inputs = [
+            _input_spec(spec, arg, names.get(index))
+            for index, (spec, arg) in enumerate(
+                zip(signature.input_specs, graph.inputs, strict=True)
+            )
+        ]
+        if graph.notes is not None:
+            graph.notes.input_names = {}  # The signature has them.
+            graph.notes = None if graph.notes == schema.Notes() else graph.notes
+        return schema.Signature(
+            inputs, list(map(_output_spec, signature.output_specs, graph.outputs))
+        )
+
+    def call_entry(self, entry: Any) -> schema.CallEntry:
+        call, path = entry.signature, text_of(entry.fqn)
+        if call is None:
+            return schema.CallEntry(path)
+        signature = schema.CallSignature(
+            [self.call_argument(arg, entry.fqn) for arg in call.inputs],
+            [self.call_argument(arg, entry.fqn) for arg in call.outputs],
+            self.trees.text(call.in_spec),
+            self.trees.text(call.out_spec, is_output=True),
+            call.forward_arg_names or None,
+        )
+        return schema.CallEntry(path, signature)
+
+    def call_argument(self, arg: Any, fqn: str) -> Argument:
+        if isinstance(arg, specs.ConstantArgument):
+            return self.graph.constant(arg.value)
+        if self.nodes.get(arg.name) not in self.graph.references:
+            raise UnsupportedError(
+                f"The signature of {quote(fqn)} names {quote(arg.name)}, which is no node of the "
+                "graph. A pass that removes or renames a node must update module_call_graph."
+            )
+        return self.graph.output_value(self.nodes[arg.name])
+
+
+def _input_spec(spec: Any, arg: Argument, constant_name: str | None) -> Any:
+    kind, name = spec.kind.name, Name(spec.arg.name)
+    if constant_name is not None:
+        return {"constant_input": schema.ConstantInput(constant_name, arg)}
+    if kind == "USER_INPUT":
+        return {"user_input": schema.UserValue(arg)}
+    if kind == "BUFFER":
+        return {"buffer": schema.BufferInput(name, spec.target, bool(spec.persistent))}
+    if kind == "CUSTOM_OBJ":
+        custom = schema.CustomObject(spec.arg.name, spec.arg.class_fqn)
+        return {"custom_obj": schema.CustomObjectInput(custom, spec.target)}
+    if kind == "TOKEN":
+        return {"token": schema.TensorValue(name)}
+    arm, record = _INPUTS[kind]
+    return {arm: record(name, spec.target)}
+
+
+def _output_spec(spec: Any, arg: Argument) -> Any:
+    kind = spec.kind.name
+    if kind == "USER_OUTPUT":
+        return {"user_output": schema.UserValue(arg)}
+    name = arg.get("as_tensor") or Name(spec.arg.name)
+    return {
+        kind.lower(): _OUTPUTS[kind](name, spec.target)
+        if kind in _OUTPUTS
+        else schema.TensorValue(name)
+    }

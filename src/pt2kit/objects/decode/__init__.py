@@ -1,0 +1,1 @@
+"""Records to live objects. `objects.encode` has the inverse of each file."""

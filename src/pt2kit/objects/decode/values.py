@@ -1,0 +1,389 @@
+"""Inert values to live objects, calling nothing but our own recipes and permitted classes."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any, Final, NamedTuple
+
+import torch
+
+from pt2kit.checks.allowed_values import DATA_TYPES, MARKERS, RECIPES, TORCH_CONSTANTS
+from pt2kit.compat.eager import (
+    as_subclass,
+    empty_quantized,
+    empty_wrapper,
+    has_script_class,
+    nested_from_parts,
+    set_view_flags,
+)
+from pt2kit.compat.pytrees import leaf_spec, pytree
+from pt2kit.container import Member
+from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote, warn
+from pt2kit.limits import Limits, Trust
+from pt2kit.objects.classes import resolve
+from pt2kit.objects.devices import CPU, LAYOUT_CODES, META, Placement, stored_device, torch_dtype
+from pt2kit.objects.memory import Memory
+from pt2kit.schema.model import Model
+from pt2kit.schema.program import Device, Tagged, TensorMeta
+from pt2kit.schema.tagged import from_tagged
+from pt2kit.schema.values import (
+    Fake,
+    Global,
+    Object,
+    ScriptObject,
+    Storage,
+    Tensor,
+    Value,
+    Wrapper,
+    lacks_data,
+    tensors_in,
+)
+from pt2kit.syntax.escaping import safe_path
+from pt2kit.syntax.pickle_calls import FROM_TYPE
+
+_UNFLATTEN = ".__tensor_unflatten__"
+
+
+class Builder:
+    """One for each program, so that a record met twice becomes one object."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        placement: Placement,
+        trust: Trust,
+        limits: Limits,
+        make_fake: Callable[[TensorMeta], torch.Tensor],
+    ) -> None:
+        self.memory, self.placement, self.make_fake = memory, placement, make_fake
+        self.trust, self.limits = trust, limits
+        self.where = ""
+        self._built: dict[Value, Any] = {}
+
+    def __call__(self, value: Value, where: str) -> Any:
+        self.where = where
+        try:
+            return self.value(value)
+        except (Pt2Error, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The application's classes may raise anything.
+            raise CorruptArchiveError(
+                f"{where}: cannot be rebuilt ({type(error).__name__}: {quote(str(error), 300)}). "
+                "Check the versions of the packages that it uses, or save the program again."
+            ) from error
+
+    def tagged(self, tagged: Tagged, where: str) -> Any:
+        return self(from_tagged(tagged, self.limits, where), where)
+
+    def forget_tensors(self) -> None:
+        self._built.clear()
+        self.memory = Memory()
+
+    def value(self, value: Value) -> Any:
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind(map(self.value, value))
+        if kind is dict:
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if kind not in _MAKERS:
+            return value
+        if value not in self._built:
+            self._built[value] = _MAKERS[kind](self, value)
+        return self._built[value]
+
+    def with_data(self, value: Value) -> Any:
+        """Objects need their state even when the weights are left on ``meta``."""
+        builder = copy.copy(self)
+        builder.placement = _NeverMeta(self.placement)
+        return builder.value(value)
+
+    def name(self, name: Global) -> Any:
+        return resolve(name, self.trust, self.where)
+
+    def tensor(self, record: Tensor) -> torch.Tensor:
+        tensor = self.view(record)
+        if record.cls is not None:
+            tensor = as_subclass(self.tensor_class(record.cls), tensor, record.requires_grad)
+            if record.is_parameter and not isinstance(tensor, torch.nn.Parameter):
+                tensor = torch.nn.Parameter(tensor, record.requires_grad)
+            set_tensor_state(tensor, self.value(record.attributes or {}))
+            return tensor
+        if record.is_parameter:
+            tensor = as_subclass(torch.nn.Parameter, tensor, record.requires_grad)
+        elif record.requires_grad:
+            tensor.requires_grad_()
+        if record.attributes:
+            self.add_attributes(tensor, record.attributes)
+        return tensor
+
+    def view(self, record: Tensor) -> torch.Tensor:
+        dtype, device = torch_dtype(record.dtype), self.placement(record.device)
+        if record.quantizer and record.storage is not None:
+            device, quantizer = CPU, self.with_data(record.quantizer)
+            tensor = empty_quantized(dtype, record.sizes, quantizer)
+        else:
+            tensor = torch.empty(0, dtype=dtype, device=device if device == CPU else META)
+        if device == META:
+            storage = torch.UntypedStorage(record.extent, device=META)
+        elif lacks_data(record) or record.storage is None:
+            raise CorruptArchiveError(
+                f"{self.where}: its payload is empty. The model was probably exported with fake "
+                'weights; pass map_location="meta" to load it without data.'
+            )
+        else:
+            storage = self.memory.storage(record.storage, device)
+            if isinstance(data := record.storage.data, Member) and data.parent is not None:
+                data.parent.check()
+            if device != CPU:
+                tensor = torch.empty(0, dtype=dtype, device=storage.device)
+        tensor.set_(storage, record.offset, record.sizes, record.strides)
+        if record.conj or record.neg:
+            set_view_flags(tensor, record.conj, record.neg)
+        return tensor
+
+    def add_attributes(self, tensor: torch.Tensor, attributes: Value) -> None:
+        """What Python code hung on a plain tensor. The program never reads it."""
+        try:
+            set_tensor_state(tensor, self.value(attributes))
+        except NotRegisteredError as error:
+            warn(f"The Python attributes of a tensor are left out. {error}")
+
+    def tensor_class(self, name: Global) -> Any:
+        cls = self.name(name)
+        if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
+            raise TypeError(f"{name} is not a tensor class")
+        return cls
+
+    def fake(self, record: Fake) -> torch.Tensor:
+        tensor = self.make_fake(record.meta)
+        return torch.nn.Parameter(tensor, tensor.requires_grad) if record.is_parameter else tensor
+
+    def wrapper(self, record: Wrapper) -> torch.Tensor:
+        meta = record.meta
+        if all(number.as_expr is None for number in (*meta.sizes, *meta.strides)):
+            sizes = torch.Size([size.as_int for size in meta.sizes])
+            strides = tuple(step.as_int for step in meta.strides)
+        else:
+            outer = self.make_fake(meta)
+            sizes, strides = outer.shape, outer.stride()
+        parts, context = self.value(record.parts), self.with_data(record.context)
+        tensor = self.tensor_class(record.cls).__tensor_unflatten__(parts, context, sizes, strides)
+        if record.is_parameter:
+            return torch.nn.Parameter(tensor, meta.requires_grad)
+        return tensor.requires_grad_(meta.requires_grad) if tensor.is_leaf else tensor
+
+    def script_object(self, record: ScriptObject) -> torch.ScriptObject:
+        if not has_script_class(record.class_name):
+            raise NotRegisteredError(
+                f"{self.where}: the torchbind class {quote(record.class_name)} is not registered. "
+                "Load its library with torch.ops.load_library first."
+            )
+        made = torch.ScriptObject.__new__(torch.ScriptObject)
+        made.__setstate__((self.with_data(record.state), record.class_name))
+        return made
+
+    def object(self, record: Object) -> Any:
+        factory = record.factory
+        if factory == FROM_TYPE:
+            inner, cls, args, state = record.args
+            tensor = self.object(Object(inner, args))
+            if type(tensor) is not self.tensor_class(cls):
+                tensor = tensor.as_subclass(self.tensor_class(cls))
+            return set_tensor_state(tensor, self.value(state))
+        if factory in RECIPES:
+            return REBUILDERS[factory.name](self, *record.args)
+        if factory.name.endswith(_UNFLATTEN):
+            cls = self.tensor_class(Global(factory.module, factory.name.removesuffix(_UNFLATTEN)))
+            return cls.__tensor_unflatten__(*self.value(record.args))
+        cls, args = self.name(factory), self.with_data(record.args)
+        is_tensor_class = isinstance(cls, type) and issubclass(cls, torch.Tensor)
+        takes_tensor = factory in DATA_TYPES and any(isinstance(a, torch.Tensor) for a in args)
+        if factory in MARKERS or factory in TORCH_CONSTANTS or takes_tensor or is_tensor_class:
+            self.trust.require(str(factory), "cannot be called like this", self.where)
+        if isinstance(cls, enum.EnumMeta):
+            return _enum_member(cls, args, record)
+        made = cls.__new__(cls, *args) if record.uses_new else cls(*args)
+        for item in self.value(record.items):
+            made.append(item)
+        for key, item in self.value(record.entries):
+            made[key] = item
+        if record.state is not None:
+            set_state(made, self.with_data(record.state))
+        return made
+
+
+def _enum_member(cls: enum.EnumMeta, args: tuple[Any, ...], record: Object) -> Any:
+    """Members belong to the whole process, and a call with more arguments would make a class."""
+    if len(args) != 1 or record.uses_new or record.items or record.entries or record.state:
+        raise TypeError("an enum's member can only be looked up by its value")
+    return cls(args[0])
+
+
+_MAKERS: dict[type, Callable[[Builder, Any], Any]] = {
+    Tensor: Builder.tensor,
+    Global: Builder.name,
+    Object: Builder.object,
+    Fake: Builder.fake,
+    Wrapper: Builder.wrapper,
+    ScriptObject: Builder.script_object,
+}
+
+
+class _NeverMeta(Placement):
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    def __call__(self, saved: Device) -> torch.device:
+        device = self.placement(saved)
+        return CPU if device == META and saved.type != "meta" else device
+
+
+_NUMPY_FORMATS: Final = dict(
+    zip("b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split(), "?bhiqBHIQefd", strict=True)  # noqa: SIM905
+)
+
+
+def set_state(target: Any, state: Any) -> None:
+    if hasattr(type(target), "__setstate__"):
+        target.__setstate__(state)
+    else:
+        _set_attributes(target, state, object)
+
+
+def set_tensor_state(tensor: torch.Tensor, state: Any) -> torch.Tensor:
+    if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
+        tensor.__setstate__(state)
+    else:
+        _set_attributes(tensor, state, torch.Tensor)
+    return tensor
+
+
+def _set_attributes(target: Any, state: Any, base: type) -> None:
+    """An attribute never hides one of `base`, whose methods torch goes on to call."""
+    for group in state if isinstance(state, tuple) else (state,):  # The dict, then the slots.
+        for name, value in (group or {}).items():
+            if not hasattr(base, name) and not (name.startswith("__") and name.endswith("__")):
+                object.__setattr__(target, name, value)
+
+
+def _parameter(builder: Builder, data: Value, requires_grad: bool, *_: Value) -> torch.Tensor:
+    return torch.nn.Parameter(builder.value(data), requires_grad)
+
+
+def _layout(_: Builder, name: str) -> torch.layout:
+    return {str(layout): layout for layout in LAYOUT_CODES}[name]
+
+
+def _sparse(builder: Builder, layout: Value, parts: Value) -> torch.Tensor:
+    layout, parts = builder.value((layout, parts))
+    # Kernels trust the indices, so they are checked wherever there are any.
+    checked = not parts[0].is_meta
+    if layout == torch.sparse_coo:
+        coalesced = parts[3] if len(parts) > 3 else None
+        return torch.sparse_coo_tensor(*parts[:3], check_invariants=checked, is_coalesced=coalesced)
+    return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=checked)
+
+
+def _nested(builder: Builder, *parts: Value) -> torch.Tensor:
+    values, sizes, strides, offsets = builder.with_data(parts)
+    ends = offsets + ((sizes - 1).clamp(min=0) * strides).sum(-1) + (sizes.prod(-1) > 0)
+    if any((part < 0).any() for part in (sizes, strides, offsets)) or (ends > values.numel()).any():
+        raise ValueError("a nested tensor reaches outside its data")
+    return nested_from_parts(values, sizes, strides, offsets)
+
+
+def _wrapper(builder: Builder, cls: Global, *fields: Value) -> torch.Tensor:
+    dtype, sizes, strides, offset, layout, device, requires_grad = builder.value(fields)
+    return empty_wrapper(
+        builder.tensor_class(cls),
+        sizes,
+        strides=strides,
+        storage_offset=offset,
+        dtype=dtype,
+        layout=layout,
+        device=builder.placement(stored_device(torch.device(device))),
+        requires_grad=requires_grad,
+    )
+
+
+def _from_cpu(builder: Builder, *fields: Value) -> torch.Tensor:
+    data, dtype, device, requires_grad = builder.value(fields)
+    moved = data.to(builder.placement(stored_device(torch.device(device))), dtype)
+    return moved.requires_grad_(requires_grad)
+
+
+def _mkldnn(builder: Builder, dense: Value) -> torch.Tensor:
+    tensor = builder.value(dense)
+    return tensor if tensor.is_meta else torch.Tensor.to_mkldnn(tensor)
+
+
+def _old_style_object(builder: Builder, cls: Global, base: Global, state: Value) -> Any:
+    args = () if state is None else state if base.name == "tuple" else (state,)
+    return builder.value(Object(cls, args, uses_new=True))
+
+
+def _numpy_scalar(builder: Builder, dtype: Value, data: bytes) -> Any:
+    (number,) = struct.unpack("<" + _NUMPY_FORMATS[builder.value(dtype)], data)
+    return number
+
+
+def _tree_spec(builder: Builder, *fields: Value) -> Any:
+    cls, context, children = builder.value(fields)
+    return leaf_spec() if cls is None else pytree.TreeSpec(cls, context, children)
+
+
+#: By the last part of each name in `checks.values.RECIPES`.
+REBUILDERS: Final[dict[str, Callable[..., Any]]] = {
+    "_rebuild_parameter": _parameter,
+    "_rebuild_sparse_tensor": _sparse,
+    "_rebuild_nested_tensor": _nested,
+    "_rebuild_wrapper_subclass": _wrapper,
+    "_rebuild_device_tensor_from_cpu_tensor": _from_cpu,
+    "_get_layout": _layout,
+    "Tensor.to_mkldnn": _mkldnn,
+    "_reconstructor": _old_style_object,
+    "tree_spec": _tree_spec,
+    "dtype": lambda _, code, *rest: code,
+    "scalar": _numpy_scalar,
+}
+
+
+class Weights(NamedTuple):
+    """Keyed by `safe_path` of the saved names."""
+
+    state: dict[str, Any]
+    constants: dict[str, Any]
+
+
+def placed_storages(model: Model, placement: Placement) -> list[tuple[Storage, torch.device]]:
+    """Each storage whose data is needed, and the device that it goes to."""
+    values: Iterable[Value] = (*(value for _, _, value in model.entries()), model.samples)
+    return [
+        (tensor.storage, device)
+        for value in values
+        for tensor in tensors_in(value)
+        if tensor.storage is not None and (device := placement(tensor.device)) != META
+    ]
+
+
+def build_weights(model: Model, builder: Builder) -> Weights:
+    placed = placed_storages(model, builder.placement)
+    builder.memory.expect(storage for storage, _ in placed)
+    builder.memory.read(storage for storage, device in placed if device == CPU)
+    weights = Weights({}, {})
+    renamed = {}
+    for built, stored in zip(weights, (model.state, model.constants), strict=True):
+        for name, value in stored.items():
+            path = safe_path(name)
+            built[path] = builder(value, f"{model.where}: weight {name!r}")
+            if path != name:
+                renamed[name] = path
+    if renamed:
+        warn(
+            f"{model.where}: torch cannot put some names in generated code, so they are loaded "
+            f"under others: {quote(renamed, 400)}."
+        )
+    return weights

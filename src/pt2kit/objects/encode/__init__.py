@@ -1,0 +1,1 @@
+"""Live objects to records. `objects.decode` has the inverse of each file."""

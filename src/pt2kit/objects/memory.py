@@ -1,0 +1,155 @@
+"""Tensor memory as payloads to write, and payloads as tensor memory."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from pt2kit.compat.eager import lazy_clone, storage_address
+from pt2kit.container import Buffer, FileMap, Member, Payload, read_all, read_into
+from pt2kit.errors import UnsupportedError
+from pt2kit.objects.devices import CPU
+from pt2kit.schema.values import Storage
+
+_DEVICE_CHUNK = 16 << 20
+
+
+class _Memory(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
+    """Any span of the address space. One type serves every size."""
+
+    owner: Any
+
+
+def host_bytes(tensor: torch.Tensor) -> memoryview:
+    """The whole storage of a CPU tensor, which the view keeps alive."""
+    size = tensor.untyped_storage().nbytes()
+    if not size:
+        return memoryview(bytearray())
+    memory = _Memory.from_address(storage_address(tensor))
+    memory.owner = tensor
+    return memoryview(memory).cast("B")[:size]
+
+
+def payload_of(tensor: torch.Tensor) -> Payload:
+    """The whole storage of a tensor, with no copy on the CPU and in small pieces elsewhere."""
+    return Buffer(host_bytes(tensor)) if tensor.is_cpu else _DevicePayload(tensor.untyped_storage())
+
+
+class _DevicePayload:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        self.size = storage.nbytes()
+
+    def chunks(self) -> Iterator[memoryview]:
+        for start in range(0, self.size, _DEVICE_CHUNK):
+            yield host_bytes(self.flat[start : start + _DEVICE_CHUNK].to(CPU, copy=True))
+
+
+class Memory:
+    """The storages of one call to a loader, so that what was one storage is one again."""
+
+    def __init__(
+        self,
+        *,
+        mmap: bool = False,
+        prefetch: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        self.mmap, self.prefetch, self.progress = mmap, prefetch, progress
+        self._flat: dict[tuple[Storage, torch.device], torch.Tensor] = {}
+        self._copies: dict[Member, torch.Tensor] = {}
+        self._expected: set[Storage] = set()
+        self._done = self._total = 0
+
+    def expect(self, storages: Iterable[Storage]) -> None:
+        """Count storages that will be read toward the total that `progress` reports."""
+        fresh = set(storages) - self._expected
+        self._expected |= fresh
+        self._total += sum(storage.data.size for storage in fresh)
+
+    def read(self, storages: Iterable[Storage]) -> None:
+        """Bring one program's storages to the CPU together, which is much faster than singly."""
+        wanted = [s for s in dict.fromkeys(storages) if (s, CPU) not in self._flat]
+        self.expect(wanted)
+        members: dict[Storage, Member] = {}
+        for storage in wanted:
+            if isinstance(storage.data, Member) and storage.data.size:
+                members[storage] = storage.data
+            else:
+                flat = self._flat[storage, CPU] = _allocate(storage.data.size)
+                host_bytes(flat)[:] = read_all(storage.data)
+                self._advance(storage.data.size)
+        if self.mmap and members:
+            members = self._map(members)
+        self._copy(members)
+
+    def storage(self, storage: Storage, device: torch.device) -> torch.UntypedStorage:
+        if (storage, device) not in self._flat:
+            was_read = (storage, CPU) in self._flat
+            self.read([storage])
+            if device != CPU:
+                self._flat[storage, device] = _move(self._flat[storage, CPU], device)
+                if not was_read:  # Only one storage at a time needs room on the host.
+                    del self._flat[storage, CPU]
+                    self._copies.pop(storage.data, None)  # type: ignore[call-overload]
+        return self._flat[storage, device].untyped_storage()
+
+    def finish(self) -> None:
+        if self.progress is not None and (self._done < self._total or not self._total):
+            self.progress(self._total, self._total)
+
+    def _advance(self, count: int) -> None:
+        self._done = min(self._done + count, self._total)
+        if self.progress is not None and count:
+            self.progress(self._done, self._total)
+
+    def _map(self, members: dict[Storage, Member]) -> dict[Storage, Member]:
+        """Map what can be mapped, and return the rest.
+
+        Each call maps the file anew, so one program's writes never reach another's pages.
+        """
+        file: FileMap | None = next(iter(members.values())).container.map()
+        if file is None:
+            return members
+        views = {s: view for s, member in members.items() if (view := file.view(member))}
+        mapped = [members[storage] for storage in views]
+        if self.prefetch:
+            file.prefetch(mapped)
+        file.check(mapped, self._advance)
+        for storage, view in views.items():
+            self._flat[storage, CPU] = torch.frombuffer(view, dtype=torch.uint8)
+        return {storage: member for storage, member in members.items() if storage not in views}
+
+    def _copy(self, members: dict[Storage, Member]) -> None:
+        jobs, repeats = [], []
+        for storage, member in members.items():
+            if member in self._copies:
+                repeats.append((storage, member))
+            else:
+                flat = self._flat[storage, CPU] = self._copies[member] = _allocate(member.size)
+                jobs.append((member, host_bytes(flat)))
+        read_into(jobs, self._advance)
+        for storage, member in repeats:
+            # Equal bytes of separate storages share memory until one of them is written.
+            self._flat[storage, CPU] = lazy_clone(self._copies[member])
+            self._advance(member.size)
+
+
+def _allocate(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=CPU)
+
+
+def _move(flat: torch.Tensor, device: torch.device) -> torch.Tensor:
+    try:
+        return flat.to(device)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UnsupportedError(
+            f"The weights are for {device}, which is not available ({error}). "
+            'Pass map_location="cpu".'
+        ) from error

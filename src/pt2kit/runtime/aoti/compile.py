@@ -1,0 +1,191 @@
+"""Compiling a program with its weights kept outside the code, and linking the build to it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from pt2kit.archive import paths
+from pt2kit.archive.builds import Build, add_models, build_from_files
+from pt2kit.archive.builds.build import NUMBERED_WEIGHT
+from pt2kit.archive.builds.generated_cpp import Source
+from pt2kit.archive.builds.interface import interface_of
+from pt2kit.archive.builds.weights import borrow_weights, unify_storages
+from pt2kit.archive.writer import Writer, check_model_name
+from pt2kit.compat import inductor
+from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.compat.pytrees import pytree
+from pt2kit.errors import UnsupportedError, quote, warn
+from pt2kit.fx.aliasing import may_write
+from pt2kit.fx.encode.example_values import Descriptions
+from pt2kit.objects.encode.values import Describer
+from pt2kit.runtime.aoti.host import record_host
+from pt2kit.schema.model import Model, Usage
+from pt2kit.schema.values import Tensor
+
+#: What torch's export calls a tensor that was written as a literal.
+_LITERAL = "lifted_tensor_"
+
+
+def compile_program(
+    program: ExportedProgram, configs: Mapping[str, Any], share_weights: bool, where: str
+) -> list[Any]:
+    """The list that ``package_pt2`` takes as `aoti_files`."""
+    samples = _samples(program, where)
+    module = program.module(check_guards=False)
+    attributes = {
+        name: value
+        for name, value in program.constants.items()
+        if isinstance(value, torch.Tensor) and not name.rpartition(".")[2].startswith(_LITERAL)
+    }
+    for name in attributes:
+        _make_buffer(module, name)
+    options = {"always_keep_tensor_constants": True}
+    if any(t.numel() == 1 for t in (*program.state_dict.values(), *attributes.values())):
+        options["joint_graph_constant_folding"] = False  # It would fold such a weight's value in.
+    options |= inductor.weight_options(configs, share_weights)
+    # The compiler adds to the metadata in place.
+    metadata = (
+        {"aot_inductor.metadata": dict(configs["aot_inductor.metadata"])}
+        if "aot_inductor.metadata" in configs
+        else {}
+    )
+    return inductor.compile_to_files(
+        module, samples, {**options, **configs, **metadata, "aot_inductor.package": True}
+    )
+
+
+def _make_buffer(module: torch.nn.Module, name: str) -> None:
+    """The compiler keeps the name of a buffer, and gives a plain attribute a number."""
+    path, _, leaf = name.rpartition(".")
+    try:
+        owner = module.get_submodule(path)
+    except AttributeError:
+        return  # The graph does not use it.
+    if isinstance(vars(owner).get(leaf), torch.Tensor):
+        owner.register_buffer(leaf, vars(owner).pop(leaf))
+
+
+def _samples(program: ExportedProgram, where: str) -> Any:
+    if program.example_inputs is None:
+        raise UnsupportedError(
+            f"{where}: has no sample inputs, which the compiler needs. Set its example_inputs."
+        )
+    nodes = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
+    inputs = [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
+    leaves, spec = pytree.tree_flatten(program.example_inputs)
+    for place, node in enumerate(inputs[: len(leaves)]):
+        traced, sample = node.meta.get("val"), leaves[place]
+        if isinstance(traced, (torch.SymInt, torch.SymFloat)) and not traced.node.expr.is_number:
+            raise UnsupportedError(
+                f"{where}: its input {quote(node.name)} is a number that may vary, and compiled "
+                "code takes only tensors. Export it with a tensor there, or with a fixed value."
+            )
+        if isinstance(sample, torch.Tensor) and sample.is_meta and traced is not None:
+            # The program was saved without the values of its samples.
+            leaves[place] = torch.zeros_like(sample, device=traced.device)
+    return spec.unflatten(leaves)
+
+
+def gather_build(files: Sequence[Any], describe: Describer, where: str) -> Build:
+    """`files` are paths, and at most one of torch's ``Weights``."""
+    if not isinstance(files, (list, tuple)) or not all(
+        isinstance(item, (str, os.PathLike, Mapping)) for item in files
+    ):
+        raise TypeError(
+            f"{where} must be a list of files, not {quote(files)}. Pass what "
+            'torch._inductor.aot_compile returns with the option "aot_inductor.package".'
+        )
+    build = build_from_files((f for f in files if f and not isinstance(f, Mapping)), where)
+    if not build.files:
+        raise ValueError(f"{where} lists no file of compiled code")
+    for weights in (item for item in files if isinstance(item, Mapping)):
+        for fqn, (tensor, _) in weights.items():
+            with ordinary_tensors():
+                weight = describe(tensor.detach(), f"{where}: weight {fqn!r}")
+            if not isinstance(weight, Tensor) or not weight.is_plain or weight.storage is None:
+                raise UnsupportedError(
+                    f"{where}: the weight {quote(fqn)} is not a plain tensor with data. "
+                    "Compile the model with its weights in the library or in a blob."
+                )
+            build.weights[fqn] = weight
+    record_host(build)
+    return build
+
+
+#: With any of these, the caller may have let the compiler put values of weights in the code.
+_FOLDING_OPTIONS = {"always_keep_tensor_constants", "joint_graph_constant_folding"}
+
+
+def add_compiled(
+    writer: Writer,
+    programs: Mapping[str, ExportedProgram],
+    encoded: Mapping[str, tuple[Model, Usage]],
+    aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]],
+    share_weights: bool,
+    compiled_with: Mapping[str, Any] | None = None,
+    include_programs: bool = True,
+) -> None:
+    """`compiled_with` has the caller's options, if it was pt2kit that ran the compiler."""
+    describe, builds = Describer(Descriptions().tensor), {}
+    is_named = isinstance(aoti_files, Mapping)
+    named: Any = aoti_files if is_named else {paths.DEFAULT_MODEL: aoti_files}
+    for name, files in named.items():
+        check_model_name(name)
+        where = f"aoti_files[{name!r}]" if is_named else "aoti_files"
+        build = builds[name] = gather_build(files, describe, where)
+        build.shares_weights, build.holds_program = share_weights, compiled_with is not None
+        if name in encoded:
+            _link(build, encoded[name][0], programs[name], compiled_with)
+        _warn_if_unshared(name, build)
+    add_models(writer, encoded if include_programs else {}, builds)
+
+
+def _link(
+    build: Build, model: Model, program: ExportedProgram, compiled_with: Mapping[str, Any] | None
+) -> None:
+    if build.source is None:
+        return
+    build.interface = known = interface_of(model, build.source)
+    if known is None:
+        warn(
+            f"The build {quote(model.name)} has other inputs or outputs than the program of "
+            'that name, so runtime="auto" may run either. Give them different names.'
+        )
+        return
+    known.keeps_parameters = not may_write(program, set(program.graph_signature.parameters))
+    is_unfolded = compiled_with is not None and _FOLDING_OPTIONS.isdisjoint(compiled_with)
+    if is_unfolded and _has_original_names(build.source, model):
+        known.unused, known.inside = known.unused + known.inside, []  # It was dead code.
+    if build.shares_weights:
+        borrow_weights(build, model)
+    if different := unify_storages(build, model):
+        warn(
+            f"The build {quote(model.name)} and the program of that name have different values "
+            f"for {quote(different, 300)}, so their results will differ. Compile the program "
+            'again, with an "aot_inductor.output_path" that no other model has.'
+        )
+
+
+def _has_original_names(source: Source, model: Model) -> bool:
+    """Freezing, or taking a tensor subclass apart, leaves weights under new names."""
+    return all(
+        c.fqn in model.state or c.fqn in model.constants or c.fqn.startswith(NUMBERED_WEIGHT)
+        for c in source.constants
+    )
+
+
+def _warn_if_unshared(name: str, build: Build) -> None:
+    source = build.source
+    is_inside = source is not None and source.constants and source.has_weights
+    if build.shares_weights and (is_inside or build.has_opaque_blob):
+        warn(
+            f"The build {quote(name)} holds its weights in a form that cannot be shared, so they "
+            "are stored again. Compile it with pt2kit.aoti_compile_and_package, or with "
+            '"aot_inductor.package_constants_in_so" off, and without freezing.'
+        )

@@ -1,0 +1,150 @@
+"""`diff`: what changed between two archives, whichever releases wrote them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from pt2kit.archive import paths
+from pt2kit.archive.reader import Reader
+from pt2kit.container import File, Payload
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
+from pt2kit.tools.diff.difference import Difference, Kind, compare_tables
+from pt2kit.tools.diff.graph import compare_graphs
+from pt2kit.tools.diff.weights import Table, bytes_to_compare, compare_files, compare_weights
+from pt2kit.tools.inspect.overview import read_only
+from pt2kit.tools.listing.canonical import Canonical
+from pt2kit.tools.listing.shapes import Shapes, readable_shapes
+from pt2kit.tools.rewrite.extra import extra_type
+
+
+def diff(
+    a: File,
+    b: File,
+    *,
+    model: str | None = None,
+    weights: bool = True,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> list[Difference]:
+    """What changed in signatures, ranges, graphs, weights, compiled builds and extra files.
+
+    The list is empty if nothing did. The names of nodes and symbols, node metadata, sample
+    inputs and the format's version do not count.
+
+    Args:
+        model: Compare only this program. An archive with just one needs no such name.
+        weights: False compares only the weights' names, dtypes and shapes, and reads no data.
+    """
+    with Reader(a, limits=limits) as first, Reader(b, limits=limits) as second:
+        found: list[Difference] = []
+        tables: list[tuple[str, Table, Table]] = []
+        for old, new in _program_names(first, second, model):
+            if old is None or new is None:
+                found.append(_only_in_one("program", old or new or "", is_new=old is None))
+                continue
+            before, after = Canonical(read_only(first, old)), Canonical(read_only(second, new))
+            found += _of_model(old, _compare_programs(before, after))
+            tables.append((old, before.weights(), after.weights()))
+        if model is None:
+            found += _compare_builds(first, second, tables)
+        on_bytes = _counter(progress, tables) if weights else None
+        for name, *pair in tables:
+            found += _of_model(name, compare_weights(pair[0], pair[1], on_bytes))
+        if model is None:
+            found += compare_files("extra", _other_files(first), _other_files(second))
+            found += _compare_extra_types(first, second)
+    return found
+
+
+def _program_names(a: Reader, b: Reader, model: str | None) -> list[tuple[str | None, str | None]]:
+    old, new = a.model_names, b.model_names
+    if model is not None:
+        is_known = model in old or model in new
+        first, second = (
+            reader.choose(None if is_known and len(reader.model_names) == 1 else model)
+            for reader in (a, b)
+        )
+        return [(first, second)]
+    if len(old) == len(new) == 1:  # The layouts before torch 2.8 cannot keep a name.
+        return [(old[0], new[0])]
+    names = dict.fromkeys([*old, *new])
+    return [(name if name in old else None, name if name in new else None) for name in names]
+
+
+def _only_in_one(kind: Kind, name: str, *, is_new: bool) -> Difference:
+    what = "an exported program" if kind == "program" else "compiled code"
+    return Difference(kind, name, None if is_new else what, what if is_new else None, name)
+
+
+def _of_model(name: str, found: Iterable[Difference]) -> list[Difference]:
+    return [replace(difference, model=name) for difference in found]
+
+
+def _compare_programs(a: Canonical, b: Canonical) -> Iterator[Difference]:
+    shown = [form.respelled(readable_shapes(form.checked)).signature() for form in (a, b)]
+    for found in compare_tables("signature", a.signature(), b.signature()):
+        before, after = (table.get(found.place) for table in shown)
+        yield found if before == after else replace(found, before=before, after=after)
+    a_sizes, b_sizes = _by_place(a), _by_place(b)
+    yield from compare_tables("range", _ranges(a_sizes), _ranges(b_sizes))
+    guards = [dict.fromkeys(form.guards(), "checked") for form in (a_sizes, b_sizes)]
+    yield from compare_tables("guard", *guards)
+    yield from compare_graphs(a.body, b.body)
+
+
+def _by_place(form: Canonical) -> Canonical:
+    """With a symbol of the inputs spelled as ``x.size(0)``, which both programs can mean."""
+    names = {symbol: origin.place for symbol, origin in form.origins.items()}
+    return form.respelled(Shapes(form.checked, names))
+
+
+def _ranges(form: Canonical) -> dict[str, str]:
+    return {form.shapes.expression(size): text for size, text in form.ranges()}
+
+
+def _compare_builds(
+    a: Reader, b: Reader, tables: list[tuple[str, Table, Table]]
+) -> Iterator[Difference]:
+    """The weights of the builds that both have are added to `tables`."""
+    if not a.builds and not b.builds:
+        return
+    from pt2kit.archive.builds import read_builds
+
+    before, after = read_builds(a), read_builds(b)
+    for name in {**before, **after}:
+        if name not in before or name not in after:
+            yield _only_in_one("build", name, is_new=name in after)
+            continue
+        pair = before[name], after[name]
+        files = ({**build.files, **build.objects} for build in pair)
+        yield from _of_model(name, compare_files("build", *files))
+        old, new = ({key: ("compiled", t) for key, t in build.weights.items()} for build in pair)
+        tables.append((name, old, new))
+
+
+def _counter(
+    progress: Progress | None, tables: list[tuple[str, Table, Table]]
+) -> Callable[[int], None]:
+    done, total = 0, sum(bytes_to_compare(old, new) for _, old, new in tables)
+
+    def on_bytes(count: int) -> None:
+        nonlocal done
+        done += count
+        if progress is not None:
+            progress(done, total)
+
+    return on_bytes
+
+
+def _other_files(reader: Reader) -> dict[str, Payload]:
+    carried = reader.index.under(paths.EXECUTORCH)
+    return {**reader.extra_members, **{paths.EXECUTORCH + n: m for n, m in carried.items()}}
+
+
+def _compare_extra_types(a: Reader, b: Reader) -> Iterator[Difference]:
+    """The same bytes may load as text, as bytes or as a JSON value."""
+    names = [name for name in a.extra_members if name in b.extra_members]
+    before, after = ({f"{n}, type": extra_type(reader, n) for n in names} for reader in (a, b))
+    return compare_tables("extra", before, after)

@@ -1,0 +1,174 @@
+"""The boxes of a picture, nested by module. The page gets these records as JSON."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, takewhile
+from typing import Final, NamedTuple
+
+import msgspec
+
+from pt2kit.syntax.module_stack import Entry
+from pt2kit.tools.display import columns_of, counted, printable, shortened
+from pt2kit.tools.listing.code import class_name
+
+#: The sizes of style.css's fonts, in pixels.
+TITLE_CHAR: Final = 7.9
+SMALL_CHAR: Final = 6.7
+LINE: Final = 15
+#: In place of a child's number: beyond the group's border.
+OUTSIDE: Final = -1
+
+
+class Value(msgspec.Struct):
+    name: str
+    type: str
+    is_weight: bool = False
+
+
+class Wire(msgspec.Struct):
+    """One value's way between the children of a group."""
+
+    value: int
+    source: int
+    targets: list[int]
+    #: The column in which it passes other rows, if it has to.
+    lane: int | None = None
+
+
+class Box(msgspec.Struct, eq=False, omit_defaults=True):
+    """An input, an output, a node, or a group of boxes."""
+
+    kind: str  #: It chooses the colour.
+    title: str
+    lines: list[str] = []
+    #: The types on the edges that leave it.
+    captions: list[str] = []
+    #: The values that reach it and leave it along edges.
+    inputs: list[int] = []
+    outputs: list[int] = []
+
+    #: For the page's details and search.
+    name: str = ""
+    target: str = ""
+    module: str = ""
+    args: list[tuple[str, list[str | int]]] = []
+    results: list[int] = []
+    trace: int | None = None
+
+    children: list[Box] = []
+    wires: list[Wire] = []
+    #: The column of a group that its parent lines up with.
+    axis: int = 0
+    row: int = 0
+    column: int = 0
+    #: When it is a leaf or is folded: the box, and the box with its captions.
+    width: int = 0
+    height: int = 0
+    outer_width: int = 0
+
+    def measure(self) -> None:
+        widths = (columns_of(line) * SMALL_CHAR for line in self.lines)
+        title = (columns_of(self.title) + 2 * bool(self.children)) * TITLE_CHAR
+        self.width = 2 * round((max(title, 56, *widths) + 24) / 2)
+        self.height = 28 + LINE * len(self.lines)
+        captions = (2 * round(columns_of(text) * SMALL_CHAR / 2) for text in self.captions)
+        self.outer_width = max([self.width, *captions])
+
+
+class Scene(msgspec.Struct):
+    title: str
+    root: Box
+    values: list[Value]
+    traces: list[str]
+
+
+def boxes_in(box: Box) -> Iterator[Box]:
+    yield box
+    for child in box.children:
+        yield from boxes_in(child)
+
+
+#: Deeper modules are not told apart, so that no archive can exhaust the stack.
+_DEEPEST: Final = 24
+_MOST_CAPTIONS: Final = 3
+_GROUP_WIDTH: Final = 44
+
+
+class Placed(NamedTuple):
+    box: Box
+    #: None for a node that a pass added without saying where.
+    stack: list[Entry] | None
+
+
+def nest(placed: list[Placed], parent: str) -> list[Box]:
+    """A group is a run of consecutive steps, so the edges between groups form no cycle."""
+    stacks, following = [], list[Entry]()
+    for _, stack in reversed(placed):
+        following = following if stack is None else stack
+        stacks.append(following)
+    items: list[tuple[Box, list[Entry]]] = []
+    for (box, stack), after in zip(placed, reversed(stacks), strict=True):
+        if stack is None:
+            stack = _shared([items[-1][1] if items else [], after])
+        items.append((box, stack[:_DEEPEST]))
+    return _nested(items, parent)
+
+
+def _nested(items: list[tuple[Box, list[Entry]]], parent: str) -> list[Box]:
+    boxes = []
+    for first, run in groupby(items, key=lambda item: item[1][:1]):
+        members = list(run)
+        if not first:
+            boxes += [box for box, _ in members]
+            continue
+        # Modules that only wrap another get no frame of their own.
+        shared = _shared([stack for _, stack in members])
+        path, kind = shared[-1][1], printable(class_name(shared[-1]))
+        label = printable(path.removeprefix(f"{parent}."))
+        label = label if len(label) <= _GROUP_WIDTH else f"…{label[1 - _GROUP_WIDTH :]}"
+        children = _nested([(box, stack[len(shared) :]) for box, stack in members], path)
+        if len(children) == 1:
+            children[0].lines.insert(0, label)
+            boxes += children
+        else:
+            boxes.append(
+                Box("group", label, target=kind, module=printable(path), children=children)
+            )
+    return boxes
+
+
+def _shared(stacks: list[list[Entry]]) -> list[Entry]:
+    levels = zip(*stacks, strict=False)
+    return [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
+
+
+def connect(scene: Scene) -> None:
+    """Give each group its inputs and outputs, and each box its captions and its size."""
+    uses = Counter(value for box in boxes_in(scene.root) for value in box.inputs)
+    _connect(scene.root, uses, scene)
+
+
+def _connect(box: Box, uses: Counter[int], scene: Scene) -> Counter[int]:
+    """Returns how often each value is used inside `box`."""
+    inside = Counter(box.inputs)
+    if box.children:
+        for child in box.children:
+            inside.update(_connect(child, uses, scene))
+        made = dict.fromkeys(value for child in box.children for value in child.outputs)
+        taken = dict.fromkeys(value for child in box.children for value in child.inputs)
+        box.inputs = [value for value in taken if value not in made]
+        box.outputs = [value for value in made if inside[value] < uses[value]]
+        nodes = sum(bool(inner.target and not inner.children) for inner in boxes_in(box))
+        box.lines = [
+            " · ".join(filter(None, (shortened(box.target, _GROUP_WIDTH), counted(nodes, "node"))))
+        ]
+    types = Counter(filter(None, (scene.values[value].type for value in box.outputs)))
+    box.captions = [
+        f"{n} × " * (n > 1) + shortened(text, _GROUP_WIDTH) for text, n in types.items()
+    ]
+    if len(box.captions) > _MOST_CAPTIONS:
+        box.captions[_MOST_CAPTIONS - 1 :] = [f"and {len(types) - _MOST_CAPTIONS + 1} more types"]
+    box.measure()
+    return inside

@@ -1,0 +1,166 @@
+"""`draw`: a scene as a page, as SVG or as DOT."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from html import escape
+from importlib import resources
+from string import Template
+from typing import Final
+
+import msgspec
+
+from pt2kit.archive.reader import Reader
+from pt2kit.container import File
+from pt2kit.gc_pause import paused_collector
+from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.tools.draw.boxes import LINE, Box, Scene
+from pt2kit.tools.draw.geometry import Frame
+from pt2kit.tools.draw.scene import build_scene
+from pt2kit.tools.inspect.overview import read_only
+
+
+def draw(
+    f: File,
+    format: str,
+    *,
+    model: str | None = None,
+    depth: int | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> str:
+    """`format` is html, svg or dot. Modules more than `depth` levels down are folded."""
+    with Reader(f, limits=limits) as reader, paused_collector():
+        names = [reader.choose(model)] if model or not reader.model_names else reader.model_names
+        programs = {name: read_only(reader, name) for name in names}
+        # Only the file's own name, since a picture is made to be passed on.
+        scene = build_scene(os.path.basename(reader.label.rstrip("/")), programs)
+    if format == "html":
+        return to_page(scene, depth)
+    return {"svg": to_svg, "dot": to_dot}[format](scene, sys.maxsize if depth is None else depth)
+
+
+_SCRIPTS = ("model.js", "geometry.js", "drawing.js", "view.js", "details.js", "controls.js")
+
+
+def to_page(scene: Scene, depth: int | None) -> str:
+    """Without a `depth`, the page unfolds as much as is easy to take in."""
+    script = "\n".join(['"use strict";', *map(asset, _SCRIPTS)])
+    data = msgspec.json.encode({"scene": scene, "depth": depth}).decode()
+    return Template(asset("page.html")).substitute(
+        title=escape(scene.title),
+        style=asset("style.css") + asset("page.css"),
+        data=data.replace("<", "\\u003c"),  # So that no name can end the element.
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+_ARROW = "m-3.5 -6l3.5 6l3.5 -6"
+
+
+def asset(name: str) -> str:
+    return (
+        resources.files(__package__).joinpath("assets").joinpath(name).read_text(encoding="utf-8")
+    )
+
+
+def to_svg(scene: Scene, depth: int) -> str:
+    root = Frame(scene.root, depth)
+    frames = list(root.place(root.left, 0))
+    width, height = root.left + root.right, root.height
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}">',
+        f"<title>{escape(scene.title)}</title>",
+        f"<style>{asset('style.css')}</style>",
+        '<rect class="paper" width="100%" height="100%"/>',
+        *(_border(frame) for frame in frames[1:] if frame.is_open),
+        *(
+            f'<path class="wire" d="{path}{_ARROW * ends}"/>'
+            for frame in frames
+            if frame.is_open
+            for wire in frame.box.wires
+            for path, ends in frame.paths(wire)
+        ),
+        *(part for frame in frames[1:] for part in _box(frame)),
+        "</svg>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _border(frame: Frame) -> str:
+    return _rect("border", frame.x - frame.left, frame.y, frame.left + frame.right, frame.height)
+
+
+def _box(frame: Frame) -> Iterator[str]:
+    box, x, y = frame.box, frame.x, frame.y
+    if frame.is_open:
+        yield _text("heading", x - frame.left + 9, y + 17, box.title)
+        return
+    tip = " ".join(filter(None, (box.name, box.target, box.module)))
+    yield f'<g class="box {box.kind}"><title>{escape(tip)}</title>'
+    yield _rect("shape", x - box.width / 2, y, box.width, box.height)
+    yield _text("title", x, y + 18, box.title)
+    for number, line in enumerate(box.lines):
+        yield _text("line", x, y + 34 + LINE * number, line)
+    for number, line in enumerate(box.captions):
+        yield _text("caption", x, y + box.height + 14 + LINE * number, line)
+    yield "</g>"
+
+
+def _rect(kind: str, x: float, y: float, width: float, height: float) -> str:
+    return f'<rect class="{kind}" x="{x}" y="{y}" width="{width}" height="{height}" rx="7"/>'
+
+
+def _text(kind: str, x: float, y: float, text: str) -> str:
+    return f'<text class="{kind}" x="{x}" y="{y}">{escape(text)}</text>'
+
+
+_COLOURS: Final = {
+    "input": "#d9f2e0",
+    "output": "#d9f2e0",
+    "compute": "#dbe9fd",
+    "norm": "#e9e0fb",
+    "activation": "#fde6d5",
+    "group": "#e4e9f0",
+}
+
+
+def to_dot(scene: Scene, depth: int) -> str:
+    shown: list[Box] = []
+    lines = [
+        "digraph program {",
+        '  graph [fontname="monospace", labeljust=l, style=rounded, color="#aab4c2"];',
+        '  node [fontname="monospace", fontsize=11, shape=box, style="rounded,filled"];',
+        '  edge [fontname="monospace", fontsize=9];',
+        *_statements(scene.root, depth, shown, "  "),
+    ]
+    sources = {value: number for number, box in enumerate(shown) for value in box.outputs}
+    for number, box in enumerate(shown):
+        for value in box.inputs:
+            label = _quoted(scene.values[value].type)
+            lines.append(f"  n{sources[value]} -> n{number} [label={label}];")
+    return "\n".join([*lines, "}\n"])
+
+
+def _statements(group: Box, depth: int, shown: list[Box], indent: str) -> Iterator[str]:
+    for box in group.children:
+        if box.children and depth > 0 and box.kind != "checks":
+            yield f"{indent}subgraph cluster_{len(shown)}_{len(indent)} {{"
+            yield f"{indent}  label={_quoted(f'{box.title} ({box.target})')};"
+            yield from _statements(box, depth - 1, shown, f"{indent}  ")
+            yield f"{indent}}}"
+        else:
+            label, colour = _quoted(box.title, *box.lines), _COLOURS.get(box.kind, "#ffffff")
+            yield f'{indent}n{len(shown)} [label={label}, fillcolor="{colour}"];'
+            shown.append(box)
+
+
+def _quoted(*lines: str) -> str:
+    """Graphviz expands backslash escapes and character entities in a label."""
+    escaped = (s.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for s in lines)
+    return '"' + "\\n".join(escaped) + '"'

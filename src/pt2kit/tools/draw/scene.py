@@ -1,0 +1,208 @@
+"""A program as boxes: one for each input, node and output, grouped by the calls of modules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from pt2kit.checks import Checked
+from pt2kit.schema.arguments import arm
+from pt2kit.schema.program import TensorMeta
+from pt2kit.syntax.module_stack import Entry
+from pt2kit.tools.display import printable, shortened
+from pt2kit.tools.draw.boxes import Box, Placed, Scene, Value, connect, nest
+from pt2kit.tools.draw.grid import arrange
+from pt2kit.tools.inspect.summary import user_outputs
+from pt2kit.tools.listing.canonical import Canonical
+from pt2kit.tools.listing.code import ModuleStacks
+from pt2kit.tools.listing.graph import Body, Ref, Step, Term, subgraphs, term_text
+from pt2kit.tools.listing.shapes import readable_shapes
+
+_KINDS: Final = {
+    "compute": r"linear|.*conv.*\dd|convolution|b?mm|add[b]?mm|baddbmm|matmul|einsum|.*attention.*"
+    r"|embedding.*|lstm|gru",
+    "norm": r".*_norm.*|.*softmax|.*_pool\dd.*|mean",
+    "activation": r".*elu6?|silu|sigmoid|tanh|mish|hard.*|softplus|glu",
+    "layout": r"view|reshape|permute|transpose|t|(un)?squeeze|(un)?flatten|expand|slice|select"
+    r"|contiguous|split.*|chunk|unbind|cat|stack|to|_to_copy|clone|detach|alias|dropout",
+}
+_LINE_WIDTH: Final = 38
+_MOST_LINES: Final = 5
+
+
+def build_scene(title: str, programs: Mapping[str, Checked]) -> Scene:
+    scene = Scene(printable(title), Box("group", ""), [], [])
+    traces: dict[str, int] = {}
+    for name, checked in programs.items():
+        boxes = _Drawer(scene, traces, checked).program()
+        whole = Box("group", printable(name), target="program", children=boxes)
+        scene.root.children += boxes if len(programs) == 1 else [whole]
+    scene.traces = [printable(text, keep="\n") for text in traces]
+    connect(scene)
+    arrange(scene.root)
+    return scene
+
+
+class _Drawer:
+    def __init__(self, scene: Scene, traces: dict[str, int], checked: Checked) -> None:
+        self.values, self.traces, self.form = scene.values, traces, Canonical(checked)
+        self.shapes, self.stacks = readable_shapes(checked), ModuleStacks(checked)
+        self.numbers: dict[Ref | Body, int] = {}
+        #: Values that are written in the box that takes them, and have no edge.
+        self.inline: set[Ref | Body] = set()
+
+    def program(self) -> list[Box]:
+        form = self.form
+        labels = {given.ref: given.label for given in form.inputs}
+        boxes = self.body(form.body, labels, [])
+        outputs = user_outputs(form)
+        for spec, term in zip(form.module.signature.output_specs, form.body.outputs, strict=True):
+            kind, body = arm(spec)
+            if kind not in ("user_output", "loss_output"):
+                subject = getattr(body, body.__struct_fields__[-1])
+                suffix = f" {subject}" if isinstance(subject, str) else ""
+                outputs.append((kind.replace("_", " ") + suffix, term))
+        return [*boxes, *(self.output(label, [term]) for label, term in outputs)]
+
+    def body(self, body: Body, labels: Mapping[Ref, str], outer: list[Entry]) -> list[Box]:
+        quiet = bookkeeping_of(body)
+        self.inline.update(ref for ref in body.inputs if ref.weight is not None)
+        self.inline.update(ref for step in quiet for ref in step.results)
+        boxes = [
+            self.input(ref, labels.get(ref, ref.name)) for ref in body.inputs if not ref.weight
+        ]
+        placed: list[Placed] = []
+        for step in (step for step in body.steps if step not in quiet):
+            stack = self.stacks.of(step)
+            own = [entry for entry in stack if entry not in outer]
+            is_known = bool(stack or step.node.metadata.get("torch_fn"))
+            parts = [*(self.subgraph(inner, stack) for inner in subgraphs(step)), self.node(step)]
+            placed += [Placed(box, own if is_known else None) for box in parts]
+        boxes += nest(placed, outer[-1][1] if outer else "")
+        if checks := [self.node(step, is_wired=False) for step in body.steps if step in quiet]:
+            boxes.append(Box("checks", "sizes and checks", children=checks))
+        return boxes
+
+    def subgraph(self, body: Body, outer: list[Entry]) -> Box:
+        boxes, last = self.body(body, {}, outer), self.output("return", body.outputs)
+        last.outputs = last.results = [self.number(body)]
+        return Box("group", _line(body.name), target="subgraph", children=[*boxes, last])
+
+    def input(self, ref: Ref, label: str) -> Box:
+        box = Box("input", _line(label), name=printable(label), results=[self.number(ref)])
+        if ref.meta is None and label != ref.name:
+            box.lines = [_line(f"= {ref.name}")]  # A constant.
+        box.outputs = list(box.results)
+        return box
+
+    def output(self, label: str, terms: list[Term]) -> Box:
+        box = Box("output", _line(label), name=printable(label))
+        box.args = [("", self.spelled(term)) for term in terms]
+        box.inputs = self.edges(token for term in terms for token in term)
+        if not box.inputs:
+            box.lines = [_line(", ".join(term_text(term, self.inlined) for term in terms))]
+        return box
+
+    def node(self, step: Step, is_wired: bool = True) -> Box:
+        title, stack = _short_name(step.target), self.stacks.of(step)
+        kinds = (kind for kind, names in _KINDS.items() if re.fullmatch(f"({names})_?", title))
+        box = Box(next(kinds, "node"), _line(title), self.lines(step), name=printable(step.name))
+        box.target, box.module = printable(step.target), printable(stack[-1][1] if stack else "")
+        box.args = [(printable(name), self.spelled(term)) for name, term in step.args]
+        box.results = [self.number(ref) for ref in step.results]
+        if is_wired:
+            box.inputs, box.outputs = self.edges(step.tokens()), list(box.results)
+        if trace := step.node.metadata.get("stack_trace"):
+            box.trace = self.traces.setdefault(trace, len(self.traces))
+        return box
+
+    def lines(self, step: Step) -> list[str]:
+        """The weights that a step takes, then its other arguments that no edge brings."""
+        lines = [
+            f"{ref.weight.rpartition('.')[2]} {short_type(self.shapes.type_of(ref))}"
+            for ref in refs_of(step)
+            if ref.weight is not None
+        ]
+        literals = [
+            term_text(term, self.inlined)
+            for _, term in step.args
+            if all(isinstance(t, str) or (t in self.inline and not _weight(t)) for t in term)
+        ]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 1 :] = [f"and {len(lines) - _MOST_LINES + 1} more weights"]
+        return [_line(line) for line in (*lines, ", ".join(literals)) if line]
+
+    def inlined(self, token: Ref | Body) -> str:
+        if isinstance(token, Ref) and is_number(token):
+            return self.shapes.number(token.meta)  # type: ignore[arg-type]
+        return _weight(token) or token.name
+
+    def edges(self, tokens: Iterable[str | Ref | Body]) -> list[int]:
+        wired = (t for t in tokens if not isinstance(t, str) and t not in self.inline)
+        return list(dict.fromkeys(map(self.number, wired)))
+
+    def spelled(self, term: Term) -> list[str | int]:
+        return [printable(t) if isinstance(t, str) else self.number(t) for t in term]
+
+    def number(self, token: Ref | Body) -> int:
+        if token not in self.numbers:
+            self.numbers[token] = len(self.values)
+            kind = self.shapes.type_of(token) if isinstance(token, Ref) else "graph"
+            name = printable(_weight(token) or token.name)
+            self.values.append(Value(name, short_type(printable(kind)), bool(_weight(token))))
+        return self.numbers[token]
+
+
+def short_type(text: str) -> str:
+    """``f32[2, 3]`` for ``float32[2, 3]``."""
+    return re.sub(r"^(bf|f|i|u|c)(?:loat|nt|int|omplex)(?=\d)", r"\1", text)
+
+
+def _short_name(target: str) -> str:
+    parts = target.split(".")
+    if parts[0] in ("aten", "higher_order", "_operator") and len(parts) > 1:
+        return parts[1]
+    return target.removesuffix(".default")
+
+
+def _weight(token: Ref | Body) -> str | None:
+    return token.weight if isinstance(token, Ref) else None
+
+
+def _line(text: str) -> str:
+    return shortened(printable(text), _LINE_WIDTH)
+
+
+_CHECKS = ("aten._assert", "aten.sym_constrain_range")
+_MEASURES = ("aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym_storage_offset")
+
+
+def bookkeeping_of(body: Body) -> set[Step]:
+    steps: set[Step] = set()
+    sizes: set[Ref] = set()
+    for step in body.steps:
+        is_derived = _gives_numbers(step) and sizes.issuperset(refs_of(step))
+        if is_derived or step.target.startswith(_MEASURES):
+            steps.add(step)
+            sizes.update(step.results)
+    needed = {token for term in body.outputs for token in term if isinstance(token, Ref)}
+    for step in reversed(body.steps):
+        is_check = step.target.startswith(_CHECKS) or _gives_numbers(step)
+        if is_check and needed.isdisjoint(step.results):
+            steps.add(step)
+        elif step not in steps:
+            needed.update(refs_of(step))
+    return steps
+
+
+def refs_of(step: Step) -> list[Ref]:
+    return [token for token in step.tokens() if isinstance(token, Ref)]
+
+
+def is_number(ref: Ref) -> bool:
+    return ref.meta is not None and not isinstance(ref.meta, TensorMeta)
+
+
+def _gives_numbers(step: Step) -> bool:
+    return bool(step.results) and all(map(is_number, step.results))

@@ -1,0 +1,1 @@
+"""`open` and ``pt2kit inspect``: what an archive holds, without reading its weights."""

@@ -1,0 +1,186 @@
+"""The canonical form of a program, and the key that hashes it.
+
+A key is a promise: any change to this text for any program needs a new `VERSION`.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any, Final
+
+from pt2kit.checks import Checked
+from pt2kit.schema.arguments import arm
+from pt2kit.schema.dtypes import LAYOUTS, STRIDED, device_text
+from pt2kit.schema.model import lifted_target
+from pt2kit.schema.program import TensorMeta
+from pt2kit.schema.values import Tensor, Value
+from pt2kit.syntax.expressions import Expr
+from pt2kit.syntax.guards import guard_text
+from pt2kit.syntax.sizes import symbols_in
+from pt2kit.tools.display import range_text
+from pt2kit.tools.listing.graph import Body, Ref, call_text, listing, term_text
+from pt2kit.tools.listing.literals import tree_text, value_text
+from pt2kit.tools.listing.shapes import (
+    Shapes,
+    canonical_symbols,
+    has_plain_strides,
+    parameter_names,
+    user_inputs,
+)
+
+VERSION: Final = "pt2kit-1"
+
+#: What torch calls a tensor that ``forward`` spells out. It is code rather than a weight.
+_LITERAL: Final = re.compile(r"(.*\.)?lifted_tensor_[0-9]+")
+_LITERAL_ELEMENTS: Final = 1024
+
+
+def key_of(text: str) -> str:
+    return f"{VERSION}:{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()}"
+
+
+class Canonical:
+    """The parts of the form, each keyed by a place that two programs can share."""
+
+    def __init__(self, checked: Checked) -> None:
+        self.checked, self.module = checked, checked.model.program.graph_module
+        self.body = listing(checked)
+        self.inputs = user_inputs(checked, self.body)
+        self.origins = canonical_symbols(checked, self.body)
+        self.shapes = Shapes(checked, {key: found.name for key, found in self.origins.items()})
+
+    def respelled(self, shapes: Shapes) -> Canonical:
+        """The same parts with other names for the symbols."""
+        other = copy.copy(self)
+        other.shapes = shapes
+        return other
+
+    def text(self, weights: bool = False) -> str:
+        lines = [f"{place}: {text}" for place, text in self.signature().items()]
+        lines += sorted(f"range {self.shapes.expression(s)}: {text}" for s, text in self.ranges())
+        lines += [f"guard {text}" for text in self.guards()]
+        for name, (kind, value) in sorted(self.weights().items()):
+            is_literal = _LITERAL.fullmatch(name) and isinstance(value, Tensor)
+            with_data = weights or bool(is_literal and value.numel <= _LITERAL_ELEMENTS)
+            lines.append(f"{kind} {value_text(name)}: {value_text(value, with_data)}")
+        return "\n".join([VERSION, *lines, *_graph_lines(self.body, ""), ""])
+
+    def signature(self) -> dict[str, str]:
+        call = self.checked.call
+        names = ", ".join(parameter_names(self.checked))
+        parts = {"parameters": f"({names})", "input structure": tree_text(call.inputs)}
+        parts |= {f"input {given.label}": self._input_type(given.ref) for given in self.inputs}
+        parts["output structure"] = tree_text(call.outputs)
+        labels = {given.ref.name: given.label for given in self.inputs}
+        for position, spec in enumerate(self.module.signature.output_specs):
+            kind, body = arm(spec)
+            if kind != "user_output":
+                target = getattr(body, body.__struct_fields__[-1])
+                target = labels.get(target, target) if kind.endswith("input_mutation") else target
+                subject = f" {value_text(target)}" if isinstance(target, str) else ""
+                parts[f"output {position}"] = kind + subject
+        for entry, inner in zip(self.module.module_call_graph, self.checked.calls, strict=True):
+            if entry.fqn and inner is not None:
+                trees = f"{tree_text(inner.inputs)} -> {tree_text(inner.outputs)}"
+                parts[f"module {value_text(entry.fqn)}"] = trees
+        return parts
+
+    def ranges(self) -> Iterator[tuple[Expr, str]]:
+        """Without those of symbols that were specialised or replaced, which nothing uses."""
+        for size, low, high in self.checked.ranges:
+            symbols = symbols_in(size)
+            if symbols and all(symbol in self.origins for symbol in symbols):
+                yield size, range_text(low, high)
+
+    def guards(self) -> list[str]:
+        """In terms of symbols, and without those that the inputs' types already state."""
+        texts = set()
+        for guard in self.checked.guards:
+            text = guard_text(guard, self._spell)
+            if guard.op == "chain" and guard.args[1::2] == ("==",):
+                left, right = map(self._operand, guard.args[::2])
+                if left == right:
+                    continue
+            texts.add(text)
+        return sorted(texts)
+
+    def weights(self) -> dict[str, tuple[str, Value]]:
+        """Each weight and constant with its role, and its device unless that is the CPU."""
+        model, roles = self.checked.model, {}
+        for spec, ref in zip(self.module.signature.input_specs, self.body.inputs, strict=True):
+            kind, body = arm(spec)
+            if (target := lifted_target(kind, body)) is not None:
+                role = kind if getattr(body, "persistent", True) else "non_persistent_buffer"
+                roles[target] = role + _placement(ref.meta)
+        tables = {**model.constants, **model.state}
+        return {name: (roles.get(name, "unused"), value) for name, value in tables.items()}
+
+    def _input_type(self, ref: Ref) -> str:
+        if ref.meta is None:
+            return "object" if ref.name in self.module.graph.custom_obj_values else ref.name
+        text = self.shapes.type_of(ref) + _placement(ref.meta)
+        if isinstance(ref.meta, TensorMeta) and not has_plain_strides(ref.meta):
+            text += f" strides {self.shapes.numbers(ref.meta.strides)}"
+        return text
+
+    def _operand(self, node: Expr) -> str:
+        text = guard_text(node, self._spell)
+        return f"({text})" if node.op in ("chain", "unary", "if", "**") else text
+
+    def _in_order(self, chain: tuple[Any, ...]) -> str | None:
+        """torch sorts operands by the names of their symbols, which must not show in a key."""
+        signs = ("+", *chain[1::2])
+        if set(signs) <= {"+", "-"}:
+            terms = sorted(zip(signs, map(self._operand, chain[::2]), strict=True))
+            return " ".join(part for term in terms for part in term).removeprefix("+ ")
+        if set(signs[1:]) == {"*"}:
+            return "*".join(sorted(map(self._operand, chain[::2])))
+        if signs[1:] in (("==",), ("!=",)):
+            sides = sorted(map(self._operand, chain[::2]), key=lambda text: (text.isdigit(), text))
+            return f" {signs[1]} ".join(sides)
+        return None
+
+    def _spell(self, node: Expr) -> str | None:
+        if node.op == "chain":
+            return self._in_order(node.args)
+        if node.op == "apply" and node.args[0].removeprefix("torch.sym_") in ("min", "max"):
+            operands = sorted(guard_text(arg, self._spell) for arg in node.args[1:])
+            return f"{node.args[0]}({', '.join(operands)})"
+        subject = node.args[0] if node.op == "size" else node
+        if subject.op != "input" or subject.args[1] is None:
+            return None
+        given = self.inputs[subject.args[1]]
+        meta = given.ref.meta
+        if node.op == "size" and isinstance(meta, TensorMeta) and node.args[1] < len(meta.sizes):
+            text = self.shapes.number(meta.sizes[node.args[1]])
+            return text if text.isalnum() else f"({text})"
+        if node.op == "input":
+            is_number = meta is not None and not isinstance(meta, TensorMeta)
+            return self.shapes.number(meta) if is_number else given.source
+        return None
+
+
+def _placement(meta: object) -> str:
+    if not isinstance(meta, TensorMeta):
+        return ""
+    layout = "" if meta.layout == STRIDED else f" {LAYOUTS[meta.layout]}"
+    return layout + ("" if meta.device.type == "cpu" else f" on {device_text(meta.device)}")
+
+
+def _graph_lines(body: Body, indent: str) -> Iterator[str]:
+    inner: list[Body] = []
+
+    def spell(token: Ref | Body) -> str:
+        if isinstance(token, Ref):
+            return token.id
+        inner.append(token)
+        return f"graph/{len(token.inputs)}"
+
+    for index, step in enumerate(body.steps):
+        yield f"{indent}%{index} = {call_text(step, spell)}"
+        while inner:
+            yield from _graph_lines(inner.pop(0), indent + "  ")
+    yield f"{indent}return {', '.join(term_text(term, spell) for term in body.outputs)}"

@@ -1,0 +1,1 @@
+"""`verify`: every check that needs no torch."""

@@ -1,0 +1,86 @@
+"""The weights of an archive's programs and builds under one set of names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pt2kit.container import same_bytes
+from pt2kit.errors import Pt2Error, quote
+from pt2kit.schema.model import Model
+from pt2kit.schema.values import Tensor, Value
+from pt2kit.tools.dense import dense
+from pt2kit.tools.listing.literals import named_parts
+from pt2kit.tools.rewrite.convert import Contents
+
+
+class Weight(NamedTuple):
+    name: str
+    value: Value
+    owner: str
+    #: Whether a ``state_dict()`` has it, unlike a constant or a non-persistent buffer.
+    is_state: bool
+
+
+def weights_of(owner: str, model: Model) -> Iterator[Weight]:
+    """A tensor subclass counts as its inner tensors, under ``name.part``."""
+    for table, name, value in model.entries():
+        if table != "objects":
+            for path, part in (named_parts(name, value) or {name: value}).items():
+                yield Weight(path, part, owner, table == "state")
+
+
+def weights_by_name(contents: Contents) -> dict[str, list[Weight]]:
+    """A build counts only where no program of its name says more."""
+    found = [w for name, c in contents.programs.items() for w in weights_of(name, c.model)]
+    for owner, build in contents.builds.items():
+        if owner not in contents.programs:
+            known = build.interface
+            aliases = (
+                {a: n for a, n in known.aliases.items() if n in build.weights} if known else {}
+            )
+            for name, stored in ({name: name for name in build.weights} | aliases).items():
+                is_state = not known or name not in known.optional
+                found.append(Weight(name, build.weights[stored], owner, is_state))
+    by_name: dict[str, list[Weight]] = {}
+    for weight in found:
+        by_name.setdefault(weight.name, []).append(weight)
+    return by_name
+
+
+def the_one(namesakes: list[Weight], label: str) -> Weight:
+    """Programs may share a name only for the same values, or the name means nothing."""
+    first, *others = namesakes
+    for other in others:
+        if not same_values(first.value, other.value):
+            raise Pt2Error(
+                f"{label}: {quote(first.owner)} and {quote(other.owner)} have different weights "
+                f"named {quote(first.name)}. Choose one with --model."
+            )
+    return first
+
+
+def view_of(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for the names of one tied weight."""
+    pairs = zip(tensor.sizes, tensor.strides, strict=True)
+    strides = tuple(stride for size, stride in pairs if size > 1)
+    return tensor.storage, tensor.dtype, tensor.sizes, strides, tensor.offset
+
+
+def same_values(a: Value, b: Value) -> bool:
+    if unplain_reason(a) or unplain_reason(b):
+        return unplain_reason(a) == unplain_reason(b)  # They are refused where they are used.
+    if (a.dtype, a.sizes) != (b.dtype, b.sizes):
+        return False
+    if a.storage.data is b.storage.data and view_of(a)[1:] == view_of(b)[1:]:
+        return True
+    return same_bytes(dense(a), dense(b))
+
+
+def unplain_reason(value: Value, needs_data: bool = True) -> str | None:
+    """Why a dtype, a shape and elements do not describe `value`, if they do not."""
+    if not isinstance(value, Tensor):
+        return "it is not a dense tensor"
+    if value.conj or value.neg or value.quantizer:
+        return "it is quantized, or a lazily conjugated or negated view"
+    return "it was saved without data" if needs_data and value.storage is None else None

@@ -1,0 +1,216 @@
+"""The safetensors format as payloads: a length, a JSON header, then each tensor's elements.
+
+Its own library needs a framework to hold the tensors, and all of them at once to write them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Final, NoReturn
+
+import msgspec
+
+from pt2kit.container import File, atomic_output, read_all
+from pt2kit.container.files import is_url, path_of
+from pt2kit.container.opening import Span, whole_file
+from pt2kit.container.output import write_fully
+from pt2kit.errors import MissingFileError, Pt2Error, UnsupportedError, quote
+from pt2kit.limits import Limits, Progress
+from pt2kit.schema.dtypes import DTYPE_BY_NAME
+from pt2kit.schema.values import Storage, Tensor, contiguous_strides
+from pt2kit.tools.dense import dense
+
+SINGLE: Final = "model.safetensors"
+_INDEX_SUFFIX: Final = ".index.json"
+_METADATA: Final = "__metadata__"
+_CODES: Final = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+_DTYPES: Final = {code: DTYPE_BY_NAME[name] for name, code in _CODES.items()}
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def read_checkpoint(f: File, stack: ExitStack, limits: Limits) -> dict[str, Tensor]:
+    """The tensors of a file, of the shards that an index names, or of a folder with either.
+
+    Their data stays in the files, which `stack` keeps open.
+    """
+    path = path_of(f, "read")
+    if path is not None and (os.path.isdir(path) or (is_url(path) and path.endswith("/"))):
+        return _read_folder(path, stack, limits)
+    file = stack.enter_context(whole_file(f))
+    if path is None or not re.search(r"\.json(\?|$)", path):
+        return _read_file(file, limits)
+    limits.enforce("json_bytes", file.size, file.source.label)
+    tensors, shards = {}, dict[str, dict[str, Tensor]]()
+    for name, shard in _decode(read_all(file), _Index, file).weight_map.items():
+        if re.search(r"[/\\:]", shard) or shard in ("", ".", ".."):
+            _fail(file, f"the shard {quote(shard)} is not beside it")
+        if shard not in shards:
+            opened = stack.enter_context(whole_file(_beside(path, shard)))
+            shards[shard] = _read_file(opened, limits)
+        if name not in shards[shard]:
+            _fail(file, f"it puts {quote(name)} in {quote(shard)}, which lacks it")
+        tensors[name] = shards[shard][name]
+    return tensors
+
+
+def _read_folder(path: str, stack: ExitStack, limits: Limits) -> dict[str, Tensor]:
+    join = posixpath.join if is_url(path) else os.path.join
+    found = []
+    for name in (SINGLE, SINGLE + _INDEX_SUFFIX):
+        try:
+            stack.enter_context(whole_file(join(path, name)))
+        except MissingFileError:
+            continue
+        found.append(name)
+    if len(found) != 1:
+        first, second = ("both", "and") if found else ("neither", "nor")
+        raise Pt2Error(
+            f"{path}: holds {first} {SINGLE} {second} {SINGLE}{_INDEX_SUFFIX}. "
+            "Name the file or the index itself."
+        )
+    return read_checkpoint(join(path, found[0]), stack, limits)
+
+
+def _read_file(file: Span, limits: Limits) -> dict[str, Tensor]:
+    source = file.source
+    start = 8 + int.from_bytes(source.read(0, min(8, file.size)), "little")
+    if start > file.size:
+        _fail(file, "it does not begin with the length of a header")
+    limits.enforce("json_bytes", start, source.label)
+    tensors = {}
+    for name, text in _decode(source.read(8, start - 8), dict[str, msgspec.Raw], file).items():
+        if name == _METADATA:
+            continue
+        entry = _decode(text, _Entry, file)
+        if entry.dtype not in _DTYPES:
+            _fail(file, f"{quote(name)} has the unknown dtype {quote(entry.dtype)}")
+        (first, last), dtype, sizes = entry.data_offsets, _DTYPES[entry.dtype], entry.shape
+        if len(sizes) > 64 or min(first, last, *sizes) < 0 or start + last > file.size:
+            _fail(file, f"{quote(name)} lies outside the file")
+        data = Storage(Span(source, start + first, last - first))
+        tensors[name] = Tensor(data, dtype, sizes, contiguous_strides(sizes))
+        if _size(tensors[name]) != last - first:
+            _fail(file, f"the shape of {quote(name)} does not fit its data")
+    return tensors
+
+
+def _decode(text: bytes | msgspec.Raw, kind: Any, file: Span) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        _fail(file, str(error))
+
+
+def _fail(file: Span, problem: str) -> NoReturn:
+    raise Pt2Error(
+        f"{file.source.label}: is not a sound safetensors checkpoint: {problem}. "
+        "Pass a .safetensors file, the index of its shards, or their folder."
+    )
+
+
+def _beside(path: str, name: str) -> str:
+    if is_url(path):
+        return posixpath.join(posixpath.dirname(path.partition("?")[0]), name)
+    return os.path.join(os.path.dirname(path), name)
+
+
+def unfit_reason(tensor: Tensor) -> str | None:
+    name = tensor.dtype.name
+    return None if name in _CODES else f"pt2kit knows no safetensors form of {name}"
+
+
+def write_checkpoint(
+    f: File,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    *,
+    shard_bytes: int | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """A folder gets ``model.safetensors``. Shards and their index are named after `f`.
+
+    No file takes its name until all are written.
+    """
+    for name, tensor in tensors.items():
+        if reason := unfit_reason(tensor) or (name == _METADATA and "the name is reserved"):
+            raise UnsupportedError(f"{quote(name)} cannot be written, since {reason}.")
+    done, total = 0, sum(map(_size, tensors.values()))
+    files, index = _plan_files(f, tensors, shard_bytes)
+    with ExitStack() as stack:
+        if index is not None:  # Entered first, so that it appears last.
+            where = {n: os.path.basename(str(file)) for file, shard in files for n in shard}
+            document = {"metadata": {"total_size": total}, "weight_map": where}
+            stack.enter_context(atomic_output(index)).write(json.dumps(document, indent=2).encode())
+        for file, shard in files:
+            out = stack.enter_context(atomic_output(file))
+            # The widest elements come first, so that every tensor is aligned.
+            ordered = dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize))
+            write_fully(out, _header(ordered, metadata))
+            for chunk in (chunk for tensor in ordered.values() for chunk in dense(tensor).chunks()):
+                write_fully(out, chunk)
+                done += len(chunk)
+                if progress is not None:
+                    progress(done, total)
+
+
+def _plan_files(
+    f: File, tensors: Mapping[str, Tensor], shard_bytes: int | None
+) -> tuple[list[tuple[File, Mapping[str, Tensor]]], str | None]:
+    path = path_of(f, "write")
+    if path is not None and (os.path.isdir(path) or path.endswith(("/", os.sep))):
+        if not is_url(path):
+            os.makedirs(path, exist_ok=True)
+        f = path = path + SINGLE if is_url(path) else os.path.join(path, SINGLE)
+    shards, size = [dict[str, Tensor]()], 0
+    for name, tensor in tensors.items():
+        if shard_bytes is not None and shards[-1] and size + _size(tensor) > shard_bytes:
+            shards, size = [*shards, {}], 0
+        shards[-1][name], size = tensor, size + _size(tensor)
+    if len(shards) == 1:
+        return [(f, tensors)], None
+    if path is None:
+        raise Pt2Error("Shards are several files, so they need a path or a folder. Pass one.")
+    stem = path.removesuffix(".safetensors")
+    names = (f"{stem}-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards)))
+    return list(zip(names, shards, strict=True)), f"{stem}.safetensors{_INDEX_SUFFIX}"
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {_METADATA: {**metadata, "format": "pt"}}
+    start = 0
+    for name, tensor in tensors.items():
+        stop = start + _size(tensor)
+        entries[name], start = _Entry(_CODES[tensor.dtype.name], tensor.sizes, (start, stop)), stop
+    text = msgspec.json.encode(entries)
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel * tensor.dtype.itemsize

@@ -1,0 +1,1 @@
+"""From the newest schema to the JSON that an older release reads."""

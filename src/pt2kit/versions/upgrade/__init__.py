@@ -1,0 +1,1 @@
+"""From the JSON of any release to the newest schema."""
