@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pt2kit
 from pt2kit.errors import Pt2Warning, UnsupportedError
-from pt2kit.versions import nearest_release
+from pt2kit.versions.releases import nearest_release
 
 RUNNER = Path(__file__).with_name("stock_reader.py")
 CORPUS = Path(__file__).parents[1] / "tests/versions/corpus/archives.tar.xz"

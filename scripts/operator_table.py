@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pt2kit.versions import OLDEST_TARGET, RELEASES, find_release
+from pt2kit.versions.releases import OLDEST_TARGET, RELEASES, find_release
 
 TABLE = Path(__file__).parents[1] / "src/pt2kit/versions/operators.json"
 PROBE = """

@@ -11,7 +11,7 @@ _LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
-def paused_collector() -> Iterator[None]:
+def paused_gc() -> Iterator[None]:
     """Only the call that paused it resumes it, so overlapping calls cannot keep it off."""
     with _LOCK:
         was_enabled = gc.isenabled()

@@ -5,7 +5,7 @@ import zipfile
 
 from pt2kit.archive.builds.build import BuildEntry, Interface
 from pt2kit.archive.critical import CRITICAL_KINDS
-from pt2kit.schema.arguments import OUR_ARMS
+from pt2kit.schema.arguments import OUR_VARIANTS
 from pt2kit.schema.manifest import GraphEntry, Manifest, ProgramEntry
 from pt2kit.schema.program import Notes, ProgramNotes
 
@@ -15,7 +15,7 @@ _NEVER_WRITTEN = ("output kind",)
 ALL = {
     *(f"{struct.__name__}.{field}" for struct in _STRUCTS for field in struct.__struct_fields__),
     *(f"needs {kind}" for kind in CRITICAL_KINDS if kind not in _NEVER_WRITTEN),
-    *OUR_ARMS,
+    *OUR_VARIANTS,
 }
 
 
@@ -44,7 +44,7 @@ def used_by(path):
     return {
         *(f"{s.__name__}.{key}" for s, found in instances.items() for o in found for key in o),
         *(f"needs {kind}" for kind in CRITICAL_KINDS if any(n.startswith(kind) for n in needs)),
-        *(key for part in parts for key in part if key in OUR_ARMS),
+        *(key for part in parts for key in part if key in OUR_VARIANTS),
     }
 
 

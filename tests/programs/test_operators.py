@@ -26,9 +26,9 @@ from torchbind_library import torchbind_library  # noqa: F401
 import pt2kit
 from pt2kit.archive.layouts.torch_save import read_bare, write_bare
 from pt2kit.container import open_container, read_all
-from pt2kit.fx.encode.example_values import Descriptions
+from pt2kit.fx.encode.example_values import ExampleEncoder
 from pt2kit.limits import Limits
-from pt2kit.objects.encode.values import Describer
+from pt2kit.objects.encode.values import ValueEncoder
 
 
 def test_an_argument_named_by_a_keyword_is_never_passed_by_keyword():
@@ -148,7 +148,7 @@ def test_torchbind_objects_round_trip(decomposed):
 def test_tensors_inside_an_opaque_object_are_embedded_as_torch_embeds_them():
     whole = torch.arange(6.0)
     value = [whole[1:], whole, torch.ones(3, dtype=torch.uint16), torch.empty(0)]
-    data = read_all(write_bare(Describer(Descriptions().tensor)(value, "here"), 2))
+    data = read_all(write_bare(ValueEncoder(ExampleEncoder().tensor)(value, "here"), 2))
     loaded = pickle.loads(data)
     assert_same_values(loaded, value)
     assert loaded[0].untyped_storage().data_ptr() == loaded[1].data_ptr()

@@ -8,19 +8,19 @@ from container.zips import flipped, ours, theirs
 from safety import specimens as s
 
 import pt2kit
-from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
 from pt2kit.container import read_all
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
+from pt2kit.versions.releases import NEWEST
 
 BLOB = "data/blob"
 
 
 @pytest.fixture(scope="module")
 def held():
-    writer, blob, stored = Writer(versions.NEWEST, is_explicit=False), b"", {}
+    writer, blob, stored = Writer(NEWEST, is_explicit=False), b"", {}
     with Reader(io.BytesIO(s.archive("raw"))) as reader:
         model = reader.model("model")
         for _, _, tensor in model.entries():

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pt2kit.syntax.escaping import inert, is_variable, printable, safe_path
+from pt2kit.syntax.escaping import inert, is_variable, safe_path
 from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
+from pt2kit.tools.display import printable
 
 TEXT = st.text(st.sampled_from("a_.'\"\\\n\r\0 ,;([)]é\u2028ｘ"), max_size=8) | st.text(max_size=4)
 seeded = settings(derandomize=True, deadline=None, database=None)

@@ -15,7 +15,7 @@ from pt2kit.archive.layouts.pickled import may_update_split_storage
 from pt2kit.archive.reader import Reader
 from pt2kit.errors import Pt2Error, UnsupportedError
 from pt2kit.limits import Limits
-from pt2kit.versions import upgrade
+from pt2kit.versions.upgrade.steps import upgrade
 
 CASES = all_cases()
 

@@ -8,8 +8,11 @@ from plain_programs import arguments, first_node, node, program, tensor, tensors
 
 from pt2kit.errors import UnsupportedError
 from pt2kit.limits import Limits
-from pt2kit.versions import downgrade, find_release, needed_imports, upgrade
 from pt2kit.versions.downgrade import steps
+from pt2kit.versions.downgrade.steps import downgrade
+from pt2kit.versions.features import needed_imports
+from pt2kit.versions.releases import find_release
+from pt2kit.versions.upgrade.steps import upgrade
 
 X = {"self": tensor("x")}
 COUNT = {"as_sym_int": {"as_name": "n"}}

@@ -8,8 +8,11 @@ import plain_programs as p
 import pytest
 import torch
 
+from pt2kit.archive.guard_nodes import assert_guards
 from pt2kit.errors import UnsupportedError
-from pt2kit.versions import downgrade, find_release, prepare
+from pt2kit.limits import UNLIMITED
+from pt2kit.versions.downgrade.steps import downgrade
+from pt2kit.versions.releases import find_release
 
 ROWS, COLUMNS = "L['x'].size()[0]", "L['x'].size()[1]"
 
@@ -91,3 +94,9 @@ def test_a_program_gains_no_assertions_for_the_release_that_exported_it():
     document = p.program(inputs=["x", "y"], x=p.meta("s0 + s1"), y=p.meta("s0 + s1"))
     assert p.top(prepare(document | {"torch_version": "2.7.1"}, find_release("2.7")))["nodes"] == []
     assert p.top(prepare(document, find_release("2.7")))["nodes"]
+
+
+def prepare(program, release):
+    if release.number < (2, 9):
+        assert_guards(program, release, UNLIMITED)
+    return program

@@ -8,7 +8,7 @@ import torch
 from support import graph_json, members, mlp, rezipped, run_python, saved, stock_saved
 
 import pt2kit
-from pt2kit.versions import NEWEST
+from pt2kit.versions.releases import NEWEST
 
 SCHEMAS = [(8, 99), (9, 0)]
 CONFIG = "data/weights/model_weights_config.json"

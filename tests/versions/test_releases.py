@@ -5,7 +5,8 @@ import pytest
 
 from pt2kit.errors import UnsupportedError
 from pt2kit.schema.program import SCHEMA_VERSION
-from pt2kit.versions import NEWEST, RELEASES, find_release, gaps, nearest_release, writer_of
+from pt2kit.versions.features import gaps
+from pt2kit.versions.releases import NEWEST, RELEASES, find_release, nearest_release, writer_of
 
 
 def test_the_table_has_no_holes_and_ends_at_our_schema():

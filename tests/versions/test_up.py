@@ -9,8 +9,8 @@ from plain_programs import LEAF, arguments, first_node, node, program, tensor, t
 
 from pt2kit.errors import CorruptArchiveError, LimitError, UnsupportedError
 from pt2kit.limits import Limits
-from pt2kit.versions import upgrade
 from pt2kit.versions.upgrade import conventions, fields, steps, torch_2_1
+from pt2kit.versions.upgrade.steps import upgrade
 
 
 def after(step, document):

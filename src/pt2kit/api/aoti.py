@@ -11,15 +11,9 @@ from pt2kit.container import File
 from pt2kit.container.files import path_of
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.fx.saving import encode_checked, new_writer, programs_by_name
-from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import (
-    Loading,
-    Progress,
-    RunnerOptions,
-    TrustArgument,
-    check_progress_argument,
-)
+from pt2kit.objects.loading import Loading, RunnerOptions, TrustArgument, check_progress_argument
 from pt2kit.runtime.aoti.loader import load_runner
 from pt2kit.runtime.aoti.runner import CompiledModel
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import check_model
 from pt2kit.container import File
-from pt2kit.gc_pause import paused_collector
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, UNLIMITED, Limits, Trust
 from pt2kit.tools.inspect.overview import read_only
 from pt2kit.tools.listing.canonical import Canonical, key_of
@@ -45,7 +45,7 @@ def canonical_form(
         model: Which program, if the archive has several.
     """
     is_path = isinstance(program_or_file, (str, bytes, os.PathLike))
-    with paused_collector():
+    with paused_gc():
         if not is_path and not hasattr(program_or_file, "read"):
             return _of_live_program(program_or_file, weights, model)
         with Reader(program_or_file, limits=limits) as reader:

@@ -13,11 +13,11 @@ from torch.export import ExportedProgram
 from pt2kit.container import File
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.fx.decode.program import decode_program
-from pt2kit.gc_pause import paused_collector
-from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.gc_pause import paused_gc
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.objects.decode.values import placed_storages
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import Loading, Progress, RunnerOptions, TrustArgument
+from pt2kit.objects.loading import Loading, RunnerOptions, TrustArgument
 from pt2kit.runtime.module import direct_module
 
 
@@ -131,7 +131,7 @@ def load_pt2(
 
 def _programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:
     memory, placement = loading.memory, loading.placement
-    with paused_collector():
+    with paused_gc():
         models = {name: loading.checked(name) for name in names}
         # Progress needs the total before the first program is read.
         for checked in models.values() if len(models) > 1 else ():
@@ -212,7 +212,7 @@ def _native_module(loading: Loading, model: str | None) -> torch.nn.Module:
 
 
 def python_module(loading: Loading, name: str) -> torch.nn.Module:
-    with paused_collector():
+    with paused_gc():
         module = direct_module(
             loading.checked(name, samples=False), loading.memory, loading.placement
         )

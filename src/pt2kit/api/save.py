@@ -12,7 +12,7 @@ from pt2kit.container import Buffer, File
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
 from pt2kit.fx.saving import _mapping, _not_a_program, encode_checked, new_writer, programs_by_name
-from pt2kit.gc_pause import paused_collector
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Progress
 from pt2kit.objects.loading import check_opset_argument, check_progress_argument
 
@@ -84,7 +84,7 @@ def package_pt2(
     writer = new_writer(target, extra_files, pickle_protocol)
     for name, content in _mapping("executorch_files", executorch_files).items():
         writer.add_file(paths.EXECUTORCH + name, Buffer(content))
-    with paused_collector():
+    with paused_gc():
         encoder = ProgramEncoder()
         encoded = {
             name: encode_checked(encoder, name, program, opset_version, strip)

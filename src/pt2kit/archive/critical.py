@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.stock_form import Lowered
@@ -14,6 +13,8 @@ from pt2kit.schema import program as schema
 from pt2kit.schema.dtypes import LAYOUTS
 from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.values import Fake, Global, Tensor, Value, is_importable, lacks_data, walk
+from pt2kit.versions.features import gaps
+from pt2kit.versions.releases import Release
 
 _OPAQUE_OBJECTS_SINCE = (2, 13)
 #: Only the encoder can see these, so a conversion carries them over. It finds the others anew.
@@ -35,24 +36,22 @@ def refuse_unknown_needs(needs: list[str], where: str) -> None:
             )
 
 
-def find_needs(
-    model: Model, usage: Usage, lowered: Lowered, release: versions.Release
-) -> dict[str, str]:
+def find_needs(model: Model, usage: Usage, lowered: Lowered, release: Release) -> dict[str, str]:
     """Each critical feature, with the first place that uses it."""
     carried = (feature for feature in model.needs if feature.startswith(_CARRIED))
     needs = dict.fromkeys(carried, "the program") | lowered.needs
     if release.layout == "raw" and pickled.may_update_split_storage(model):
         needs["updates to a storage that is shared by tensors that need a pickle"] = "the weights"
-    gaps = versions.gaps(
+    lacking = gaps(
         release,
-        arms=lowered.arms,
+        variants=lowered.variants,
         dtypes=usage.dtypes.keys(),
         targets=usage.targets.keys(),
         functions=usage.functions.keys(),
     )
-    places = {**usage.arms, **usage.targets, **usage.functions}
+    places = {**usage.variants, **usage.targets, **usage.functions}
     places |= {str(code): place for code, place in usage.dtypes.items()}
-    needs |= {phrase: places.get(key, "an argument") for key, phrase in gaps.items()}
+    needs |= {phrase: places.get(key, "an argument") for key, phrase in lacking.items()}
     needs |= {f"container {name}": "the inputs or outputs" for name in sorted(usage.our_trees)}
     needs |= {f"layout {LAYOUTS[code]}": "a tensor" for code in usage.layouts if code < 0}
     for table, name, value in model.entries():
@@ -62,7 +61,7 @@ def find_needs(
     return needs
 
 
-def _needs_of_value(table: str, value: Value, release: versions.Release) -> list[str]:
+def _needs_of_value(table: str, value: Value, release: Release) -> list[str]:
     found = []
     is_opaque = table == "constants" and raw.is_opaque(value) and not isinstance(value, Fake)
     if is_opaque and release.number < _OPAQUE_OBJECTS_SINCE:

@@ -11,13 +11,13 @@ from pt2kit.errors import CorruptArchiveError, NotAnArchiveError, UnsupportedErr
 from pt2kit.limits import Limits
 
 _KNOWN = (
-    *(paths.FORMAT, paths.FORMAT_VERSION, paths.BYTE_ORDER, paths.MANIFEST, paths.BINARY_EXTRA),
+    *(paths.FORMAT, paths.ARCHIVE_VERSION, paths.BYTE_ORDER, paths.MANIFEST, paths.BINARY_EXTRA),
     *(paths.MODELS, paths.WEIGHTS, paths.CONSTANTS, paths.SAMPLES, paths.BUILDS, paths.EXTRA),
     *(paths.OURS + paths.MODELS, paths.EXECUTORCH, paths.FLAT_EXTRA, ".data/"),
 )
 
 
-class Index:
+class Directory:
     def __init__(self, container: Container, limits: Limits) -> None:
         self.container, self.limits, self.label = container, limits, container.label
         root, self.is_flat = _find_root(container)
@@ -63,9 +63,9 @@ class Index:
                 f"{self.where(paths.FORMAT)}: says {quote(found)}, not 'pt2'. "
                 "Pass a file written by torch.export.save or pt2kit.save."
             )
-        if (found := self.text(paths.FORMAT_VERSION).strip()) != b"0":
+        if (found := self.text(paths.ARCHIVE_VERSION).strip()) != b"0":
             raise UnsupportedError(
-                f"{self.where(paths.FORMAT_VERSION)}: the archive has version {quote(found)}, "
+                f"{self.where(paths.ARCHIVE_VERSION)}: the archive has version {quote(found)}, "
                 "and this pt2kit reads version 0. Upgrade pt2kit."
             )
         check_byte_order(self.members.get(paths.BYTE_ORDER), self.where(paths.BYTE_ORDER))

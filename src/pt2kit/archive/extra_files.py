@@ -9,10 +9,10 @@ from pt2kit.archive import paths
 from pt2kit.errors import quote
 from pt2kit.schema.json_io import is_json, plain_json
 
-Kind = Literal["bytes", "json"] | None
+ExtraKind = Literal["bytes", "json"] | None
 
 
-def encode_extra(name: object, value: object, folder: str) -> tuple[str, bytes, Kind]:
+def encode_extra(name: object, value: object, folder: str) -> tuple[str, bytes, ExtraKind]:
     """The member, its content, and the kind for the manifest (None for text)."""
     if not isinstance(name, str):
         raise TypeError(f"extra_files must be keyed by str, not by {quote(name)}")
@@ -37,7 +37,7 @@ def encode_extra(name: object, value: object, folder: str) -> tuple[str, bytes, 
     return folder + name, json.dumps(value).encode(), "json"
 
 
-def decode_extra(data: bytes, kind: Kind, where: str) -> Any:
+def decode_extra(data: bytes, kind: ExtraKind, where: str) -> Any:
     if kind == "json":
         return plain_json(data, where)
     try:

@@ -28,12 +28,12 @@ def assert_guards(program: Json, release: Release, limits: Limits) -> None:
         if "user_input" in spec or "constant_input" in spec
     ]
     constants = [spec["constant_input"]["name"] for spec in specs if "constant_input" in spec]
-    assertions = Assertions(graph, inputs, g.Names(graph, constants), limits)
+    assertions = _Assertions(graph, inputs, g.Names(graph, constants), limits)
     for guard in (*_implied(program, inputs, release, limits), *_written(program, limits)):
         text = guard_text(guard)
         try:
             assertions.add(guard, text)
-        except NoAssertionError:
+        except _NoAssertionError:
             what = "guards, and this one cannot become an assertion in the graph"
             raise refusal(release, Problem(f"guard {quote(text)}", what, (2, 9))) from None
     program["guards_code"] = []
@@ -120,37 +120,37 @@ _QUERIES: Final = {
 }
 
 
-class NoAssertionError(Exception):
+class _NoAssertionError(Exception):
     """The guard uses something that an old release has no node for."""
 
 
-class Term(NamedTuple):
+class _Operand(NamedTuple):
     arg: Json
     kind: str  #: ``int``, ``float`` or ``bool``.
     size: Expr  #: What the graph records as its value.
 
 
-def _literal(value: object) -> Term:
+def _literal(value: object) -> _Operand:
     if isinstance(value, bool):
-        return Term({"as_bool": value}, "bool", Expr(str(value).lower(), ()))
+        return _Operand({"as_bool": value}, "bool", Expr(str(value).lower(), ()))
     if isinstance(value, int):
-        return Term({"as_int": value}, "int", integer(value))
+        return _Operand({"as_int": value}, "int", integer(value))
     if isinstance(value, float) and value - value == 0:
-        return Term({"as_float": value}, "float", Expr("Float", (repr(value), 53)))
-    raise NoAssertionError
+        return _Operand({"as_float": value}, "float", Expr("Float", (repr(value), 53)))
+    raise _NoAssertionError
 
 
-def _as_float(term: Term) -> Expr:
+def _as_float(term: _Operand) -> Expr:
     return term.size if term.kind == "float" else Expr("ToFloat", (term.size,))
 
 
-class Assertions:
+class _Assertions:
     """Collects the nodes for one graph. `inputs` are its flattened user inputs."""
 
     def __init__(self, graph: Json, inputs: Sequence[Json], names: g.Names, limits: Limits) -> None:
         self.nodes: list[Json] = []
         self._graph, self._inputs, self._names, self._limits = graph, inputs, names, limits
-        self._terms: dict[tuple[str, str], Term] = {}
+        self._terms: dict[tuple[str, str], _Operand] = {}
         checks = (node["inputs"] for node in graph["nodes"] if node["target"] == _ASSERT)
         self._messages = {item["arg"].get("as_string") for inputs in checks for item in inputs}
         stack = next((n["metadata"].get("nn_module_stack") for n in graph["nodes"]), None)
@@ -169,7 +169,7 @@ class Assertions:
             item["kind"] = POSITIONAL
         self.nodes.append(node)
 
-    def _emit(self, target: str, inputs: Json, kind: str, size: Expr) -> Term:
+    def _emit(self, target: str, inputs: Json, kind: str, size: Expr) -> _Operand:
         key = target, repr(inputs)
         if key not in self._terms:
             name = self._names.fresh("guard")
@@ -179,10 +179,10 @@ class Assertions:
                 {"as_int": size.args[0]} if is_static else value
             )
             self._append(target, inputs, [{f"as_sym_{kind}": {"as_name": name}}])
-            self._terms[key] = Term({f"as_sym_{kind}": {"as_name": name}}, kind, size)
+            self._terms[key] = _Operand({f"as_sym_{kind}": {"as_name": name}}, kind, size)
         return self._terms[key]
 
-    def _call(self, target: str, operands: Sequence[Term], kind: str, size: Expr) -> Term:
+    def _call(self, target: str, operands: Sequence[_Operand], kind: str, size: Expr) -> _Operand:
         names = "btf" if target == "torch.sym_ite" else "ab"
         inputs = {name: term.arg for name, term in zip(names, operands, strict=False)}
         return self._emit(target, inputs, kind, size)
@@ -192,11 +192,11 @@ class Assertions:
             return integer(value["as_int"])
         return parse_size(value["as_expr"]["expr_str"], self._limits, "an input's size")
 
-    def _truth(self, tree: Expr) -> Term:
+    def _truth(self, tree: Expr) -> _Operand:
         term = self._term(tree)
         return term if term.kind == "bool" else self._binary(term, "!=", _literal(0))
 
-    def _term(self, tree: Expr) -> Term:
+    def _term(self, tree: Expr) -> _Operand:
         op, args = tree
         if op in ("int", "float"):
             return _literal(float(args[0]) if op == "float" else args[0])
@@ -216,32 +216,32 @@ class Assertions:
             return self._apply("torch.sym_not", args[1:])
         if op == "unary" and args[0] in "+-":
             return self._binary(_literal(0), args[0], self._term(args[1]))
-        raise NoAssertionError
+        raise _NoAssertionError
 
     def _argument(self, tree: Expr) -> Json:
         if tree.args[1] is None:
-            raise NoAssertionError
+            raise _NoAssertionError
         return self._inputs[tree.args[1]]
 
-    def _input(self, tree: Expr) -> Term:
-        ((arm, value),) = self._argument(tree).items()
-        if arm != "as_sym_int":
-            return _literal(value if arm in ("as_int", "as_float", "as_bool") else None)
+    def _input(self, tree: Expr) -> _Operand:
+        ((variant, value),) = self._argument(tree).items()
+        if variant != "as_sym_int":
+            return _literal(value if variant in ("as_int", "as_float", "as_bool") else None)
         size = self._recorded(self._graph["sym_int_values"][value["as_name"]])
-        return Term({arm: dict(value)}, "int", size)
+        return _Operand({variant: dict(value)}, "int", size)
 
-    def _query(self, query: str, arg: Json, dims: Sequence[int]) -> Term:
+    def _query(self, query: str, arg: Json, dims: Sequence[int]) -> _Operand:
         operator, field = _QUERIES[query]
         try:
             value = self._graph["tensor_values"][arg["as_tensor"]["name"]][field]
             value = value[dims[0]] if dims else value
         except LookupError:
-            raise NoAssertionError from None
+            raise _NoAssertionError from None
         inputs = {"self": g.tensor(arg["as_tensor"]["name"])}
         inputs.update(("dim", {"as_int": dim}) for dim in dims)
         return self._emit(f"torch.ops.aten.{operator}", inputs, "int", self._recorded(value))
 
-    def _chain(self, operands: Sequence[Expr], symbols: Sequence[str]) -> Term:
+    def _chain(self, operands: Sequence[Expr], symbols: Sequence[str]) -> _Operand:
         if symbols[0] in ("and", "or"):
             return self._join(symbols[0], [self._term(operand) for operand in operands])
         terms = [self._term(operand) for operand in operands]
@@ -252,18 +252,18 @@ class Assertions:
             result = self._binary(result, symbol, term)
         return result
 
-    def _join(self, word: str, terms: list[Term]) -> Term:
-        def join(left: Term, right: Term) -> Term:
+    def _join(self, word: str, terms: list[_Operand]) -> _Operand:
+        def join(left: _Operand, right: _Operand) -> _Operand:
             # 2.6 has no node for "and", nor 2.7 for "or". Both have a choice.
             operands = (left, right, left) if word == "and" else (left, left, right)
             size = Expr(word.title(), (left.size, right.size))
             return self._call("torch.sym_ite", operands, "bool", size)
 
         if any(term.kind != "bool" for term in terms):
-            raise NoAssertionError
+            raise _NoAssertionError
         return functools.reduce(join, terms)
 
-    def _binary(self, left: Term, symbol: str, right: Term) -> Term:
+    def _binary(self, left: _Operand, symbol: str, right: _Operand) -> _Operand:
         kinds = {left.kind, right.kind}
         if symbol in "&|" and kinds == {"bool"}:
             return self._join("and" if symbol == "&" else "or", [left, right])
@@ -273,9 +273,9 @@ class Assertions:
             return left if is_same else self._negated(left)
         kind = "float" if symbol == "/" or "float" in kinds else "int"
         if symbol not in _OPERATORS or "bool" in kinds or (symbol, kind) == ("%", "float"):
-            raise NoAssertionError
+            raise _NoAssertionError
         if (symbol, kind) == ("**", "int") and right.arg.get("as_int", -1) < 0:
-            raise NoAssertionError  # Python decides by the sign whether this gives a float.
+            raise _NoAssertionError  # Python decides by the sign whether this gives a float.
         name, function = _OPERATORS[symbol]
         function = "FloatPow" if (symbol, kind) == ("**", "float") else function
         a, b = (_as_float(term) if kind == "float" else term.size for term in (left, right))
@@ -285,28 +285,28 @@ class Assertions:
         kind = "bool" if symbol in COMPARISONS else kind
         return self._call(f"_operator.{name}", (left, right), kind, size)
 
-    def _apply(self, function: str, operands: Sequence[Expr]) -> Term:
+    def _apply(self, function: str, operands: Sequence[Expr]) -> _Operand:
         name = function.rpartition(".")[2].lstrip("_").removeprefix("sym_")
         if name == "not" and len(operands) == 1:
             return self._negated(self._truth(operands[0]))
         terms = [self._term(operand) for operand in operands]
         if not terms or any(term.kind == "bool" for term in terms):
-            raise NoAssertionError
+            raise _NoAssertionError
         if name in ("min", "max"):
             return functools.reduce(functools.partial(self._extreme, name), terms)
         if len(terms) > 1:
-            raise NoAssertionError
+            raise _NoAssertionError
         return self._convert(name, terms[0])
 
-    def _negated(self, test: Term) -> Term:
+    def _negated(self, test: _Operand) -> _Operand:
         return self._call("torch.sym_not", [test], "bool", Expr("Not", (test.size,)))
 
-    def _extreme(self, name: str, left: Term, right: Term) -> Term:
+    def _extreme(self, name: str, left: _Operand, right: _Operand) -> _Operand:
         kind = "float" if "float" in (left.kind, right.kind) else "int"
         size = Expr(name.title(), (left.size, right.size))
         return self._call(f"torch.sym_{name}", (left, right), kind, size)
 
-    def _convert(self, name: str, term: Term) -> Term:
+    def _convert(self, name: str, term: _Operand) -> _Operand:
         """Old targets have no node for `abs`, `floor` or `ceil`, so these are spelled out."""
         zero = _literal(0)
         if name == "float":
@@ -317,7 +317,7 @@ class Assertions:
         if name == "abs":
             return self._extreme("max", term, self._binary(zero, "-", term))
         if name not in ("int", "trunc", "floor", "ceil"):
-            raise NoAssertionError
+            raise _NoAssertionError
         if term.kind == "int":
             return term
         if name == "ceil":

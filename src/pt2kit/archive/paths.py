@@ -9,7 +9,7 @@ ROOT: Final = "archive"
 DEFAULT_MODEL: Final = "model"
 
 FORMAT: Final = "archive_format"
-FORMAT_VERSION: Final = "archive_version"
+ARCHIVE_VERSION: Final = "archive_version"
 BYTE_ORDER: Final = "byteorder"
 MODELS: Final = "models/"
 WEIGHTS: Final = "data/weights/"

@@ -8,7 +8,6 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from pt2kit import versions
 from pt2kit.container.crc import crc32
 from pt2kit.errors import CorruptArchiveError
 from pt2kit.limits import Limits
@@ -17,6 +16,7 @@ from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.program import SCHEMA_VERSION, Program, SymBool, SymFloat, SymInt
 from pt2kit.syntax.sizes import parse_size, to_srepr
 from pt2kit.versions.newer import refuse_unknown, schema_of, schema_of_document
+from pt2kit.versions.upgrade.steps import upgrade
 
 _Sym = TypeVar("_Sym", SymInt, SymFloat, SymBool)
 _NEEDS_NO_UPGRADE = (8, 14)
@@ -31,7 +31,7 @@ def read_program(text: bytes, limits: Limits, where: str) -> tuple[Program, dict
     if not isinstance(document, dict):
         raise CorruptArchiveError(f"{where}: is not a program. Save the program again.")
     try:
-        upgraded = versions.upgrade(document, limits)
+        upgraded = upgrade(document, limits)
     except CorruptArchiveError as error:
         raise CorruptArchiveError(f"{where}: {error}") from error
     try:
@@ -79,7 +79,7 @@ class _SizeRewriter:
         try:
             graphs = list(graphs_in(program.graph_module.graph))
         except ValueError:
-            return  # A union without one arm, which the checks report.
+            return  # A union without one variant, which the checks report.
         for graph in graphs:
             graph.sym_int_values = self.table(graph.sym_int_values)
             graph.sym_float_values = self.table(graph.sym_float_values)

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from pt2kit.archive import paths
 from pt2kit.archive.critical import refuse_unknown_needs
-from pt2kit.archive.directory import Index
+from pt2kit.archive.directory import Directory
 from pt2kit.archive.extra_files import decode_extra
 from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.program_json import matches_digest, read_program
@@ -36,7 +36,7 @@ class Reader:
             raise TypeError(f"limits must be a pt2kit.Limits, not {quote(limits)}")
         self.container = open_container(f, limits=limits, verify=verify)
         try:
-            self.index = Index(self.container, limits)
+            self.directory = Directory(self.container, limits)
             self.manifest = self._read_manifest()
         except BaseException:
             self.container.close()
@@ -57,9 +57,9 @@ class Reader:
 
     @property
     def model_names(self) -> list[str]:
-        if self.index.is_flat:
+        if self.directory.is_flat:
             return [paths.DEFAULT_MODEL]
-        files = self.index.under(paths.MODELS)
+        files = self.directory.under(paths.MODELS)
         names = [file.removesuffix(".json") for file in files if file.endswith(".json")]
         for file, member in files.items():
             if not file.endswith(".json"):
@@ -76,7 +76,7 @@ class Reader:
     def builds(self) -> dict[str, dict[str, Member]]:
         """The files of each compiled model."""
         builds: dict[str, dict[str, Member]] = {}
-        for path, member in self.index.under(paths.BUILDS).items():
+        for path, member in self.directory.under(paths.BUILDS).items():
             name, slash, file = path.partition("/")
             if slash:
                 builds.setdefault(name, {})[file] = member
@@ -84,14 +84,14 @@ class Reader:
 
     @property
     def extra_members(self) -> dict[str, Member]:
-        folder = paths.FLAT_EXTRA if self.index.is_flat else paths.EXTRA
-        return {**self.index.under(folder), **self.index.under(paths.BINARY_EXTRA)}
+        folder = paths.FLAT_EXTRA if self.directory.is_flat else paths.EXTRA
+        return {**self.directory.under(folder), **self.directory.under(paths.BINARY_EXTRA)}
 
     def extra_files(self) -> dict[str, Any]:
         return {name: self.extra_file(name, member) for name, member in self.extra_members.items()}
 
     def extra_file(self, name: str, member: Member) -> Any:
-        kind, where = self.manifest.extra_files.get(name), self.index.where(member.name)
+        kind, where = self.manifest.extra_files.get(name), self.directory.where(member.name)
         if kind == "json":
             self.limits.enforce("json_bytes", member.size, where)
         return decode_extra(member.read(), kind, where)
@@ -117,30 +117,30 @@ class Reader:
 
     def model(self, name: str, *, samples: bool = True) -> Model:
         """A program and the descriptions of its tensors. It has passed no check yet."""
-        index = self.index
-        member = paths.FLAT_PROGRAM if index.is_flat else paths.program(name)
-        if self.is_in_build(name) and member not in index.members:
+        directory = self.directory
+        member = paths.FLAT_PROGRAM if directory.is_flat else paths.program(name)
+        if self.is_in_build(name) and member not in directory.members:
             member, texts, entry = paths.whole_program(name), [], self.manifest.programs[name]
         else:
             is_raw = self._has_configs(name)
             configs = [paths.config(table, name) for table in raw.STOCK_TABLES] if is_raw else []
-            texts = [index.text(part) for part in (member, *configs)]
+            texts = [directory.text(part) for part in (member, *configs)]
             entry = self._entry(name, texts, member)
-        storages = Storages(index, name, entry.same_storage, self._storages)
-        with within_stack(index.where(member)):
+        storages = Storages(directory, name, entry.same_storage, self._storages)
+        with within_stack(directory.where(member)):
             if entry.needs:
                 model = self._whole_model(name, entry, storages, samples)
             else:
                 model = self._stock_model(name, member, texts, entry, storages)
                 if samples:
                     model.samples = self._samples(model, storages)
-        _tie(model, entry, index.where(paths.MANIFEST))
+        _tie(model, entry, directory.where(paths.MANIFEST))
         return model
 
     def _read_manifest(self) -> Manifest:
-        if paths.MANIFEST not in self.index.members:
+        if paths.MANIFEST not in self.directory.members:
             return Manifest(FORMAT_VERSION)
-        text, where = self.index.text(paths.MANIFEST), self.index.where(paths.MANIFEST)
+        text, where = self.directory.text(paths.MANIFEST), self.directory.where(paths.MANIFEST)
         manifest = json_io.try_decode(text, Manifest)
         if manifest is not None and manifest.format_version == FORMAT_VERSION:
             return manifest
@@ -153,21 +153,21 @@ class Reader:
         return json_io.convert(document, Manifest, where)
 
     def _has_configs(self, name: str) -> bool:
-        members = self.index.members
-        if self.index.is_flat:
+        members = self.directory.members
+        if self.directory.is_flat:
             return False
         pickles = [paths.pickled_table(table, name) for table in raw.STOCK_TABLES]
         has_configs = any(paths.config(table, name) in members for table in raw.STOCK_TABLES)
         for pickle in pickles:
             if has_configs and pickle in members:
                 raise CorruptArchiveError(
-                    f"{self.index.where(pickle)}: stands beside a config of the same weights, "
+                    f"{self.directory.where(pickle)}: stands beside a config of the same weights, "
                     f"so it is unclear which are meant. {_AGAIN}"
                 )
         return has_configs or not any(pickle in members for pickle in pickles)
 
     def _entry(self, name: str, texts: list[bytes], member: str) -> ProgramEntry:
-        entry, where = self.manifest.programs.get(name), self.index.where(member)
+        entry, where = self.manifest.programs.get(name), self.directory.where(member)
         if entry is not None and not matches_digest(entry.digest, texts, where):
             if entry.needs:
                 raise CorruptArchiveError(
@@ -176,7 +176,7 @@ class Reader:
                 )
             warn(
                 f"{where}: was changed after it was saved, so {paths.MANIFEST} is ignored for it. "
-                "The program loads as stock torch would load it; save it again to mend this."
+                "The program loads as stock torch would load it; save it again to fix this."
             )
             entry = None
         return entry or ProgramEntry("")
@@ -184,7 +184,7 @@ class Reader:
     def _stock_model(
         self, name: str, member: str, texts: list[bytes], entry: ProgramEntry, storages: Storages
     ) -> Model:
-        where = self.index.where(member)
+        where = self.directory.where(member)
         program, literals = read_program(texts[0], self.limits, where)
         if any(verifier.startswith(paths.NEEDS_PT2KIT) for verifier in program.verifiers):
             raise CorruptArchiveError(
@@ -201,19 +201,19 @@ class Reader:
         model = Model(name, program, where=where)
         for position, table in enumerate(raw.STOCK_TABLES, 1):
             if len(texts) > 1:
-                config = self.index.where(paths.config(table, name))
+                config = self.directory.where(paths.config(table, name))
                 text = known_config(texts[position], program, config)
                 with blaming_newer_format(program):
                     model.table(table).update(raw.read_table(table, text, entry, storages))
-            elif found := pickled.table_member(self.index, table, name, schema_of(program)):
+            elif found := pickled.table_member(self.directory, table, name, schema_of(program)):
                 model.table(table).update(pickled.read_table(found, storages))
-        model.constants.update(pickled.read_literals(literals, self.index))
+        model.constants.update(pickled.read_literals(literals, self.directory))
         return model
 
     def _samples(self, model: Model, storages: Storages) -> Value:
-        if not self.index.is_flat:
+        if not self.directory.is_flat:
             return storages.saved(paths.samples(model.name))
-        if schema_of(model.program) < (5, 3) and pickled.FLAT_SAMPLES not in self.index.members:
+        if schema_of(model.program) < (5, 3) and pickled.FLAT_SAMPLES not in self.directory.members:
             return None
         return storages.saved(pickled.FLAT_SAMPLES)
 
@@ -221,11 +221,11 @@ class Reader:
         self, name: str, entry: ProgramEntry, storages: Storages, samples: bool
     ) -> Model:
         member = paths.whole_program(name)
-        where = self.index.where(member)
+        where = self.directory.where(member)
         # Where the weights lie is a matter of this archive, and no part of the model.
         needs = [feature for feature in entry.needs if feature != paths.IN_BUILD]
         refuse_unknown_needs(needs, where)
-        whole = json_io.decode(self.index.text(member), WholeProgram, where)
+        whole = json_io.decode(self.directory.text(member), WholeProgram, where)
         model = Model(name, whole.program, needs=needs, where=where)
         for table, values in whole.tables.items():
             for key, tagged in values.items():

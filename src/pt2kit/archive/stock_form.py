@@ -1,6 +1,6 @@
 """From our exact program to the one that stock torch reads, and back.
 
-Lowering replaces each of our arms by an equivalent of torch's where there is one, and records
+Lowering replaces each of our variants by an equivalent of torch's where there is one, and records
 the exact form as a refinement. Where there is none, it names the feature as a need.
 """
 
@@ -13,16 +13,16 @@ from pt2kit.errors import quote
 from pt2kit.schema.arguments import (
     HIGHER_ORDER,
     NONE,
-    OUR_ARMS,
-    SYMBOLIC_ARMS,
+    OUR_VARIANTS,
+    SYMBOLIC_VARIANTS,
     argument,
-    arm,
     as_names,
     graphs_in,
     items_of,
     pack_list,
     result_of,
     value_name,
+    variant,
 )
 from pt2kit.schema.manifest import GraphEntry, Refinement
 from pt2kit.schema.model import Model, Usage
@@ -38,16 +38,16 @@ from pt2kit.schema.program import (
 )
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
-from pt2kit.versions import Release
+from pt2kit.versions.releases import Release
 
-_STOCK_RESULTS = ("as_tensor", "as_none", "as_tensors", "as_sym_ints", *SYMBOLIC_ARMS)
-_STOCK_OUTPUTS = ("as_tensor", "as_int", "as_float", "as_bool", "as_none", *SYMBOLIC_ARMS)
+_STOCK_RESULTS = ("as_tensor", "as_none", "as_tensors", "as_sym_ints", *SYMBOLIC_VARIANTS)
+_STOCK_OUTPUTS = ("as_tensor", "as_int", "as_float", "as_bool", "as_none", *SYMBOLIC_VARIANTS)
 
 
 class Lowered(msgspec.Struct):
     program: Program
     graphs: dict[int, GraphEntry]
-    arms: set[str]  #: Of torch's, including those that lowering brought in.
+    variants: set[str]  #: Of torch's, including those that lowering brought in.
     #: Feature to the first place that uses it.
     needs: dict[str, str]
 
@@ -59,7 +59,9 @@ def lower(model: Model, usage: Usage, release: Release) -> Lowered:
     signature = replace(module.signature, output_specs=specs)
     module = replace(module, graph=lowering.graph(module.graph), signature=signature)
     program = replace(model.program, graph_module=module, notes=None)
-    return Lowered(program, lowering.entries, lowering.arms.keys() - OUR_ARMS, lowering.needs)
+    return Lowered(
+        program, lowering.entries, lowering.variants.keys() - OUR_VARIANTS, lowering.needs
+    )
 
 
 def _lower_output_spec(spec: OutputSpec) -> OutputSpec:
@@ -71,15 +73,15 @@ def _lower_output_spec(spec: OutputSpec) -> OutputSpec:
 
 
 def lower_argument(arg: Argument) -> Argument | None:
-    """An equivalent in torch's arms, or None."""
-    key, value = arm(arg)
+    """An equivalent in torch's variants, or None."""
+    key, value = variant(arg)
     if key == "as_node":
         return lower_argument(value.value)
     if key == "as_string_to_argument":
         parts = {name: lower_argument(part) for name, part in value.items()}
         return None if None in parts.values() else argument(key, parts)
     if key not in ("as_list", "as_tuple"):
-        return None if key in OUR_ARMS else arg
+        return None if key in OUR_VARIANTS else arg
     if not value:
         return {"as_tensors": []}
     items = [lowered for item in value if (lowered := lower_argument(item)) is not None]
@@ -94,17 +96,17 @@ def lower_argument(arg: Argument) -> Argument | None:
 def lower_result(node: Node) -> list[Argument] | None:
     """The node's outputs in a form that stock torch reads, or None."""
     result = result_of(node)
-    key, value = arm(result)
+    key, value = variant(result)
     # The native runtime takes a delegate's results as one list.
     is_higher_order = node.target.startswith(HIGHER_ORDER) and "delegate" not in node.target
     is_list = key == "as_tensors" and value and not is_higher_order
-    if is_list or key in ("as_tensor", "as_none", *SYMBOLIC_ARMS):
+    if is_list or key in ("as_tensor", "as_none", *SYMBOLIC_VARIANTS):
         return node.outputs
     items = items_of(result)
     if items is None:
         return None
     outputs = [_lower_result_item(item) for item in items]
-    if not all(arm(output)[0] in _STOCK_RESULTS for output in outputs):
+    if not all(variant(output)[0] in _STOCK_RESULTS for output in outputs):
         return None
     if len(outputs) > 1:
         return outputs
@@ -147,8 +149,10 @@ class _Lowering:
     def __init__(self, model: Model, usage: Usage, release: Release) -> None:
         self.model = model
         self.unpacks_booleans = release.number >= (2, 16)
-        self.arms = usage.arms  # Those that lowering brings in are added, with their places.
-        self.changes_arguments = not self.arms.keys().isdisjoint({*OUR_ARMS, "as_graph"})
+        self.variants = (
+            usage.variants
+        )  # Those that lowering brings in are added, with their places.
+        self.changes_arguments = not self.variants.keys().isdisjoint({*OUR_VARIANTS, "as_graph"})
         self.entries: dict[int, GraphEntry] = {}
         self.needs: dict[str, str] = {}
         self.count = 0
@@ -163,11 +167,13 @@ class _Lowering:
             if len(node.outputs) != 1 or "as_tensor" not in node.outputs[0]:
                 nodes[index] = self.with_stock_outputs(node, index, entry)
         for arg in graph.inputs:
-            if arm(arg)[0] in (*OUR_ARMS, "as_sym_float", "as_sym_bool"):
-                self.needs.setdefault(f"input of kind {arm(arg)[0][3:]}", "the graph's inputs")
+            if variant(arg)[0] in (*OUR_VARIANTS, "as_sym_float", "as_sym_bool"):
+                self.needs.setdefault(f"input of kind {variant(arg)[0][3:]}", "the graph's inputs")
         for arg in graph.outputs:
-            if arm(arg)[0] not in _STOCK_OUTPUTS:
-                self.needs.setdefault(f"output of kind {arm(arg)[0][3:]}", "the graph's outputs")
+            if variant(arg)[0] not in _STOCK_OUTPUTS:
+                self.needs.setdefault(
+                    f"output of kind {variant(arg)[0][3:]}", "the graph's outputs"
+                )
         if entry != GraphEntry():
             self.entries[position] = entry
         return replace(graph, nodes=nodes, notes=None)
@@ -175,16 +181,16 @@ class _Lowering:
     def with_stock_inputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
         inputs = list(node.inputs)
         for position, named in enumerate(inputs):
-            key, value = arm(named.arg)
+            key, value = variant(named.arg)
             if key == "as_graph":
                 subgraph = Subgraph(value.name, self.graph(value.graph))
                 inputs[position] = replace(named, arg={"as_graph": subgraph})
-            elif key in OUR_ARMS or key == "as_string_to_argument":
+            elif key in OUR_VARIANTS or key == "as_string_to_argument":
                 lowered, place = lower_argument(named.arg), _place(node)
                 if lowered is None or any("as_graph" in part for part in _dict_values(lowered)):
                     self.needs.setdefault(f"argument of kind {key[3:]}", place)
                 elif lowered != named.arg:
-                    self.arms.setdefault(arm(lowered)[0], place)
+                    self.variants.setdefault(variant(lowered)[0], place)
                     entry.refinements.append(Refinement(index, position, named.arg))
                     inputs[position] = replace(named, arg=lowered)
         return replace(node, inputs=inputs)
@@ -200,7 +206,7 @@ class _Lowering:
         return node
 
     def with_readable_stacks(self, nodes: list[Node], entry: GraphEntry) -> list[Node]:
-        """A copy of `nodes`. Stock torch writes module stacks that it cannot read; mend those."""
+        """A copy of `nodes`. Stock torch writes module stacks that it cannot read; fix those."""
         texts = {node.metadata.get("nn_module_stack", "") for node in nodes}
         broken = {text for text in texts if read_as_stock(text) is None}
         nodes = list(nodes)

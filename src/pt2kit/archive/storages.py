@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 
 from pt2kit.archive import paths
-from pt2kit.archive.directory import Index
+from pt2kit.archive.directory import Directory
 from pt2kit.archive.layouts.torch_save import read_saved, split_saved
 from pt2kit.container import Member
 from pt2kit.errors import CorruptArchiveError
@@ -19,51 +19,60 @@ class Storages:
     """One program's view of the payloads."""
 
     def __init__(
-        self, index: Index, model: str, same_storage: dict[str, tuple[str, str]], known: Known
+        self,
+        directory: Directory,
+        model: str,
+        same_storage: dict[str, tuple[str, str]],
+        known: Known,
     ) -> None:
-        self.index, self.model, self.same_storage, self.known = index, model, same_storage, known
+        self.directory, self.model, self.same_storage, self.known = (
+            directory,
+            model,
+            same_storage,
+            known,
+        )
         self._nested: dict[str, dict[str, Member]] = {}
         self._spans: dict[str, list[tuple[int, int]]] = {}
 
     def at(self, location: str) -> Storage:
         """The storage in a member, in a range of one, or under a key of a ``torch.save`` one."""
-        if location not in self.index.members:
+        if location not in self.directory.members:
             if (part := paths.split_part(location)) is not None:
                 return self._record(location, self._part(*part))
             name, is_nested, key = location.rpartition("#")
             if is_nested and (member := self._inside(name).get(f"data/{key}")) is not None:
                 return self._record(location, member)
-        return self._record(location, self.index.member(location))
+        return self._record(location, self.directory.member(location))
 
     def saved(self, name: str) -> Value:
         """The value in a ``torch.save`` member. An empty member stands for None."""
-        if not self.index.member(name).size:
+        if not self.directory.member(name).size:
             return None
         return read_saved(
             self._inside(name),
             lambda key, member: self._record(paths.nested(name, key), member),
-            self.index.limits,
-            self.index.where(name),
+            self.directory.limits,
+            self.directory.where(name),
         )
 
     def _part(self, name: str, start: int, size: int) -> Member:
-        part, span = self.index.member(name).part(start, size), (start, start + size)
+        part, span = self.directory.member(name).part(start, size), (start, start + size)
         spans = self._spans.setdefault(name, [])
         place = bisect_left(spans, span)
         if size and spans[place : place + 1] != [span]:
             # Each range becomes its own copy, so overlaps would also multiply the memory.
             if any(a < span[1] and start < b for a, b in spans[max(place - 1, 0) : place + 1]):
                 raise CorruptArchiveError(
-                    f"{self.index.where(name)}: two storages overlap in the {size:,} bytes from "
-                    f"{start:,} on. Restore the file from a good copy, or package the model again."
+                    f"{self.directory.where(name)}: two storages overlap in the {size:,} bytes "
+                    f"from {start:,} on. Package the model again."
                 )
             spans.insert(place, span)
         return part
 
     def _inside(self, name: str) -> dict[str, Member]:
         if name not in self._nested:
-            members = self.index.member(name).nested()
-            self._nested[name] = split_saved(members, self.index.where(name))
+            members = self.directory.member(name).nested()
+            self._nested[name] = split_saved(members, self.directory.where(name))
         return self._nested[name]
 
     def _record(self, location: str, member: Member) -> Storage:

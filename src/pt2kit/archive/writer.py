@@ -9,18 +9,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.critical import find_needs, stub
 from pt2kit.archive.draft import Payloads, pad_to_whole_elements
 from pt2kit.archive.extra_files import encode_extra
+from pt2kit.archive.guard_nodes import assert_guards
 from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.layouts.torch_save import write_saved
 from pt2kit.archive.program_json import digest
 from pt2kit.archive.stock_form import lower
 from pt2kit.container import Buffer, Entry, File, Payload, write_zip
 from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.limits import Progress
+from pt2kit.limits import UNLIMITED, Progress
 from pt2kit.schema import json_io
 from pt2kit.schema.manifest import (
     FORMAT_VERSION,
@@ -34,6 +34,8 @@ from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import PayloadConfig, Program, SchemaVersion
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Storage
+from pt2kit.versions.downgrade.steps import downgrade
+from pt2kit.versions.releases import Release
 
 _EMPTY_CONFIG = msgspec.json.encode(PayloadConfig({}))
 
@@ -44,7 +46,7 @@ class Writer:
     With `is_explicit` the release must read the result, so a critical feature is an error.
     """
 
-    def __init__(self, release: versions.Release, *, is_explicit: bool, protocol: int = 2) -> None:
+    def __init__(self, release: Release, *, is_explicit: bool, protocol: int = 2) -> None:
         self.release, self.is_explicit, self.protocol = release, is_explicit, protocol
         self.is_flat = release.layout == "flat"
         self.manifest = Manifest(FORMAT_VERSION)
@@ -109,7 +111,7 @@ class Writer:
                 )
             root, header = "", {paths.FLAT_VERSION: "{}.{}".format(*self.release.schema)}
         else:
-            root, header = f"{paths.ROOT}/", {paths.FORMAT: "pt2", paths.FORMAT_VERSION: "0"}
+            root, header = f"{paths.ROOT}/", {paths.FORMAT: "pt2", paths.ARCHIVE_VERSION: "0"}
             header |= {".data/version": "6\n", paths.BYTE_ORDER: "little"}
         entries = [Entry(name, Buffer(text.encode())) for name, text in header.items()]
         entries.append(Entry(paths.MANIFEST, Buffer(_encode(self.manifest))))
@@ -119,13 +121,14 @@ class Writer:
     def _prepared(self, program: Program) -> Program:
         if self.release.layout == "raw":
             return program
-        prepared = versions.prepare(json_io.to_plain(program), self.release)
+        prepared = json_io.to_plain(program)
+        assert_guards(prepared, self.release, UNLIMITED)
         return msgspec.convert(prepared, Program, str_keys=True)
 
     def _program_text(self, program: Program) -> bytes:
         if not self.is_explicit and self.release.layout == "raw":
             return _encode(program)
-        document = versions.downgrade(json_io.to_plain(program), self.release)
+        document = downgrade(json_io.to_plain(program), self.release)
         if self.release.number < (2, 7):
             # It expects inf and NaN as bare words, which msgspec cannot write.
             return json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()

@@ -167,7 +167,7 @@ def check_inline(context: Context, value: Value, place: str) -> None:
 def check_keys(context: Context, keys: Value, place: str) -> None:
     """For the way to an input, which torch also repeats inside a quoted message.
 
-    There even Python's escapes fail. The bridge can mend a ``str``, but nothing that holds one.
+    There even Python's escapes fail. The bridge can fix a ``str``, but nothing that holds one.
     """
     for part in walk(keys):
         if isinstance(part, bytes):

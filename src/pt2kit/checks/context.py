@@ -29,7 +29,7 @@ class Context:
 
     def fail(self, place: str, problem: str) -> NoReturn:
         if self.is_saving:
-            raise UnsupportedError(f"{self.where(place)}: {problem}. Mend that and save again.")
+            raise UnsupportedError(f"{self.where(place)}: {problem}. Fix that and save again.")
         raise CorruptArchiveError(
             f"{self.where(place)}: {problem}. "
             "Restore the file from a good copy, or export the program again."

@@ -9,13 +9,13 @@ from pt2kit.checks.allowed_values import check_inline, check_inline_tagged, chec
 from pt2kit.checks.context import Context
 from pt2kit.errors import quote
 from pt2kit.schema.arguments import (
-    SYMBOLIC_ARMS,
-    arm,
+    SYMBOLIC_VARIANTS,
     items_of,
     parts_of,
     result_items,
     result_of,
     value_name,
+    variant,
 )
 from pt2kit.schema.dtypes import LAYOUTS, MEMORY_FORMATS
 from pt2kit.schema.json_io import plain_json
@@ -35,7 +35,7 @@ def check_graph(context: Context, graph: Graph, depth: int = 1) -> set[str]:
 
 
 def is_literal(arg: Argument) -> bool:
-    return arm(arg)[0] in _LITERALS
+    return variant(arg)[0] in _LITERALS
 
 
 def node_label(node: Node, index: int) -> str:
@@ -51,7 +51,7 @@ class _GraphCheck:
         self.nodes: set[str] = set()  # Those that are not values: tuples, lists and None.
         self.subgraphs: dict[str, Graph] = {}
         self.index: int | None = None
-        self.harmless: set[str] = set()  # Arms that need no check and are in the usage.
+        self.harmless: set[str] = set()  # Variants that need no check and are in the usage.
         self.tables: dict[str, dict[str, Any]] = {
             "as_tensor": graph.tensor_values,
             "as_sym_int": graph.sym_int_values,
@@ -70,11 +70,11 @@ class _GraphCheck:
         context.limits.enforce("nesting", self.depth, context.where("subgraphs"))
         for name, meta in graph.tensor_values.items():
             context.tensor_meta(meta, name)
-        for key in SYMBOLIC_ARMS:
+        for key in SYMBOLIC_VARIANTS:
             for name, number in self.tables[key].items():
                 context.number(number, f"value {quote(name)}")
         for arg in graph.inputs:
-            kind, value = self.arm(arg)
+            kind, value = self.variant(arg)
             if kind == "as_tensor" and value.name in graph.tensor_values:
                 self.claim(value.name, self.values)
             elif kind in _LITERALS:
@@ -126,10 +126,10 @@ class _GraphCheck:
                 plain_json(node.metadata["custom"] or "null", context.where(self.place))
         self.index = None
 
-    def arm(self, union: Any) -> tuple[str, Any]:
+    def variant(self, union: Any) -> tuple[str, Any]:
         if len(union) != 1:
             self.context.fail(self.place, "an argument is not of exactly one known kind")
-        return arm(union)
+        return variant(union)
 
     def claim(self, name: str, names: set[str]) -> None:
         if name in self.values or name in self.nodes:
@@ -145,14 +145,14 @@ class _GraphCheck:
             self.claim(node.name, self.nodes)
 
     def define(self, result: Argument, depth: int) -> str | None:
-        key, value = self.arm(result)
+        key, value = self.variant(result)
         self.context.limits.enforce("nesting", depth, self.context.model.where)
         if (items := result_items(result)) is not None:
             for _, item in items:
                 self.define(item, depth + 1)
             return None
-        if key in SYMBOLIC_ARMS or key == "as_optional_tensor":
-            self.arm(value)
+        if key in SYMBOLIC_VARIANTS or key == "as_optional_tensor":
+            self.variant(value)
         name = value_name(result)
         if name is None:
             if key != "as_none":
@@ -178,16 +178,16 @@ class _GraphCheck:
 
     def argument(self, arg: Argument, depth: int) -> None:
         context = self.context
-        key, value = self.arm(arg)
-        if key not in context.usage.arms:
-            context.usage.arms[key] = self.place
+        key, value = self.variant(arg)
+        if key not in context.usage.variants:
+            context.usage.variants[key] = self.place
         if key in _NEED_NO_CHECK:
             self.harmless.add(key)
             return
         if key == "as_sym_ints" and all(map(self.is_known_size, value)):
             return
-        if key in SYMBOLIC_ARMS or key == "as_optional_tensor":
-            self.arm(value)
+        if key in SYMBOLIC_VARIANTS or key == "as_optional_tensor":
+            self.variant(value)
         if (name := value_name(arg)) is not None:
             is_inline = key == "as_custom_obj" and name in context.model.constants
             if is_inline and arg not in self.graph.inputs:

@@ -9,10 +9,10 @@ import msgspec
 from pt2kit.checks.allowed_values import check_tagged, check_value
 from pt2kit.checks.context import Context
 from pt2kit.checks.graph import check_graph
-from pt2kit.checks.signature import Call, check_calls, check_inputs, check_outputs, check_paths
+from pt2kit.checks.signature import CallTrees, check_calls, check_inputs, check_outputs, check_paths
 from pt2kit.errors import quote
 from pt2kit.limits import Limits, Trust, within_stack
-from pt2kit.schema.arguments import arm
+from pt2kit.schema.arguments import variant
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import Argument
@@ -39,8 +39,8 @@ class Checked(msgspec.Struct):
     sizes: dict[str, Expr]
     ranges: list[Bounds]
     #: For each entry of the call graph.
-    calls: list[Call | None]
-    call: Call
+    calls: list[CallTrees | None]
+    call: CallTrees
     parameters: list[tuple[str, Tree]]
     guards: list[Expr]
 
@@ -51,7 +51,7 @@ class Checked(msgspec.Struct):
         return [
             arg
             for spec, arg in zip(module.signature.input_specs, module.graph.inputs, strict=True)
-            if arm(spec)[0] in ("user_input", "constant_input")
+            if variant(spec)[0] in ("user_input", "constant_input")
         ]
 
 

@@ -8,7 +8,7 @@ from pt2kit.checks.allowed_values import check_inline_tagged, check_keys, check_
 from pt2kit.checks.context import Context
 from pt2kit.checks.graph import is_literal
 from pt2kit.errors import quote
-from pt2kit.schema.arguments import arm, value_name
+from pt2kit.schema.arguments import value_name, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.model import Model, lifted_target
 from pt2kit.schema.program import Argument, CallSignature, ConstantInput, TensorMeta
@@ -26,7 +26,7 @@ def check_inputs(context: Context, names: set[str]) -> None:
     if len(specs) != len(inputs):
         context.fail(_PLACE, f"it lists {len(specs)} inputs, but the graph has {len(inputs)}")
     for position, (spec, arg) in enumerate(zip(specs, inputs, strict=True)):
-        kind, body = _only_arm(context, spec)
+        kind, body = _only_variant(context, spec)
         if kind in ("constant_input", "user_input") and is_literal(arg):
             if not _same_literal(body.value if kind == "constant_input" else body.arg, arg):
                 context.fail(_PLACE, f"input {position} has another value in the graph")
@@ -54,16 +54,16 @@ def check_outputs(context: Context) -> None:
     has_updates = any("user_output" not in spec for spec in specs)
     inputs = {
         (kind, lifted_target(kind, body) or spec_name(context, body.arg))
-        for kind, body in map(arm, module.signature.input_specs if has_updates else ())
+        for kind, body in map(variant, module.signature.input_specs if has_updates else ())
         if kind != "constant_input"
     }
     for position, (spec, arg) in enumerate(zip(specs, outputs, strict=True)):
-        kind, body = _only_arm(context, spec)
+        kind, body = _only_variant(context, spec)
         name = spec_name(context, body.arg)
         if name != value_name(arg) or (name is None and not _same_literal(body.arg, arg)):
             context.fail(_PLACE, f"output {position} is {quote(arg)} in the graph")
         if kind.endswith("_mutation"):
-            context.usage.arms.setdefault(kind, f"output {position}")
+            context.usage.variants.setdefault(kind, f"output {position}")
             subject = kind.removesuffix("_mutation")
             target = getattr(body, f"{subject}_name")
             if (subject, target) not in inputs:
@@ -81,19 +81,19 @@ def check_paths(context: Context) -> None:
         context.fail(f"weight {quote(min(clash))}", "a module has the same name")
 
 
-def _only_arm(context: Context, union: Any) -> tuple[str, Any]:
+def _only_variant(context: Context, union: Any) -> tuple[str, Any]:
     if len(union) != 1:
         context.fail(_PLACE, "an entry is not of exactly one known kind")
-    return arm(union)
+    return variant(union)
 
 
 def spec_name(context: Context, arg: Any) -> str | None:
     """The value that an entry of a signature names. None for a literal."""
     if not isinstance(arg, dict):
         return arg.name
-    key, value = _only_arm(context, arg)
+    key, value = _only_variant(context, arg)
     if key == "as_optional_tensor":
-        _only_arm(context, value)
+        _only_variant(context, value)
     return value_name(arg)  # type: ignore[arg-type]
 
 
@@ -136,12 +136,12 @@ def _dtype_and_sizes(value: Value) -> tuple[str, tuple[int | None, ...]] | None:
     return None
 
 
-class Call(NamedTuple):
+class CallTrees(NamedTuple):
     inputs: Tree
     outputs: Tree
 
 
-def check_calls(context: Context, names: set[str]) -> list[Call | None]:
+def check_calls(context: Context, names: set[str]) -> list[CallTrees | None]:
     """One for each entry of the call graph. `names` are those of the graph's nodes."""
     module = context.model.program.graph_module
     entries = module.module_call_graph
@@ -152,8 +152,8 @@ def check_calls(context: Context, names: set[str]) -> list[Call | None]:
         for entry in entries
     ]
     root, signature = calls[0], module.signature
-    inputs = [arm(spec)[0] for spec in signature.input_specs]
-    outputs = [arm(spec)[0] for spec in signature.output_specs]
+    inputs = [variant(spec)[0] for spec in signature.input_specs]
+    outputs = [variant(spec)[0] for spec in signature.output_specs]
     if root is not None:
         for tree in trees_in(root.inputs):
             if tree.leaf_count:
@@ -166,9 +166,9 @@ def check_calls(context: Context, names: set[str]) -> list[Call | None]:
     return calls
 
 
-def _check_call(context: Context, signature: CallSignature, fqn: str, names: set[str]) -> Call:
+def _check_call(context: Context, signature: CallSignature, fqn: str, names: set[str]) -> CallTrees:
     place = f"the signature of {quote(fqn)}" if fqn else "the program's signature"
-    call = Call(
+    call = CallTrees(
         *(_check_tree(context, text, place) for text in (signature.in_spec, signature.out_spec))
     )
     if not is_call_tree(call.inputs):

@@ -34,14 +34,14 @@ def inspect(
 ) -> None:
     """Say what an archive holds and needs. No weights are read."""
     from pt2kit.archive.reader import Reader
-    from pt2kit.tools.inspect.overview import describe, members_of
+    from pt2kit.tools.inspect.overview import members_of, overview_of
 
     wanted = [name for name, is_wanted in listings.items() if is_wanted]
     with Reader(options.source(file), limits=limits) as reader:
         if wanted == ["members"] and not as_json:
             say_members(members_of(reader))  # Even if a program cannot be read.
             return
-        found = describe(reader, model, code=listings["code"], canonical=listings["canonical"])
+        found = overview_of(reader, model, code=listings["code"], canonical=listings["canonical"])
     if as_json:
         say_json(found)
     elif wanted:

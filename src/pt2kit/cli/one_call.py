@@ -13,12 +13,12 @@ from pt2kit.checks import Checked
 from pt2kit.compat.pytrees import pytree
 from pt2kit.errors import InputError, Pt2Error, quote, warn
 from pt2kit.fx.decode.sample_inputs import decode_samples
-from pt2kit.limits import Limits
+from pt2kit.limits import Limits, Progress
 from pt2kit.objects.decode.arguments import constant_input
-from pt2kit.objects.decode.containers import build_spec
-from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import torch_dtype
-from pt2kit.objects.loading import Loading, Progress, TrustArgument
+from pt2kit.objects.loading import Loading, TrustArgument
 from pt2kit.schema.arguments import value_name
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
@@ -91,21 +91,21 @@ def _call(checked: Checked, loading: Loading, given: Given) -> _Call:
     def without_data(_: object) -> torch.Tensor:
         return torch.empty(0, device="meta")
 
-    builder = Builder(
+    decoder = ValueDecoder(
         loading.memory, loading.placement, checked.trust, checked.limits, without_data
     )
-    spec = build_spec(checked.call.inputs, builder, checked.model.where)
+    spec = decode_tree(checked.call.inputs, decoder, checked.model.where)
     inputs = user_inputs(checked, listing(checked))
     chosen = _assigned(given, inputs)
     samples = None
     if checked.model.samples is not None and len(chosen) < len(inputs):
-        samples = pytree.tree_leaves(decode_samples(checked, spec, builder))
+        samples = pytree.tree_leaves(decode_samples(checked, spec, decoder))
     leaves, borrowed = [], []
     for position, (wanted, arg) in enumerate(zip(inputs, checked.user_inputs, strict=True)):
         if position in chosen:
             leaves.append(_fitted(chosen[position], wanted, loading))
         elif value_name(arg) is None:
-            leaves.append(constant_input(arg, builder, "a constant input"))
+            leaves.append(constant_input(arg, decoder, "a constant input"))
         elif samples is None or getattr(samples[position], "is_meta", False):
             raise InputError(
                 f"{checked.model.where}: has no sample for the input {wanted.label}. "

@@ -12,7 +12,7 @@ from pt2kit.container.mapping import FileMap, map_source
 from pt2kit.container.opening import not_an_archive
 from pt2kit.container.payloads import cut
 from pt2kit.container.sources import DeferredSource, Source, list_folder
-from pt2kit.container.zip_index import Record, damaged, find_data, find_index, read_index
+from pt2kit.container.zip_index import ZipRecord, damaged, find_data, find_index, read_index
 from pt2kit.errors import quote
 from pt2kit.limits import Limits
 
@@ -47,7 +47,7 @@ class Member:
         parent: Member | None,
         name: str,
         source: Source,
-        record: Record | None,
+        record: ZipRecord | None,
     ) -> None:
         """Without a `record`, the member is the whole of `source`."""
         self.container = container
@@ -263,7 +263,7 @@ class Container:
         return f"<Container {self.label}, {len(self.members):,} members>"
 
     def adopt(
-        self, found: dict[str, Record], source: Source, parent: Member | None
+        self, found: dict[str, ZipRecord], source: Source, parent: Member | None
     ) -> dict[str, Member]:
         """Make members of an index. Inner zips share one allowance, or ratios would multiply."""
         inflated = self._inflated + sum(

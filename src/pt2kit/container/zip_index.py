@@ -19,7 +19,7 @@ _TAIL = r.END64.size + r.LOCATOR.size + r.END.size
 _DEFLATE_BEST_RATIO = 1032  # Two bits can stand for 258 bytes, and no fewer can.
 
 
-class Record(msgspec.Struct, gc=False):
+class ZipRecord(msgspec.Struct, gc=False):
     """What the index says of one member. Offsets count from the start of the source."""
 
     raw_name: bytes
@@ -33,7 +33,7 @@ class Record(msgspec.Struct, gc=False):
     """Where the next header, or the index, begins."""
 
 
-class Index(NamedTuple):
+class ZipIndex(NamedTuple):
     """Where an index lies. The offsets in it count from `base`."""
 
     base: int
@@ -46,7 +46,7 @@ def damaged(where: str, problem: str) -> CorruptArchiveError:
     return CorruptArchiveError(f"{where}: {problem}. {REMEDY}")
 
 
-def find_index(source: Source, starts: tuple[int, ...], stop: int) -> Index | None:
+def find_index(source: Source, starts: tuple[int, ...], stop: int) -> ZipIndex | None:
     """The index of the zip that ends near `stop` and begins at one of `starts`.
 
     Any other beginning is refused: a truncated archive often ends with a zip that it holds.
@@ -62,7 +62,7 @@ def find_index(source: Source, starts: tuple[int, ...], stop: int) -> Index | No
     return None
 
 
-def _read_end(tail: bytes, at: int, tail_offset: int) -> Index:
+def _read_end(tail: bytes, at: int, tail_offset: int) -> ZipIndex:
     *_, count, size, offset, _ = r.END.unpack_from(tail, at)
     wide = at - r.LOCATOR.size - r.END64.size
     if (
@@ -73,10 +73,10 @@ def _read_end(tail: bytes, at: int, tail_offset: int) -> Index:
         *_, count, size, offset = r.END64.unpack_from(tail, wide)
         at = wide
     position = tail_offset + at - size
-    return Index(position - offset, position, size, count)
+    return ZipIndex(position - offset, position, size, count)
 
 
-def read_index(source: Source, index: Index, limits: Limits, where: str) -> dict[str, Record]:
+def read_index(source: Source, index: ZipIndex, limits: Limits, where: str) -> dict[str, ZipRecord]:
     """The members by normalised name, in file order."""
     limits.enforce("members", index.entries, where)
     limits.enforce("json_bytes", index.size, f"{where}: the zip index")
@@ -97,7 +97,7 @@ def read_index(source: Source, index: Index, limits: Limits, where: str) -> dict
     return {name: record for name, record in named if name}
 
 
-def _parse(data: bytes, index: Index, where: str) -> list[Record]:
+def _parse(data: bytes, index: ZipIndex, where: str) -> list[ZipRecord]:
     records = []
     at = 0
     for _ in range(index.entries):
@@ -118,7 +118,7 @@ def _parse(data: bytes, index: Index, where: str) -> list[Record]:
                 f"{where}: {quote(decode_name(name))} is {how}. "
                 "Unpack the archive with a zip tool, and open the folder."
             )
-        records.append(Record(name, method, crc, stored, size, index.base + offset))
+        records.append(ZipRecord(name, method, crc, stored, size, index.base + offset))
     if at != len(data):
         raise damaged(where, "the zip index disagrees with its count of members")
     return records
@@ -137,7 +137,7 @@ def _widen(values: tuple[int, ...], extra: bytes) -> tuple[int, ...]:
     return values
 
 
-def _set_limits(records: list[Record], limit: int, where: str) -> None:
+def _set_limits(records: list[ZipRecord], limit: int, where: str) -> None:
     for record in reversed(records):
         if record.offset + r.LOCAL.size + len(record.raw_name) + record.stored_size > limit:
             name = quote(decode_name(record.raw_name))
@@ -145,7 +145,7 @@ def _set_limits(records: list[Record], limit: int, where: str) -> None:
         record.limit, limit = limit, record.offset
 
 
-def _name(record: Record, where: str) -> str | None:
+def _name(record: ZipRecord, where: str) -> str | None:
     spelled = decode_name(record.raw_name)
     if record.method == r.STORED:
         possible = record.size == record.stored_size
@@ -156,7 +156,7 @@ def _name(record: Record, where: str) -> str | None:
     return normalise_name(spelled)
 
 
-def find_data(source: Source, record: Record, where: str) -> int:
+def find_data(source: Source, record: ZipRecord, where: str) -> int:
     """The offset of a member's data, from its local header, which must agree with the index."""
     header = source.read(record.offset, r.LOCAL.size + len(record.raw_name))
     signature, _, flags, method, _, _, *declared, name_size, extra_size = r.LOCAL.unpack_from(

@@ -10,7 +10,7 @@ from pt2kit.checks import Checked
 from pt2kit.compat import RUNNING_RELEASE
 from pt2kit.syntax.escaping import InertText, safe_path
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.guards import Path, guard_text, input_text
+from pt2kit.syntax.guards import InputPath, guard_text, input_text
 from pt2kit.syntax.treespec import Tree, has_fields
 
 
@@ -31,7 +31,7 @@ def guard_code(checked: Checked) -> list[str]:
     return [guard_text(guard, by_parameter) for guard in checked.guards]
 
 
-def _paths(tree: Tree, path: Path) -> Iterator[Path]:
+def _paths(tree: Tree, path: InputPath) -> Iterator[InputPath]:
     if tree.kind == "leaf":
         yield path
     for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):

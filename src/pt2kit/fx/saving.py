@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.writer import Writer, check_model_name
 from pt2kit.checks import check_model
@@ -17,14 +16,11 @@ from pt2kit.fx.encode.program import ProgramEncoder
 from pt2kit.limits import UNLIMITED, Trust
 from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.model import strip as strip_model
+from pt2kit.versions.releases import find_release, nearest_release
 
 
 def new_writer(target: str | None, extra_files: object, protocol: int = 2) -> Writer:
-    release = (
-        versions.nearest_release(torch.__version__)
-        if target is None
-        else versions.find_release(target)
-    )
+    release = nearest_release(torch.__version__) if target is None else find_release(target)
     writer = Writer(release, is_explicit=target is not None, protocol=protocol)
     writer.add_extra_files(_mapping("extra_files", extra_files))
     return writer

@@ -128,7 +128,7 @@ def find_module_class(tree: Tree) -> type[torch.nn.Module] | None:
     return next((cls for cls in classes if str(global_of(cls)) == tree.type), None)
 
 
-def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def module_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 

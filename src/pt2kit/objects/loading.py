@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked, check_model
 from pt2kit.container import File
 from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.limits import Limits, Trust
+from pt2kit.limits import Limits, Progress, Trust
 from pt2kit.objects.devices import MapLocation, Placement
 from pt2kit.objects.memory import Memory
 
-Progress = Callable[[int, int], None]
 TrustArgument = bool | Collection[str]
 
 

@@ -13,14 +13,16 @@ import torch
 
 from pt2kit.schema.arguments import HIGHER_ORDER
 
-Body = Callable[..., Any]
+_Subgraph = Callable[..., Any]
 
 
-def _cond(test: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+def _cond(test: Any, if_true: _Subgraph, if_false: _Subgraph, operands: Sequence[Any]) -> Any:
     return if_true(*operands) if test else if_false(*operands)
 
 
-def _while_loop(test: Body, body: Body, carried: Sequence[Any], others: Sequence[Any]) -> Any:
+def _while_loop(
+    test: _Subgraph, body: _Subgraph, carried: Sequence[Any], others: Sequence[Any]
+) -> Any:
     state = None
     while test(*(state or carried), *others):
         state = body(*(state or carried), *others)
@@ -40,12 +42,12 @@ def _slices(tensors: Sequence[torch.Tensor], name: str) -> list[tuple[torch.Tens
     return list(zip(*(tensor.unbind() for tensor in tensors), strict=True))
 
 
-def _map(body: Body, mapped: Sequence[torch.Tensor], others: Sequence[Any]) -> Any:
+def _map(body: _Subgraph, mapped: Sequence[torch.Tensor], others: Sequence[Any]) -> Any:
     return _stacked([body(*row, *others) for row in _slices(mapped, "map")])
 
 
 def _scan(
-    body: Body, carried: Sequence[Any], scanned: Sequence[torch.Tensor], others: Sequence[Any]
+    body: _Subgraph, carried: Sequence[Any], scanned: Sequence[torch.Tensor], others: Sequence[Any]
 ) -> Any:
     rows, count = [], len(carried)
     for row in _slices(scanned, "scan"):
@@ -55,24 +57,24 @@ def _scan(
     return (*carried, *_stacked(rows))
 
 
-def _with_grad_mode(is_enabled: bool, body: Body, *operands: Any) -> Any:
+def _with_grad_mode(is_enabled: bool, body: _Subgraph, *operands: Any) -> Any:
     with torch.set_grad_enabled(is_enabled):
         return body(*operands)
 
 
 def _with_autocast(
-    device: str, dtype: Any, is_enabled: bool, cache: Any, body: Body, *operands: Any
+    device: str, dtype: Any, is_enabled: bool, cache: Any, body: _Subgraph, *operands: Any
 ) -> Any:
     with torch.autocast(device, dtype, is_enabled, cache):
         return body(*operands)
 
 
-def _invoke_subgraph(body: Body, identifier: Any, *operands: Any) -> Any:
+def _invoke_subgraph(body: _Subgraph, identifier: Any, *operands: Any) -> Any:
     is_packed = len(operands) == 1 and isinstance(operands[0], (list, tuple))
     return body(*(operands[0] if is_packed else operands))
 
 
-def _with_hints(body: Body, args: Sequence[Any], kwargs: dict[str, Any], hints: Any) -> Any:
+def _with_hints(body: _Subgraph, args: Sequence[Any], kwargs: dict[str, Any], hints: Any) -> Any:
     return body(*args, *kwargs.values())
 
 
@@ -82,7 +84,7 @@ def _call_method(target: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(target, method)(*args, **kwargs)
 
 
-def _with_effects(token: Any, op: Body, /, *args: Any, **kwargs: Any) -> Any:
+def _with_effects(token: Any, op: _Subgraph, /, *args: Any, **kwargs: Any) -> Any:
     """Running nodes in order is all that a token asks for."""
     is_method = getattr(op, "__name__", "") == "call_torchbind"
     result = (_call_method if is_method else op)(*args, **kwargs)
@@ -90,7 +92,7 @@ def _with_effects(token: Any, op: Body, /, *args: Any, **kwargs: Any) -> Any:
 
 
 #: Each with the number of its inputs, where a newer torch might add some.
-_BY_NAME: Final[dict[str, tuple[Body, int | None]]] = {
+_BY_NAME: Final[dict[str, tuple[_Subgraph, int | None]]] = {
     "cond": (_cond, 4),
     "while_loop": (_while_loop, 4),
     "map_impl": (_map, 3),

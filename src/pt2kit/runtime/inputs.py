@@ -10,12 +10,12 @@ import torch
 from pt2kit.checks import Checked
 from pt2kit.compat.pytrees import container_type, pytree, tree_children
 from pt2kit.errors import InputError, quote
-from pt2kit.objects.classes import weight_names, weights_of
+from pt2kit.objects.classes import module_weights, weight_names
 from pt2kit.objects.decode.arguments import constant_input
-from pt2kit.objects.decode.containers import build_spec
-from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.stand_ins import saved_name
-from pt2kit.schema.arguments import arm, value_name
+from pt2kit.schema.arguments import value_name, variant
 from pt2kit.schema.program import Argument, SymInt
 from pt2kit.syntax import guards
 from pt2kit.syntax.expressions import Expr
@@ -40,9 +40,9 @@ class _Dynamic(NamedTuple):
 class InputChecker:
     """It refuses what ``ExportedProgram.module()`` refuses, and needs neither sympy nor dynamo."""
 
-    def __init__(self, checked: Checked, builder: Builder) -> None:
+    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
         self.tree, self.guards = checked.call.inputs, checked.guards
-        self.spec = build_spec(self.tree, builder, checked.model.where)
+        self.spec = decode_tree(self.tree, decoder, checked.model.where)
         self.parameters = [name for name, _ in checked.parameters]
         #: How a person would write each leaf.
         self.labels = [
@@ -60,7 +60,7 @@ class InputChecker:
         }
         self._ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
         for leaf, arg in enumerate(checked.user_inputs):
-            self._expect(leaf, arg, checked, builder)
+            self._expect(leaf, arg, checked, decoder)
 
     def __deepcopy__(self, memo: Any) -> InputChecker:
         return self
@@ -106,11 +106,11 @@ class InputChecker:
             _flatten(value, spec, tree, name, leaves)
         return leaves
 
-    def _expect(self, leaf: int, arg: Argument, checked: Checked, builder: Builder) -> None:
+    def _expect(self, leaf: int, arg: Argument, checked: Checked, decoder: ValueDecoder) -> None:
         graph, name = checked.model.program.graph_module.graph, value_name(arg)
-        key, _ = arm(arg)
+        key, _ = variant(arg)
         if name is None:
-            self._constants.append((leaf, constant_input(arg, builder, checked.model.where)))
+            self._constants.append((leaf, constant_input(arg, decoder, checked.model.where)))
         elif key == "as_tensor":
             sizes = list(enumerate(graph.tensor_values[name].sizes))
             fixed = [(dim, size.as_int) for dim, size in sizes if size.as_int is not None]
@@ -234,7 +234,7 @@ def _children(value: Any, spec: Any, tree: Tree) -> list[Any] | None:
         fits = container_type(value) is dict and value.keys() == set(spec.context)
         return [value[key] for key in spec.context] if fits else None
     if isinstance(value, torch.nn.Module) and (names := weight_names(tree)) is not None:
-        weights = weights_of(value)
+        weights = module_weights(value)
         is_same_class = type(value) is spec.type or saved_name(spec.type)
         return list(weights.values()) if is_same_class and list(weights) == names else None
     if (

@@ -13,7 +13,7 @@ from typing import Any
 
 from pt2kit.compat.dispatcher import fastest_call
 from pt2kit.errors import UnsupportedError
-from pt2kit.objects.decode.arguments import ArgumentDecoder, Calls
+from pt2kit.objects.decode.arguments import ArgumentDecoder, Operators
 from pt2kit.runtime.control_flow import IMPLEMENTATIONS
 from pt2kit.schema.arguments import HIGHER_ORDER, result_items, result_of, subgraphs_of, value_name
 from pt2kit.schema.program import Argument, Graph, Node, NodeReference, Subgraph
@@ -36,7 +36,7 @@ class _Slot(int):
 class Routine:
     """A graph as a function from its inputs to its outputs. Calls share no state."""
 
-    def __init__(self, graph: Graph, calls: Calls) -> None:
+    def __init__(self, graph: Graph, calls: Operators) -> None:
         planner = _Planner(graph, calls)
         self._steps, self._result = planner.steps, planner.result
         self._input_count = len(graph.inputs)
@@ -54,7 +54,7 @@ class Routine:
 
 
 class _Planner(ArgumentDecoder):
-    def __init__(self, graph: Graph, calls: Calls) -> None:
+    def __init__(self, graph: Graph, calls: Operators) -> None:
         super().__init__(calls)
         self.functions = {name: fastest_call(op) for name, op in calls.operators.items()}
         self.subgraphs: dict[str, Routine] = {}

@@ -9,24 +9,24 @@ import torch
 
 from pt2kit.checks import Checked
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.objects.decode.arguments import Calls
-from pt2kit.objects.decode.containers import build_spec
-from pt2kit.objects.decode.values import Builder, Weights, build_weights
+from pt2kit.objects.decode.arguments import Operators
+from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.decode.values import ValueDecoder, Weights, decode_weights
 from pt2kit.objects.devices import Placement
 from pt2kit.objects.memory import Memory
 from pt2kit.runtime.inputs import InputChecker, can_check
 from pt2kit.runtime.interpreter import NeedsFullPath, Routine
-from pt2kit.schema.arguments import arm, value_name
+from pt2kit.schema.arguments import value_name, variant
 from pt2kit.schema.model import lifted_target
 from pt2kit.syntax.escaping import safe_path
 from pt2kit.versions.newer import blaming_older_torch
 
 #: Makes the function from a program's inputs, weights included, to its outputs.
-Prepare = Callable[[Checked, Builder], Callable[..., Any]]
+Prepare = Callable[[Checked, ValueDecoder], Callable[..., Any]]
 
 
-def _routine(checked: Checked, builder: Builder) -> Routine:
-    return Routine(checked.model.program.graph_module.graph, Calls(checked, builder))
+def _routine(checked: Checked, decoder: ValueDecoder) -> Routine:
+    return Routine(checked.model.program.graph_module.graph, Operators(checked, decoder))
 
 
 def direct_module(
@@ -36,10 +36,10 @@ def direct_module(
     if not can_check(checked):
         return None
     with ordinary_tensors(), blaming_older_torch(checked.model.program, torch.__version__):
-        builder = Builder(memory, placement, checked.trust, checked.limits, _refuse_fake)
+        decoder = ValueDecoder(memory, placement, checked.trust, checked.limits, _refuse_fake)
         try:
-            plan = _Plan(checked, builder, prepare)
-            return ProgramModule(plan, build_weights(checked.model, builder))
+            plan = _Plan(checked, decoder, prepare)
+            return ProgramModule(plan, decode_weights(checked.model, decoder))
         except NeedsFullPath:
             return None
 
@@ -51,17 +51,17 @@ def _refuse_fake(_: object) -> NoReturn:
 class _Plan:
     """All that a call needs but the weights. It never changes, so copies of a module share it."""
 
-    def __init__(self, checked: Checked, builder: Builder, prepare: Prepare) -> None:
+    def __init__(self, checked: Checked, decoder: ValueDecoder, prepare: Prepare) -> None:
         module = checked.model.program.graph_module
-        self.run = prepare(checked, builder)
-        self.check_inputs = InputChecker(checked, builder)
-        self.out_spec = build_spec(checked.call.outputs, builder, checked.model.where)
+        self.run = prepare(checked, decoder)
+        self.check_inputs = InputChecker(checked, decoder)
+        self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model.where)
         #: The kind and path of each weight, and its place among the graph's inputs.
         self.lifted: list[tuple[str, str, int]] = []
         self.user_inputs: list[int] = []
         self.input_count = len(module.signature.input_specs)
         places: dict[tuple[str, str | None], int] = {}
-        for place, (kind, body) in enumerate(map(arm, module.signature.input_specs)):
+        for place, (kind, body) in enumerate(map(variant, module.signature.input_specs)):
             if (target := lifted_target(kind, body)) is not None:
                 is_temporary = kind == "buffer" and not body.persistent
                 self.lifted.append(
@@ -74,7 +74,7 @@ class _Plan:
         #: The input that each output is copied into.
         self.updates: list[tuple[int, int]] = []
         updated, returned = {}, []
-        for place, (kind, body) in enumerate(map(arm, module.signature.output_specs)):
+        for place, (kind, body) in enumerate(map(variant, module.signature.output_specs)):
             if kind.endswith("_mutation"):
                 subject = kind.removesuffix("_mutation")
                 updated[body.arg.name] = places[subject, getattr(body, f"{subject}_name")]

@@ -14,7 +14,6 @@ from typing import Any, Final, NoReturn
 import torch
 from msgspec.structs import replace
 
-from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.builds.interface import flat_specs
 from pt2kit.archive.critical import find_needs
@@ -23,22 +22,23 @@ from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked
 from pt2kit.compat import inductor
 from pt2kit.errors import Pt2Error, UnsupportedError, quote
-from pt2kit.objects.decode.arguments import Calls
-from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.decode.arguments import Operators
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import stored_device
 from pt2kit.runtime.interpreter import Routine
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import (
     HIGHER_ORDER,
-    SYMBOLIC_ARMS,
-    arm,
+    SYMBOLIC_VARIANTS,
     graphs_in,
     leaves_of,
     value_name,
+    variant,
 )
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, STRIDED
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import POSITIONAL, Argument, Device, Graph, NamedArgument, Node, Program
+from pt2kit.versions.releases import nearest_release
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -54,13 +54,13 @@ def require_native_runtime() -> None:
 class NativeGraph:
     """It takes and returns what a `Routine` of the same graph does."""
 
-    def __init__(self, checked: Checked, builder: Builder) -> None:
+    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
         program, self._where = checked.model.program, checked.model.where
-        graph, calls = program.graph_module.graph, Calls(checked, builder)
+        graph, calls = program.graph_module.graph, Operators(checked, decoder)
         for inner in graphs_in(graph):
             for node in inner.nodes:
                 calls.binding(node)  # The runtime would pass over an argument it does not know.
-        flat = Flat(program, lambda saved: stored_device(builder.placement(saved)), self._where)
+        flat = Flat(program, lambda saved: stored_device(decoder.placement(saved)), self._where)
         self._places, self._runner = flat.places, _load(flat.program, checked)
         self._returns_one = flat.result_count == 1
         self._arrange = Routine(flat.rest, calls)
@@ -85,7 +85,7 @@ def _load(program: Program, checked: Checked) -> Any:
     """The runtime reads only a path, and checks nothing. It is given a file of our own making."""
     model, where = Model(paths.DEFAULT_MODEL, program), checked.model.where
     usage = replace(checked.usage, our_trees=set(), functions={})
-    release = versions.nearest_release(torch.__version__)
+    release = nearest_release(torch.__version__)
     lowered = lower(model, usage, release)
     for feature, place in find_needs(model, usage, lowered, release).items():
         raise UnsupportedError(f"{where}: {place}: the native runtime has no {feature}. {REMEDY}")
@@ -163,7 +163,7 @@ class Flat:
         node = replace(node, inputs=inputs, metadata={})
         if operator in ("_operator.floordiv", "_operator.mod"):
             return _rounding_down(node)
-        takes_float = any(arm(named.arg)[0].endswith("float") for named in inputs)
+        takes_float = any(variant(named.arg)[0].endswith("float") for named in inputs)
         if operator == "_operator.pow" and "as_sym_float" in node.outputs[0] and not takes_float:
             self._refuse(node, "would round a power of integers to an integer")
         return [node]
@@ -183,7 +183,7 @@ class Flat:
 
 
 def _as_input(arg: Argument, graph: Graph) -> Argument:
-    if arm(arg)[0] not in SYMBOLIC_ARMS:
+    if variant(arg)[0] not in SYMBOLIC_VARIANTS:
         return arg
     tensor: Argument = {"as_tensor": schema.Name(f"{_OWN}{value_name(arg)}")}
     inputs = [NamedArgument("self", tensor, POSITIONAL)]
@@ -193,7 +193,7 @@ def _as_input(arg: Argument, graph: Graph) -> Argument:
 
 def _as_output(arg: Argument) -> Argument:
     """It takes only integers for numbers, but goes by the name and returns what it finds."""
-    return _integer(value_name(arg) or "") if arm(arg)[0] in SYMBOLIC_ARMS else arg
+    return _integer(value_name(arg) or "") if variant(arg)[0] in SYMBOLIC_VARIANTS else arg
 
 
 def _rounding_down(node: Node) -> list[Node]:

@@ -12,8 +12,8 @@ from pt2kit.schema.program import Argument, Graph, JsonFloat, Name, Node, Subgra
 NONE: Final[Argument] = {"as_none": True}
 HIGHER_ORDER: Final = "torch.ops.higher_order."
 
-#: The arm of a list, to the arm of each of its items.
-ITEM_ARMS: Final = {
+#: The variant of a list, to the variant of each of its items.
+ITEM_VARIANTS: Final = {
     "as_tensors": "as_tensor",
     "as_ints": "as_int",
     "as_floats": "as_float",
@@ -25,13 +25,13 @@ ITEM_ARMS: Final = {
     "as_nested_tensors": "as_tensors",
     "as_float_lists": "as_floats",
 }
-_LIST_ARMS: Final = {item: whole for whole, item in ITEM_ARMS.items()}
-SYMBOLIC_ARMS: Final = {
+_LIST_VARIANTS: Final = {item: whole for whole, item in ITEM_VARIANTS.items()}
+SYMBOLIC_VARIANTS: Final = {
     "as_sym_int": "as_int",
     "as_sym_float": "as_float",
     "as_sym_bool": "as_bool",
 }
-OUR_ARMS: Final = frozenset(
+OUR_VARIANTS: Final = frozenset(
     {
         "as_list",
         "as_tuple",
@@ -45,7 +45,7 @@ OUR_ARMS: Final = frozenset(
 )
 
 
-def arm(union: Mapping[str, Any]) -> tuple[str, Any]:
+def variant(union: Mapping[str, Any]) -> tuple[str, Any]:
     """The key and value of a union. Raises ValueError unless it has exactly one."""
     (item,) = union.items()
     return item
@@ -63,10 +63,10 @@ def json_float(number: float) -> JsonFloat:
 
 def value_name(arg: Argument) -> str | None:
     """The name of the one graph value that `arg` stands for, if it does."""
-    key, value = arm(arg)
+    key, value = variant(arg)
     if key in ("as_tensor", "as_custom_obj", "as_named_constant"):
         return value.name
-    if key in SYMBOLIC_ARMS:
+    if key in SYMBOLIC_VARIANTS:
         return value.get("as_name")
     if key == "as_optional_tensor":
         return value_name(value)
@@ -75,9 +75,9 @@ def value_name(arg: Argument) -> str | None:
 
 def items_of(arg: Argument) -> list[Argument] | None:
     """The items of any kind of list or tuple, else None."""
-    key, value = arm(arg)
-    if key in ITEM_ARMS:
-        return [argument(ITEM_ARMS[key], item) for item in value]
+    key, value = variant(arg)
+    if key in ITEM_VARIANTS:
+        return [argument(ITEM_VARIANTS[key], item) for item in value]
     if key in ("as_list", "as_tuple", "as_optional_tensors"):
         return value
     if key == "as_int_lists":
@@ -90,7 +90,7 @@ def parts_of(arg: Argument) -> list[Argument]:
     items = items_of(arg)
     if items is not None:
         return items
-    key, value = arm(arg)
+    key, value = variant(arg)
     if key == "as_string_to_argument":
         return list(value.values())
     if key == "as_dict":
@@ -112,15 +112,15 @@ def leaves_of(arg: Argument) -> Iterator[Argument]:
 
 
 def pack_list(items: list[Argument]) -> Argument:
-    """A list in the arm that torch has for such items, or else in ours."""
-    pairs = [arm(item) for item in items]
+    """A list in the variant that torch has for such items, or else in ours."""
+    pairs = [variant(item) for item in items]
     keys = {key for key, _ in pairs}
-    if len(keys) == 1 and (only := pairs[0][0]) in _LIST_ARMS:
-        return argument(_LIST_ARMS[only], [value for _, value in pairs])
-    for symbolic, plain in SYMBOLIC_ARMS.items():
+    if len(keys) == 1 and (only := pairs[0][0]) in _LIST_VARIANTS:
+        return argument(_LIST_VARIANTS[only], [value for _, value in pairs])
+    for symbolic, plain in SYMBOLIC_VARIANTS.items():
         if keys == {symbolic, plain}:
             mixed = [value if key == symbolic else {key: value} for key, value in pairs]
-            return argument(_LIST_ARMS[symbolic], mixed)
+            return argument(_LIST_VARIANTS[symbolic], mixed)
     if keys and keys <= {"as_tensor", "as_none"}:
         return argument("as_optional_tensors", items)
     return {"as_list": items}

@@ -76,8 +76,6 @@ MEMORY_FORMATS: Final = {
     4: "preserve_format",
 }
 
-CPU: Final = Device("cpu")
-
 
 def device_text(device: Device) -> str:
     return device.type if device.index is None else f"{device.type}:{device.index}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from pt2kit.schema.arguments import arm, graphs_in
+from pt2kit.schema.arguments import graphs_in, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME
 from pt2kit.schema.manifest import TABLES, Table
 from pt2kit.schema.program import Device, DTypeCode, Program
@@ -48,14 +48,14 @@ class Model(msgspec.Struct):
         """The value behind each graph input that is not the caller's, by the input's name."""
         found = {}
         for spec in self.program.graph_module.signature.input_specs:
-            kind, body = arm(spec)
+            kind, body = variant(spec)
             if (target := lifted_target(kind, body)) is not None:
                 found[body.arg.name] = self.state.get(target, self.constants.get(target))
         return found
 
 
 def lifted_target(kind: str, body: object) -> str | None:
-    """The weight or constant that an input spec of this arm names, if it names one."""
+    """The weight or constant that an input spec of this variant names, if it names one."""
     return getattr(body, f"{kind}_name", None)
 
 
@@ -63,7 +63,7 @@ class Usage(msgspec.Struct):
     """What a program's graphs use. `checks` collects it; a writer compares it with its target."""
 
     #: Each to the first node or value that uses it.
-    arms: dict[str, str] = {}
+    variants: dict[str, str] = {}
     targets: dict[str, str] = {}
     dtypes: dict[DTypeCode, str] = {}
     functions: dict[str, str] = {}  #: Size functions in the shapes of tensors.

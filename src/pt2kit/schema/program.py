@@ -1,8 +1,8 @@
-"""The program JSON: torch's newest schema, plus the fields and arms marked "ours".
+"""The program JSON: torch's newest schema, plus the fields and variants marked "ours".
 
 Ours exist in memory and in our own members. `archive.lowering` keeps them out of torch's JSON.
 
-A union is an object with one key, its arm. Unions that are met once per node are typed
+A union is an object with one key, its variant. Unions that are met once per node are typed
 dicts, which cost least to build and to take apart. Those inside a `TensorMeta` are frozen
 structs, so that equal descriptions hash alike and are handled once.
 """

@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from pt2kit.container import Payload
-from pt2kit.schema.dtypes import CPU, DType
+from pt2kit.schema.dtypes import DType
 from pt2kit.schema.program import Device, TensorMeta
 
 #: None, bool, int, float, str, bytes, a record below, or a tuple, list or dict of values.
@@ -61,7 +61,7 @@ class Tensor(msgspec.Struct, eq=False):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
-    device: Device = CPU
+    device: Device = Device("cpu")
     requires_grad: bool = False
     is_parameter: bool = False
     conj: bool = False

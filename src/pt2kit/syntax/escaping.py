@@ -135,10 +135,3 @@ def inert(value: object) -> object:
     if type(value) is tuple:
         return tuple(map(inert, value))
     return InertText(value) if type(value) is str and needs_escape(value) else value
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, for a terminal or a comment."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

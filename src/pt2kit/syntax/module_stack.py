@@ -6,13 +6,13 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Final
 
-Entry = tuple[str, str, str]
+StackEntry = tuple[str, str, str]
 
 _SEPARATORS: Final = re.compile(r"[,;()\[\]]")
 _CLASS_AT_END: Final = re.compile(r",([^\W\d][\w.<>\[\]]*|)(?:;|\Z)")
 
 
-def read_as_stock(text: str) -> list[Entry] | None:
+def read_as_stock(text: str) -> list[StackEntry] | None:
     """The entries that stock torch would find, or None where it would fail."""
     items = [item.split(",") for item in text.split(";")] if text else []
     if _has_brackets(text):
@@ -20,7 +20,7 @@ def read_as_stock(text: str) -> list[Entry] | None:
     return list(map(tuple, items)) if set(map(len, items)) <= {3} else None  # type: ignore[arg-type]
 
 
-def write_stack(entries: Sequence[Entry]) -> tuple[str, bool]:
+def write_stack(entries: Sequence[StackEntry]) -> tuple[str, bool]:
     """Text that stock torch can read, and whether it says exactly `entries`."""
     text, count = ";".join(map(",".join, entries)), len(entries)
     is_plain = (text.count(","), text.count(";")) == (2 * count, count - 1)
@@ -38,7 +38,7 @@ def awkward_paths(paths: Collection[str]) -> list[str]:
     return sorted((path for path in paths if _SEPARATORS.search(path)), key=lambda p: (-len(p), p))
 
 
-def read_stack(text: str, awkward: Sequence[str]) -> list[Entry]:
+def read_stack(text: str, awkward: Sequence[str]) -> list[StackEntry]:
     """The entries of any such text. The known `awkward` paths settle where fields end."""
     entries = read_as_stock(text)
     suspects = [path for path in awkward if f",{path}," in text]

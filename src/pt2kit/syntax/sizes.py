@@ -17,7 +17,7 @@ from pt2kit.syntax.expressions import Expr, parse, refuse
 
 _MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan exp log asinh log2"
 #: Function to the number of its arguments, or None for any number.
-FUNCTIONS: Final[dict[str, int | None]] = {
+_FUNCTIONS: Final[dict[str, int | None]] = {
     name: count
     for count, names in (
         (None, "Add Mul Max Min And Or Xor Piecewise IsNonOverlappingAndDenseIndicator"),
@@ -31,8 +31,8 @@ FUNCTIONS: Final[dict[str, int | None]] = {
     )
     for name in names.split()
 }
-CONSTANTS: Final = ("true", "false", "oo", "int_oo", "nan")
-LEAVES: Final = frozenset({"Integer", "Rational", "Float", "Symbol", *CONSTANTS})
+_CONSTANTS: Final = ("true", "false", "oo", "int_oo", "nan")
+LEAVES: Final = frozenset({"Integer", "Rational", "Float", "Symbol", *_CONSTANTS})
 
 _ALIASES: Final = {"Eq": "Equality", "Ne": "Unequality", "True": "true", "False": "false"}
 _OPERATORS: Final = {
@@ -96,7 +96,7 @@ def is_unbacked(name: str) -> bool:
 
 def to_srepr(tree: Expr) -> str:
     op, args = tree
-    if op in CONSTANTS:
+    if op in _CONSTANTS:
         return op
     if op == "Symbol":
         return f"Symbol({', '.join([repr(args[0]), *(f'{k}={v}' for k, v in args[1])])})"
@@ -152,7 +152,7 @@ class _Reader:
             return self.number(args[0], 53)
         if op == "name":
             name = _ALIASES.get(args[0], args[0])
-            return Expr(name, ()) if name in CONSTANTS else self.symbol(name, None)
+            return Expr(name, ()) if name in _CONSTANTS else self.symbol(name, None)
         depth += 1
         if op == "call" and args[0].op == "name":
             return self.call(args[0].args[0], args[1:], depth)
@@ -184,7 +184,7 @@ class _Reader:
                 right = right if operator == "*" else Expr("Pow", (right, integer(-1)))
             else:
                 name = _OPERATORS.get(operator) or self.fail(f"a size cannot use {operator}")
-            if function and (name != function or FUNCTIONS[name] is not None):
+            if function and (name != function or _FUNCTIONS[name] is not None):
                 operands = [Expr(function, tuple(operands))]
             function = name
             operands.append(right)
@@ -203,9 +203,9 @@ class _Reader:
             return Expr(name, numbers)
         if name == "sqrt" and len(operands) == 1:
             return Expr("OpaqueUnaryFn_sqrt", operands)
-        if name not in FUNCTIONS:
+        if name not in _FUNCTIONS:
             self.fail(f"{quote(name)} is not a size function that this pt2kit knows")
-        if not operands or FUNCTIONS[name] not in (None, len(operands)):
+        if not operands or _FUNCTIONS[name] not in (None, len(operands)):
             self.fail(f"{name} has the wrong number of arguments")
         return Expr(name, operands)
 
@@ -299,7 +299,7 @@ def to_infix(tree: Expr, names: Mapping[str, str] | None = None) -> str:
     if op == "Rational":
         return f"({args[0]}/{args[1]})"
     if op in LEAVES:
-        return op if op in CONSTANTS else str(args[0])
+        return op if op in _CONSTANTS else str(args[0])
     if op not in _INFIX:
         return f"{op}({', '.join(to_infix(arg, names) for arg in args)})"
     if op == "Add":

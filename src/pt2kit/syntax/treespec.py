@@ -22,11 +22,11 @@ DEFAULTDICT: Final = "collections.defaultdict"
 _SEQUENCES: Final = ("builtins.tuple", "builtins.list", "collections.deque")
 _MAPPINGS: Final = ("builtins.dict", "collections.OrderedDict")
 
-Kind = Literal["leaf", "sequence", "mapping", "namedtuple", "dataclass", "other"]
+TreeKind = Literal["leaf", "sequence", "mapping", "namedtuple", "dataclass", "other"]
 
 
 class Tree(NamedTuple):
-    kind: Kind
+    kind: TreeKind
     type: str = ""  #: The name under which the type is registered.
     children: tuple[Tree, ...] = ()
     keys: tuple[Value, ...] | None = None  #: Each child's index, key or field, where known.
@@ -148,7 +148,7 @@ class _Reader:
 
     def classify(
         self, name: str, context: Value, count: int
-    ) -> tuple[Kind, tuple[Value, ...] | None]:
+    ) -> tuple[TreeKind, tuple[Value, ...] | None]:
         if name in _SEQUENCES:
             return "sequence", tuple(range(count))
         if name == NAMEDTUPLE:

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Set
 from typing import Final
 
+from pt2kit.schema.arguments import HIGHER_ORDER
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
-from pt2kit.versions.releases import OLDEST_TARGET, Number, Release
+from pt2kit.versions.releases import OLDEST_TARGET, Release, Version
 
 ALWAYS: Final = OLDEST_TARGET.number
 NEVER: Final = (999, 0)
-HIGHER_ORDER: Final = "torch.ops.higher_order."
 
 
-def _by_name(prefix: str, rows: dict[Number, str]) -> dict[str, Number]:
+def _by_name(prefix: str, rows: dict[Version, str]) -> dict[str, Version]:
     return {prefix + name: since for since, names in rows.items() for name in names.split()}
 
 
-#: Arms that are not listed are read by every target.
-_ARMS: Final = _by_name(
+#: Variants that are not listed are read by every target.
+_VARIANTS: Final = _by_name(
     "",
     {
         (2, 9): "as_complex parameter_mutation",
@@ -28,7 +28,7 @@ _ARMS: Final = _by_name(
         NEVER: "as_list as_tuple as_dict as_slice as_value as_node as_object as_named_constant",
     },
 )
-_DTYPES: Final[dict[int | str, Number]] = {
+_DTYPES: Final[dict[int | str, Version]] = {
     **dict.fromkeys((*range(1, 14), 28), ALWAYS),
     **dict.fromkeys((29, 30), (2, 7)),
     **dict.fromkeys((31, 32), (2, 9)),
@@ -99,7 +99,7 @@ _DEFINED_IN: Final = {
 _UNREAD_IN_SIZES: Final = ("OpaqueUnaryFn_", "BitwiseFn_")
 
 
-def _target_since(target: str) -> Number:
+def _target_since(target: str) -> Version:
     if target.startswith(("torch.ops.", "#")):
         return _HIGHER_ORDER.get(target, ALWAYS)
     return _FUNCTIONS.get(target, NEVER)
@@ -115,9 +115,9 @@ def needed_imports(release: Release, targets: Iterable[str]) -> list[str]:
     ]
 
 
-def first_reader(feature: int | str) -> Number | None:
+def first_reader(feature: int | str) -> Version | None:
     """The oldest target that reads a key of the result of `gaps`, if there is one."""
-    for table in (_ARMS, _FUNCTIONS, _HIGHER_ORDER):
+    for table in (_VARIANTS, _FUNCTIONS, _HIGHER_ORDER):
         if isinstance(feature, str) and table.get(feature, NEVER) != NEVER:
             return table[feature]
     return _DTYPES.get(int(feature) if str(feature).isdecimal() else feature)
@@ -126,21 +126,21 @@ def first_reader(feature: int | str) -> Number | None:
 def gaps(
     release: Release,
     *,
-    arms: Set[str] = frozenset(),
+    variants: Set[str] = frozenset(),
     dtypes: Set[int | str] = frozenset(),
     targets: Set[str] = frozenset(),
     functions: Set[str] = frozenset(),
 ) -> dict[str, str]:
     """The features that `release` cannot read even after a downgrade, each with a phrase.
 
-    A key is the arm, the target, the sympy function, or the dtype's code as text.
+    A key is the variant, the target, the sympy function, or the dtype's code as text.
     ATen operators are not judged here: `downgrade` does that, from a larger table.
     """
     number, found = release.number, {}
-    for arm in sorted(arms):
-        if _ARMS.get(arm, ALWAYS) > number:
-            kind = "argument kind" if arm.startswith("as_") else "output kind"
-            found[arm] = f"{kind} {arm.removeprefix('as_')}"
+    for variant in sorted(variants):
+        if _VARIANTS.get(variant, ALWAYS) > number:
+            kind = "argument kind" if variant.startswith("as_") else "output kind"
+            found[variant] = f"{kind} {variant.removeprefix('as_')}"
     for code in sorted(dtypes, key=str):
         if _DTYPES.get(code, NEVER) > number:
             found[str(code)] = (

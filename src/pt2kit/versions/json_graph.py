@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from pt2kit.errors import quote
-from pt2kit.versions.features import HIGHER_ORDER
+from pt2kit.schema.arguments import HIGHER_ORDER
 
 Json = dict[str, Any]
 
@@ -64,9 +64,9 @@ def objects(root: Any, *, skip: tuple[str, ...] = ()) -> Iterator[Json]:
             pending += value
 
 
-def arm_of(union: Json) -> str:
-    (arm,) = union
-    return arm
+def variant_of(union: Json) -> str:
+    (variant,) = union
+    return variant
 
 
 def tensor(name: str) -> Json:
@@ -89,10 +89,10 @@ def gather(items: list[Json]) -> Json:
 
 def spread(arg: Json) -> list[Json]:
     """The inverse of `gather`."""
-    ((arm, items),) = arg.items()
-    if arm == "as_list":
+    ((variant, items),) = arg.items()
+    if variant == "as_list":
         return list(items)
-    return [item if _is_literal(item) else {arm.removesuffix("s"): item} for item in items]
+    return [item if _is_literal(item) else {variant.removesuffix("s"): item} for item in items]
 
 
 def _is_literal(item: object) -> bool:

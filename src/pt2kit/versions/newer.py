@@ -8,19 +8,18 @@ from typing import Any
 
 import msgspec
 
-from pt2kit import versions
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, UnsupportedError, quote
 from pt2kit.schema import json_io
 from pt2kit.schema.program import SCHEMA_VERSION, PayloadConfig, Program
-from pt2kit.versions.releases import Number, release_number
+from pt2kit.versions.releases import NEWEST, Version, release_number
 
 
-def _writer(program: Program) -> Number:
+def _writer(program: Program) -> Version:
     return release_number(program.torch_version) or (0, 0)
 
 
 def is_unknown_release(program: Program) -> bool:
-    return schema_of(program) > versions.NEWEST.schema or _writer(program) > versions.NEWEST.number
+    return schema_of(program) > NEWEST.schema or _writer(program) > NEWEST.number
 
 
 def known_config(text: bytes, program: Program, where: str) -> bytes:
@@ -54,7 +53,7 @@ def blaming_older_torch(program: Program, running: str) -> Iterator[None]:
     try:
         yield
     except (NotRegisteredError, UnsupportedError) as error:
-        if _writer(program) > (release_number(running) or versions.NEWEST.number):
+        if _writer(program) > (release_number(running) or NEWEST.number):
             written = quote(program.torch_version)
             error.args = (f"{error} The file is from torch {written}, and this is {running}.",)
         raise
@@ -76,7 +75,7 @@ def version_note(torch_version: object, schema: tuple[int, int]) -> str:
     known = f"{SCHEMA_VERSION[0]}.{SCHEMA_VERSION[1]}"
     return (
         f"The file is from torch {quote(torch_version)} (schema {schema[0]}.{schema[1]}), and this "
-        f"pt2kit knows up to torch {versions.NEWEST.name} (schema {known}). Upgrade pt2kit, or "
+        f"pt2kit knows up to torch {NEWEST.name} (schema {known}). Upgrade pt2kit, or "
         "save the program again with an older target."
     )
 

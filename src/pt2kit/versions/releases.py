@@ -6,13 +6,13 @@ from typing import Final, Literal, NamedTuple
 
 from pt2kit.errors import UnsupportedError, quote
 
-Number = tuple[int, int]
+Version = tuple[int, int]
 
 
 class Release(NamedTuple):
     name: str
-    number: Number
-    schema: Number
+    number: Version
+    schema: Version
     #: No root folder; a root folder with one pickle of weights per model; or raw payloads.
     layout: Literal["flat", "pickled", "raw"]
 
@@ -39,7 +39,7 @@ NEWEST: Final = RELEASES[-1]
 OLDEST_TARGET: Final = RELEASES[5]
 
 
-def release_number(version: str) -> Number | None:
+def release_number(version: str) -> Version | None:
     """(2, 13) for ``2.13``, ``2.13.0+cpu`` or ``2.13.0a0``; None for anything else."""
     parts = version.partition("+")[0].split(".")
     if len(parts) < 2 or (len(parts) > 2 and not parts[2][:1].isdigit()):

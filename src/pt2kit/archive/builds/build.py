@@ -6,7 +6,7 @@ from typing import Final
 
 import msgspec
 
-from pt2kit.archive.builds.generated_cpp import Source
+from pt2kit.archive.builds.generated_cpp import GeneratedCode
 from pt2kit.container import Buffer, Payload, Window
 from pt2kit.container.payloads import Joined
 from pt2kit.errors import UnsupportedError, quote
@@ -85,7 +85,7 @@ class Build(msgspec.Struct):
     interface: Interface | None = None
     #: Whether the program of the same name keeps its weights in this build's blob.
     holds_program: bool = False
-    source: Source | None = None
+    code: GeneratedCode | None = None
     #: torch's description of the build, with the entries that its author added.
     metadata: dict[str, str] = {}
 

@@ -41,7 +41,7 @@ _SPELLINGS: Final = {
 }
 
 
-class Constant(msgspec.Struct):
+class CompiledWeight(msgspec.Struct):
     """A weight, as the code takes it. One in an opaque layout, such as oneDNN's, has no dtype."""
 
     fqn: str
@@ -57,7 +57,7 @@ class Constant(msgspec.Struct):
     is_buffer: bool
 
 
-class Input(msgspec.Struct):
+class CompiledInput(msgspec.Struct):
     """A tensor among the inputs. The dicts are keyed by dimension."""
 
     dtype: DType | None = None
@@ -72,19 +72,21 @@ class Input(msgspec.Struct):
         return max((*self.sizes, *self.strides, *self.lows, *self.highs), default=-1) + 1
 
 
-class Source(msgspec.Struct):
+class GeneratedCode(msgspec.Struct):
     #: In the order of the blob. Those that the code computes from the others are left out.
-    constants: list[Constant]
+    constants: list[CompiledWeight]
     #: Whether their data is inside the library.
     has_weights: bool
     #: None if the source does not describe them.
-    inputs: list[Input] | None
+    inputs: list[CompiledInput] | None
     output_count: int
     #: The compiler's options that choose instructions, such as ``-march=native``.
     machine_flags: list[str]
 
 
-def read_source(files: Mapping[str, Payload], limits: Limits, where: str) -> Source | None:
+def read_generated_code(
+    files: Mapping[str, Payload], limits: Limits, where: str
+) -> GeneratedCode | None:
     """None if there is no source, or none in a form that is known."""
     names = [name for name in files if name.endswith(".cpp")]
     if (name := max(names, key=lambda name: ".wrapper." in name, default=None)) is None:
@@ -105,17 +107,19 @@ def read_source(files: Mapping[str, Payload], limits: Limits, where: str) -> Sou
     command = text.partition("// Compile cmd")[2]
     flags = list(dict.fromkeys(re.findall(r" (-m[\w=.+-]+)", command)))
     has_weights = "false" not in counts[4]
-    return Source(constants, has_weights, _inputs(text, int(counts[1])), int(counts[2]), flags)
+    return GeneratedCode(
+        constants, has_weights, _inputs(text, int(counts[1])), int(counts[2]), flags
+    )
 
 
-def _constant(fields: dict[str, str]) -> Constant:
+def _constant(fields: dict[str, str]) -> CompiledWeight:
     sizes, strides = (
         tuple(map(int, re.findall(_NUMBER, fields[key]))) for key in ("shape", "stride")
     )
     is_strided = "strided" in fields["layout"].lower() and len(sizes) == len(strides)
     # Older releases put a cast around it.
     dtype = DTYPE_BY_NAME.get(fields["dtype"].rpartition("cached_torch_dtype_")[2].rstrip(")"))
-    return Constant(
+    return CompiledWeight(
         fields["original_fqn"][1:-1],
         dtype if is_strided else None,
         sizes,
@@ -128,10 +132,10 @@ def _constant(fields: dict[str, str]) -> Constant:
     )
 
 
-def _inputs(text: str, count: int) -> list[Input] | None:
-    inputs = {name: Input() for _, name in _INPUT.findall(text)}
+def _inputs(text: str, count: int) -> list[CompiledInput] | None:
+    inputs = {name: CompiledInput() for _, name in _INPUT.findall(text)}
     found = {kind: pattern.findall(text) for kind, pattern in _CHECKS.items()}
-    other = Input()  # Takes what is said of the values that are not inputs.
+    other = CompiledInput()  # Takes what is said of the values that are not inputs.
     for name, sizes, strides in reversed(found["both"]):
         if name in inputs:
             inputs[name].sizes, inputs[name].strides = _listed(sizes), _listed(strides)

@@ -13,11 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import Interface
-from pt2kit.archive.builds.generated_cpp import Input, Size, Source
+from pt2kit.archive.builds.generated_cpp import CompiledInput, GeneratedCode, Size
 from pt2kit.errors import Pt2Error
 from pt2kit.limits import DEFAULT_LIMITS
 from pt2kit.schema import program as schema
-from pt2kit.schema.arguments import NONE, arm, leaves_of, value_name
+from pt2kit.schema.arguments import NONE, leaves_of, value_name, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
 from pt2kit.schema.model import Model, lifted_target
 from pt2kit.schema.values import Tensor, Value
@@ -26,25 +26,25 @@ from pt2kit.syntax.sizes import parse_size
 _NUMBERS = ("as_int", "as_float", "as_bool", "as_sym_int", "as_sym_float", "as_sym_bool")
 
 
-def interface_of(model: Model, source: Source) -> Interface | None:
+def interface_of(model: Model, code: GeneratedCode) -> Interface | None:
     """None if the code was plainly compiled from some other program."""
     module = model.program.graph_module
     graph, specs = module.graph, module.signature
     inputs = [
         (spec, arg)
         for spec, arg in zip(specs.input_specs, graph.inputs, strict=True)
-        if arm(spec)[0] in ("user_input", "constant_input")
+        if variant(spec)[0] in ("user_input", "constant_input")
     ]
     outputs = [spec["user_output"].arg for spec in specs.output_specs if "user_output" in spec]
     tensors = [graph.tensor_values[a["as_tensor"].name] for _, a in inputs if "as_tensor" in a]
-    if len(outputs) != source.output_count or not (
-        source.inputs is None
-        or (len(tensors) == len(source.inputs) and all(map(_agrees, tensors, source.inputs)))
+    if len(outputs) != code.output_count or not (
+        code.inputs is None
+        or (len(tensors) == len(code.inputs) and all(map(_agrees, tensors, code.inputs)))
     ):
         return None
     interface = Interface(_signature(model.program, inputs, len(outputs)))
-    interface.numbers = [place for place, arg in enumerate(outputs) if arm(arg)[0] in _NUMBERS]
-    _relate_weights(interface, model, {constant.fqn for constant in source.constants})
+    interface.numbers = [place for place, arg in enumerate(outputs) if variant(arg)[0] in _NUMBERS]
+    _relate_weights(interface, model, {constant.fqn for constant in code.constants})
     return interface
 
 
@@ -56,7 +56,7 @@ def bare_signature(
     return schema.Signature(specs, [{"user_output": schema.UserValue(a)} for a in graph.outputs])
 
 
-def _agrees(meta: schema.TensorMeta, compiled: Input) -> bool:
+def _agrees(meta: schema.TensorMeta, compiled: CompiledInput) -> bool:
     if DTYPE_BY_CODE[meta.dtype] != compiled.dtype or len(meta.sizes) != compiled.rank:
         return False
     if compiled.device not in ("", meta.device.type):
@@ -129,7 +129,7 @@ def _used_weights(model: Model) -> Iterator[str]:
     module = model.program.graph_module
     arguments = [named.arg for node in module.graph.nodes for named in node.inputs]
     read = {value_name(leaf) for arg in arguments + module.graph.outputs for leaf in leaves_of(arg)}
-    for kind, body in map(arm, module.signature.input_specs):
+    for kind, body in map(variant, module.signature.input_specs):
         if (target := lifted_target(kind, body)) is not None and body.arg.name in read:
             yield target
 
@@ -141,7 +141,7 @@ _LEAF: dict[str, object] = {"type": None, "context": None, "children_spec": []}
 class Inferred:
     """The tensors that the code takes. Before torch 2.13, the source leaves some facts out."""
 
-    def __init__(self, inputs: Sequence[Input], device: str) -> None:
+    def __init__(self, inputs: Sequence[CompiledInput], device: str) -> None:
         #: False if some size or stride could not be tied to the others.
         self.is_exact = True
         self._fresh = (f"s{number}" for number in itertools.count(_FIRST_OWN_SYMBOL))
@@ -155,7 +155,7 @@ class Inferred:
                     self._by_range.setdefault(_range(of, dim), set()).add(size)
         self.metas = [self._meta(of, device) for of in inputs]
 
-    def _meta(self, of: Input, device: str) -> schema.TensorMeta:
+    def _meta(self, of: CompiledInput, device: str) -> schema.TensorMeta:
         assert of.dtype is not None  # `read_source` gives no inputs otherwise.
         sizes = [self._size(of, dim) for dim in range(of.rank)]
         return schema.TensorMeta(
@@ -168,7 +168,7 @@ class Inferred:
             STRIDED,
         )
 
-    def _size(self, of: Input, dim: int) -> int | str:
+    def _size(self, of: CompiledInput, dim: int) -> int | str:
         if dim in of.sizes:
             size = of.sizes[dim]
         else:
@@ -228,7 +228,7 @@ def _tree(kind: str, children: Sequence[object]) -> dict[str, object]:
     return {"type": f"builtins.{kind}", "context": context, "children_spec": children}
 
 
-def _range(of: Input, dim: int) -> object:
+def _range(of: CompiledInput, dim: int) -> object:
     return of.lows.get(dim), of.highs.get(dim)
 
 

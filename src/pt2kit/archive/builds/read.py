@@ -21,7 +21,7 @@ from pt2kit.archive.builds.build import (
     Origin,
     code_of,
 )
-from pt2kit.archive.builds.generated_cpp import read_source
+from pt2kit.archive.builds.generated_cpp import read_generated_code
 from pt2kit.archive.builds.weights import split_blob
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.storages import Storages
@@ -43,15 +43,17 @@ def read_builds(reader: Reader) -> dict[str, Build]:
 
 
 def read_build(reader: Reader, name: str) -> Build:
-    where, limits = reader.index.where(paths.BUILDS + name), reader.limits
+    where, limits = reader.directory.where(paths.BUILDS + name), reader.limits
     build = _from_files(dict(reader.builds[name]), limits, where)
-    storages = Storages(reader.index, name, {}, {})
+    storages = Storages(reader.directory, name, {}, {})
     for argument, file in _take_objects(build, limits, where).items():
-        build.objects[argument] = reader.index.member(paths.CONSTANTS + file)
+        build.objects[argument] = reader.directory.member(paths.CONSTANTS + file)
     if config := build.files.pop(WEIGHTS_CONFIG, None):
-        build.weights = _pickled_weights(decode(config, _Pickled, limits, where), storages, where)
+        build.weights = _pickled_weights(
+            _decode_file(config, _Pickled, limits, where), storages, where
+        )
     if name in reader.manifest.builds:
-        listing = reader.index.where(paths.MANIFEST)
+        listing = reader.directory.where(paths.MANIFEST)
         entry = json_io.convert(reader.manifest.builds[name], BuildEntry, listing)
         _apply(entry, build, storages, where)
     else:
@@ -79,13 +81,13 @@ def build_from_files(names: Iterable[str | os.PathLike[str]], where: str) -> Bui
 
 
 def _from_files(files: dict[str, Payload], limits: Limits, where: str) -> Build:
-    metadata, source = read_metadata(files, limits, where), read_source(files, limits, where)
-    return Build(files, Origin.from_metadata(metadata), source=source, metadata=metadata)
+    metadata, code = read_metadata(files, limits, where), read_generated_code(files, limits, where)
+    return Build(files, Origin.from_metadata(metadata), code=code, metadata=metadata)
 
 
 def _take_objects(build: Build, limits: Limits, where: str) -> dict[str, str]:
     config = build.files.pop(OBJECTS_CONFIG, None)
-    return {} if config is None else decode(config, dict[str, str], limits, where)
+    return {} if config is None else _decode_file(config, dict[str, str], limits, where)
 
 
 def read_metadata(files: Mapping[str, Payload], limits: Limits, where: str) -> dict[str, str]:
@@ -94,7 +96,7 @@ def read_metadata(files: Mapping[str, Payload], limits: Limits, where: str) -> d
     if not names:
         return {}
     chosen = max(names, key=lambda name: ".wrapper" in name)
-    return decode(files[chosen], dict[str, str], limits, f"{where}/{chosen}")
+    return _decode_file(files[chosen], dict[str, str], limits, f"{where}/{chosen}")
 
 
 def with_device_key(files: Mapping[str, Payload], key: str, limits: Limits) -> dict[str, Payload]:
@@ -102,18 +104,18 @@ def with_device_key(files: Mapping[str, Payload], key: str, limits: Limits) -> d
     changed = dict(files)
     for name, payload in files.items():
         if name.endswith(METADATA_SUFFIX):
-            metadata = decode(payload, dict[str, str], limits, name) | {DEVICE_KEY: key}
+            metadata = _decode_file(payload, dict[str, str], limits, name) | {DEVICE_KEY: key}
             changed[name] = Buffer(json.dumps(metadata).encode())
     return changed
 
 
-def decode(payload: Payload, kind: type[T], limits: Limits, where: str) -> T:
+def _decode_file(payload: Payload, kind: type[T], limits: Limits, where: str) -> T:
     limits.enforce("json_bytes", payload.size, where)
     return json_io.decode(read_all(payload), kind, where)
 
 
 def _apply(entry: BuildEntry, build: Build, storages: Storages, where: str) -> None:
-    limits = storages.index.limits
+    limits = storages.directory.limits
     if entry.code != code_of(build):
         raise CorruptArchiveError(
             f"{where}: the code was changed after it was packaged, so what {paths.MANIFEST} says "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import BLOB_SUFFIX, NUMBERED_WEIGHT, Blob, Build, storage_of
-from pt2kit.archive.builds.generated_cpp import Constant
+from pt2kit.archive.builds.generated_cpp import CompiledWeight
 from pt2kit.container import Member, Payload, Window, same_bytes
 from pt2kit.container.payloads import resized
 from pt2kit.errors import CorruptArchiveError, quote
@@ -17,9 +17,9 @@ from pt2kit.schema.values import Storage, Tensor
 def split_blob(build: Build, where: str) -> None:
     """Turn a blob among the files into weights, if the source describes all that is in it."""
     blobs = [name for name in build.files if name.endswith(BLOB_SUFFIX)]
-    if len(blobs) != 1 or build.source is None:
+    if len(blobs) != 1 or build.code is None:
         return
-    constants, blob = build.source.constants, build.files[blobs[0]]
+    constants, blob = build.code.constants, build.files[blobs[0]]
     sizes = {constant.fqn: constant.room for constant in constants}
     if sum(constant.room for constant in constants) > blob.size:
         raise CorruptArchiveError(
@@ -38,7 +38,7 @@ def split_blob(build: Build, where: str) -> None:
     del build.files[blobs[0]]
 
 
-def _weight(constant: Constant, storage: Storage, device: str, where: str) -> Tensor:
+def _weight(constant: CompiledWeight, storage: Storage, device: str, where: str) -> Tensor:
     assert constant.dtype is not None
     layout = constant.sizes, constant.strides, constant.offset
     weight = Tensor(storage, constant.dtype, *layout, Device(constant.device or device or "cpu"))
@@ -52,17 +52,15 @@ def _weight(constant: Constant, storage: Storage, device: str, where: str) -> Te
 
 def lacks_weights(build: Build) -> bool:
     """Whether the code was packaged with no weights at all."""
-    needs_some = (
-        build.source is not None and build.source.constants and not build.source.has_weights
-    )
+    needs_some = build.code is not None and build.code.constants and not build.code.has_weights
     return bool(needs_some) and not build.weights and not build.has_opaque_blob
 
 
 def borrow_weights(build: Build, model: Model) -> None:
     """Give a build that `lacks_weights` those of the program that it was compiled from."""
-    if build.source is None or not lacks_weights(build):
+    if build.code is None or not lacks_weights(build):
         return
-    constants, named = build.source.constants, _plain_weights(model)
+    constants, named = build.code.constants, _plain_weights(model)
     known = {constant.fqn for constant in constants}
     numbered = [constant for constant in constants if constant.fqn not in named]
     attributes = [named[name] for name in model.constants if name in named and name not in known]
@@ -82,7 +80,7 @@ def unify_storages(build: Build, model: Model) -> list[str]:
     Returns the parameters for which the two have different values.
     """
     named, different = _plain_weights(model), []
-    for constant in build.source.constants if build.source else ():
+    for constant in build.code.constants if build.code else ():
         ours, theirs = build.weights.get(constant.fqn), named.get(constant.fqn)
         if not (ours and theirs and _fits(theirs, constant) and ours.offset == theirs.offset):
             continue
@@ -105,6 +103,6 @@ def _used_bytes(tensor: Tensor) -> Payload:
     return resized(storage_of(tensor).data, tensor.extent)
 
 
-def _fits(tensor: Tensor, constant: Constant) -> bool:
+def _fits(tensor: Tensor, constant: CompiledWeight) -> bool:
     layout = constant.dtype, constant.sizes, constant.strides
     return (tensor.dtype, tensor.sizes, tensor.strides) == layout

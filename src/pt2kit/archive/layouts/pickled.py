@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from pt2kit import versions
 from pt2kit.archive import paths
-from pt2kit.archive.directory import Index
+from pt2kit.archive.directory import Directory
 from pt2kit.archive.draft import Payloads
 from pt2kit.archive.layouts.torch_save import read_in_memory, write_saved
 from pt2kit.archive.storages import Storages
@@ -25,7 +24,9 @@ from pt2kit.schema.values import (
     entries_of,
     tensors_in,
 )
+from pt2kit.versions.features import needed_imports
 from pt2kit.versions.newer import schema_of
+from pt2kit.versions.releases import nearest_release, writer_of
 
 FLAT_SAMPLES = "serialized_example_inputs.pt"
 _FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_constants"}
@@ -33,22 +34,24 @@ _FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_const
 _MAY_WRITE = re.compile(r"_\.\w+$|out$|(batch|instance)_norm|^torch\.ops\.(?!aten|higher_order)")
 
 
-def table_member(index: Index, table: Table, model: str, schema: tuple[int, int]) -> str | None:
+def table_member(
+    directory: Directory, table: Table, model: str, schema: tuple[int, int]
+) -> str | None:
     """The member that holds a table, or None if the release had no such member."""
-    if not index.is_flat:
+    if not directory.is_flat:
         return paths.pickled_table(table, model)
     if table == "constants" and schema < (2, 0):
         return None
     # The earliest releases called these members .json.
     name = _FLAT_TABLES[table]
-    return f"{name}.json" if f"{name}.json" in index.members else f"{name}.pt"
+    return f"{name}.json" if f"{name}.json" in directory.members else f"{name}.pt"
 
 
 def read_table(member: str, storages: Storages) -> dict[str, Value]:
     entries = entries_of(storages.saved(member) or {})
     if entries is None or not all(isinstance(name, str) for name, _ in entries):
         raise CorruptArchiveError(
-            f"{storages.index.where(member)}: does not map names to tensors. "
+            f"{storages.directory.where(member)}: does not map names to tensors. "
             "Restore the file from a good copy, or save the program again."
         )
     for _, value in entries:
@@ -65,7 +68,7 @@ def may_update_split_storage(model: Model) -> bool:
     There, a tensor that is not plain gets a pickle and so a storage of its own. The encoder
     judges the programs that it saves; this judges those that only a conversion has seen.
     """
-    if versions.nearest_release(model.program.torch_version).layout == "raw":
+    if nearest_release(model.program.torch_version).layout == "raw":
         return False
     views: dict[Storage, list[Value]] = {}
     for _, _, value in model.entries():
@@ -81,10 +84,10 @@ def may_update_split_storage(model: Model) -> bool:
     )
 
 
-def read_literals(literals: dict[str, bytes], index: Index) -> dict[str, Value]:
+def read_literals(literals: dict[str, bytes], directory: Directory) -> dict[str, Value]:
     """The tensors that torch 2.1 kept inside the program's JSON."""
-    where = index.where(paths.FLAT_PROGRAM)
-    return {name: read_in_memory(data, index.limits, where) for name, data in literals.items()}
+    where = directory.where(paths.FLAT_PROGRAM)
+    return {name: read_in_memory(data, directory.limits, where) for name, data in literals.items()}
 
 
 def write_table(
@@ -101,9 +104,9 @@ def _with_imports(model: Model, table: Table) -> Value:
 
     A fresh 2.6 process does not know them, and it unpickles the constants before the graph.
     """
-    release = versions.writer_of(None, schema_of(model.program))
+    release = writer_of(None, schema_of(model.program))
     graphs = graphs_in(model.program.graph_module.graph)
-    modules = versions.needed_imports(release, (n.target for graph in graphs for n in graph.nodes))
+    modules = needed_imports(release, (n.target for graph in graphs for n in graph.nodes))
     if table != "constants" or not modules:
         return model.table(table)
     state = {"imports": [Global(module, "__name__") for module in modules]}

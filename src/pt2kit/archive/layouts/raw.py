@@ -28,17 +28,19 @@ _AGAIN = "Restore the file from a good copy, or save the program again."
 def read_table(
     table: Table, text: bytes, entry: ProgramEntry, storages: Storages
 ) -> dict[str, Value]:
-    index = storages.index
-    where = index.where(paths.config(table, storages.model))
+    directory = storages.directory
+    where = directory.where(paths.config(table, storages.model))
     subclasses = entry.subclasses.get(table, {})
     values: dict[str, Value] = {}
     dtypes: dict[str, object] = {}
     for name, payload in json_io.decode(text, PayloadConfig, where).config.items():
         member = paths.folder(table) + payload.path_name
         if name in subclasses:
-            values[name] = from_tagged(subclasses[name], index.limits, where, storages.at)
+            values[name] = from_tagged(subclasses[name], directory.limits, where, storages.at)
         elif payload.path_name.startswith(_OPAQUE):
-            values[name] = read_bare(index.member(member), index.limits, index.where(member))
+            values[name] = read_bare(
+                directory.member(member), directory.limits, directory.where(member)
+            )
         elif payload.use_pickle:
             values[name] = storages.saved(member)
         else:
@@ -47,8 +49,8 @@ def read_table(
             has_data = isinstance(tensor, Tensor) and tensor.storage is not None
             if has_data and dtypes.setdefault(member, tensor.dtype) != tensor.dtype:
                 raise CorruptArchiveError(
-                    f"{index.where(member)}: {quote(name)} reads it as {tensor.dtype.name}, and "
-                    f"another tensor as another dtype, which stock torch misreads. "
+                    f"{directory.where(member)}: {quote(name)} reads it as {tensor.dtype.name}, "
+                    f"and another tensor as another dtype, which stock torch misreads. "
                     "Save the program again with pt2kit."
                 )
     return values

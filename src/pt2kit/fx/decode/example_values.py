@@ -35,7 +35,7 @@ from pt2kit.syntax.sizes import is_unbacked, linear_form, nodes_in, symbol_prefi
 _KINDS = {SymInt: int, SymFloat: float, SymBool: bool}
 
 
-class Examples:
+class ExampleDecoder:
     """Nothing is imported or built until the first value is asked for."""
 
     def __init__(self, checked: Checked, placement: Placement) -> None:

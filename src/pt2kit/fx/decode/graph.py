@@ -19,30 +19,30 @@ from pt2kit.compat.tracing import (
 )
 from pt2kit.errors import CorruptArchiveError, Pt2Error
 from pt2kit.fx.codegen_quirks import TextMeta
-from pt2kit.fx.decode.example_values import Examples
+from pt2kit.fx.decode.example_values import ExampleDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
-from pt2kit.objects.decode.arguments import ArgumentDecoder, Calls
+from pt2kit.objects.decode.arguments import ArgumentDecoder, Operators
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import (
-    arm,
     inherited,
     is_unused,
     leaves_of,
     result_items,
     result_of,
     value_name,
+    variant,
 )
 from pt2kit.schema.program import Argument, NodeReference, Notes, Subgraph
 from pt2kit.syntax.escaping import inert, needs_escape
 
-Path = tuple[int | str, ...]
+_ResultPath = tuple[int | str, ...]
 _NO_METADATA: Mapping[str, str] = {}
 _ASSERT = "torch.ops.aten._assert_scalar.default"
 
 
 class GraphDecoder(ArgumentDecoder):
     def __init__(
-        self, graph: schema.Graph, calls: Calls, filler: Filler, input_names: Mapping[int, str]
+        self, graph: schema.Graph, calls: Operators, filler: Filler, input_names: Mapping[int, str]
     ) -> None:
         super().__init__(calls)
         self.stored, self.filler, self.notes = graph, filler, graph.notes or Notes()
@@ -53,8 +53,8 @@ class GraphDecoder(ArgumentDecoder):
         self.subgraphs: dict[str, GraphDecoder] = {}
         #: For `fill`: each node, its result, and the metadata that it has unless a note differs.
         self.pending: list[tuple[fx.Node, Argument | None, Mapping[str, str]]] = []
-        self.unmade: dict[str, tuple[fx.Node, Path]] = {}
-        self.picked: dict[tuple[fx.Node, Path], fx.Node] = {}
+        self.unmade: dict[str, tuple[fx.Node, _ResultPath]] = {}
+        self.picked: dict[tuple[fx.Node, _ResultPath], fx.Node] = {}
         self.producers: dict[fx.Node, schema.Node] = {}
         self.attribute_names = iter(self.notes.attribute_names)
         self.attribute_nodes: dict[str, fx.Node] = {}
@@ -123,7 +123,7 @@ class GraphDecoder(ArgumentDecoder):
             self.unpack(made, result, (), picks)
 
     def unpack(
-        self, producer: fx.Node, result: Argument, path: Path, picks: dict[Path, str]
+        self, producer: fx.Node, result: Argument, path: _ResultPath, picks: dict[_ResultPath, str]
     ) -> None:
         """Make the ``getitem`` nodes that the saved graph had. The rest wait for a use."""
         for key, item in result_items(result) or ():
@@ -138,7 +138,7 @@ class GraphDecoder(ArgumentDecoder):
         self.values[name] = self.pick(*self.unmade.pop(name), name)
         return self.values[name]
 
-    def pick(self, producer: fx.Node, path: Path, name: str | None = None) -> fx.Node:
+    def pick(self, producer: fx.Node, path: _ResultPath, name: str | None = None) -> fx.Node:
         if (producer, path) not in self.picked:
             stored = self.producers[producer]
             result = result_of(stored)
@@ -218,7 +218,9 @@ class GraphDecoder(ArgumentDecoder):
                 "Save the program again."
             ) from error
 
-    def fill(self, examples: Examples, metadata: MetadataDecoder, is_root: bool = True) -> None:
+    def fill(
+        self, examples: ExampleDecoder, metadata: MetadataDecoder, is_root: bool = True
+    ) -> None:
         """Give every node its metadata, its example value and its unbacked bindings."""
         notes, unbound = self.notes, examples.unbound
         made: dict[str, Any] = {}
@@ -244,7 +246,7 @@ class GraphDecoder(ArgumentDecoder):
             if is_root and node.target is self.calls.operators.get(_ASSERT):
                 _assume(shape_env, node)
 
-    def example(self, result: Argument, examples: Examples, made: dict[str, Any]) -> Any:
+    def example(self, result: Argument, examples: ExampleDecoder, made: dict[str, Any]) -> Any:
         name = value_name(result)
         if name is None:
             items = result_items(result)
@@ -255,15 +257,15 @@ class GraphDecoder(ArgumentDecoder):
                 return parts
             return tuple(parts.values()) if "as_tuple" in result else list(parts.values())
         if name not in made:
-            made[name] = self.named_example(name, *arm(result), examples)
+            made[name] = self.named_example(name, *variant(result), examples)
         return made[name]
 
-    def named_example(self, name: str, key: str, value: Any, examples: Examples) -> Any:
-        stored, builder, where = self.stored, self.calls.builder, self.calls.model.where
+    def named_example(self, name: str, key: str, value: Any, examples: ExampleDecoder) -> Any:
+        stored, decoder, where = self.stored, self.calls.decoder, self.calls.model.where
         if key in ("as_tensor", "as_optional_tensor"):
             if (subclass := self.notes.values.get(name, {}).get("val")) is not None:
                 try:
-                    return builder.tagged(subclass, where)
+                    return decoder.tagged(subclass, where)
                 except Pt2Error:
                     pass  # Without the class, the outer description serves.
             return examples.tensor(stored.tensor_values[name])
@@ -271,7 +273,7 @@ class GraphDecoder(ArgumentDecoder):
             value = stored.custom_obj_values.get(name, value)
             return CustomObjArgument(value.name, value.class_fqn)
         if key == "as_named_constant":
-            return builder.tagged(value.value, where)
+            return decoder.tagged(value.value, where)
         return examples.number(getattr(stored, f"{key[3:]}_values")[name])
 
 

@@ -16,7 +16,7 @@ from pt2kit.compat.tracing import node_source
 from pt2kit.errors import warn
 from pt2kit.fx.codegen_quirks import path_reader
 from pt2kit.objects.classes import find_imported
-from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.schema.program import Tagged
 from pt2kit.schema.values import Global
 from pt2kit.syntax.module_stack import awkward_paths, read_stack
@@ -86,8 +86,8 @@ for _name in ("__copy__", *vars(dict)):
 
 
 class MetadataDecoder:
-    def __init__(self, builder: Builder, module_paths: set[str], where: str) -> None:
-        self.builder, self.where = builder, where
+    def __init__(self, decoder: ValueDecoder, module_paths: set[str], where: str) -> None:
+        self.decoder, self.where = decoder, where
         self.awkward, self.path = awkward_paths(module_paths), path_reader(module_paths)
         self._parsed: dict[tuple[str, str], Any] = {}
 
@@ -109,10 +109,10 @@ class MetadataDecoder:
                     meta[key] = parsed.copy()
         for key, tagged in exact.items():
             if key == "nn_module_stack":
-                stack = self.builder.tagged(tagged, self.where).items()
+                stack = self.decoder.tagged(tagged, self.where).items()
                 meta[key] = {str(name): (self.path(path), str(cls)) for name, (path, cls) in stack}
             elif key in ("custom", "quantization_tag"):
-                meta[key] = self.builder.tagged(tagged, self.where)
+                meta[key] = self.decoder.tagged(tagged, self.where)
         return meta
 
     def _nn_module_stack(self, text: str) -> dict[str, tuple[str, str]]:

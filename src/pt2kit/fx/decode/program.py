@@ -10,23 +10,23 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 
 from pt2kit.checks import Checked
-from pt2kit.checks.signature import Call
+from pt2kit.checks.signature import CallTrees
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.tracing import assemble_program, find_verifier
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote
 from pt2kit.fx.codegen_quirks import guard_code
-from pt2kit.fx.decode.example_values import Examples
+from pt2kit.fx.decode.example_values import ExampleDecoder
 from pt2kit.fx.decode.graph import GraphDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.fx.decode.sample_inputs import decode_samples
-from pt2kit.gc_pause import paused_collector
-from pt2kit.objects.decode.arguments import Calls
-from pt2kit.objects.decode.containers import build_spec
-from pt2kit.objects.decode.values import Builder, build_weights
+from pt2kit.gc_pause import paused_gc
+from pt2kit.objects.decode.arguments import Operators
+from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.decode.values import ValueDecoder, decode_weights
 from pt2kit.objects.devices import Placement
 from pt2kit.objects.memory import Memory
 from pt2kit.schema import program as schema
-from pt2kit.schema.arguments import arm, value_name
+from pt2kit.schema.arguments import value_name, variant
 from pt2kit.schema.model import lifted_target
 from pt2kit.schema.program import DIM_NAMES
 from pt2kit.syntax.escaping import inert, safe_path
@@ -54,11 +54,11 @@ class _Decoder:
     def __init__(self, checked: Checked, memory: Memory, placement: Placement) -> None:
         self.checked, self.model, self.where = checked, checked.model, checked.model.where
         self.stored = checked.model.program
-        self.examples = Examples(checked, placement)
-        self.builder = Builder(
+        self.examples = ExampleDecoder(checked, placement)
+        self.decoder = ValueDecoder(
             memory, placement, checked.trust, checked.limits, self.examples.tensor
         )
-        self.metadata = MetadataDecoder(self.builder, self.model.module_paths(), self.where)
+        self.metadata = MetadataDecoder(self.decoder, self.model.module_paths(), self.where)
         module = self.stored.graph_module
         names = {
             i: spec["constant_input"].name
@@ -66,8 +66,10 @@ class _Decoder:
             if "constant_input" in spec
         }
         self.verifiers = [self.verifier(name) for name in self.stored.verifiers or ["ATEN"]]
-        calls = Calls(checked, self.builder)  # Before any weight is read, in case one is missing.
-        self.weights = build_weights(self.model, self.builder)
+        calls = Operators(
+            checked, self.decoder
+        )  # Before any weight is read, in case one is missing.
+        self.weights = decode_weights(self.model, self.decoder)
         self.graph = GraphDecoder(module.graph, calls, Filler(self.fill), names)
 
     def program(self) -> ExportedProgram:
@@ -75,7 +77,7 @@ class _Decoder:
         entries = zip(module.module_call_graph, checked.calls, strict=True)
         calls = [self.call_entry(entry, call) for entry, call in entries]
         self.graph.module.meta = self.graph_metadata()
-        self.build_exact_metadata(self.graph)
+        self.decode_exact_metadata(self.graph)
         program = assemble_program(
             self.graph.module,
             guard_code(checked),
@@ -87,21 +89,21 @@ class _Decoder:
             constants=self.weights.constants,
             range_constraints=self.examples.symbols.range_constraints() if checked.ranges else {},
             module_call_graph=calls,
-            example_inputs=decode_samples(checked, calls[0].signature.in_spec, self.builder),
+            example_inputs=decode_samples(checked, calls[0].signature.in_spec, self.decoder),
             verifiers=self.verifiers,
         )
         if any(verifier.dialect not in ("ATEN", "TRAINING") for verifier in self.verifiers):
             with self.translating("fails its own verifier"):
                 program.validate()
         # The nodes keep this object alive until they are filled, and it needs no weight then.
-        self.builder.forget_tensors()
+        self.decoder.forget_tensors()
         del self.weights
         return program
 
     def fill(self) -> None:
         with (
             ordinary_tensors(),
-            paused_collector(),
+            paused_gc(),
             self.translating("has impossible example values"),
         ):
             self.graph.fill(self.examples, self.metadata)
@@ -118,13 +120,13 @@ class _Decoder:
                 "Export the program again."
             ) from error
 
-    def build_exact_metadata(self, graph: GraphDecoder) -> None:
+    def decode_exact_metadata(self, graph: GraphDecoder) -> None:
         """A class that metadata needs and this process lacks is reported now, not on first use."""
         for exact in graph.notes.values.values():
             with self.translating("has damaged metadata"):
                 self.metadata({}, exact)
         for subgraph in graph.subgraphs.values():
-            self.build_exact_metadata(subgraph)
+            self.decode_exact_metadata(subgraph)
 
     def verifier(self, dialect: str) -> Any:
         verifier = find_verifier(dialect)
@@ -150,7 +152,9 @@ class _Decoder:
     def argument_spec(self, arg: Any, name: str = "") -> Any:
         if isinstance(arg, schema.Name):
             return specs.TensorArgument(arg.name)
-        key, value = ("as_custom_obj", arg) if isinstance(arg, schema.CustomObject) else arm(arg)
+        key, value = (
+            ("as_custom_obj", arg) if isinstance(arg, schema.CustomObject) else variant(arg)
+        )
         if key == "as_custom_obj":
             return specs.CustomObjArgument(value.name, value.class_fqn)
         if (found := value_name(arg)) is not None:
@@ -158,7 +162,7 @@ class _Decoder:
         return specs.ConstantArgument(name, inert(self.graph.argument(arg)))
 
     def input_spec(self, spec: schema.InputSpec) -> specs.InputSpec:
-        key, body = arm(spec)
+        key, body = variant(spec)
         kind = _INPUT_KINDS[key]
         if key == "constant_input":
             return specs.InputSpec(kind, self.argument_spec(body.value, body.name), None)
@@ -171,20 +175,20 @@ class _Decoder:
         )
 
     def output_spec(self, spec: schema.OutputSpec) -> specs.OutputSpec:
-        key, body = arm(spec)
+        key, body = variant(spec)
         arg = specs.TokenArgument(body.arg.name) if key == "token" else self.argument_spec(body.arg)
         target = getattr(body, "user_input_name", None)
         if path := getattr(body, "buffer_name", None) or getattr(body, "parameter_name", None):
             target = safe_path(path)
         return specs.OutputSpec(specs.OutputKind[key.upper()], arg, target)
 
-    def call_entry(self, entry: schema.CallEntry, call: Call | None) -> ModuleCallEntry:
+    def call_entry(self, entry: schema.CallEntry, call: CallTrees | None) -> ModuleCallEntry:
         stored, signature = entry.signature, None
         if stored is not None and call is not None:
             signature = ModuleCallSignature(
                 list(map(self.argument_spec, stored.inputs)),
                 list(map(self.argument_spec, stored.outputs)),
-                *(build_spec(tree, self.builder, self.where) for tree in call),
+                *(decode_tree(tree, self.decoder, self.where) for tree in call),
                 stored.forward_arg_names or None,
             )
         # torch finds a signature by a node's module stack, and any other entry by attribute names.

@@ -13,9 +13,9 @@ from pt2kit.compat.pytrees import ModulePrototype, pytree, tree_children
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.objects.classes import find_module_class, stored_weight, weight_names, weights_only
 from pt2kit.objects.decode.containers import find_container
-from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import META, torch_dtype
-from pt2kit.schema.arguments import arm, value_name
+from pt2kit.schema.arguments import value_name, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import Argument, SymInt
 from pt2kit.schema.values import Object, Value, entries_of, tensors_in
@@ -23,11 +23,11 @@ from pt2kit.syntax.escaping import inert, is_plain_text, needs_escape
 from pt2kit.syntax.treespec import Tree, trees_in
 
 
-def decode_samples(checked: Checked, in_spec: Any, builder: Builder) -> Any:
+def decode_samples(checked: Checked, in_spec: Any, decoder: ValueDecoder) -> Any:
     """``(args, kwargs)``, or None if there are none and nothing depends on them."""
     samples, where = checked.model.samples, f"{checked.model.where}: the sample inputs"
     if samples is not None:
-        leaves = _leaves(samples, checked.call.inputs, builder, where)
+        leaves = _leaves(samples, checked.call.inputs, decoder, where)
     elif checked.guards or any(map(find_module_class, trees_in(checked.call.inputs))):
         # torch handles both only if there are samples, of which it reads just the structure.
         leaves = [_stand_in(arg, checked) for arg in checked.user_inputs]
@@ -41,19 +41,19 @@ def decode_samples(checked: Checked, in_spec: Any, builder: Builder) -> Any:
         ) from error
 
 
-def _leaves(value: Value, tree: Tree, builder: Builder, where: str) -> list[Any]:
+def _leaves(value: Value, tree: Tree, decoder: ValueDecoder, where: str) -> list[Any]:
     if tree.kind == "leaf":
-        leaf = builder(value, where)
+        leaf = decoder(value, where)
         if pytree.tree_structure(leaf).is_leaf():
             return [leaf]
     elif (parts := _parts(value, tree)) is not None:
         pairs = zip(parts, tree.children, strict=True)
-        return [leaf for part, child in pairs for leaf in _leaves(part, child, builder, where)]
+        return [leaf for part, child in pairs for leaf in _leaves(part, child, decoder, where)]
     elif not tree.leaf_count:
         return []
     elif find_container(tree.type) is None and len(tensors := tensors_in(value)) == tree.leaf_count:
-        return builder(tensors, where)
-    elif len(leaves := pytree.tree_leaves(builder(value, where))) == tree.leaf_count:
+        return decoder(tensors, where)
+    elif len(leaves := pytree.tree_leaves(decoder(value, where))) == tree.leaf_count:
         return leaves
     raise CorruptArchiveError(f"{where}: do not fit the program's inputs. Save the program again.")
 
@@ -92,7 +92,7 @@ def _stand_in(arg: Argument, checked: Checked) -> Any:
         return torch.empty([_example_size(size) for size in meta.sizes], dtype=dtype, device=META)
     if name in graph.sym_int_values:
         return _example_size(graph.sym_int_values[name])
-    kind, literal = arm(arg)
+    kind, literal = variant(arg)
     if name or kind in ("as_none", "as_value"):
         return None
     return float(literal) if kind == "as_float" else literal

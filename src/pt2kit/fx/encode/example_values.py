@@ -14,7 +14,7 @@ from pt2kit.schema.arguments import json_float
 from pt2kit.schema.program import Hint, Range, SymBool, SymExpr, SymFloat, SymInt, TensorMeta
 
 
-class Descriptions:
+class ExampleEncoder:
     """A graph has few distinct shapes, so each is described once."""
 
     def __init__(self) -> None:

@@ -17,10 +17,10 @@ from pt2kit.compat.dispatcher import HigherOrderOperator
 from pt2kit.compat.eager import script_class_name
 from pt2kit.compat.tracing import FakeTensor
 from pt2kit.errors import Pt2Error, UnsupportedError, quote
-from pt2kit.fx.encode.example_values import Descriptions
+from pt2kit.fx.encode.example_values import ExampleEncoder
 from pt2kit.fx.encode.metadata import MetadataEncoder
 from pt2kit.objects.encode.arguments import ArgumentEncoder
-from pt2kit.objects.encode.values import Describer
+from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.objects.operators import operator_name, operator_schema
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import NONE, argument, inherited, is_unused, pack_list, value_name
@@ -39,9 +39,9 @@ class Target(NamedTuple):
 
 
 class Encoding:
-    def __init__(self, describe: Describer, descriptions: Descriptions) -> None:
-        self.describe, self.descriptions = describe, descriptions
-        self.metadata = MetadataEncoder(describe)
+    def __init__(self, encoder: ValueEncoder, examples: ExampleEncoder) -> None:
+        self.encoder, self.examples = encoder, examples
+        self.metadata = MetadataEncoder(encoder)
         self.objects: dict[str, Value] = {}
         self.targets: dict[Any, Target] = {}
 
@@ -58,7 +58,7 @@ class Encoding:
 
 class ResultEncoder(ArgumentEncoder):
     def __init__(self, module: fx.GraphModule, encoding: Encoding) -> None:
-        super().__init__(encoding.describe, encoding.objects)
+        super().__init__(encoding.encoder, encoding.objects)
         self.encoding = encoding
         self.notes = Notes()
         self.graph = schema.Graph([], [], [], {}, {}, {}, False, {}, {})
@@ -125,19 +125,19 @@ class ResultEncoder(ArgumentEncoder):
         return result
 
     def named_value(self, name: str, value: Any) -> Argument:
-        graph, descriptions = self.graph, self.encoding.descriptions
+        graph, examples = self.graph, self.encoding.examples
         if isinstance(value, torch.Tensor):
-            graph.tensor_values[name] = descriptions.tensor(value)
+            graph.tensor_values[name] = examples.tensor(value)
             self.note_subclass(name, value)
             return {"as_tensor": Name(name)}
         if isinstance(value, (bool, torch.SymBool)):
-            graph.sym_bool_values[name] = descriptions.truth(value)
+            graph.sym_bool_values[name] = examples.truth(value)
             return {"as_sym_bool": {"as_name": name}}
         if isinstance(value, (int, torch.SymInt)) and not isinstance(value, enum.Enum):
-            graph.sym_int_values[name] = descriptions.integer(value)
+            graph.sym_int_values[name] = examples.integer(value)
             return {"as_sym_int": {"as_name": name}}
         if isinstance(value, (float, torch.SymFloat)):
-            graph.sym_float_values[name] = descriptions.real(value)
+            graph.sym_float_values[name] = examples.real(value)
             return {"as_sym_float": {"as_name": name}}
         if (class_name := _custom_class_name(value)) is not None:
             graph.custom_obj_values[name] = schema.CustomObject(
@@ -145,13 +145,13 @@ class ResultEncoder(ArgumentEncoder):
                 class_name,
             )
             return {"as_custom_obj": schema.CustomObject(name, class_name)}
-        tagged = to_tagged(self.describe.data(value, "its result"))
+        tagged = to_tagged(self.encoder.data(value, "its result"))
         return {"as_named_constant": schema.NamedConstant(name, tagged)}
 
     def note_subclass(self, name: str, value: torch.Tensor) -> None:
         if hasattr(type(value), "__tensor_flatten__"):
             try:
-                tagged = to_tagged(self.describe(value, name))
+                tagged = to_tagged(self.encoder(value, name))
             except (ValueError, UnsupportedError):
                 return  # The outer description serves, as it does in stock torch.
             self.notes.values.setdefault(name, {})["val"] = tagged
@@ -278,7 +278,7 @@ class GraphEncoder(ResultEncoder):
         self.assumed.append(node.name)
         value, flag = node.meta.get("val"), None
         if type(value) is FakeTensor:
-            self.graph.tensor_values[node.name] = self.encoding.descriptions.tensor(value)
+            self.graph.tensor_values[node.name] = self.encoding.examples.tensor(value)
             result = self.references[node] = {"as_tensor": Name(node.name)}
             outputs: list[Argument] = [result]
             flag = True

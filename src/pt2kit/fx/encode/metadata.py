@@ -13,7 +13,7 @@ import msgspec
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.fx.codegen_quirks import text_of
 from pt2kit.objects.classes import global_of
-from pt2kit.objects.encode.values import Describer
+from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.objects.operators import operator_name
 from pt2kit.schema.arguments import json_float
 from pt2kit.schema.json_io import is_json
@@ -29,8 +29,8 @@ _GENERATED_FILE = re.compile(re.escape(_GENERATED) + r"\d+")
 
 
 class MetadataEncoder:
-    def __init__(self, describe: Describer) -> None:
-        self.describe = describe
+    def __init__(self, encoder: ValueEncoder) -> None:
+        self.encoder = encoder
         self._stacks: dict[tuple[Any, ...], tuple[str, Tagged]] = {}
         #: torch labels graphs and modules by address, which no two processes share.
         self._addresses: dict[Any, int] = {}
@@ -91,7 +91,7 @@ class MetadataEncoder:
             text["from_node"] = msgspec.json.encode(plain).decode()
         if (custom := meta.get("custom")) is not None:
             if not is_json(custom):
-                exact["custom"] = to_tagged(self.describe.data(custom, f"{where}, meta['custom']"))
+                exact["custom"] = to_tagged(self.encoder.data(custom, f"{where}, meta['custom']"))
             text["custom"] = json.dumps(_approximate(custom))
         if "quantization_tag" in meta:
             tag, where = meta["quantization_tag"], f"{where}, meta['quantization_tag']"
@@ -101,7 +101,7 @@ class MetadataEncoder:
                 raise UnsupportedError(
                     f"{where}: is not JSON-serialisable ({error}). Use a JSON value."
                 ) from error
-            exact["quantization_tag"] = to_tagged(self.describe.data(tag, where))
+            exact["quantization_tag"] = to_tagged(self.encoder.data(tag, where))
 
     def _source(self, plain: dict[str, Any]) -> dict[str, Any]:
         graph = plain["graph_id"]

@@ -15,11 +15,11 @@ from pt2kit.compat.tracing import guards_of, named_dimensions
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.fx.aliasing import writes_to_split_storage
 from pt2kit.fx.codegen_quirks import text_of
-from pt2kit.fx.encode.example_values import Descriptions, stored_range
+from pt2kit.fx.encode.example_values import ExampleEncoder, stored_range
 from pt2kit.fx.encode.graph import Encoding, GraphEncoder
 from pt2kit.fx.encode.sample_inputs import encode_samples
 from pt2kit.objects.encode.containers import TreeEncoder
-from pt2kit.objects.encode.values import Describer
+from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.schema import program as schema
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import DIM_NAMES, Argument, Name
@@ -54,23 +54,23 @@ class ProgramEncoder:
 class _Encoder:
     def __init__(self, program: ExportedProgram, storages: dict[int, Storage]) -> None:
         self.program = program
-        self.descriptions = Descriptions()
-        self.describe = Describer(self.descriptions.tensor, storages)
-        self.encoding = Encoding(self.describe, self.descriptions)
+        self.examples = ExampleEncoder()
+        self.encoder = ValueEncoder(self.examples.tensor, storages)
+        self.encoding = Encoding(self.encoder, self.examples)
         self.graph = GraphEncoder(program.graph_module, self.encoding)
-        self.trees = TreeEncoder(self.describe)
+        self.trees = TreeEncoder(self.encoder)
         self.nodes = {node.name: node for node in self.graph.nodes}
 
     def model(self, name: str, opset_version: Mapping[str, int]) -> Model:
-        program, describe = self.program, self.describe
+        program, encoder = self.program, self.encoder
         model = Model(name, self.stored_program(opset_version), where=f"Program {quote(name)}")
-        model.state = {key: describe(t, f"Weight {key!r}") for key, t in program.state_dict.items()}
+        model.state = {key: encoder(t, f"Weight {key!r}") for key, t in program.state_dict.items()}
         model.constants = {
-            key: describe(c, f"Constant {key!r}") for key, c in program.constants.items()
+            key: encoder(c, f"Constant {key!r}") for key, c in program.constants.items()
         }
         model.objects = self.encoding.objects
         if program.example_inputs is not None:
-            apart = Describer(self.descriptions.tensor)  # Samples never alias the weights.
+            apart = ValueEncoder(self.examples.tensor)  # Samples never alias the weights.
             model.samples, is_typed = encode_samples(program.example_inputs, apart)
             if model.program.guards_code and not is_typed:
                 model.needs.append("guards on inputs whose class cannot be pickled")
@@ -111,13 +111,13 @@ class _Encoder:
                 self.program.validate()
             except Exception as error:
                 raise UnsupportedError(
-                    f"The program fails its own verifier: {error}. Mend that and save again."
+                    f"The program fails its own verifier: {error}. Fix that and save again."
                 ) from error
 
     def dim_names(self) -> dict[str, str]:
         names = dict(self.program.graph_module.meta.get(DIM_NAMES, {}))
-        if self.descriptions.shape_env is not None:
-            for size, name in named_dimensions(self.descriptions.shape_env):
+        if self.examples.shape_env is not None:
+            for size, name in named_dimensions(self.examples.shape_env):
                 if size.free_symbols:
                     names.setdefault(str(size), name)
         return names
@@ -184,8 +184,8 @@ def _input_spec(spec: Any, arg: Argument, constant_name: str | None) -> Any:
         return {"custom_obj": schema.CustomObjectInput(custom, spec.target)}
     if kind == "TOKEN":
         return {"token": schema.TensorValue(name)}
-    arm, record = _INPUTS[kind]
-    return {arm: record(name, spec.target)}
+    variant, record = _INPUTS[kind]
+    return {variant: record(name, spec.target)}
 
 
 def _output_spec(spec: Any, arg: Argument) -> Any:

@@ -11,38 +11,38 @@ from pt2kit.compat.pytrees import pytree, tree_children
 from pt2kit.container import Window
 from pt2kit.errors import UnsupportedError
 from pt2kit.objects.classes import find_imported
-from pt2kit.objects.encode.values import Describer
+from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.schema.values import Global, Storage, Tensor, Value, is_importable, tensors_in, walk
 
 #: A storage is kept whole unless it is this much larger than twice the tensors on it.
 _SLACK_BYTES = 4096
 
 
-def encode_samples(samples: Any, describe: Describer) -> tuple[Value, bool]:
+def encode_samples(samples: Any, encoder: ValueEncoder) -> tuple[Value, bool]:
     """The samples, and whether their containers kept their types."""
     where = "The sample inputs"
     leaves, spec = pytree.tree_flatten(samples)
-    described = [describe(leaf, where) for leaf in leaves]
+    described = [encoder(leaf, where) for leaf in leaves]
     for leaf, record in zip(leaves, described, strict=True):
         if isinstance(record, Tensor) and record.cls is None:
-            record.attributes = _plain_attributes(leaf, describe)
+            record.attributes = _plain_attributes(leaf, encoder)
     try:
-        value, is_typed = describe(samples, where), True
+        value, is_typed = encoder(samples, where), True
         names = (part for part in walk(value) if isinstance(part, Global))
         if not all(is_importable(name) and find_imported(name) is not None for name in names):
             raise UnsupportedError
     except UnsupportedError:
         value, is_typed = _in_plain_containers(spec, iter(described)), False
-    _trim(value, {id(r): leaf for r, leaf in zip(described, leaves, strict=True)}, describe)
+    _trim(value, {id(r): leaf for r, leaf in zip(described, leaves, strict=True)}, encoder)
     return value, is_typed
 
 
-def _plain_attributes(tensor: torch.Tensor, describe: Describer) -> Value:
+def _plain_attributes(tensor: torch.Tensor, encoder: ValueEncoder) -> Value:
     """Those that load without trust. The program cannot depend on any of them."""
     kept = {}
     for name, attribute in vars(tensor).items():
         try:
-            kept[name] = describe.data(attribute, name)
+            kept[name] = encoder.data(attribute, name)
         except UnsupportedError:
             continue
     return kept or None
@@ -57,7 +57,7 @@ def _in_plain_containers(spec: Any, leaves: Iterator[Value]) -> Value:
     return children if spec.type is list else tuple(children)
 
 
-def _trim(value: Value, originals: dict[int, Any], describe: Describer) -> None:
+def _trim(value: Value, originals: dict[int, Any], encoder: ValueEncoder) -> None:
     """Cut big storages down to the span in use. If that is mostly gaps, copy the tensors."""
     views: dict[Storage, list[Tensor]] = {}
     for tensor in dict.fromkeys(tensors_in(value)):
@@ -75,6 +75,6 @@ def _trim(value: Value, originals: dict[int, Any], describe: Describer) -> None:
                 tensor.storage, tensor.offset = span, tensor.offset - start // tensor.dtype.itemsize
             continue
         for tensor in tensors:
-            dense = describe.view(originals[id(tensor)].detach().clone(), False)
+            dense = encoder.view(originals[id(tensor)].detach().clone(), False)
             tensor.storage, tensor.strides, tensor.offset = dense.storage, dense.strides, 0
             tensor.conj, tensor.neg = dense.conj, dense.neg

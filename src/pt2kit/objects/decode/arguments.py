@@ -10,10 +10,10 @@ import torch
 
 from pt2kit.checks import Checked
 from pt2kit.checks.graph import node_label
-from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.operators import Binding, bind, find_operator, operator_schema
-from pt2kit.schema.arguments import HIGHER_ORDER, arm, items_of
+from pt2kit.schema.arguments import HIGHER_ORDER, items_of, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS
 from pt2kit.schema.program import Argument, Node, NodeReference, ObjectReference, Subgraph
 
@@ -21,11 +21,11 @@ from pt2kit.schema.program import Argument, Node, NodeReference, ObjectReference
 _TAKE_TUPLES = (f"{HIGHER_ORDER}while_loop", f"{HIGHER_ORDER}while_loop_stack_output")
 
 
-class Calls:
+class Operators:
     """A program's operators, and how each pattern of inputs binds to them."""
 
-    def __init__(self, checked: Checked, builder: Builder) -> None:
-        self.model, self.builder = checked.model, builder
+    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
+        self.model, self.decoder = checked.model, decoder
         self.operators = {
             name: find_operator(name, checked.trust, f"{checked.model.where}: {place}")
             for name, place in checked.usage.targets.items()
@@ -47,7 +47,7 @@ class Calls:
 class ArgumentDecoder(ABC):
     """For one graph. A subclass says what stands for a value, a subgraph and an attribute."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Operators) -> None:
         self.calls = calls
         self.values: dict[str, Any] = {}
 
@@ -96,19 +96,19 @@ class ArgumentDecoder(ABC):
         constants = self.calls.model.constants
         if name in self.values or name not in constants:
             return self.named(name)
-        return self.calls.builder(constants[name], f"{self.calls.model.where}: constant {name!r}")
+        return self.calls.decoder(constants[name], f"{self.calls.model.where}: constant {name!r}")
 
     def stored_object(self, reference: ObjectReference) -> Any:
         model = self.calls.model
-        value = self.calls.builder(model.objects[reference.key], f"{model.where}: {reference.key}")
+        value = self.calls.decoder(model.objects[reference.key], f"{model.where}: {reference.key}")
         return value if reference.attribute is None else self.attribute(reference.attribute, value)
 
 
-def constant_input(arg: Argument, builder: Builder, where: str) -> Any:
+def constant_input(arg: Argument, decoder: ValueDecoder, where: str) -> Any:
     """The value that a program was exported with, for an input that has no node of its own."""
-    key, value = arm(arg)
+    key, value = variant(arg)
     if key == "as_value":
-        return builder.tagged(value, where)
+        return decoder.tagged(value, where)
     if key == "as_none":
         return None
     return float(value) if key == "as_float" else value
@@ -133,7 +133,7 @@ _DECODERS: dict[str, Callable[[ArgumentDecoder, Any], Any]] = {
     "as_scalar_type": lambda self, value: torch_dtype(DTYPE_BY_CODE[value]),
     "as_layout": lambda self, value: getattr(torch, LAYOUTS[value]),
     "as_memory_format": lambda self, value: getattr(torch, MEMORY_FORMATS[value]),
-    "as_device": lambda self, value: self.calls.builder.placement(value),
+    "as_device": lambda self, value: self.calls.decoder.placement(value),
     "as_operator": lambda self, value: self.calls.operators[value],
     "as_graph": lambda self, value: self.subgraph(value),
     "as_custom_obj": lambda self, value: self.custom_object(value.name),
@@ -141,7 +141,7 @@ _DECODERS: dict[str, Callable[[ArgumentDecoder, Any], Any]] = {
     "as_tuple": lambda self, value: tuple(map(self.argument, value)),
     "as_dict": lambda self, value: {self.argument(k): self.argument(v) for k, v in value},
     "as_slice": lambda self, value: slice(*map(self.argument, value)),
-    "as_value": lambda self, value: self.calls.builder.tagged(value, self.calls.model.where),
+    "as_value": lambda self, value: self.calls.decoder.tagged(value, self.calls.model.where),
     "as_node": lambda self, value: self.whole_node(value),
     "as_object": ArgumentDecoder.stored_object,
 }

@@ -13,15 +13,15 @@ from pt2kit.objects.classes import (
     subclasses_of,
     weight_names,
 )
-from pt2kit.objects.decode.values import Builder
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.stand_ins import saved_name, stand_in
 from pt2kit.syntax.treespec import DEFAULTDICT, NAMEDTUPLE, Tree
 
 
-def build_spec(tree: Tree, builder: Builder, where: str) -> Any:
+def decode_tree(tree: Tree, decoder: ValueDecoder, where: str) -> Any:
     if tree.kind == "leaf":
         return leaf_spec()
-    children = [build_spec(child, builder, where) for child in tree.children]
+    children = [decode_tree(child, decoder, where) for child in tree.children]
     if tree.kind == "namedtuple":
         cls = _find_namedtuple(tree) or stand_in(tree)
         # torch flattens a registered namedtuple under its own class or under `namedtuple`.
@@ -33,9 +33,9 @@ def build_spec(tree: Tree, builder: Builder, where: str) -> Any:
         return pytree.TreeSpec(module_class, context, children)
     registered = serialized_type(cls)
     if tree.type in ("builtins.dict", "collections.OrderedDict"):
-        context = builder(list(tree.keys or ()), where)
+        context = decoder(list(tree.keys or ()), where)
     elif tree.type == DEFAULTDICT:
-        context = builder([tree.context[0], list(tree.keys or ())], where)
+        context = decoder([tree.context[0], list(tree.keys or ())], where)
     elif registered and registered.from_dumpable_context and not tree.is_ours:
         try:
             context = registered.from_dumpable_context(tree.dumped)
@@ -45,7 +45,7 @@ def build_spec(tree: Tree, builder: Builder, where: str) -> Any:
                 "Use the version of its package that saved the program."
             ) from error
     else:
-        context = builder(tree.context, where)
+        context = decoder(tree.context, where)
     return pytree.TreeSpec(cls or stand_in(tree), context, children)
 
 

@@ -47,7 +47,7 @@ from pt2kit.syntax.pickle_calls import FROM_TYPE
 _UNFLATTEN = ".__tensor_unflatten__"
 
 
-class Builder:
+class ValueDecoder:
     """One for each program, so that a record met twice becomes one object."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Builder:
         self.memory, self.placement, self.make_fake = memory, placement, make_fake
         self.trust, self.limits = trust, limits
         self.where = ""
-        self._built: dict[Value, Any] = {}
+        self._made: dict[Value, Any] = {}
 
     def __call__(self, value: Value, where: str) -> Any:
         self.where = where
@@ -79,7 +79,7 @@ class Builder:
         return self(from_tagged(tagged, self.limits, where), where)
 
     def forget_tensors(self) -> None:
-        self._built.clear()
+        self._made.clear()
         self.memory = Memory()
 
     def value(self, value: Value) -> Any:
@@ -90,15 +90,15 @@ class Builder:
             return {self.value(key): self.value(item) for key, item in value.items()}
         if kind not in _MAKERS:
             return value
-        if value not in self._built:
-            self._built[value] = _MAKERS[kind](self, value)
-        return self._built[value]
+        if value not in self._made:
+            self._made[value] = _MAKERS[kind](self, value)
+        return self._made[value]
 
     def with_data(self, value: Value) -> Any:
         """Objects need their state even when the weights are left on ``meta``."""
-        builder = copy.copy(self)
-        builder.placement = _NeverMeta(self.placement)
-        return builder.value(value)
+        decoder = copy.copy(self)
+        decoder.placement = _NeverMeta(self.placement)
+        return decoder.value(value)
 
     def name(self, name: Global) -> Any:
         return resolve(name, self.trust, self.where)
@@ -109,7 +109,7 @@ class Builder:
             tensor = as_subclass(self.tensor_class(record.cls), tensor, record.requires_grad)
             if record.is_parameter and not isinstance(tensor, torch.nn.Parameter):
                 tensor = torch.nn.Parameter(tensor, record.requires_grad)
-            set_tensor_state(tensor, self.value(record.attributes or {}))
+            _set_tensor_state(tensor, self.value(record.attributes or {}))
             return tensor
         if record.is_parameter:
             tensor = as_subclass(torch.nn.Parameter, tensor, record.requires_grad)
@@ -147,7 +147,7 @@ class Builder:
     def add_attributes(self, tensor: torch.Tensor, attributes: Value) -> None:
         """What Python code hung on a plain tensor. The program never reads it."""
         try:
-            set_tensor_state(tensor, self.value(attributes))
+            _set_tensor_state(tensor, self.value(attributes))
         except NotRegisteredError as error:
             warn(f"The Python attributes of a tensor are left out. {error}")
 
@@ -192,9 +192,9 @@ class Builder:
             tensor = self.object(Object(inner, args))
             if type(tensor) is not self.tensor_class(cls):
                 tensor = tensor.as_subclass(self.tensor_class(cls))
-            return set_tensor_state(tensor, self.value(state))
+            return _set_tensor_state(tensor, self.value(state))
         if factory in RECIPES:
-            return REBUILDERS[factory.name](self, *record.args)
+            return _REBUILDERS[factory.name](self, *record.args)
         if factory.name.endswith(_UNFLATTEN):
             cls = self.tensor_class(Global(factory.module, factory.name.removesuffix(_UNFLATTEN)))
             return cls.__tensor_unflatten__(*self.value(record.args))
@@ -211,7 +211,7 @@ class Builder:
         for key, item in self.value(record.entries):
             made[key] = item
         if record.state is not None:
-            set_state(made, self.with_data(record.state))
+            _set_state(made, self.with_data(record.state))
         return made
 
 
@@ -222,13 +222,13 @@ def _enum_member(cls: enum.EnumMeta, args: tuple[Any, ...], record: Object) -> A
     return cls(args[0])
 
 
-_MAKERS: dict[type, Callable[[Builder, Any], Any]] = {
-    Tensor: Builder.tensor,
-    Global: Builder.name,
-    Object: Builder.object,
-    Fake: Builder.fake,
-    Wrapper: Builder.wrapper,
-    ScriptObject: Builder.script_object,
+_MAKERS: dict[type, Callable[[ValueDecoder, Any], Any]] = {
+    Tensor: ValueDecoder.tensor,
+    Global: ValueDecoder.name,
+    Object: ValueDecoder.object,
+    Fake: ValueDecoder.fake,
+    Wrapper: ValueDecoder.wrapper,
+    ScriptObject: ValueDecoder.script_object,
 }
 
 
@@ -246,14 +246,14 @@ _NUMPY_FORMATS: Final = dict(
 )
 
 
-def set_state(target: Any, state: Any) -> None:
+def _set_state(target: Any, state: Any) -> None:
     if hasattr(type(target), "__setstate__"):
         target.__setstate__(state)
     else:
         _set_attributes(target, state, object)
 
 
-def set_tensor_state(tensor: torch.Tensor, state: Any) -> torch.Tensor:
+def _set_tensor_state(tensor: torch.Tensor, state: Any) -> torch.Tensor:
     if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
         tensor.__setstate__(state)
     else:
@@ -269,16 +269,16 @@ def _set_attributes(target: Any, state: Any, base: type) -> None:
                 object.__setattr__(target, name, value)
 
 
-def _parameter(builder: Builder, data: Value, requires_grad: bool, *_: Value) -> torch.Tensor:
-    return torch.nn.Parameter(builder.value(data), requires_grad)
+def _parameter(decoder: ValueDecoder, data: Value, requires_grad: bool, *_: Value) -> torch.Tensor:
+    return torch.nn.Parameter(decoder.value(data), requires_grad)
 
 
-def _layout(_: Builder, name: str) -> torch.layout:
+def _layout(_: ValueDecoder, name: str) -> torch.layout:
     return {str(layout): layout for layout in LAYOUT_CODES}[name]
 
 
-def _sparse(builder: Builder, layout: Value, parts: Value) -> torch.Tensor:
-    layout, parts = builder.value((layout, parts))
+def _sparse(decoder: ValueDecoder, layout: Value, parts: Value) -> torch.Tensor:
+    layout, parts = decoder.value((layout, parts))
     # Kernels trust the indices, so they are checked wherever there are any.
     checked = not parts[0].is_meta
     if layout == torch.sparse_coo:
@@ -287,56 +287,56 @@ def _sparse(builder: Builder, layout: Value, parts: Value) -> torch.Tensor:
     return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=checked)
 
 
-def _nested(builder: Builder, *parts: Value) -> torch.Tensor:
-    values, sizes, strides, offsets = builder.with_data(parts)
+def _nested(decoder: ValueDecoder, *parts: Value) -> torch.Tensor:
+    values, sizes, strides, offsets = decoder.with_data(parts)
     ends = offsets + ((sizes - 1).clamp(min=0) * strides).sum(-1) + (sizes.prod(-1) > 0)
     if any((part < 0).any() for part in (sizes, strides, offsets)) or (ends > values.numel()).any():
         raise ValueError("a nested tensor reaches outside its data")
     return nested_from_parts(values, sizes, strides, offsets)
 
 
-def _wrapper(builder: Builder, cls: Global, *fields: Value) -> torch.Tensor:
-    dtype, sizes, strides, offset, layout, device, requires_grad = builder.value(fields)
+def _wrapper(decoder: ValueDecoder, cls: Global, *fields: Value) -> torch.Tensor:
+    dtype, sizes, strides, offset, layout, device, requires_grad = decoder.value(fields)
     return empty_wrapper(
-        builder.tensor_class(cls),
+        decoder.tensor_class(cls),
         sizes,
         strides=strides,
         storage_offset=offset,
         dtype=dtype,
         layout=layout,
-        device=builder.placement(stored_device(torch.device(device))),
+        device=decoder.placement(stored_device(torch.device(device))),
         requires_grad=requires_grad,
     )
 
 
-def _from_cpu(builder: Builder, *fields: Value) -> torch.Tensor:
-    data, dtype, device, requires_grad = builder.value(fields)
-    moved = data.to(builder.placement(stored_device(torch.device(device))), dtype)
+def _from_cpu(decoder: ValueDecoder, *fields: Value) -> torch.Tensor:
+    data, dtype, device, requires_grad = decoder.value(fields)
+    moved = data.to(decoder.placement(stored_device(torch.device(device))), dtype)
     return moved.requires_grad_(requires_grad)
 
 
-def _mkldnn(builder: Builder, dense: Value) -> torch.Tensor:
-    tensor = builder.value(dense)
+def _mkldnn(decoder: ValueDecoder, dense: Value) -> torch.Tensor:
+    tensor = decoder.value(dense)
     return tensor if tensor.is_meta else torch.Tensor.to_mkldnn(tensor)
 
 
-def _old_style_object(builder: Builder, cls: Global, base: Global, state: Value) -> Any:
+def _old_style_object(decoder: ValueDecoder, cls: Global, base: Global, state: Value) -> Any:
     args = () if state is None else state if base.name == "tuple" else (state,)
-    return builder.value(Object(cls, args, uses_new=True))
+    return decoder.value(Object(cls, args, uses_new=True))
 
 
-def _numpy_scalar(builder: Builder, dtype: Value, data: bytes) -> Any:
-    (number,) = struct.unpack("<" + _NUMPY_FORMATS[builder.value(dtype)], data)
+def _numpy_scalar(decoder: ValueDecoder, dtype: Value, data: bytes) -> Any:
+    (number,) = struct.unpack("<" + _NUMPY_FORMATS[decoder.value(dtype)], data)
     return number
 
 
-def _tree_spec(builder: Builder, *fields: Value) -> Any:
-    cls, context, children = builder.value(fields)
+def _tree_spec(decoder: ValueDecoder, *fields: Value) -> Any:
+    cls, context, children = decoder.value(fields)
     return leaf_spec() if cls is None else pytree.TreeSpec(cls, context, children)
 
 
 #: By the last part of each name in `checks.values.RECIPES`.
-REBUILDERS: Final[dict[str, Callable[..., Any]]] = {
+_REBUILDERS: Final[dict[str, Callable[..., Any]]] = {
     "_rebuild_parameter": _parameter,
     "_rebuild_sparse_tensor": _sparse,
     "_rebuild_nested_tensor": _nested,
@@ -369,16 +369,16 @@ def placed_storages(model: Model, placement: Placement) -> list[tuple[Storage, t
     ]
 
 
-def build_weights(model: Model, builder: Builder) -> Weights:
-    placed = placed_storages(model, builder.placement)
-    builder.memory.expect(storage for storage, _ in placed)
-    builder.memory.read(storage for storage, device in placed if device == CPU)
+def decode_weights(model: Model, decoder: ValueDecoder) -> Weights:
+    placed = placed_storages(model, decoder.placement)
+    decoder.memory.expect(storage for storage, _ in placed)
+    decoder.memory.read(storage for storage, device in placed if device == CPU)
     weights = Weights({}, {})
     renamed = {}
     for built, stored in zip(weights, (model.state, model.constants), strict=True):
         for name, value in stored.items():
             path = safe_path(name)
-            built[path] = builder(value, f"{model.where}: weight {name!r}")
+            built[path] = decoder(value, f"{model.where}: weight {name!r}")
             if path != name:
                 renamed[name] = path
     if renamed:

@@ -1,4 +1,4 @@
-"""Python arguments to stored ones, in torch's arms wherever one is exact."""
+"""Python arguments to stored ones, in torch's variants wherever one is exact."""
 
 from __future__ import annotations
 
@@ -12,20 +12,25 @@ from torch import fx
 
 from pt2kit.compat.dispatcher import HigherOrderOperator, OpOverload
 from pt2kit.objects.devices import LAYOUT_CODES, MEMORY_FORMAT_CODES, stored_device, stored_dtype
-from pt2kit.objects.encode.values import Describer, is_plain_data
+from pt2kit.objects.encode.values import ValueEncoder, is_plain_data
 from pt2kit.objects.operators import operator_name
 from pt2kit.schema.arguments import NONE, argument, json_float, pack_list
 from pt2kit.schema.program import Argument, Complex, ObjectReference
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Value
 
-_SCALAR_ARMS = {int: "as_int", bool: "as_bool", str: "as_string"}
-_EMPTY_LIST_ARMS = {"int": "as_ints", "bool": "as_bools", "float": "as_floats", "str": "as_strings"}
+_SCALAR_VARIANTS = {int: "as_int", bool: "as_bool", str: "as_string"}
+_EMPTY_LIST_VARIANTS = {
+    "int": "as_ints",
+    "bool": "as_bools",
+    "float": "as_floats",
+    "str": "as_strings",
+}
 
 
 class ArgumentEncoder(ABC):
-    def __init__(self, describe: Describer, objects: dict[str, Value]) -> None:
-        self.describe, self.objects = describe, objects
+    def __init__(self, encoder: ValueEncoder, objects: dict[str, Value]) -> None:
+        self.encoder, self.objects = encoder, objects
         #: The argument that stands for each node so far.
         self.references: dict[fx.Node, Argument] = {}
 
@@ -36,11 +41,11 @@ class ArgumentEncoder(ABC):
     def argument(self, arg: Any, op_schema: Any = None, name: str = "") -> Argument:
         """The schema and the parameter's name tell what an empty list is a list of."""
         kind = type(arg)
-        if kind in _SCALAR_ARMS:
-            return {_SCALAR_ARMS[kind]: arg}  # type: ignore[misc]
+        if kind in _SCALAR_VARIANTS:
+            return {_SCALAR_VARIANTS[kind]: arg}  # type: ignore[misc]
         if isinstance(arg, list):
             if not arg:
-                return argument(_empty_list_arm(op_schema, name), [])
+                return argument(_empty_list_variant(op_schema, name), [])
             if set(map(type, arg)) == {int}:
                 return {"as_ints": list(arg)}
             return pack_list([self.argument(item) for item in arg])
@@ -65,12 +70,12 @@ class ArgumentEncoder(ABC):
             return NONE
         if not isinstance(value, enum.Enum) and (found := _number_or_text(value)):
             return found
-        return {"as_value": to_tagged(self.describe.data(value, "a constant"))}
+        return {"as_value": to_tagged(self.encoder.data(value, "a constant"))}
 
     def stored_object(self, value: Any, attribute: str | None = None) -> Argument:
         if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
             raise TypeError(f"its argument {value} is a bare symbol, not a node that computes it")
-        record = self.describe(value, f"its argument {attribute or type(value).__name__}")
+        record = self.encoder(value, f"its argument {attribute or type(value).__name__}")
         if attribute is None and isinstance(value, enum.Enum) and is_plain_data(record):
             return {"as_value": to_tagged(record)}
         known = (key for key, other in self.objects.items() if other is record)
@@ -108,10 +113,10 @@ def _torch_constant(arg: Any) -> Argument | None:
     return None
 
 
-def _empty_list_arm(op_schema: Any, name: str) -> str:
+def _empty_list_variant(op_schema: Any, name: str) -> str:
     """Python cannot tell empty lists apart, but the native runtime can."""
     for parameter in op_schema.arguments if op_schema is not None else ():
         if parameter.name == name:
             item = str(parameter.type).replace("Optional[", "").removeprefix("List[").rstrip("]")
-            return _EMPTY_LIST_ARMS.get(item, "as_tensors")
+            return _EMPTY_LIST_VARIANTS.get(item, "as_tensors")
     return "as_tensors"

@@ -13,7 +13,7 @@ from pt2kit.objects.classes import (
     global_of,
     is_module_class,
 )
-from pt2kit.objects.encode.values import Describer
+from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.objects.stand_ins import saved_name
 from pt2kit.schema.json_io import is_json
 from pt2kit.schema.program import NamedTupleFields
@@ -25,8 +25,8 @@ _INEXACT = object()
 
 
 class TreeEncoder:
-    def __init__(self, describe: Describer) -> None:
-        self.describe = describe
+    def __init__(self, encoder: ValueEncoder) -> None:
+        self.encoder = encoder
         self.namedtuples: dict[str, NamedTupleFields] = {}
         #: For `ProgramNotes.trees`.
         self.exact: dict[str, str] = {}
@@ -53,7 +53,7 @@ class TreeEncoder:
             return {"type": name, "context": dumped, "children_spec": children}
         where = f"The container {name} among the inputs or outputs"
         try:
-            tagged = to_tagged(self.describe(context, where))
+            tagged = to_tagged(self.encoder(context, where))
         except ValueError as error:
             raise UnsupportedError(f"{where}: {error}. Make it a leaf of the container.") from error
         return {"type": name, "context": None, "children_spec": children, OUR_KEY: tagged}

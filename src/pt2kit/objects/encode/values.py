@@ -44,7 +44,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.memory_format, torch.qscheme)
 _BASES = (bool, int, float, str, bytes)
 
 
-class Describer:
+class ValueEncoder:
     """One for each save, so that an object or a storage met twice is described once."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """Where compiled code is put for the system to load: a private folder, named by its content.
 
 Each file is renamed into place, and each process compares every file with the archive's before
-it loads any. So no lock is needed, and a damaged or half-made entry is mended, not run.
+it loads any. So no lock is needed, and a damaged or half-made entry is fixed, not run.
 """
 
 from __future__ import annotations

@@ -11,9 +11,9 @@ from pt2kit.archive.builds import Build
 from pt2kit.archive.builds.interface import Inferred, flat_specs, signature_of
 from pt2kit.checks import Checked
 from pt2kit.errors import InputError, warn
-from pt2kit.objects.decode.containers import build_spec
-from pt2kit.objects.decode.values import Builder
-from pt2kit.runtime.aoti.tensor_layout import Layouts, Repair, restrided, same_bits
+from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.decode.values import ValueDecoder
+from pt2kit.runtime.aoti.tensor_layout import Repair, TensorLayouts, restrided, same_bits
 from pt2kit.runtime.inputs import InputChecker
 from pt2kit.schema.program import Program, TensorMeta
 from pt2kit.syntax.treespec import parse_tree
@@ -24,16 +24,16 @@ _MOST_REMEMBERED: Final = 1024
 _PLAIN_TYPES: Final = (type(None), bool, int, float, str)
 
 
-class Call:
+class CompiledCall:
     """For a signature that says which leaves are tensors, and what they must be like."""
 
     def __init__(
-        self, checked: Checked, build: Build, builder: Builder, device: torch.device, run: Run
+        self, checked: Checked, build: Build, decoder: ValueDecoder, device: torch.device, run: Run
     ) -> None:
-        self.check_inputs, self.run = InputChecker(checked, builder), run
-        compiled = build.source.inputs if build.source else None
-        self.layouts = Layouts(checked, self.check_inputs.labels, compiled, device)
-        self.out_spec = build_spec(checked.call.outputs, builder, checked.model.where)
+        self.check_inputs, self.run = InputChecker(checked, decoder), run
+        compiled = build.code.inputs if build.code else None
+        self.layouts = TensorLayouts(checked, self.check_inputs.labels, compiled, device)
+        self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model.where)
         self.numbers = set(build.interface.numbers if build.interface else ())
         self._passed: dict[object, list[Repair]] = {}
 
@@ -82,24 +82,22 @@ def inferred_call(
     build: Build,
     specs: Sequence[str],
     check: Callable[[Program], Checked],
-    builder: Builder,
+    decoder: ValueDecoder,
     device: torch.device,
     run: Run,
     where: str,
 ) -> Callable[[tuple[Any, ...], Mapping[str, Any]], Any]:
     """For a build that came without its program. `specs` are the library's own two trees."""
-    source = build.source
-    inferred = (
-        Inferred(source.inputs, device.type) if source and source.inputs is not None else None
-    )
+    code = build.code
+    inferred = Inferred(code.inputs, device.type) if code and code.inputs is not None else None
     metas = inferred.metas if inferred else []
-    if source and not all(specs):  # It was compiled from a bare graph.
-        specs = flat_specs(len(metas), source.output_count)
-    inputs, outputs = (parse_tree(text, {}, builder.limits, where).leaf_count for text in specs)
+    if code and not all(specs):  # It was compiled from a bare graph.
+        specs = flat_specs(len(metas), code.output_count)
+    inputs, outputs = (parse_tree(text, {}, decoder.limits, where).leaf_count for text in specs)
 
-    def call(leaves: Sequence[TensorMeta | None], trees: Sequence[str], run: Run) -> Call:
+    def call(leaves: Sequence[TensorMeta | None], trees: Sequence[str], run: Run) -> CompiledCall:
         checked = check(signature_of(leaves, trees[0], trees[1], outputs))
-        return Call(checked, build, builder, device, run)
+        return CompiledCall(checked, build, decoder, device, run)
 
     _warn_of_gaps(inferred, inputs, where)
     if inferred and inputs == len(metas):

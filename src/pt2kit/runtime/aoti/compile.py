@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 from pt2kit.archive import paths
 from pt2kit.archive.builds import Build, add_models, build_from_files
 from pt2kit.archive.builds.build import NUMBERED_WEIGHT
-from pt2kit.archive.builds.generated_cpp import Source
+from pt2kit.archive.builds.generated_cpp import GeneratedCode
 from pt2kit.archive.builds.interface import interface_of
 from pt2kit.archive.builds.weights import borrow_weights, unify_storages
 from pt2kit.archive.writer import Writer, check_model_name
@@ -22,8 +22,8 @@ from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.pytrees import pytree
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.fx.aliasing import may_write
-from pt2kit.fx.encode.example_values import Descriptions
-from pt2kit.objects.encode.values import Describer
+from pt2kit.fx.encode.example_values import ExampleEncoder
+from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.runtime.aoti.host import record_host
 from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.values import Tensor
@@ -92,7 +92,7 @@ def _samples(program: ExportedProgram, where: str) -> Any:
     return spec.unflatten(leaves)
 
 
-def gather_build(files: Sequence[Any], describe: Describer, where: str) -> Build:
+def gather_build(files: Sequence[Any], encoder: ValueEncoder, where: str) -> Build:
     """`files` are paths, and at most one of torch's ``Weights``."""
     if not isinstance(files, (list, tuple)) or not all(
         isinstance(item, (str, os.PathLike, Mapping)) for item in files
@@ -107,7 +107,7 @@ def gather_build(files: Sequence[Any], describe: Describer, where: str) -> Build
     for weights in (item for item in files if isinstance(item, Mapping)):
         for fqn, (tensor, _) in weights.items():
             with ordinary_tensors():
-                weight = describe(tensor.detach(), f"{where}: weight {fqn!r}")
+                weight = encoder(tensor.detach(), f"{where}: weight {fqn!r}")
             if not isinstance(weight, Tensor) or not weight.is_plain or weight.storage is None:
                 raise UnsupportedError(
                     f"{where}: the weight {quote(fqn)} is not a plain tensor with data. "
@@ -132,13 +132,13 @@ def add_compiled(
     include_programs: bool = True,
 ) -> None:
     """`compiled_with` has the caller's options, if it was pt2kit that ran the compiler."""
-    describe, builds = Describer(Descriptions().tensor), {}
+    encoder, builds = ValueEncoder(ExampleEncoder().tensor), {}
     is_named = isinstance(aoti_files, Mapping)
     named: Any = aoti_files if is_named else {paths.DEFAULT_MODEL: aoti_files}
     for name, files in named.items():
         check_model_name(name)
         where = f"aoti_files[{name!r}]" if is_named else "aoti_files"
-        build = builds[name] = gather_build(files, describe, where)
+        build = builds[name] = gather_build(files, encoder, where)
         build.shares_weights, build.holds_program = share_weights, compiled_with is not None
         if name in encoded:
             _link(build, encoded[name][0], programs[name], compiled_with)
@@ -149,9 +149,9 @@ def add_compiled(
 def _link(
     build: Build, model: Model, program: ExportedProgram, compiled_with: Mapping[str, Any] | None
 ) -> None:
-    if build.source is None:
+    if build.code is None:
         return
-    build.interface = known = interface_of(model, build.source)
+    build.interface = known = interface_of(model, build.code)
     if known is None:
         warn(
             f"The build {quote(model.name)} has other inputs or outputs than the program of "
@@ -160,7 +160,7 @@ def _link(
         return
     known.keeps_parameters = not may_write(program, set(program.graph_signature.parameters))
     is_unfolded = compiled_with is not None and _FOLDING_OPTIONS.isdisjoint(compiled_with)
-    if is_unfolded and _has_original_names(build.source, model):
+    if is_unfolded and _has_original_names(build.code, model):
         known.unused, known.inside = known.unused + known.inside, []  # It was dead code.
     if build.shares_weights:
         borrow_weights(build, model)
@@ -172,17 +172,17 @@ def _link(
         )
 
 
-def _has_original_names(source: Source, model: Model) -> bool:
+def _has_original_names(code: GeneratedCode, model: Model) -> bool:
     """Freezing, or taking a tensor subclass apart, leaves weights under new names."""
     return all(
         c.fqn in model.state or c.fqn in model.constants or c.fqn.startswith(NUMBERED_WEIGHT)
-        for c in source.constants
+        for c in code.constants
     )
 
 
 def _warn_if_unshared(name: str, build: Build) -> None:
-    source = build.source
-    is_inside = source is not None and source.constants and source.has_weights
+    code = build.code
+    is_inside = code is not None and code.constants and code.has_weights
     if build.shares_weights and (is_inside or build.has_opaque_blob):
         warn(
             f"The build {quote(name)} holds its weights in a form that cannot be shared, so they "

@@ -47,7 +47,7 @@ def record_host(build: Build) -> None:
         machine=origin.machine or platform.machine(),
         torch_version=str(torch.__version__),
     )
-    flags = build.source.machine_flags if build.source else []
+    flags = build.code.machine_flags if build.code else []
     chosen = [flag for flag in flags if flag.startswith(("-march=", "-mcpu="))]
     if level := re.fullmatch(r"-march=x86-64(?:-v([234]))?", chosen[-1] if chosen else ""):
         origin.cpu_features = sorted(" ".join(_LEVELS[: int(level[1] or 1)]).split())

@@ -31,14 +31,14 @@ from pt2kit.errors import (
     quote,
     warn,
 )
-from pt2kit.gc_pause import paused_collector
-from pt2kit.objects.decode.values import Builder
+from pt2kit.gc_pause import paused_gc
+from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.objects.loading import Loading, RunnerOptions
 from pt2kit.objects.memory import Memory
 from pt2kit.runtime.aoti import cache, host
-from pt2kit.runtime.aoti.call import Call, inferred_call
-from pt2kit.runtime.aoti.runner import CompiledModel, Constants
+from pt2kit.runtime.aoti.call import CompiledCall, inferred_call
+from pt2kit.runtime.aoti.runner import CompiledModel, CompiledWeights
 from pt2kit.runtime.inputs import can_check
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import Device, Program
@@ -52,14 +52,14 @@ _HELD_WHOLE = 16 << 20
 
 
 def open_build(
-    build: Build, where: str, options: RunnerOptions, builder: Builder, shared: Shared
+    build: Build, where: str, options: RunnerOptions, decoder: ValueDecoder, shared: Shared
 ) -> CompiledModel:
     """Raises `UnsupportedError` if the build cannot run here."""
 
     def check(signature: Program) -> Checked:
-        return check_model(Model("", signature, where=where), builder.limits, builder.trust)
+        return check_model(Model("", signature, where=where), decoder.limits, decoder.trust)
 
-    device = _device(build, where, options, builder)
+    device = _device(build, where, options, decoder)
     if device.type != "cpu":
         options = dataclasses.replace(options, device_index=device.index)
     checked = check(build.interface.signature) if build.interface else None
@@ -69,30 +69,32 @@ def open_build(
             "into. Run the program with pt2kit.load_module, or export it with plainer inputs."
         )
     with ordinary_tensors():
-        weights = _read_weights(build, device, builder, shared)
+        weights = _read_weights(build, device, decoder, shared)
     loader = _load_code(build, where, options)
-    constants = Constants(loader, build, device)
+    constants = CompiledWeights(loader, build, device)
     try:
         constants.load(weights, is_full=False, in_place=True, may_move=False)
     except InputError as error:
         raise CorruptArchiveError(f"{where}: its weights do not fit its code. {error}") from error
     if checked is not None:
         return CompiledModel(
-            loader, Call(checked, build, builder, device, loader.boxed_run), constants
+            loader, CompiledCall(checked, build, decoder, device, loader.boxed_run), constants
         )
     specs = loader.get_call_spec()
-    call = inferred_call(build, specs, check, builder, device, loader.boxed_run, where)
+    call = inferred_call(build, specs, check, decoder, device, loader.boxed_run, where)
     return CompiledModel(loader, call, constants)
 
 
-def _device(build: Build, where: str, options: RunnerOptions, builder: Builder) -> torch.device:
+def _device(
+    build: Build, where: str, options: RunnerOptions, decoder: ValueDecoder
+) -> torch.device:
     def refuse(reason: str) -> NoReturn:
         raise UnsupportedError(f"{where}: {reason}. {_COMPILE}")
 
     if reason := host.misfit(build, options.device_index):
         refuse(reason)
     kind = build.origin.device or "cpu"
-    placed = builder.placement(Device(kind, None if kind == "cpu" else 0))
+    placed = decoder.placement(Device(kind, None if kind == "cpu" else 0))
     if placed.type != kind:
         refuse(f"was compiled for {kind}, and map_location asks for {placed}")
     if kind == "cpu":
@@ -105,7 +107,7 @@ def _device(build: Build, where: str, options: RunnerOptions, builder: Builder) 
 
 
 def _read_weights(
-    build: Build, device: torch.device, builder: Builder, shared: Shared
+    build: Build, device: torch.device, decoder: ValueDecoder, shared: Shared
 ) -> dict[str, torch.Tensor]:
     places = {
         storage_of(weight): CPU if weight.device.type == "cpu" else device
@@ -115,11 +117,11 @@ def _read_weights(
     found = {
         s: shared[s.data, to] for s, to in places.items() if s in common and (s.data, to) in shared
     }
-    builder.memory.expect(storage for storage in places if storage not in found)
-    builder.memory.read(s for s, to in places.items() if to == CPU and s not in found)
+    decoder.memory.expect(storage for storage in places if storage not in found)
+    decoder.memory.read(s for s, to in places.items() if to == CPU and s not in found)
     for storage, to in places.items():
         if storage not in found:
-            found[storage] = builder.memory.storage(storage, to)
+            found[storage] = decoder.memory.storage(storage, to)
         if storage in common:
             shared[storage.data, to] = found[storage]
     tensors = {}
@@ -134,9 +136,9 @@ def _unwritten(build: Build) -> set[Storage | None]:
     """The storages that may serve several runners."""
     # Pickled weights lie in one member only if they were one storage.
     is_safe = build.interface.keeps_parameters if build.interface else not build.shares_weights
-    if build.source is None or not is_safe:
+    if build.code is None or not is_safe:
         return set()
-    parameters = {constant.fqn for constant in build.source.constants if constant.is_parameter}
+    parameters = {constant.fqn for constant in build.code.constants if constant.is_parameter}
     others = {weight.storage for fqn, weight in build.weights.items() if fqn not in parameters}
     return {weight.storage for weight in build.weights.values()} - others
 
@@ -224,15 +226,17 @@ def load_runner(
 ) -> CompiledModel:
     reader = loading.reader
     name = _choose_build(loading, model)
-    where = reader.index.where(paths.BUILDS + name)
-    with paused_collector():
+    where = reader.directory.where(paths.BUILDS + name)
+    with paused_gc():
         build = read_build(reader, name)
         if name in reader.model_names and (build.interface is None or lacks_weights(build)):
             _learn_from_program(build, loading, name)
         if build.interface is not None:
             loading.check_opsets(build.interface.signature.opset_version, where)
-        builder = Builder(loading.memory, loading.placement, loading.trust, reader.limits, _no_fake)
-        runner = open_build(build, where, options, builder, {} if shared is None else shared)
+        decoder = ValueDecoder(
+            loading.memory, loading.placement, loading.trust, reader.limits, _no_fake
+        )
+        runner = open_build(build, where, options, decoder, {} if shared is None else shared)
     loading.memory.finish()
     return runner
 
@@ -274,7 +278,7 @@ def _learn_from_program(build: Build, loading: Loading, name: str) -> None:
     # The build may well run where the program cannot be loaded.
     with contextlib.suppress(NotRegisteredError, UnsupportedError, UntrustedError):
         model = loading.checked(name, samples=False).model
-        if build.source is not None and (interface := interface_of(model, build.source)):
+        if build.code is not None and (interface := interface_of(model, build.code)):
             build.interface = build.interface or interface
             borrow_weights(build, model)
 

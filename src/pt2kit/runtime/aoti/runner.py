@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from pt2kit.archive.builds import Build
-from pt2kit.archive.builds.generated_cpp import Constant
+from pt2kit.archive.builds.generated_cpp import CompiledWeight
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.errors import InputError, UnsupportedError, quote, warn
 from pt2kit.objects.devices import CPU, torch_dtype
@@ -25,7 +25,7 @@ class CompiledModel(torch.nn.Module):
         self,
         loader: Any,
         call: Callable[[tuple[Any, ...], Mapping[str, Any]], Any],
-        constants: Constants,
+        constants: CompiledWeights,
     ) -> None:
         super().__init__()
         #: torch's ``AOTIModelPackageLoader``, which checks nothing.
@@ -77,20 +77,22 @@ class CompiledModel(torch.nn.Module):
 _AGAIN = "Compile the model with pt2kit.aoti_compile_and_package, which leaves every weight out."
 
 
-class Constants:
+class CompiledWeights:
     """The code is only ever given tensors that are held here, since torch's own copying of a
     weight goes by the size of its storage, and so can write past the room for it."""
 
     def __init__(self, loader: Any, build: Build, device: torch.device) -> None:
         self._loader, self._interface, self._device = loader, build.interface, device
-        self._expected: dict[str, Constant | None] = dict.fromkeys(loader.get_constant_fqns())
-        if build.source is not None:
-            self._expected = {constant.fqn: constant for constant in build.source.constants}
+        self._expected: dict[str, CompiledWeight | None] = dict.fromkeys(loader.get_constant_fqns())
+        if build.code is not None:
+            self._expected = {constant.fqn: constant for constant in build.code.constants}
         for fqn, weight in build.weights.items():
             if self._expected.get(fqn, False) is None:
                 layout = weight.dtype, weight.sizes, weight.strides, weight.offset
-                self._expected[fqn] = Constant(fqn, *layout, 0, weight.device.type, True, False)
-        is_inside = build.source.has_weights if build.source else not build.weights
+                self._expected[fqn] = CompiledWeight(
+                    fqn, *layout, 0, weight.device.type, True, False
+                )
+        is_inside = build.code.has_weights if build.code else not build.weights
         #: The code would crash without these.
         self.missing = set() if is_inside or build.has_opaque_blob else set(self._expected)
         self._held: dict[str, torch.Tensor] = {}

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple, NoReturn
 
 import torch
 
-from pt2kit.archive.builds.generated_cpp import Input
+from pt2kit.archive.builds.generated_cpp import CompiledInput
 from pt2kit.checks import Checked
 from pt2kit.compat.eager import has_own_dispatch
 from pt2kit.errors import InputError, UnsupportedError
@@ -40,17 +40,17 @@ class _Slot(NamedTuple):
     sizes: list[Expr]
     strides: list[Expr]
     #: The compiler may have narrowed what the program allows.
-    compiled: Input
+    compiled: CompiledInput
 
 
-class Layouts:
+class TensorLayouts:
     """For tensors that `InputChecker` has passed: dtypes, devices and strides."""
 
     def __init__(
         self,
         checked: Checked,
         labels: list[str],
-        compiled: list[Input] | None,
+        compiled: list[CompiledInput] | None,
         device: torch.device,
     ) -> None:
         def tree(size: SymInt) -> Expr:
@@ -71,12 +71,12 @@ class Layouts:
                     torch.device("cpu") if meta.device.type == "cpu" else device,
                     list(map(tree, meta.sizes)),
                     list(map(tree, meta.strides)),
-                    compiled[number] if compiled and number < len(compiled) else Input(),
+                    compiled[number] if compiled and number < len(compiled) else CompiledInput(),
                 )
             )
 
     def repairs(self, tensors: list[torch.Tensor]) -> list[Repair]:
-        """Raises `InputError` for what no copy can mend."""
+        """Raises `InputError` for what no copy can fix."""
         values: dict[Expr, int] = {}
         for slot, tensor in zip(self._slots, tensors, strict=True):
             _check_tensor(slot, tensor)

@@ -10,9 +10,9 @@ from pt2kit.archive import paths
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, Payload
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
-from pt2kit.tools.diff.difference import Difference, Kind, compare_tables
+from pt2kit.tools.diff.difference import Difference, DifferenceKind, compare_tables
 from pt2kit.tools.diff.graph import compare_graphs
-from pt2kit.tools.diff.weights import Table, bytes_to_compare, compare_files, compare_weights
+from pt2kit.tools.diff.weights import WeightTable, bytes_to_compare, compare_files, compare_weights
 from pt2kit.tools.inspect.overview import read_only
 from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
@@ -39,7 +39,7 @@ def diff(
     """
     with Reader(a, limits=limits) as first, Reader(b, limits=limits) as second:
         found: list[Difference] = []
-        tables: list[tuple[str, Table, Table]] = []
+        tables: list[tuple[str, WeightTable, WeightTable]] = []
         for old, new in _program_names(first, second, model):
             if old is None or new is None:
                 found.append(_only_in_one("program", old or new or "", is_new=old is None))
@@ -73,7 +73,7 @@ def _program_names(a: Reader, b: Reader, model: str | None) -> list[tuple[str | 
     return [(name if name in old else None, name if name in new else None) for name in names]
 
 
-def _only_in_one(kind: Kind, name: str, *, is_new: bool) -> Difference:
+def _only_in_one(kind: DifferenceKind, name: str, *, is_new: bool) -> Difference:
     what = "an exported program" if kind == "program" else "compiled code"
     return Difference(kind, name, None if is_new else what, what if is_new else None, name)
 
@@ -105,7 +105,7 @@ def _ranges(form: Canonical) -> dict[str, str]:
 
 
 def _compare_builds(
-    a: Reader, b: Reader, tables: list[tuple[str, Table, Table]]
+    a: Reader, b: Reader, tables: list[tuple[str, WeightTable, WeightTable]]
 ) -> Iterator[Difference]:
     """The weights of the builds that both have are added to `tables`."""
     if not a.builds and not b.builds:
@@ -125,7 +125,7 @@ def _compare_builds(
 
 
 def _counter(
-    progress: Progress | None, tables: list[tuple[str, Table, Table]]
+    progress: Progress | None, tables: list[tuple[str, WeightTable, WeightTable]]
 ) -> Callable[[int], None]:
     done, total = 0, sum(bytes_to_compare(old, new) for _, old, new in tables)
 
@@ -139,7 +139,7 @@ def _counter(
 
 
 def _other_files(reader: Reader) -> dict[str, Payload]:
-    carried = reader.index.under(paths.EXECUTORCH)
+    carried = reader.directory.under(paths.EXECUTORCH)
     return {**reader.extra_members, **{paths.EXECUTORCH + n: m for n, m in carried.items()}}
 
 

@@ -15,13 +15,15 @@ from pt2kit.schema.dtypes import DType
 from pt2kit.schema.values import Tensor, contiguous_strides
 from pt2kit.tools.dense import blocks, dense
 
-Kind = Literal["program", "signature", "range", "guard", "graph", "weight", "extra", "build"]
+DifferenceKind = Literal[
+    "program", "signature", "range", "guard", "graph", "weight", "extra", "build"
+]
 
 
 class Difference(msgspec.Struct, frozen=True):
     """One thing that is not the same in two archives."""
 
-    kind: Kind
+    kind: DifferenceKind
     place: str
     """The input, size, node, weight or file."""
     before: str | None
@@ -35,7 +37,7 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 def compare_tables(
-    kind: Kind, before: Mapping[str, str], after: Mapping[str, str]
+    kind: DifferenceKind, before: Mapping[str, str], after: Mapping[str, str]
 ) -> Iterator[Difference]:
     for place in {**before, **after}:
         if before.get(place) != after.get(place):

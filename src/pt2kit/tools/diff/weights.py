@@ -7,17 +7,23 @@ from itertools import zip_longest
 
 from pt2kit.container import Payload, read_all, same_bytes
 from pt2kit.schema.values import Tensor, Value, tensors_in
-from pt2kit.tools.diff.difference import Difference, Kind, compare_tables, deviation, is_numeric
-from pt2kit.tools.listing.literals import digest, named_parts, value_text
+from pt2kit.tools.diff.difference import (
+    Difference,
+    DifferenceKind,
+    compare_tables,
+    deviation,
+    is_numeric,
+)
+from pt2kit.tools.listing.literals import named_parts, sha256_of, value_text
 
 #: By name: a role such as "parameter", and the value.
-Table = Mapping[str, tuple[str, Value]]
+WeightTable = Mapping[str, tuple[str, Value]]
 _LONGEST_TEXT = 1 << 20
 _CONTEXT = 40
 
 
 def compare_weights(
-    a: Table, b: Table, on_bytes: Callable[[int], object] | None
+    a: WeightTable, b: WeightTable, on_bytes: Callable[[int], object] | None
 ) -> Iterator[Difference]:
     """Values are compared only if there is an `on_bytes` to tell of the reading."""
     a, b = _with_parts(a), _with_parts(b)
@@ -36,7 +42,7 @@ def compare_weights(
     yield from compare_tables("weight", _sharing(a, common), _sharing(b, common))
 
 
-def _with_parts(table: Table) -> Table:
+def _with_parts(table: WeightTable) -> WeightTable:
     """A tensor subclass is followed by its inner tensors, which have the numbers."""
     found = {}
     for name, (role, value) in table.items():
@@ -62,7 +68,7 @@ def _are_comparable(old: Value, new: Value) -> bool:
     )
 
 
-def _sharing(table: Table, names: list[str]) -> dict[str, str]:
+def _sharing(table: WeightTable, names: list[str]) -> dict[str, str]:
     owners: dict[object, str] = {}
     shared = {}
     for name in sorted(names):
@@ -74,13 +80,13 @@ def _sharing(table: Table, names: list[str]) -> dict[str, str]:
     return shared
 
 
-def bytes_to_compare(a: Table, b: Table) -> int:
+def bytes_to_compare(a: WeightTable, b: WeightTable) -> int:
     tensors = (tensor for name in a if name in b for tensor in tensors_in(a[name][1]))
     return sum(tensor.numel * tensor.dtype.itemsize for tensor in tensors)
 
 
 def compare_files(
-    kind: Kind, a: Mapping[str, Payload], b: Mapping[str, Payload]
+    kind: DifferenceKind, a: Mapping[str, Payload], b: Mapping[str, Payload]
 ) -> Iterator[Difference]:
     for name in {**a, **b}:
         old, new = a.get(name), b.get(name)
@@ -94,10 +100,10 @@ def compare_files(
 
 
 def _with_digest(file: Payload) -> str:
-    return f"{file.size:,} bytes, sha256 {digest(file)[:16]}"
+    return f"{file.size:,} bytes, sha256 {sha256_of(file)[:16]}"
 
 
-def _first_line(kind: Kind, name: str, old: Payload, new: Payload) -> Difference | None:
+def _first_line(kind: DifferenceKind, name: str, old: Payload, new: Payload) -> Difference | None:
     """The first line that differs, cut to where it does. None unless both are text."""
     if max(old.size, new.size) > _LONGEST_TEXT:
         return None

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from pt2kit.syntax.module_stack import Entry
+from pt2kit.syntax.module_stack import StackEntry
 from pt2kit.tools.display import columns_of, counted, printable, shortened
 from pt2kit.tools.listing.code import class_name
 
@@ -21,7 +21,7 @@ LINE: Final = 15
 OUTSIDE: Final = -1
 
 
-class Value(msgspec.Struct):
+class SceneValue(msgspec.Struct):
     name: str
     type: str
     is_weight: bool = False
@@ -80,7 +80,7 @@ class Box(msgspec.Struct, eq=False, omit_defaults=True):
 class Scene(msgspec.Struct):
     title: str
     root: Box
-    values: list[Value]
+    values: list[SceneValue]
     traces: list[str]
 
 
@@ -99,16 +99,16 @@ _GROUP_WIDTH: Final = 44
 class Placed(NamedTuple):
     box: Box
     #: None for a node that a pass added without saying where.
-    stack: list[Entry] | None
+    stack: list[StackEntry] | None
 
 
 def nest(placed: list[Placed], parent: str) -> list[Box]:
     """A group is a run of consecutive steps, so the edges between groups form no cycle."""
-    stacks, following = [], list[Entry]()
+    stacks, following = [], list[StackEntry]()
     for _, stack in reversed(placed):
         following = following if stack is None else stack
         stacks.append(following)
-    items: list[tuple[Box, list[Entry]]] = []
+    items: list[tuple[Box, list[StackEntry]]] = []
     for (box, stack), after in zip(placed, reversed(stacks), strict=True):
         if stack is None:
             stack = _shared([items[-1][1] if items else [], after])
@@ -116,7 +116,7 @@ def nest(placed: list[Placed], parent: str) -> list[Box]:
     return _nested(items, parent)
 
 
-def _nested(items: list[tuple[Box, list[Entry]]], parent: str) -> list[Box]:
+def _nested(items: list[tuple[Box, list[StackEntry]]], parent: str) -> list[Box]:
     boxes = []
     for first, run in groupby(items, key=lambda item: item[1][:1]):
         members = list(run)
@@ -139,7 +139,7 @@ def _nested(items: list[tuple[Box, list[Entry]]], parent: str) -> list[Box]:
     return boxes
 
 
-def _shared(stacks: list[list[Entry]]) -> list[Entry]:
+def _shared(stacks: list[list[StackEntry]]) -> list[StackEntry]:
     levels = zip(*stacks, strict=False)
     return [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
 

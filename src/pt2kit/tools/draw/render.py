@@ -16,7 +16,7 @@ import msgspec
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.gc_pause import paused_collector
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, Limits
 from pt2kit.tools.draw.boxes import LINE, Box, Scene
 from pt2kit.tools.draw.geometry import Frame
@@ -33,7 +33,7 @@ def draw(
     limits: Limits = DEFAULT_LIMITS,
 ) -> str:
     """`format` is html, svg or dot. Modules more than `depth` levels down are folded."""
-    with Reader(f, limits=limits) as reader, paused_collector():
+    with Reader(f, limits=limits) as reader, paused_gc():
         names = [reader.choose(model)] if model or not reader.model_names else reader.model_names
         programs = {name: read_only(reader, name) for name in names}
         # Only the file's own name, since a picture is made to be passed on.

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import arm
+from pt2kit.schema.arguments import variant
 from pt2kit.schema.program import TensorMeta
-from pt2kit.syntax.module_stack import Entry
+from pt2kit.syntax.module_stack import StackEntry
 from pt2kit.tools.display import printable, shortened
-from pt2kit.tools.draw.boxes import Box, Placed, Scene, Value, connect, nest
+from pt2kit.tools.draw.boxes import Box, Placed, Scene, SceneValue, connect, nest
 from pt2kit.tools.draw.grid import arrange
 from pt2kit.tools.inspect.summary import user_outputs
 from pt2kit.tools.listing.canonical import Canonical
@@ -58,14 +58,14 @@ class _Drawer:
         boxes = self.body(form.body, labels, [])
         outputs = user_outputs(form)
         for spec, term in zip(form.module.signature.output_specs, form.body.outputs, strict=True):
-            kind, body = arm(spec)
+            kind, body = variant(spec)
             if kind not in ("user_output", "loss_output"):
                 subject = getattr(body, body.__struct_fields__[-1])
                 suffix = f" {subject}" if isinstance(subject, str) else ""
                 outputs.append((kind.replace("_", " ") + suffix, term))
         return [*boxes, *(self.output(label, [term]) for label, term in outputs)]
 
-    def body(self, body: Body, labels: Mapping[Ref, str], outer: list[Entry]) -> list[Box]:
+    def body(self, body: Body, labels: Mapping[Ref, str], outer: list[StackEntry]) -> list[Box]:
         quiet = bookkeeping_of(body)
         self.inline.update(ref for ref in body.inputs if ref.weight is not None)
         self.inline.update(ref for step in quiet for ref in step.results)
@@ -84,7 +84,7 @@ class _Drawer:
             boxes.append(Box("checks", "sizes and checks", children=checks))
         return boxes
 
-    def subgraph(self, body: Body, outer: list[Entry]) -> Box:
+    def subgraph(self, body: Body, outer: list[StackEntry]) -> Box:
         boxes, last = self.body(body, {}, outer), self.output("return", body.outputs)
         last.outputs = last.results = [self.number(body)]
         return Box("group", _line(body.name), target="subgraph", children=[*boxes, last])
@@ -150,7 +150,7 @@ class _Drawer:
             self.numbers[token] = len(self.values)
             kind = self.shapes.type_of(token) if isinstance(token, Ref) else "graph"
             name = printable(_weight(token) or token.name)
-            self.values.append(Value(name, short_type(printable(kind)), bool(_weight(token))))
+            self.values.append(SceneValue(name, short_type(printable(kind)), bool(_weight(token))))
         return self.numbers[token]
 
 

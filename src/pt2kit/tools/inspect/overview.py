@@ -10,7 +10,7 @@ from pt2kit.archive import paths
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked, check_model
 from pt2kit.container import File
-from pt2kit.gc_pause import paused_collector
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, Limits
 from pt2kit.schema.model import Model
 from pt2kit.schema.values import tensors_in
@@ -89,26 +89,28 @@ def open(f: File, *, limits: Limits = DEFAULT_LIMITS) -> Archive:
 
 def read_only(reader: Reader, name: str | None) -> Checked:
     """A program for tools that run nothing, so that nothing in it needs trust."""
-    with paused_collector():
+    with paused_gc():
         model = reader.model(reader.choose(name), samples=False)
         return check_model(model, reader.limits, NotedTrust())
 
 
 def program_of(reader: Reader, name: str) -> ProgramInfo:
     trust = NotedTrust()
-    with paused_collector():
+    with paused_gc():
         return summarise(check_model(reader.model(name), reader.limits, trust), trust.refused)
 
 
 def members_of(reader: Reader) -> dict[str, int]:
-    return {name: member.size for name, member in reader.index.members.items()}
+    return {name: member.size for name, member in reader.directory.members.items()}
 
 
 def call_of(reader: Reader, name: str, build: Build) -> Checked | None:
     """How a build is called, as a program without nodes. Stock torch does not record that."""
     if build.interface is None:
         return None
-    model = Model(name, build.interface.signature, where=reader.index.where(paths.BUILDS + name))
+    model = Model(
+        name, build.interface.signature, where=reader.directory.where(paths.BUILDS + name)
+    )
     return check_model(model, reader.limits, NotedTrust())
 
 
@@ -147,14 +149,14 @@ class Overview(msgspec.Struct, omit_defaults=True):
     canonical: dict[str, str] = {}
 
 
-def describe(reader: Reader, model: str | None, *, code: bool, canonical: bool) -> Overview:
+def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: bool) -> Overview:
     builds = [build for build in builds_of(reader) if model in (None, build.name)]
     is_only_build = model is not None and builds and model not in reader.model_names
     names = reader.model_names if model is None else [] if is_only_build else [reader.choose(model)]
     size, extras = reader.container.size, list_extras(reader)
     found = Overview(reader.label, size, [], 0, builds, extras, members_of(reader))
     seen: set[object] = set()
-    with paused_collector():
+    with paused_gc():
         for name in names:
             trust = NotedTrust()
             checked = check_model(reader.model(name), reader.limits, trust)

@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterator
 
 import msgspec
 
-from pt2kit import versions
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import arm
+from pt2kit.schema.arguments import variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, device_text
 from pt2kit.schema.model import lifted_target
 from pt2kit.schema.program import TensorMeta
@@ -22,6 +21,7 @@ from pt2kit.tools.listing.graph import Ref, Term, by_name, listing, steps_in, te
 from pt2kit.tools.listing.shapes import Input, Shapes, readable_shapes, user_inputs
 from pt2kit.tools.verify.requirements import Requirement, requirements_of
 from pt2kit.versions.newer import schema_of
+from pt2kit.versions.releases import writer_of
 
 
 class ValueInfo(msgspec.Struct, frozen=True):
@@ -84,14 +84,14 @@ class ProgramInfo(msgspec.Struct, frozen=True):
 def summarise(checked: Checked, needs_trust: Collection[str]) -> ProgramInfo:
     model, program = checked.model, checked.model.program
     form, shapes, schema = Canonical(checked), readable_shapes(checked), schema_of(program)
-    specs = [arm(spec) for spec in program.graph_module.signature.output_specs]
+    specs = [variant(spec) for spec in program.graph_module.signature.output_specs]
     weights = tuple(_weights(checked))
     parameters = {_view(model.state[w.name]): w for w in weights if w.kind == "parameter"}
     storages = {t.storage for _, _, value in model.entries() for t in tensors_in(value)}
     return ProgramInfo(
         name=model.name,
         torch_version=program.torch_version,
-        format=versions.writer_of(program.torch_version, schema).name,
+        format=writer_of(program.torch_version, schema).name,
         schema="{}.{}".format(*schema),
         inputs=_inputs(form.inputs, shapes),
         outputs=tuple(_outputs(form, shapes)),
@@ -128,7 +128,7 @@ def user_outputs(form: Canonical) -> list[tuple[str, Term]]:
     """What the caller gets, each under the label that a person would write."""
     specs = form.module.signature.output_specs
     pairs = zip(specs, form.body.outputs, strict=True)
-    terms = [term for spec, term in pairs if arm(spec)[0] in ("user_output", "loss_output")]
+    terms = [term for spec, term in pairs if variant(spec)[0] in ("user_output", "loss_output")]
     labels = leaf_labels(form.checked.call.outputs, "output")
     if len(labels) != len(terms):
         labels = [f"output[{position}]" for position in range(len(terms))]
@@ -153,7 +153,7 @@ def _value(name: str, term: Term, shapes: Shapes) -> ValueInfo:
 
 def _weights(checked: Checked) -> Iterator[WeightInfo]:
     model, kinds = checked.model, {}
-    for kind, body in map(arm, model.program.graph_module.signature.input_specs):
+    for kind, body in map(variant, model.program.graph_module.signature.input_specs):
         kinds[lifted_target(kind, body)] = kind
     owners: dict[object, str] = {}
     for name, value in {**model.state, **model.constants}.items():

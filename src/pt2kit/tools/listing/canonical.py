@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import arm
+from pt2kit.schema.arguments import variant
 from pt2kit.schema.dtypes import LAYOUTS, STRIDED, device_text
 from pt2kit.schema.model import lifted_target
 from pt2kit.schema.program import TensorMeta
@@ -76,7 +76,7 @@ class Canonical:
         parts["output structure"] = tree_text(call.outputs)
         labels = {given.ref.name: given.label for given in self.inputs}
         for position, spec in enumerate(self.module.signature.output_specs):
-            kind, body = arm(spec)
+            kind, body = variant(spec)
             if kind != "user_output":
                 target = getattr(body, body.__struct_fields__[-1])
                 target = labels.get(target, target) if kind.endswith("input_mutation") else target
@@ -111,7 +111,7 @@ class Canonical:
         """Each weight and constant with its role, and its device unless that is the CPU."""
         model, roles = self.checked.model, {}
         for spec, ref in zip(self.module.signature.input_specs, self.body.inputs, strict=True):
-            kind, body = arm(spec)
+            kind, body = variant(spec)
             if (target := lifted_target(kind, body)) is not None:
                 role = kind if getattr(body, "persistent", True) else "non_persistent_buffer"
                 roles[target] = role + _placement(ref.meta)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.tagged import from_tagged
-from pt2kit.syntax.module_stack import Entry, awkward_paths, read_stack
+from pt2kit.syntax.module_stack import StackEntry, awkward_paths, read_stack
 from pt2kit.tools.display import printable
 from pt2kit.tools.listing.graph import Body, Ref, Step, listing, subgraphs, term_text
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
@@ -21,7 +21,7 @@ class ModuleStacks:
 
     def __init__(self, checked: Checked) -> None:
         self._awkward = awkward_paths(checked.model.module_paths())
-        self._known: dict[str, list[Entry]] = {}
+        self._known: dict[str, list[StackEntry]] = {}
         self._checked = checked
         #: By the id of a node whose names torch's text cannot spell.
         self._exact = {
@@ -31,7 +31,7 @@ class ModuleStacks:
             for node in graph.nodes
         }
 
-    def of(self, step: Step) -> list[Entry]:
+    def of(self, step: Step) -> list[StackEntry]:
         if (tagged := self._exact.get(id(step.node))) is not None:
             exact = from_tagged(tagged, self._checked.limits, self._checked.model.where)
             return [entry for entry in _entries(exact) if entry[1] not in _NO_MODULE]
@@ -42,14 +42,14 @@ class ModuleStacks:
         return self._known[text]
 
 
-def _entries(stack: object) -> Iterator[Entry]:
+def _entries(stack: object) -> Iterator[StackEntry]:
     for item in stack.items() if isinstance(stack, dict) else ():
         match item:
             case str(key), (str(path), str(cls)):
                 yield key, path, cls
 
 
-def class_name(entry: Entry) -> str:
+def class_name(entry: StackEntry) -> str:
     return entry[2].rpartition(".")[2]
 
 

@@ -11,11 +11,11 @@ import msgspec
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import (
     HIGHER_ORDER,
-    SYMBOLIC_ARMS,
-    arm,
+    SYMBOLIC_VARIANTS,
     items_of,
     leaves_of,
     value_name,
+    variant,
 )
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS, device_text
 from pt2kit.schema.model import lifted_target
@@ -72,7 +72,7 @@ def listing(checked: Checked) -> Body:
     module = checked.model.program.graph_module
     weights = {}
     for position, spec in enumerate(module.signature.input_specs):
-        if (target := lifted_target(*arm(spec))) is not None:
+        if (target := lifted_target(*variant(spec))) is not None:
             weights[position] = target
     return _Lister(checked, module.graph).body("forward", weights)
 
@@ -130,7 +130,7 @@ class _Lister:
         name = value_name(arg)
         if name is None:
             return Ref(id, term_text(self.term(arg), by_name))  # A constant input.
-        self.refs[name] = Ref(id, name, self.tables.get(arm(arg)[0], {}).get(name))
+        self.refs[name] = Ref(id, name, self.tables.get(variant(arg)[0], {}).get(name))
         return self.refs[name]
 
     def step(self, node: Node, index: int) -> Step:
@@ -157,8 +157,8 @@ class _Lister:
             return [self.refs.get(name) or f"@{json.dumps(name)}"]
         if (items := items_of(arg)) is not None:
             return _joined("[", map(self.term, items), "]")
-        key, value = arm(arg)
-        if key in SYMBOLIC_ARMS or key == "as_optional_tensor":
+        key, value = variant(arg)
+        if key in SYMBOLIC_VARIANTS or key == "as_optional_tensor":
             return self.term(value)
         if key == "as_node":
             return self.term(value.value)

@@ -12,7 +12,7 @@ from pt2kit.syntax.treespec import Tree, has_fields
 from pt2kit.tools.dense import dense
 
 
-def digest(payload: Payload) -> str:
+def sha256_of(payload: Payload) -> str:
     hasher = hashlib.sha256()
     for chunk in payload.chunks():
         hasher.update(chunk)
@@ -63,7 +63,7 @@ def _tensor_text(tensor: Tensor, with_data: bool) -> str:
         text += " conj" * tensor.conj + " neg" * tensor.neg
         if tensor.quantizer:
             text += f" quantized {value_text(tensor.quantizer, True)}"
-        text += f" sha256:{digest(dense(tensor))}"
+        text += f" sha256:{sha256_of(dense(tensor))}"
     return text
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import arm, value_name
+from pt2kit.schema.arguments import value_name, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import SymBool, SymFloat, SymInt, TensorMeta
 from pt2kit.schema.values import is_contiguous
@@ -24,7 +24,7 @@ from pt2kit.syntax.sizes import (
 from pt2kit.syntax.treespec import leaf_labels
 from pt2kit.tools.listing.graph import Body, Ref, steps_in
 
-Number = SymInt | SymFloat | SymBool
+Symbolic = SymInt | SymFloat | SymBool
 
 
 class Input(NamedTuple):
@@ -50,7 +50,7 @@ def user_inputs(checked: Checked, body: Body) -> list[Input]:
     refs = [
         ref
         for spec, ref in zip(specs, body.inputs, strict=True)
-        if arm(spec)[0] in ("user_input", "constant_input")
+        if variant(spec)[0] in ("user_input", "constant_input")
     ]
     paths = [
         (name, path)
@@ -85,7 +85,7 @@ class Shapes:
     def expression(self, tree: Expr) -> str:
         return to_infix(normal_form(tree, self.names))
 
-    def number(self, number: Number) -> str:
+    def number(self, number: Symbolic) -> str:
         if number.as_expr is None:
             return str(getattr(number, number.__struct_fields__[1]))
         text = number.as_expr.expr_str
@@ -121,18 +121,18 @@ def readable_shapes(checked: Checked) -> Shapes:
     return Shapes(checked, names)
 
 
-class Origin(NamedTuple):
+class SymbolOrigin(NamedTuple):
     name: str  #: The canonical name.
     place: str  #: Where the symbol first stands, for people.
 
 
-def canonical_symbols(checked: Checked, body: Body) -> dict[str, Origin]:
+def canonical_symbols(checked: Checked, body: Body) -> dict[str, SymbolOrigin]:
     """Each symbol that the graph uses, named as torch would name it in a fresh export.
 
     A symbol of an input is numbered by the SHA-256 of its source modulo 100, or else by the
     next free number. One that a node defines is numbered in the order of the nodes.
     """
-    origins: dict[str, Origin] = {}
+    origins: dict[str, SymbolOrigin] = {}
     taken: set[int] = set()
     places = [
         (checked.sizes[number.as_expr.expr_str], source, place)
@@ -148,7 +148,7 @@ def canonical_symbols(checked: Checked, body: Body) -> dict[str, Origin]:
                 while number in taken:
                     number += 1
                 taken.add(number)
-                origins[symbol] = Origin(f"{symbol_prefix(symbol)}{number}", place)
+                origins[symbol] = SymbolOrigin(f"{symbol_prefix(symbol)}{number}", place)
     counts: Counter[str] = Counter()
     for symbol, ref in _defined_symbols(checked, body):
         if symbol not in origins:
@@ -156,12 +156,12 @@ def canonical_symbols(checked: Checked, body: Body) -> dict[str, Origin]:
             name = f"{prefix}{counts[prefix]}"
             while any(origin.name == name for origin in origins.values()):
                 name += "_"  # An input can carry a data-dependent size too.
-            origins[symbol] = Origin(name, ref.name)
+            origins[symbol] = SymbolOrigin(name, ref.name)
             counts[prefix] += 1
     return origins
 
 
-def _places(given: Input) -> Iterator[tuple[Number, str, str]]:
+def _places(given: Input) -> Iterator[tuple[Symbolic, str, str]]:
     meta = given.ref.meta
     if isinstance(meta, TensorMeta):
         strides = () if has_plain_strides(meta) else meta.strides

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from pt2kit import versions
 from pt2kit.archive import paths
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
@@ -17,6 +16,7 @@ from pt2kit.errors import UnsupportedError, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust
 from pt2kit.schema.model import strip as strip_model
 from pt2kit.versions.newer import schema_of
+from pt2kit.versions.releases import NEWEST, OLDEST_TARGET, Release, find_release, writer_of
 
 
 def convert(
@@ -75,21 +75,19 @@ def read_contents(reader: Reader, trust: Trust, models: Collection[str] | None =
             )
     contents.others.update(
         (paths.EXECUTORCH + name, member)
-        for name, member in reader.index.under(paths.EXECUTORCH).items()
+        for name, member in reader.directory.under(paths.EXECUTORCH).items()
     )
     return contents
 
 
-def default_release(contents: Contents) -> versions.Release:
+def default_release(contents: Contents) -> Release:
     """The release that wrote the programs, if pt2kit can write for it."""
     programs = [checked.model.program for checked in contents.programs.values()]
-    writers = [versions.writer_of(p.torch_version, schema_of(p)) for p in programs]
-    release = max(writers, key=lambda release: release.number, default=versions.NEWEST)
+    writers = [writer_of(p.torch_version, schema_of(p)) for p in programs]
+    release = max(writers, key=lambda release: release.number, default=NEWEST)
     needs_folders = len(programs) > 1 or contents.builds or contents.others
-    if release.number < versions.OLDEST_TARGET.number or (
-        needs_folders and release.layout != "raw"
-    ):
-        return versions.find_release(_OLDEST_WITH_RAW_WEIGHTS)
+    if release.number < OLDEST_TARGET.number or (needs_folders and release.layout != "raw"):
+        return find_release(_OLDEST_WITH_RAW_WEIGHTS)
     return release
 
 
@@ -105,14 +103,14 @@ def write_contents(
     if strip:
         for checked in contents.programs.values():
             strip_model(checked.model)
-    release = default_release(contents) if target is None else versions.find_release(target)
+    release = default_release(contents) if target is None else find_release(target)
     try:
         writer = _planned(contents, Writer(release, is_explicit=target is not None))
     except UnsupportedError:
         if target is not None or release.layout == "raw":
             raise
         # An old release may have written what it cannot read back.
-        newer = versions.find_release(_OLDEST_WITH_RAW_WEIGHTS)
+        newer = find_release(_OLDEST_WITH_RAW_WEIGHTS)
         writer = _planned(contents, Writer(newer, is_explicit=False))
         warn(f"The result is for torch {newer.name}, since {release.name} cannot read it.")
     writer.write(f, progress)

@@ -21,7 +21,7 @@ class ExtraInfo(msgspec.Struct, frozen=True):
 
 
 def extra_type(reader: Reader, name: str) -> str:
-    is_binary = paths.BINARY_EXTRA + name in reader.index.members
+    is_binary = paths.BINARY_EXTRA + name in reader.directory.members
     return reader.manifest.extra_files.get(name) or ("bytes" if is_binary else "text")
 
 
@@ -50,10 +50,10 @@ def set_extra(
     """Add or replace an extra file. No program is parsed, so this suits any release."""
     # The source closes first, since Windows cannot replace an open file.
     with atomic_output(dst) as out, Reader(src, limits=limits) as reader:
-        index = reader.index
-        marker = paths.FLAT_PROGRAM if index.is_flat else paths.FORMAT
-        root = index.members[marker].name.removesuffix(marker)
-        folder = paths.FLAT_EXTRA if index.is_flat else paths.EXTRA
+        directory = reader.directory
+        marker = paths.FLAT_PROGRAM if directory.is_flat else paths.FORMAT
+        root = directory.members[marker].name.removesuffix(marker)
+        folder = paths.FLAT_EXTRA if directory.is_flat else paths.EXTRA
         if extra_type(reader, name) == "json":
             _require_json(content, f"{reader.label}: the extra file {quote(name)}")
         new = Entry(root + (folder if _is_text(content) else paths.BINARY_EXTRA) + name, content)
@@ -64,7 +64,7 @@ def set_extra(
         entries = [new if member is old else Entry(member.name, member) for member in members]
         entries += [new] if old is None else []
         # An unpacked folder may be the root itself, which a zip file must name.
-        prefix = "" if root or index.is_flat else f"{paths.ROOT}/"
+        prefix = "" if root or directory.is_flat else f"{paths.ROOT}/"
         write_zip(out, [Entry(prefix + entry.name, entry.payload) for entry in entries], progress)
 
 

@@ -29,10 +29,10 @@ from pt2kit.schema.model import Model
 from pt2kit.schema.values import lacks_data, tensors_in
 from pt2kit.tools.verify.requirements import NotedTrust, Requirement, requirements_of
 
-Kind = Literal[
+FindingKind = Literal[
     "damaged", "untrusted", "limit", "unsupported", "not an archive", "unverified", "strict"
 ]
-_KINDS: Final[dict[type[Pt2Error], Kind]] = {
+_KINDS: Final[dict[type[Pt2Error], FindingKind]] = {
     UntrustedError: "untrusted",
     LimitError: "limit",
     UnsupportedError: "unsupported",
@@ -43,7 +43,7 @@ _KINDS: Final[dict[type[Pt2Error], Kind]] = {
 class Finding(msgspec.Struct, frozen=True):
     """A reason not to rely on an archive."""
 
-    kind: Kind
+    kind: FindingKind
     place: str
     """The member, or an empty string for the whole file."""
     message: str
@@ -109,7 +109,7 @@ class _Verification:
         self.requirements: list[Requirement] = []
         self.warnings: list[str] = []
 
-    def add(self, kind: Kind, place: str, message: str) -> None:
+    def add(self, kind: FindingKind, place: str, message: str) -> None:
         message = message.removeprefix(f"{self.label}: ")
         self.findings.setdefault(message, Finding(kind, place, message))
 
@@ -128,7 +128,7 @@ class _Verification:
             remedy = "Verify the .pt2 file that it was unpacked from."
             self.add("unverified", "", f"a folder has no CRCs, so damage would not show. {remedy}")
             return
-        names = {member.name: name for name, member in reader.index.members.items()}
+        names = {member.name: name for name, member in reader.directory.members.items()}
         members = reader.container.members.values()
         done, total = 0, sum(member.size for member in members)
         for member in members:
@@ -139,7 +139,7 @@ class _Verification:
                         progress(done, total)
 
     def program(self, reader: Reader, name: str) -> None:
-        member = paths.FLAT_PROGRAM if reader.index.is_flat else paths.program(name)
+        member = paths.FLAT_PROGRAM if reader.directory.is_flat else paths.program(name)
         self.trust.refused.clear()
         with self.step(member):
             self.drop_stale_entry(reader, name, member)
@@ -155,12 +155,12 @@ class _Verification:
 
     def drop_stale_entry(self, reader: Reader, name: str, member: str) -> None:
         """The reader would issue a warning, which belongs in the report instead."""
-        entry, index = reader.manifest.programs.get(name), reader.index
+        entry, directory = reader.manifest.programs.get(name), reader.directory
         if entry is None or entry.needs:
             return
         configs = [paths.config(table, name) for table in raw.STOCK_TABLES]
-        texts = [index.text(part) for part in (member, *configs) if part in index.members]
-        if not matches_digest(entry.digest, texts, index.where(member)):
+        texts = [directory.text(part) for part in (member, *configs) if part in directory.members]
+        if not matches_digest(entry.digest, texts, directory.where(member)):
             del reader.manifest.programs[name]
             self.warnings.append(
                 f"{member}: was changed after it was saved, so {paths.MANIFEST} is ignored for it."
@@ -190,7 +190,7 @@ class _Verification:
         for name, member in reader.extra_members.items():
             if reader.manifest.extra_files.get(name) == "json":
                 with self.step(paths.EXTRA + name):
-                    decode_extra(member.read(), "json", reader.index.where(paths.EXTRA + name))
+                    decode_extra(member.read(), "json", reader.directory.where(paths.EXTRA + name))
         for name in reader.builds:
             self.requirements.append(Requirement("native code", name, paths.BUILDS + name))
 

@@ -7,7 +7,6 @@ from typing import Literal
 
 import msgspec
 
-from pt2kit import versions
 from pt2kit.checks import Checked
 from pt2kit.checks.allowed_operators import (
     FUNCTIONS,
@@ -18,6 +17,7 @@ from pt2kit.checks.allowed_operators import (
 )
 from pt2kit.errors import UntrustedError
 from pt2kit.limits import Trust
+from pt2kit.versions.releases import RELEASES
 
 
 class Requirement(msgspec.Struct, frozen=True):
@@ -65,5 +65,5 @@ def _every_torch_has(target: str) -> bool:
     parts = split_operator(target)
     if parts is None or parts[0] != "aten":
         return False
-    supported = (release for release in versions.RELEASES if release.layout == "raw")
+    supported = (release for release in RELEASES if release.layout == "raw")
     return not any(operator_problem(target, None, release) for release in supported)

@@ -11,7 +11,7 @@ from pt2kit.versions import json_graph as g
 from pt2kit.versions.aten import operator_problem
 from pt2kit.versions.features import first_reader, gaps
 from pt2kit.versions.json_graph import Json
-from pt2kit.versions.releases import RELEASES, Number, Release
+from pt2kit.versions.releases import RELEASES, Release, Version
 
 #: Each with the first release that has a node for it.
 BITWISE: Final = {"_operator.and_": (2, 7), "_operator.or_": (2, 8)}
@@ -23,7 +23,7 @@ _FUNCTION: Final = re.compile(r"\b(\w+)\(")
 class Problem(NamedTuple):
     place: str
     what: str
-    since: Number | None  #: The first later release that can hold it.
+    since: Version | None  #: The first later release that can hold it.
 
 
 def refusal(release: Release, problem: Problem) -> UnsupportedError:
@@ -59,13 +59,13 @@ def _problems(program: Json, release: Release) -> Iterator[Problem]:
                 if since is None or release.number < since:
                     yield Problem(g.describe(node), what, since)
     for spec in program["graph_module"]["signature"]["output_specs"]:
-        for key, what in gaps(release, arms=spec.keys()).items():
+        for key, what in gaps(release, variants=spec.keys()).items():
             yield Problem(f"output {quote(spec[key]['arg']['name'])}", what, first_reader(key))
 
 
 def _gaps_in(part: Any, release: Release) -> dict[str, str]:
     """`gaps` for some nodes, arguments and tensor descriptions, without their subgraphs."""
-    arms, dtypes, targets, sizes = set[str](), set[int | str](), set[str](), set[str]()
+    variants, dtypes, targets, sizes = set[str](), set[int | str](), set[str](), set[str]()
     for item in g.objects(part, skip=("as_graph", "metadata")):
         if "strides" in item and "dtype" in item:
             dtypes.add(item["dtype"])
@@ -73,11 +73,11 @@ def _gaps_in(part: Any, release: Release) -> dict[str, str]:
         elif "target" in item and "outputs" in item:
             targets.add(item["target"])
         elif len(item) == 1:
-            arms.update(item)
+            variants.update(item)
             if "as_scalar_type" in item:
                 dtypes.add(item["as_scalar_type"])
     functions = {name for size in sizes for name in _FUNCTION.findall(size)}
-    return gaps(release, arms=arms, dtypes=dtypes, targets=targets, functions=functions)
+    return gaps(release, variants=variants, dtypes=dtypes, targets=targets, functions=functions)
 
 
 def _unknown_features(graph: Json, release: Release) -> Iterator[Problem]:
@@ -137,15 +137,15 @@ def _unbacked_beside_subgraph(graph: Json) -> Iterator[Problem]:
         yield Problem(g.describe(node), "a subgraph beside a data-dependent size", (2, 8))
 
 
-def _conventions(node: Json) -> Iterator[tuple[str, Number]]:
+def _conventions(node: Json) -> Iterator[tuple[str, Version]]:
     """Shapes of a call that older readers fail on or, worse, take for something else."""
-    arms = [g.arm_of(output) for output in node["outputs"]]
+    variants = [g.variant_of(output) for output in node["outputs"]]
     operator = g.higher_order_name(node)
-    if arms == ["as_none"] or (operator and not arms):
+    if variants == ["as_none"] or (operator and not variants):
         yield "a call whose result is None", (2, 7)
-    if node["target"] in BITWISE and arms != ["as_sym_bool"]:
+    if node["target"] in BITWISE and variants != ["as_sym_bool"]:
         yield "a bitwise operation on integers", BITWISE[node["target"]]
-    if operator and len(arms) == 1 and arms[0].startswith("as_sym_"):
+    if operator and len(variants) == 1 and variants[0].startswith("as_sym_"):
         yield "a subgraph whose only result is a number", (2, 8)
     if operator == "invoke_subgraph" and any(
         "as_tensor" not in item["arg"] for item in node["inputs"][2:]
@@ -153,7 +153,7 @@ def _conventions(node: Json) -> Iterator[tuple[str, Number]]:
         yield "operands other than tensors", (2, 8)
 
 
-def _operators(node: Json, release: Release) -> Iterator[tuple[str, Number | None]]:
+def _operators(node: Json, release: Release) -> Iterator[tuple[str, Version | None]]:
     names = [item["name"] for item in node["inputs"]]
     calls: list[tuple[str, list[str] | None]] = [(node["target"], names)]
     calls += [(i["arg"]["as_operator"], None) for i in node["inputs"] if "as_operator" in i["arg"]]

@@ -10,7 +10,7 @@ from pt2kit.errors import quote, warn
 from pt2kit.versions import json_graph as g
 from pt2kit.versions.downgrade import refusals
 from pt2kit.versions.json_graph import Json
-from pt2kit.versions.releases import Number, Release, nearest_release
+from pt2kit.versions.releases import Release, Version, nearest_release
 
 _PARENTHESES: Final = re.compile(r"\([^()]*\)")
 
@@ -71,8 +71,8 @@ def unflagged_results(program: Json) -> None:
     """Without the flag, a tuple of one tensor is a list of one."""
     for node in g.nodes(program):
         is_bare = node.pop("is_hop_single_tensor_return", None)
-        arms = [g.arm_of(output) for output in node["outputs"]]
-        if g.higher_order_name(node) and not is_bare and arms == ["as_tensor"]:
+        variants = [g.variant_of(output) for output in node["outputs"]]
+        if g.higher_order_name(node) and not is_bare and variants == ["as_tensor"]:
             node["outputs"] = [g.gather(node["outputs"])]
 
 
@@ -101,23 +101,23 @@ def splittable_module_stacks(program: Json) -> None:
                 del node["metadata"]["nn_module_stack"]
 
 
-class Step(NamedTuple):
-    before: Number  #: The first release that does not need the step.
+class _Downgrade(NamedTuple):
+    before: Version  #: The first release that does not need the step.
     apply: Callable[[Json], None]
 
 
 STEPS: Final = (
-    Step((2, 16), none_for_no_result),
-    Step((2, 10), token_only_effects),
-    Step((2, 9), drop_newer_fields),
-    Step((2, 8), plain_optional_tensors),
-    Step((2, 8), older_functions),
-    Step((2, 8), listed_subgraph_operands),
-    Step((2, 7), scan_axis_arguments),
-    Step((2, 7), unflagged_results),
-    Step((2, 7), drop_kinds_and_fields),
-    Step((2, 7), bare_floats),
-    Step((2, 7), splittable_module_stacks),
+    _Downgrade((2, 16), none_for_no_result),
+    _Downgrade((2, 10), token_only_effects),
+    _Downgrade((2, 9), drop_newer_fields),
+    _Downgrade((2, 8), plain_optional_tensors),
+    _Downgrade((2, 8), older_functions),
+    _Downgrade((2, 8), listed_subgraph_operands),
+    _Downgrade((2, 7), scan_axis_arguments),
+    _Downgrade((2, 7), unflagged_results),
+    _Downgrade((2, 7), drop_kinds_and_fields),
+    _Downgrade((2, 7), bare_floats),
+    _Downgrade((2, 7), splittable_module_stacks),
 )
 
 

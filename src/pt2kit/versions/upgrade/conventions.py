@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Final
 
 from pt2kit.errors import UnsupportedError
+from pt2kit.schema.arguments import HIGHER_ORDER
 from pt2kit.versions import json_graph as g
-from pt2kit.versions.features import HIGHER_ORDER
 from pt2kit.versions.json_graph import Json
 
 _ATEN: Final = "torch.ops.aten."
@@ -97,7 +97,7 @@ def tuple_results(program: Json) -> None:
             node
             for node in graph["nodes"]
             if g.higher_order_name(node) in _ALWAYS_TUPLES
-            and [g.arm_of(output) for output in node["outputs"]] == ["as_tensor"]
+            and [g.variant_of(output) for output in node["outputs"]] == ["as_tensor"]
         ]
         if not bare:
             continue
@@ -117,18 +117,18 @@ def result_flags(program: Json) -> None:
     for node in g.nodes(program):
         if (operator := g.higher_order_name(node)) is None:
             continue
-        arms = [g.arm_of(output) for output in node["outputs"]]
+        variants = [g.variant_of(output) for output in node["outputs"]]
         unflagged = node.get("is_hop_single_tensor_return") is None
         if unflagged:
-            node["is_hop_single_tensor_return"] = arms == ["as_tensor"]
-        if arms == ["as_tensors"] and (unflagged or operator in _FLAT):
+            node["is_hop_single_tensor_return"] = variants == ["as_tensor"]
+        if variants == ["as_tensors"] and (unflagged or operator in _FLAT):
             node["outputs"] = g.spread(node["outputs"][0])
 
 
 def subgraph_operands(program: Json) -> None:
     """`invoke_subgraph` took its operands as one list until 2.8."""
     for _, node in g.calls_to(program, "invoke_subgraph"):
-        if len(node["inputs"]) == 3 and g.arm_of(node["inputs"][2]["arg"]).endswith("s"):
+        if len(node["inputs"]) == 3 and g.variant_of(node["inputs"][2]["arg"]).endswith("s"):
             node["inputs"][2:] = map(g.positional, g.spread(node["inputs"][2]["arg"]))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from pt2kit.errors import UnsupportedError
-from pt2kit.versions.json_graph import VALUE_TABLES, Json, Names, arm_of, graphs, nodes, objects
+from pt2kit.versions.json_graph import VALUE_TABLES, Json, Names, graphs, nodes, objects, variant_of
 
 #: Old releases stood for "unbounded" with numbers near 2**63, and did arithmetic on them.
 _UNBOUNDED: Final = 1 << 62
@@ -19,14 +19,16 @@ _OLD_UNBACKED: Final = re.compile(r"\bi(?=\d+\b)")
 
 
 def one_key_unions(program: Json) -> None:
-    """2.1 and 2.2 write every arm of a union, all but one of them null."""
+    """2.1 and 2.2 write every variant of a union, all but one of them null."""
     signature = program["graph_module"]["signature"]
     for spec in (*signature.get("input_specs", ()), *signature.get("output_specs", ())):
-        for arm in [arm for arm, value in spec.items() if value is None]:
-            del spec[arm]
+        for variant in [variant for variant, value in spec.items() if value is None]:
+            del spec[variant]
     for item in objects(program):
-        for arm in [arm for arm, value in item.items() if value is None and arm[:3] == "as_"]:
-            del item[arm]
+        for variant in [
+            variant for variant, value in item.items() if value is None and variant[:3] == "as_"
+        ]:
+            del item[variant]
 
 
 def refuse_inline_objects(program: Json) -> None:
@@ -94,7 +96,7 @@ def constant_inputs(program: Json) -> None:
     specs = program["graph_module"]["signature"]["input_specs"]
     names = Names(graph, ("self", "torch"))
     for index, spec in enumerate(specs):
-        if "user_input" in spec and arm_of(spec["user_input"]["arg"]) in _LITERALS:
+        if "user_input" in spec and variant_of(spec["user_input"]["arg"]) in _LITERALS:
             spec["constant_input"] = {"name": "", "value": spec.pop("user_input")["arg"]}
         if constant := spec.get("constant_input"):
             name = constant["name"]

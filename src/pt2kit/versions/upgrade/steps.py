@@ -9,7 +9,7 @@ from pt2kit.errors import CorruptArchiveError, NotAnArchiveError, quote
 from pt2kit.limits import Limits
 from pt2kit.versions.features import NEVER
 from pt2kit.versions.json_graph import Json, graphs_by_depth
-from pt2kit.versions.releases import Number, writer_of
+from pt2kit.versions.releases import Version, writer_of
 from pt2kit.versions.upgrade import conventions, fields, torch_2_1
 
 
@@ -19,41 +19,41 @@ class Upgraded(NamedTuple):
     literal_constants: dict[str, bytes]
 
 
-class Step(NamedTuple):
-    before: Number  #: The first schema that does not need the step.
+class _Upgrade(NamedTuple):
+    before: Version  #: The first schema that does not need the step.
     apply: Callable[[Json], None]
 
 
 #: In the order in which they run. Each may rely on those above it.
 STEPS: Final = (
-    Step((5, 0), fields.one_key_unions),
-    Step((5, 0), fields.refuse_inline_objects),
-    Step((8, 14), fields.empty_fields),
-    Step((2, 0), torch_2_1.plain_values),
-    Step((2, 0), torch_2_1.signature_specs),
-    Step((2, 0), torch_2_1.equal_dimensions),
-    Step((2, 0), torch_2_1.module_stacks),
-    Step((2, 0), fields.root_call_signature),
-    Step((5, 0), fields.symbolic_offsets),
-    Step((5, 0), fields.unbacked_prefix),
-    Step((5, 0), fields.persistent_buffers),
-    Step((5, 3), fields.named_optional_tensors),
-    Step((5, 3), fields.dataclass_contexts),
-    Step((7, 0), fields.namedtuple_names),
-    Step((7, 3), fields.verifiers),
-    Step((7, 3), conventions.target_names),
-    Step((5, 0), conventions.cpu_attention),
-    Step((5, 1), conventions.map_operands),
-    Step((5, 3), conventions.loop_extras),
-    Step((5, 3), conventions.empty_operands),
-    Step((8, 0), conventions.tuple_results),
-    Step((8, 2), fields.true_for_none),
-    Step((8, 2), fields.open_ranges),
-    Step((8, 7), fields.constant_inputs),
-    Step(NEVER, fields.quoted_floats),  # An edited file may have them in any schema.
-    Step((8, 14), conventions.result_flags),
-    Step((8, 7), conventions.scan_axes),
-    Step((8, 8), conventions.subgraph_operands),
+    _Upgrade((5, 0), fields.one_key_unions),
+    _Upgrade((5, 0), fields.refuse_inline_objects),
+    _Upgrade((8, 14), fields.empty_fields),
+    _Upgrade((2, 0), torch_2_1.plain_values),
+    _Upgrade((2, 0), torch_2_1.signature_specs),
+    _Upgrade((2, 0), torch_2_1.equal_dimensions),
+    _Upgrade((2, 0), torch_2_1.module_stacks),
+    _Upgrade((2, 0), fields.root_call_signature),
+    _Upgrade((5, 0), fields.symbolic_offsets),
+    _Upgrade((5, 0), fields.unbacked_prefix),
+    _Upgrade((5, 0), fields.persistent_buffers),
+    _Upgrade((5, 3), fields.named_optional_tensors),
+    _Upgrade((5, 3), fields.dataclass_contexts),
+    _Upgrade((7, 0), fields.namedtuple_names),
+    _Upgrade((7, 3), fields.verifiers),
+    _Upgrade((7, 3), conventions.target_names),
+    _Upgrade((5, 0), conventions.cpu_attention),
+    _Upgrade((5, 1), conventions.map_operands),
+    _Upgrade((5, 3), conventions.loop_extras),
+    _Upgrade((5, 3), conventions.empty_operands),
+    _Upgrade((8, 0), conventions.tuple_results),
+    _Upgrade((8, 2), fields.true_for_none),
+    _Upgrade((8, 2), fields.open_ranges),
+    _Upgrade((8, 7), fields.constant_inputs),
+    _Upgrade(NEVER, fields.quoted_floats),  # An edited file may have them in any schema.
+    _Upgrade((8, 14), conventions.result_flags),
+    _Upgrade((8, 7), conventions.scan_axes),
+    _Upgrade((8, 8), conventions.subgraph_operands),
 )
 #: What plain indexing raises on a document of the wrong shape.
 _MALFORMED: Final = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
@@ -85,7 +85,7 @@ def upgrade(document: Json, limits: Limits) -> Upgraded:
     return Upgraded(document, literals)
 
 
-def _schema_of(document: Json) -> Number:
+def _schema_of(document: Json) -> Version:
     match document["schema_version"]:
         case int(major):
             return major, 0

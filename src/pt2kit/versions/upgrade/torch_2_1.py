@@ -53,16 +53,16 @@ def signature_specs(program: Json) -> None:
     }
 
 
-def _named(arm: str, arg: Json, owners: Json) -> Json:
+def _named(variant: str, arg: Json, owners: Json) -> Json:
     name = arg["as_tensor"]["name"]
-    field = arm.removeprefix("gradient_to_").removesuffix("_mutation")
-    return {arm: {"arg": {"name": name}, f"{field}_name": owners[name]}}
+    field = variant.removeprefix("gradient_to_").removesuffix("_mutation")
+    return {variant: {"arg": {"name": name}, f"{field}_name": owners[name]}}
 
 
 def _input_spec(arg: Json, old: Json) -> Json:
-    for arm in ("parameter", "buffer"):
-        if arg.get("as_tensor", {}).get("name") in old[f"inputs_to_{arm}s"]:
-            return _named(arm, arg, old[f"inputs_to_{arm}s"])
+    for variant in ("parameter", "buffer"):
+        if arg.get("as_tensor", {}).get("name") in old[f"inputs_to_{variant}s"]:
+            return _named(variant, arg, old[f"inputs_to_{variant}s"])
     return {"user_input": {"arg": arg}}
 
 
