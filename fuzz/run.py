@@ -29,8 +29,9 @@ def fuzz(name: str, options: argparse.Namespace) -> None:
     import atheris
 
     with atheris.instrument_imports(include=["pt2kit"]):
-        import pt2kit.versions.up  # noqa: F401
         import targets
+
+        import pt2kit.versions.upgrade.steps  # noqa: F401
     from mutate import mutate_json
     from seeds import LONGEST, seeds
 

@@ -11,7 +11,6 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
-from pt2kit.archive.program_json import read_program
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import check_model
 from pt2kit.checks.allowed_values import check_value
@@ -19,13 +18,14 @@ from pt2kit.checks.context import Context
 from pt2kit.container import Buffer, open_container
 from pt2kit.errors import LimitError, Pt2Error
 from pt2kit.limits import Limits, Trust
-from pt2kit.schema.model import Model, lifted_target
+from pt2kit.schema.model import Model
 from pt2kit.schema.program import NamedTupleFields
 from pt2kit.schema.values import Object, Storage, Tensor, walk
 from pt2kit.syntax import guards, sizes, treespec
 from pt2kit.syntax.pickle_calls import rebuilder
 from pt2kit.syntax.pickle_reader import read_pickle
 from pt2kit.syntax.pickle_writer import write_pickle
+from pt2kit.versions.documents import read_program
 
 LIMITS, WHERE = Limits(), "fuzz"
 _NAMEDTUPLES = {"Pair": NamedTupleFields(["left", "right"])}
@@ -63,8 +63,8 @@ def zip_file(data: bytes) -> None:
                         assert len(inner.read()) == inner.size
     with Reader(io.BytesIO(data), verify=False) as reader:
         reader.extra_files()
-        for name in reader.model_names:
-            check_model(reader.model(name), LIMITS, Trust())
+        for name in reader.program_names:
+            reader.program(name)
 
 
 def pickle_stream(data: bytes) -> None:
@@ -131,7 +131,7 @@ def upgrade(data: bytes) -> None:
     model = Model("model", program, where=WHERE)
     for spec in program.graph_module.signature.input_specs:
         for kind, body in spec.items():
-            if (target := lifted_target(kind, body)) is not None:
+            if (target := getattr(body, f"{kind}_name", None)) is not None:
                 # A weight of no known shape, which fits any graph.
                 model.state[target] = model.constants[target] = Object(rebuilder("parameter"))
     check_model(model, LIMITS, Trust())

@@ -1,8 +1,9 @@
-"""Rebuild ``src/pt2kit/versions/operators.json`` from real torch releases.
+"""Rebuild the tables of ATen operators in ``src/pt2kit/versions`` from real torch releases.
 
     python scripts/operator_table.py PYTHON [PYTHON ...]
 
-Give one interpreter for each target release, in any order.
+For ``operators.json``, give one interpreter for each target release, in any order. With none,
+the running torch's operators are added to ``aliasing.json``.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pt2kit.versions.aten import aliasing_of_schema
 from pt2kit.versions.releases import OLDEST_TARGET, RELEASES, find_release
 
 TABLE = Path(__file__).parents[1] / "src/pt2kit/versions/operators.json"
@@ -50,6 +52,21 @@ def tabulate(releases: dict[str, dict[str, str]]) -> dict[str, dict[str, object]
     return {"stable": stable, "changed": changed}
 
 
+def add_aliasing() -> None:
+    import torch
+
+    path = TABLE.with_name("aliasing.json")
+    groups = {key: set(names.split()) for key, names in json.loads(path.read_bytes()).items()}
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("aten::") and any(aliasing := aliasing_of_schema(schema)):
+            operator = f"{schema.name[6:]}.{schema.overload_name or 'default'}"
+            for names in groups.values():
+                names.discard(operator)
+            groups.setdefault(";".join(map(" ".join, aliasing)), set()).add(operator)
+    table = {key: " ".join(sorted(names)) for key, names in sorted(groups.items()) if names}
+    path.write_text(json.dumps(table, indent=0) + "\n", encoding="utf-8")
+
+
 def main(pythons: list[str]) -> None:
     found = dict(map(probe, pythons))
     targets = [row.name for row in RELEASES if row.number >= OLDEST_TARGET.number]
@@ -65,4 +82,7 @@ def main(pythons: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1:]:
+        main(sys.argv[1:])
+    else:
+        add_aliasing()

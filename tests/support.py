@@ -9,16 +9,12 @@ import sys
 import textwrap
 import warnings
 import zipfile
-from pathlib import Path
 
-import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import pt2kit
 
-SHARED = Path(__file__).parents[2] / "shared"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared folder")
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 

@@ -9,6 +9,15 @@ import pt2kit
 from pt2kit import cli, errors
 
 PINNED = set(Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines())
+#: Callers make these. They only receive the other classes.
+CONSTRUCTED = ("Archive", "Limits", "NamedTupleAdapter", "PT2ArchiveContents")
+#: Methods that other modules of pt2kit call.
+INTERNAL = ("enforce", "require_weights")
+ERRORS = {
+    name: cls
+    for name, cls in inspect.getmembers(errors, inspect.isclass)
+    if name[0] != "_" and cls.__module__ == errors.__name__
+}
 
 
 def parameters(name, function):
@@ -18,15 +27,29 @@ def parameters(name, function):
         yield f"{name}({place}: {parameter.name}{default.partition('(')[0]})"
 
 
+def attributes(name, cls):
+    """Fields and properties, and methods with their parameters."""
+    for owner in cls.__mro__:
+        own = [*vars(owner), *vars(owner).get("__annotations__", ())]
+        for key in own if owner.__module__.startswith("pt2kit") else ():
+            if not key.startswith("_") and key not in INTERNAL:
+                yield f"{name}.{key}"
+                if inspect.isfunction(method := vars(owner).get(key)):
+                    yield from parameters(f"{name}.{key}", method.__get__(cls))
+
+
 def library():
     for name in pt2kit.__all__:
         thing = getattr(pt2kit, name)
         yield f"pt2kit.{name}"
-        if not (isinstance(thing, type) and issubclass(thing, Exception)):
+        if not isinstance(thing, type) or name in CONSTRUCTED:
             yield from parameters(f"pt2kit.{name}", thing)
-    yield from (f"pt2kit.Archive.{name}" for name in vars(pt2kit.Archive) if name[0] != "_")
-    for name, cls in inspect.getmembers(errors, inspect.isclass):
-        yield from (f"pt2kit.errors.{name} is a {base.__name__}" for base in cls.__bases__)
+        if isinstance(thing, type):
+            yield from attributes(f"pt2kit.{name}", thing)
+    for name, cls in ERRORS.items():
+        bases = (base for base in cls.__bases__ if base.__name__[0] != "_" and base is not object)
+        yield from (f"pt2kit.errors.{name} is a {base.__name__}" for base in bases)
+    yield from attributes("pt2kit.errors.Remedy", errors.Remedy)
 
 
 def command(name, found):
@@ -54,5 +77,5 @@ def test_whatever_is_public_is_pinned():
 
 def test_the_manual_names_everything_public():
     manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    names = [*pt2kit.__all__, *(name for name, _ in inspect.getmembers(errors, inspect.isclass))]
+    names = [*pt2kit.__all__, *ERRORS]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -10,77 +10,88 @@ from typing import TYPE_CHECKING, Any
 
 from pt2kit.errors import Pt2Error, Pt2Warning
 
-if TYPE_CHECKING:
-    from pt2kit.api.aoti import aoti_compile_and_package, aoti_load_package, package_aoti
-    from pt2kit.api.export_for_training import export_for_training
-    from pt2kit.api.fingerprint import canonical_form, fingerprint
-    from pt2kit.api.load import PT2ArchiveContents, load, load_module, load_pt2
-    from pt2kit.api.save import package_pt2, save
-    from pt2kit.limits import Limits
-    from pt2kit.objects.operators import register_extension
-    from pt2kit.objects.stand_ins import NamedTupleAdapter
-    from pt2kit.tools.diff.archives import diff
-    from pt2kit.tools.inspect.overview import Archive, open
-    from pt2kit.tools.rewrite.convert import convert
-    from pt2kit.tools.verify.findings import verify
-
 __version__ = "0.1.0"
 
 __all__ = [
     "Archive",
+    "BuildInfo",
+    "CompiledModel",
+    "Deviation",
+    "Difference",
+    "Finding",
     "Limits",
     "NamedTupleAdapter",
     "PT2ArchiveContents",
+    "ProgramInfo",
+    "ProgramModule",
     "Pt2Error",
     "Pt2Warning",
+    "RangeInfo",
+    "Replacement",
+    "Report",
+    "Requirement",
+    "ValueInfo",
+    "WeightInfo",
     "aoti_compile_and_package",
     "aoti_load_package",
     "canonical_form",
     "convert",
     "diff",
+    "draw",
     "export_for_training",
+    "export_weights",
     "fingerprint",
+    "is_pt2_package",
     "load",
     "load_module",
+    "load_package",
     "load_pt2",
+    "merge",
     "open",
     "package_aoti",
     "package_pt2",
     "register_extension",
+    "replace_weights",
     "save",
+    "set_extra",
     "verify",
 ]
 
-# Each is imported on first use, so that the torch-free ones never import torch.
-_HOMES = {
-    "Archive": "tools.inspect.overview",
-    "Limits": "limits",
-    "NamedTupleAdapter": "objects.stand_ins",
-    "PT2ArchiveContents": "api.load",
-    "aoti_compile_and_package": "api.aoti",
-    "aoti_load_package": "api.aoti",
-    "canonical_form": "api.fingerprint",
-    "convert": "tools.rewrite.convert",
-    "diff": "tools.diff.archives",
-    "export_for_training": "api.export_for_training",
-    "fingerprint": "api.fingerprint",
-    "load": "api.load",
-    "load_module": "api.load",
-    "load_pt2": "api.load",
-    "open": "tools.inspect.overview",
-    "package_aoti": "api.aoti",
-    "package_pt2": "api.save",
-    "register_extension": "objects.operators",
-    "save": "api.save",
-    "verify": "tools.verify.findings",
+# Each module is imported when one of its names is first used, so that torch is only where needed.
+_WITH_TORCH = {
+    "api.aoti": "aoti_compile_and_package aoti_load_package load_package package_aoti",
+    "api.export_for_training": "export_for_training",
+    "api.load": "PT2ArchiveContents load load_pt2",
+    "api.load_module": "load_module",
+    "api.save": "package_pt2 save",
+    "objects.operators": "register_extension",
+    "objects.stand_ins": "NamedTupleAdapter",
+    "runtime.aoti.runner": "CompiledModel",
+    "runtime.module": "ProgramModule",
 }
-_NEED_TORCH = ("api.export_for_training", "api.load", "api.save", "api.aoti", "objects.")
+_WITHOUT_TORCH = {
+    "api.fingerprint": "canonical_form fingerprint",
+    "limits": "Limits",
+    "tools.diff.archives": "diff",
+    "tools.diff.difference": "Deviation Difference",
+    "tools.draw.render": "draw",
+    "tools.inspect.overview": "Archive is_pt2_package open",
+    "tools.inspect.summary": "BuildInfo ProgramInfo RangeInfo ValueInfo WeightInfo",
+    "tools.rewrite.archives": "convert merge",
+    "tools.rewrite.extra": "set_extra",
+    "tools.verify.findings": "Finding Report verify",
+    "tools.verify.requirements": "Requirement",
+    "tools.weights.export": "export_weights",
+    "tools.weights.replace": "Replacement replace_weights",
+}
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def _import_name(name: str) -> Any:
+    homes = {**_WITH_TORCH, **_WITHOUT_TORCH}
+    home = next((home for home, names in homes.items() if name in names.split()), None)
+    if home is None:
         raise AttributeError(f"module 'pt2kit' has no attribute {name!r}")
-    if _HOMES[name].startswith(_NEED_TORCH):
+    if home in _WITH_TORCH:
         try:
             importlib.import_module("pt2kit.compat")  # It refuses an old torch.
         except ModuleNotFoundError as error:
@@ -88,9 +99,47 @@ def __getattr__(name: str) -> Any:
                 raise
             message = f'pt2kit.{name} needs torch. Install it with: pip install "pt2kit[torch]"'
             raise ModuleNotFoundError(message, name="torch") from None
-    globals()[name] = getattr(importlib.import_module(f"pt2kit.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"pt2kit.{home}"), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if TYPE_CHECKING:
+    from pt2kit.api.aoti import (
+        aoti_compile_and_package,
+        aoti_load_package,
+        load_package,
+        package_aoti,
+    )
+    from pt2kit.api.export_for_training import export_for_training
+    from pt2kit.api.fingerprint import canonical_form, fingerprint
+    from pt2kit.api.load import PT2ArchiveContents, load, load_pt2
+    from pt2kit.api.load_module import load_module
+    from pt2kit.api.save import package_pt2, save
+    from pt2kit.limits import Limits
+    from pt2kit.objects.operators import register_extension
+    from pt2kit.objects.stand_ins import NamedTupleAdapter
+    from pt2kit.runtime.aoti.runner import CompiledModel
+    from pt2kit.runtime.module import ProgramModule
+    from pt2kit.tools.diff.archives import diff
+    from pt2kit.tools.diff.difference import Deviation, Difference
+    from pt2kit.tools.draw.render import draw
+    from pt2kit.tools.inspect.overview import Archive, is_pt2_package, open
+    from pt2kit.tools.inspect.summary import (
+        BuildInfo,
+        ProgramInfo,
+        RangeInfo,
+        ValueInfo,
+        WeightInfo,
+    )
+    from pt2kit.tools.rewrite.archives import convert, merge
+    from pt2kit.tools.rewrite.extra import set_extra
+    from pt2kit.tools.verify.findings import Finding, Report, verify
+    from pt2kit.tools.verify.requirements import Requirement
+    from pt2kit.tools.weights.export import export_weights
+    from pt2kit.tools.weights.replace import Replacement, replace_weights
+else:
+    __getattr__ = _import_name  # A type checker that saw this would accept any name.

@@ -1,17 +1,76 @@
-"""The exception tree. A message gives the place, the problem and the remedy."""
+"""The exception tree. A message gives the place and the problem, and then the remedy."""
 
 from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 
-class Pt2Error(RuntimeError):
+def _as_parameter(name: str, value: Any) -> str:
+    if name == "limits":
+        return f"limits=pt2kit.Limits({min(value)}=...)"
+    shown = f'"{value}"' if isinstance(value, str) else "" if value is None else quote(value)
+    return f"{name}={shown}"
+
+
+class Remedy:
+    """What to do about an error. As text, it names the library's parameters.
+
+    `template` has a numbered field for each of `values`, and a named one for each option.
+    """
+
+    def __init__(self, template: str = "", /, *values: object, **options: Any) -> None:
+        self._template, self._values = template, values
+        #: The parameters to pass, each with its value, or with None if the caller must choose one.
+        self.options = options
+
+    def spelled(self, spell: Callable[[str, Any], str]) -> str:
+        """The text, with ``spell(name, value)`` in the place of each option."""
+        options = {name: spell(name, value) for name, value in self.options.items()}
+        return self._template.format(*self._values, **options)
+
+    def __str__(self) -> str:
+        return self.spelled(_as_parameter)
+
+    def __repr__(self) -> str:
+        return f"<Remedy {str(self)!r}>"
+
+
+class _Explained(Exception):
+    _usual_remedy = ""
+
+    def __init__(self, problem: str = "", remedy: Remedy | str | None = None) -> None:
+        remedy = self._usual_remedy if remedy is None else remedy
+        self.problem = problem
+        self.remedy = remedy if isinstance(remedy, Remedy) else Remedy("{}", remedy)
+        Exception.__init__(self, f"{problem} {self.remedy}".rstrip())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problem, self.remedy), vars(self)
+
+
+class Pt2Error(_Explained, RuntimeError):
     """The base of every error about an archive or a program."""
 
 
 class MissingFileError(Pt2Error, FileNotFoundError):
     """The path names no file."""
+
+
+class FileAccessError(Pt2Error, OSError):
+    """The operating system or a server failed a read or a write. `errno` is kept."""
+
+
+class FilePermissionError(FileAccessError, PermissionError):
+    """A `FileAccessError` that ``except PermissionError`` still catches."""
+
+
+class BadNameError(Pt2Error, ValueError):
+    """A member of an archive, such as an extra file, cannot have this name."""
+
+    _usual_remedy = "Choose another name."
 
 
 class NotAnArchiveError(Pt2Error):
@@ -20,6 +79,8 @@ class NotAnArchiveError(Pt2Error):
 
 class CorruptArchiveError(Pt2Error):
     """The archive is damaged or contradicts itself."""
+
+    _usual_remedy = "Restore the file from a good copy, or save the program again."
 
 
 class UntrustedError(Pt2Error):
@@ -34,6 +95,10 @@ class NotRegisteredError(Pt2Error):
     """The archive names an operator or a class that this process does not have."""
 
 
+class UnknownClassError(NotRegisteredError, UntrustedError):
+    """The archive names a class that has not been imported. Importing or trusting it would do."""
+
+
 class UnsupportedError(Pt2Error):
     """Something cannot be represented exactly by this pt2kit, this torch or the target."""
 
@@ -45,35 +110,19 @@ class InputError(Pt2Error, ValueError, AssertionError):
     """
 
 
-class Pt2Warning(UserWarning):
+class Pt2Warning(_Explained, UserWarning):
     """The call worked, with a consequence that the caller should know about."""
 
 
-def warn(message: str) -> None:
+def warn(problem: str, remedy: Remedy | str = "") -> None:
     """Issue a `Pt2Warning` that points at the first caller outside this package."""
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("pt2kit."):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, Pt2Warning, stacklevel=level)
+    warnings.warn(Pt2Warning(problem, remedy), stacklevel=level)
 
 
 def quote(text: object, width: int = 120) -> str:
     """Archive text made fit for a message: escaped, and cut if it is long."""
     shown = repr(text)
     return shown if len(shown) <= width else f"{shown[: width - 3]}..."
-
-
-class FileAccessError(Pt2Error, OSError):
-    """The operating system or a server failed a read or a write. `errno` is kept."""
-
-
-class FilePermissionError(FileAccessError, PermissionError):
-    """A `FileAccessError` that ``except PermissionError`` still catches."""
-
-
-class BadNameError(Pt2Error, ValueError):
-    """A member cannot have this name."""
-
-
-class UnknownClassError(NotRegisteredError, UntrustedError):
-    """Either importing the class first or trusting the file would do."""

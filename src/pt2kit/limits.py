@@ -1,13 +1,17 @@
-"""What a loader refuses by default: sizes past the limits, and anything that needs trust."""
+"""The arguments that most calls take: ``limits``, ``trust``, ``progress`` and opset versions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import msgspec
 
-from pt2kit.errors import LimitError, UntrustedError, quote
+from pt2kit.errors import LimitError, Remedy, UntrustedError, quote
+
+#: Called with the bytes done so far and the total.
+Progress = Callable[[int, int], object]
+TrustArgument = bool | Collection[str]
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,8 +41,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
         allowed = getattr(self, limit)
         if amount > allowed:
             raise LimitError(
-                f"{where}: {amount:,} is past the limit {limit}={allowed:,}. "
-                f"If the file is sound, pass limits=pt2kit.Limits({limit}=...)."
+                f"{where}: {amount:,} is past the limit {limit}={allowed:,}.",
+                Remedy("If the file is sound, pass {limits}.", limits={limit: amount}),
             )
 
 
@@ -54,15 +58,15 @@ def within_stack(where: str) -> Iterator[None]:
         yield
     except RecursionError:
         raise LimitError(
-            f"{where}: is past the limit on nesting that Python's stack sets. "
-            "If the file is sound, raise it with sys.setrecursionlimit."
+            f"{where}: is past the limit on nesting that Python's stack sets.",
+            "If the file is sound, raise it with sys.setrecursionlimit.",
         ) from None
 
 
 class Trust:
     """The ``trust`` argument: everything, nothing, or the named operators and classes."""
 
-    def __init__(self, trust: bool | Collection[str] = False) -> None:
+    def __init__(self, trust: TrustArgument = False) -> None:
         if isinstance(trust, bool):
             names: Collection[str] = ()
         elif isinstance(trust, (set, frozenset, list, tuple)) and all(
@@ -80,10 +84,24 @@ class Trust:
     def require(self, item: str, reason: str, where: str) -> None:
         """Raise `UntrustedError` unless `item` is allowed. `reason` continues its name."""
         if not self.allows(item):
-            raise UntrustedError(
-                f"{where}: {quote(item)} {reason}. "
-                f"If you trust this file, pass trust={{{quote(item)}}}."
-            )
+            remedy = Remedy("If you trust this file, pass {trust}.", trust={item})
+            raise UntrustedError(f"{where}: {quote(item)} {reason}.", remedy)
 
 
-Progress = Callable[[int, int], None]
+#: For a program that comes from the caller, and for tools that run and write nothing.
+TRUST_ALL = Trust(True)
+TRUST_NOTHING = Trust(False)
+
+
+def check_opset_argument(name: str, value: object) -> None:
+    is_valid = value is None or (
+        isinstance(value, Mapping)
+        and all(isinstance(key, str) and type(version) is int for key, version in value.items())
+    )
+    if not is_valid:
+        raise TypeError(f"{name} must map names to whole numbers, not {quote(value)}")
+
+
+def check_progress_argument(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function of (done, total), not {quote(progress)}")

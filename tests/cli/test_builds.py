@@ -19,9 +19,8 @@ from safetensors.torch import load, save
 from support import TORCH
 
 import pt2kit
-from pt2kit.archive.builds import read_builds
 from pt2kit.archive.reader import Reader
-from pt2kit.tools.rewrite.convert import Contents, write_contents
+from pt2kit.tools.rewrite.contents import Contents, write_contents
 
 pytestmark = needs_compiler
 needs_blob = pytest.mark.skipif(TORCH < (2, 10), reason="the weights are inside the library")
@@ -33,7 +32,7 @@ def checkpoint_of(state):
 
 def without_program(path, inside=()):
     with Reader(net_package()) as reader:
-        builds = read_builds(reader)
+        builds = {name: reader.build(name) for name in reader.build_files}
         builds["model"].interface.inside += inside
         write_contents(Contents(builds=builds), path)
     return path

@@ -107,7 +107,7 @@ def calling(target):
 def test_what_needs_trust_is_shown_and_is_a_finding():
     data = calling("torch.ops.aten.from_file.default")
     assert "trust in aten::from_file" in command("inspect", "-", stdin=data).out
-    assert "--trust 'aten::from_file'" in command("verify", "-", stdin=data, status=1).out
+    assert "--trust aten::from_file" in command("verify", "-", stdin=data, status=1).out
     command("verify", "-", "--trust", "aten::from_file", stdin=data)
 
 

@@ -60,7 +60,7 @@ def test_outputs_are_saved(archive, tmp_path):
     ("array", "name", "words"),
     [
         (np.ones(10, "f4"), "x", "9"),
-        (np.ones(2, "f8"), "x", "must be a tensor of torch.float32"),
+        (np.ones(2, "f8"), "x", "x must be torch.float32, not torch.float64"),
         (np.ones(2, "f4"), "z", "The program takes: x, batch['y'], times"),
         (np.array([{}]), "x", "not a NumPy file of numbers"),
     ],

@@ -111,7 +111,7 @@ def test_a_damaged_checkpoint_is_refused(archive):
 def test_a_part_under_other_names(archive):
     data = save({"bias": torch.zeros(9), "step": torch.ones(1)})
     line = "weights", "replace", archive, "-", "--partial", "--ignore-unknown", "--json"
-    assert "Pass --prefix 'head.'" in error_of(*line, stdin=data)
+    assert "Pass --prefix head. to" in error_of(*line, stdin=data)
     assert command(*line, "--prefix", "head.", stdin=data).json["changed"] == ["head.bias"]
     assert not pt2kit.load(archive).state_dict["head.bias"].any()
 

@@ -1,6 +1,7 @@
 """PyTorch's native runtime, which only torch 2.9 to 2.11 have."""
 
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from compiled_models import Net, assert_runs_like, export_net, needs_compiler, net_package
-from support import SHARED, TORCH, assert_same_values, export, mlp, needs_shared, run, saved
+from support import TORCH, assert_same_values, export, mlp, run, saved
 from torch.export import Dim
 
 import pt2kit
@@ -89,10 +90,10 @@ def test_what_it_cannot_run_is_refused_by_name():
 
 
 @needs_native
-@needs_shared
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", ["corpus", "round_trips"])
-def test_it_runs_what_it_runs_from_stock_and_nothing_wrongly(suite):
-    command = [sys.executable, Path(__file__).with_name("drive_native.py"), SHARED, suite]
+def test_it_runs_what_it_runs_from_stock_and_nothing_wrongly(suite, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    command = [sys.executable, Path(__file__).with_name("drive_native.py"), suite]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

@@ -5,7 +5,9 @@ import zipfile
 import pytest
 from container.zips import MIB, filled, flipped, noise, opened, ours, theirs
 
-from pt2kit.container import bulk, mapping, open_container, read_into, threads
+from pt2kit.container import bulk, mapping, open_container, threads
+from pt2kit.container.bulk import read_into
+from pt2kit.container.mapping import map_file
 from pt2kit.errors import CorruptArchiveError
 
 FILES = {"big": noise(17 * MIB + 3), "empty": b"", "inner": ours({"x": noise(100)})}
@@ -48,7 +50,7 @@ def test_read_into_fills_buffers_given_in_any_order(on_disk, verify):
 def test_damage_in_any_part_is_found(on_disk, offset):
     container, before = on_disk(flipped(DATA, offset)), threading.active_count()
     members = list(container.members.values())
-    for read in (filled, container.map().check):
+    for read in (filled, map_file(container).check):
         with pytest.raises(CorruptArchiveError, match="'(big|small29)'.*CRC"):
             read(members)
     assert threading.active_count() <= before
@@ -93,27 +95,27 @@ def test_an_error_on_another_thread_reaches_the_caller():
 def test_views_are_private_and_outlive_the_container(on_disk):
     with on_disk() as container:
         member = container.members["small1"]
-        first, second = container.map().view(member), container.map().view(member)
+        first, second = map_file(container).view(member), map_file(container).view(member)
         first[:3] = b"new"
         assert member.read() == FILES["small1"]
-        inner = container.map().view(container.members["inner"].nested()["x"])
+        inner = map_file(container).view(container.members["inner"].nested()["x"])
     del container, member
     gc.collect()
     assert first[:3] == b"new" and second == FILES["small1"] and inner == noise(100)
 
 
 def test_a_callers_real_file_can_be_mapped(on_disk):
-    with open(on_disk().local_path, "rb") as file:
+    with open(on_disk().label, "rb") as file:
         container = open_container(file)
-        if (file_map := container.map()) is not None:
+        if (file_map := map_file(container)) is not None:
             assert file_map.view(container.members["small1"]) == FILES["small1"]
-    assert opened(DATA).map() is None
+    assert map_file(opened(DATA)) is None
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_what_cannot_be_viewed_is_still_checked(on_disk, method):
     container = on_disk(flipped(theirs({"a": noise(999)}, method), 500))
-    file_map, member = container.map(), container.members["a"]
+    file_map, member = map_file(container), container.members["a"]
     assert file_map.view(member) is None
     with pytest.raises(CorruptArchiveError, match="CRC"):
         file_map.check([member])
@@ -123,7 +125,7 @@ def test_a_check_through_the_mapping_is_reported_and_remembered(on_disk):
     with on_disk() as container:
         members, reports = list(container.members.values()), Reports()
         members[3].check()
-        container.map().check(members, reports)
+        map_file(container).check(members, reports)
     assert sum(reports) == TOTAL
     for member in members:
         member.check()  # It would fail if it touched the closed file.
@@ -131,12 +133,12 @@ def test_a_check_through_the_mapping_is_reported_and_remembered(on_disk):
 
 def test_no_check_without_verify(on_disk):
     container = on_disk(flipped(DATA, 100), verify=False)
-    container.map().check(container.members.values(), pytest.fail)
+    map_file(container).check(container.members.values(), pytest.fail)
 
 
 def test_prefetch_reads_just_those_members(on_disk, monkeypatch):
     container, sizes = on_disk(), []
     wanted = [container.members[name] for name in ("big", "empty", "small2")]
     monkeypatch.setattr(wanted[0].source, "read_into", lambda _, view: sizes.append(len(view)))
-    container.map().prefetch(wanted)
+    map_file(container).prefetch(wanted)
     assert sum(sizes) == sum(member.size for member in wanted)

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from container.zips import contents, entries, noise, ours
 
-from pt2kit.container import FileAccessError, atomic_output, open_container, output, write_zip
-from pt2kit.errors import MissingFileError
+from pt2kit.container import atomic_output, open_container, output, write_zip
+from pt2kit.container.mapping import map_file
+from pt2kit.errors import FileAccessError, MissingFileError
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 
@@ -113,7 +114,7 @@ def test_a_descriptor_path_reaches_whoever_holds_it(tmp_path):
 def test_saving_over_a_mapped_file_leaves_the_mapping_whole(path):
     write_zip(path, entries({"a": b"old" * 5000}))
     with open_container(path) as container:
-        view = container.map().view(container.members["a"])
+        view = map_file(container).view(container.members["a"])
         write_zip(path, entries({"b": b"new"}))
         assert view == container.members["a"].read() == b"old" * 5000
 
@@ -207,8 +208,8 @@ def test_without_isal_and_without_slow_imports(tmp_path):
         "print(sorted({'torch', 'fsspec', 'tempfile', 'concurrent'} & set(sys.modules)))\n"
         "sys.modules['isal'] = None\n"
         "for name in [n for n in sys.modules if n.startswith('pt2kit')]: del sys.modules[name]\n"
-        "from pt2kit.container import codec, open_container\n"
-        "print(codec._engine.__name__, open_container(path).members['a'].read())",
+        "from pt2kit.container import crc, open_container\n"
+        "print(crc._engine.__name__, open_container(path).members['a'].read())",
     )
     assert result.stdout.splitlines() == ["[]", "zlib b'data'"], result.stderr
 

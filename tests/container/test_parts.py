@@ -5,6 +5,7 @@ from container.zips import MIB, filled, flipped, noise, opened, ours, theirs
 
 from pt2kit.container import members as member_module
 from pt2kit.container import open_container, read_all
+from pt2kit.container.mapping import map_file
 from pt2kit.errors import CorruptArchiveError
 
 BLOB = noise(10 * MIB)
@@ -34,7 +35,7 @@ def test_a_part_reads_like_a_member(form, tmp_path):
 def test_a_part_can_be_mapped(tmp_path):
     (tmp_path / "a").write_bytes(ours(FILES))
     with open_container(tmp_path / "a") as container:
-        mapped = container.map()
+        mapped = map_file(container)
         mapped.check(parts(container))
         assert [mapped.view(part) for part in parts(container)] == [*EXPECTED[:3], None]
 
@@ -51,7 +52,11 @@ def test_the_crc_of_the_whole_guards_each_part(tmp_path):
     (tmp_path / "a").write_bytes(flipped(ours(FILES), 5 * MIB))
     with open_container(tmp_path / "a") as container:
         first = parts(container)[0]
-        for read in (first.read, lambda: filled([first]), lambda: container.map().check([first])):
+        for read in (
+            first.read,
+            lambda: filled([first]),
+            lambda: map_file(container).check([first]),
+        ):
             with pytest.raises(CorruptArchiveError, match="'blob'.*CRC"):
                 read()
 

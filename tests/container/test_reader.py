@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from container.zips import MIB, Pipe, contents, filled, flipped, noise, opened, ours, theirs
 
-from pt2kit.container import FileAccessError, Window, open_container, read_all, sources
-from pt2kit.errors import CorruptArchiveError, LimitError, MissingFileError
+from pt2kit.container import Window, open_container, read_all, sources
+from pt2kit.container.mapping import map_file
+from pt2kit.errors import CorruptArchiveError, FileAccessError, LimitError, MissingFileError
 from pt2kit.limits import Limits
 
 FILES = {"m/z": b"first", "m/empty": b"", "m/é/big": noise(MIB + 7), "m/text": b"ab" * MIB}
@@ -39,14 +40,12 @@ def folder(tmp_path):
 
 def test_what_a_container_tells(path):
     with open_container(path) as container:
-        assert container.label == container.local_path == str(path)
-        assert (container.size, container.has_checksums) == (len(DATA), True)
+        assert (container.label, container.size) == (str(path), len(DATA))
         assert list(container.members) == list(FILES)
         for name, member in container.members.items():
             assert (member.name, member.container, member.parent) == (name, container, None)
             assert (member.size, member.crc) == (len(FILES[name]), zlib.crc32(FILES[name]))
             assert not member.compressed
-    assert opened(DATA).local_path is None
 
 
 @pytest.mark.parametrize(
@@ -186,7 +185,9 @@ def test_a_folder(folder):
         assert list(container.members) == sorted(FILES)
         assert filled(members) == [m.read() for m in members] == [FILES[m.name] for m in members]
         assert container.size == sum(map(len, FILES.values()))
-        assert not container.has_checksums and container.map() is None
+        assert (
+            all(m.crc is None for m in container.members.values()) and map_file(container) is None
+        )
         assert {member.crc for member in members} == {None}
     with pytest.raises(LimitError, match="members=4"):
         open_container(folder, limits=Limits(members=4))

@@ -4,9 +4,11 @@ import pytest
 from container.zips import MIB, contents, entries, filled, flipped, noise, ours
 from servers import http_server, s3_server  # noqa: F401
 
-from pt2kit.container import FileAccessError, atomic_output, open_container, write_zip
+from pt2kit.container import atomic_output, open_container, write_zip
+from pt2kit.container.mapping import map_file
 from pt2kit.errors import (
     CorruptArchiveError,
+    FileAccessError,
     MissingFileError,
     NotAnArchiveError,
     UnsupportedError,
@@ -32,7 +34,7 @@ def http(request):
 def test_only_the_ranges_needed_are_fetched(server):
     with open_container(server.put("a.pt2", DATA)) as container:
         members = container.members
-        assert (container.size, container.local_path, container.map()) == (len(DATA), None, None)
+        assert (container.size, map_file(container)) == (len(DATA), None)
         assert (members["graph"].read(), members["last"].read()) == (b"{}", b"!")
         assert server.sent < len(DATA) / 100
 

@@ -11,6 +11,7 @@ import pytest
 from container.zips import MIB, Pipe, contents, entries, noise, opened, ours
 
 from pt2kit.container import Buffer, Entry, Zip, open_container, read_all, write_zip
+from pt2kit.container.mapping import map_file
 from pt2kit.errors import Pt2Error
 
 FILES = {"m/version": b"3\n", "m/empty": b"", "m/données/重み": noise(700_001), "m/b": noise(63)}
@@ -145,7 +146,7 @@ def test_past_four_gibibytes(tmp_path):
         with open_container(path) as container:
             assert container.members["m/big"].size == size
             assert container.members["m/after"].read() == b"end"
-            container.map().check(container.members.values())
+            map_file(container).check(container.members.values())
         reader = torch._C.PyTorchFileReader(str(path))
         assert reader.get_record("after") == b"end"
         assert reader.get_record_offset("after") % 64 == reader.get_record_offset("big") % 64 == 0

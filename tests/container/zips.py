@@ -4,7 +4,8 @@ import io
 import random
 import zipfile
 
-from pt2kit.container import Buffer, Entry, Zip, open_container, read_all, read_into
+from pt2kit.container import Buffer, Entry, Zip, open_container, read_all
+from pt2kit.container.bulk import read_into
 
 MIB = 1 << 20
 

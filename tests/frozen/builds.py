@@ -9,18 +9,16 @@ import math
 import msgspec
 
 import pt2kit
-from pt2kit.archive.builds import read_builds
 from pt2kit.archive.reader import Reader
 from pt2kit.container import Buffer, read_all
-from pt2kit.limits import Trust
-from pt2kit.tools.rewrite.convert import read_contents, write_contents
+from pt2kit.tools.rewrite.contents import read_contents, write_contents
 
 
 def compile_without_code(path, programs, options):
     file = io.BytesIO()
     pt2kit.aoti_compile_and_package(programs, package_path=file, **options)
     with Reader(io.BytesIO(file.getvalue())) as reader:
-        contents = read_contents(reader, Trust(False))
+        contents = read_contents(reader)
         for build in contents.builds.values():
             kept = {name: data for name, data in build.files.items() if "metadata" in name}
             build.files = kept | {build.library: Buffer(b"The code was left out.")}
@@ -29,7 +27,7 @@ def compile_without_code(path, programs, options):
 
 def observe_builds(f):
     with Reader(f) as reader:
-        return {name: _observe(build) for name, build in read_builds(reader).items()}
+        return {name: _observe(reader.build(name)) for name in reader.build_files}
 
 
 def _observe(build):

@@ -4,17 +4,18 @@ import json
 import zipfile
 
 from pt2kit.archive.builds.build import BuildEntry, Interface
-from pt2kit.archive.critical import CRITICAL_KINDS
+from pt2kit.archive.critical import WORDING
 from pt2kit.schema.arguments import OUR_VARIANTS
 from pt2kit.schema.manifest import GraphEntry, Manifest, ProgramEntry
 from pt2kit.schema.program import Notes, ProgramNotes
 
 _STRUCTS = (Manifest, ProgramEntry, GraphEntry, Notes, ProgramNotes, BuildEntry, Interface)
-#: Only releases before 2.9 lack one, and a file for those is refused instead.
-_NEVER_WRITTEN = ("output kind",)
+#: Only releases before 2.9 lack the first, and a file for those is refused instead. The second
+#: comes only from converting an archive that torch 2.8 or earlier wrote.
+_NO_RECIPE = ("output_kind", "pickled_storage")
 ALL = {
     *(f"{struct.__name__}.{field}" for struct in _STRUCTS for field in struct.__struct_fields__),
-    *(f"needs {kind}" for kind in CRITICAL_KINDS if kind not in _NEVER_WRITTEN),
+    *(f"needs {code}" for code in WORDING if code not in _NO_RECIPE),
     *OUR_VARIANTS,
 }
 
@@ -43,7 +44,7 @@ def used_by(path):
     needs = [feature for program in programs for feature in program.get("needs", ())]
     return {
         *(f"{s.__name__}.{key}" for s, found in instances.items() for o in found for key in o),
-        *(f"needs {kind}" for kind in CRITICAL_KINDS if any(n.startswith(kind) for n in needs)),
+        *(f"needs {feature['code']}" for feature in needs if manifest["format_version"] > 1),
         *(key for part in parts for key in part if key in OUR_VARIANTS),
     }
 

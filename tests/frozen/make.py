@@ -1,6 +1,6 @@
-"""Freeze each recipe that has no archive yet. A frozen archive is never written again.
+"""Freeze each recipe in the format version that it now gets. None is ever written again.
 
-    PYTHONPATH=tests python tests/frozen/make.py [FOLDER]
+    PYTHONPATH=tests python tests/frozen/make.py
 
 The record beside each archive describes the programs as they were before they were saved, and
 the builds as they were first read.
@@ -8,7 +8,8 @@ the builds as they were first read.
 
 import hashlib
 import json
-import sys
+import shutil
+import tempfile
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,7 @@ from frozen.observing import observe, plain
 from frozen.recipes import RECIPES
 
 import pt2kit
+from pt2kit.archive.reader import Reader
 
 
 def freeze(name, path):
@@ -42,8 +44,11 @@ def freeze(name, path):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("archives")
-    folder.mkdir(exist_ok=True)
     for name in RECIPES:
-        if not (folder / f"{name}.json").exists():
-            freeze(name, folder / f"{name}.pt2")
+        with tempfile.TemporaryDirectory() as scratch:
+            freeze(name, made := Path(scratch, f"{name}.pt2"))
+            with Reader(made) as reader:
+                version = reader.manifest.format_version
+            folder = Path(__file__).with_name("archives") / (f"version_{version}" * (version > 1))
+            if not (folder / made.name).exists():
+                shutil.copytree(scratch, folder, dirs_exist_ok=True)

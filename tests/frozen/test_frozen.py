@@ -1,4 +1,4 @@
-"""Archives that pt2kit wrote open for ever. If one fails here, mend the code, never the archive."""
+"""Archives that pt2kit wrote open for ever. If one fails here, fix the code, never the archive."""
 
 import hashlib
 import io
@@ -16,11 +16,16 @@ from support import TORCH, members, rezipped
 
 import pt2kit
 from pt2kit.errors import UnsupportedError
+from pt2kit.versions.documents import read_manifest
 
 FOLDER = Path(__file__).with_name("archives")
+#: Those of format version 1, then those of each later one in a folder of their own.
+NAMES = sorted(
+    path.relative_to(FOLDER).with_suffix("").as_posix() for path in FOLDER.rglob("*.pt2")
+)
 
 
-@pytest.fixture(params=RECIPES)
+@pytest.fixture(params=NAMES)
 def name(request):
     return request.param
 
@@ -34,9 +39,10 @@ def record_of(name):
 
 
 def recipe_of(name):
-    if RECIPES[name].since > TORCH:
+    recipe = RECIPES[Path(name).name]
+    if recipe.since > TORCH:
         pytest.skip("this torch lacks what the program computes with")
-    return RECIPES[name]
+    return recipe
 
 
 def assert_as_recorded(data, name):
@@ -66,7 +72,7 @@ def test_it_loses_nothing_in_a_conversion(name):
     assert_as_recorded(file.getvalue(), name)
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if RECIPES[name].inputs])
+@pytest.mark.parametrize("name", [name for name in NAMES if RECIPES[Path(name).name].inputs])
 def test_it_runs_as_a_module(name):
     inputs, observed = recipe_of(name).inputs, record_of(name)["observed"]
     programs = pt2kit.load_pt2(path_of(name)).exported_programs
@@ -76,23 +82,38 @@ def test_it_runs_as_a_module(name):
 
 
 def test_every_extension_has_an_archive():
-    used = set().union(*(extensions.used_by(path) for path in FOLDER.glob("*.pt2")))
+    used = set().union(*(extensions.used_by(path) for path in FOLDER.rglob("*.pt2")))
     assert not extensions.ALL - used, "Add a recipe that uses these, and run make.py."
 
 
 def test_every_archive_has_a_recipe():
-    assert {path.stem for path in FOLDER.iterdir()} == RECIPES.keys()
+    assert {path.stem for path in FOLDER.rglob("*.*")} == RECIPES.keys()
 
 
-def test_a_critical_feature_of_a_later_pt2kit_is_refused_by_name():
-    files = members(path_of("dtypes").read_bytes())
+@pytest.mark.parametrize(
+    ("name", "feature"), [("dtypes", "time travel"), ("version_2/dtypes", {"code": "time travel"})]
+)
+def test_a_critical_feature_of_a_later_pt2kit_is_refused_by_name(name, feature):
+    files = members(path_of(name).read_bytes())
     manifest = json.loads(files["pt2kit/manifest.json"])
-    manifest["programs"]["model"]["needs"].append("time travel")
+    manifest["programs"]["model"]["needs"].append(feature)
     files["pt2kit/manifest.json"] = json.dumps(manifest)
     with pytest.raises(UnsupportedError, match="time travel.*Upgrade pt2kit"):
         pt2kit.load(rezipped(files))
 
 
-def test_stock_torch_refuses_a_critical_feature_with_our_words():
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("version_2/")])
+def test_the_phrases_of_version_1_mean_the_codes_of_version_2(name):
+    old, new = (
+        read_manifest(members(path_of(n).read_bytes())["pt2kit/manifest.json"], n)
+        for n in (Path(name).name, name)
+    )
+    assert (old.format_version, new.format_version) == (1, 2)
+    needs = [{key: set(entry.needs) for key, entry in m.programs.items()} for m in (old, new)]
+    assert needs[0] == needs[1] and any(needs[0].values())
+
+
+@pytest.mark.parametrize("name", ["dtypes", "version_2/dtypes"])
+def test_stock_torch_refuses_a_critical_feature_with_our_words(name):
     with pytest.raises(KeyError, match="needs pt2kit: dtype bits8"):
-        torch.export.load(path_of("dtypes"))
+        torch.export.load(path_of(name))

@@ -13,10 +13,9 @@ from torch.export import Dim, export
 from torch.utils import _pytree as pytree
 
 import pt2kit
-from pt2kit.archive.program_json import digest
 from pt2kit.archive.reader import Reader
-from pt2kit.limits import Trust
-from pt2kit.tools.rewrite.convert import read_contents, write_contents
+from pt2kit.schema.manifest import Feature, digest
+from pt2kit.tools.rewrite.contents import read_contents, write_contents
 
 #: A target for each layout.
 LAYOUTS = {"flat": "2.7", "pickled": "2.8", "raw": "2.9"}
@@ -128,8 +127,8 @@ def in_our_form(data):
     out = io.BytesIO()
     with Reader(io.BytesIO(data)) as reader, warnings.catch_warnings():
         warnings.simplefilter("ignore", pt2kit.Pt2Warning)
-        contents = read_contents(reader, Trust())
-        contents.programs["model"].model.needs = ["updates to a storage that is shared"]
+        contents = read_contents(reader)
+        contents.programs["model"].model.needs = [Feature("split_storage")]
         write_contents(contents, out)
     return out.getvalue()
 

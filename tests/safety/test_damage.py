@@ -63,7 +63,7 @@ def _with_weight(layout, size):
         return ours({**files, name: files[name][:size]})
     (name,) = (name for name in files if name.endswith(("weights/model.pt", "state_dict.pt")))
     with Reader(io.BytesIO(s.archive(layout))) as reader:
-        state = reader.model("model").state
+        state = reader.program("model").model.state
         state["weight"].storage.data = Buffer(bytes(size))
         return ours({**files, name: saved_value(state)})
 

@@ -22,12 +22,12 @@ BLOB = "data/blob"
 def held():
     writer, blob, stored = Writer(NEWEST, is_explicit=False), b"", {}
     with Reader(io.BytesIO(s.archive("raw"))) as reader:
-        model = reader.model("model")
+        model = reader.program("model").model
         for _, _, tensor in model.entries():
             stored[tensor.storage] = paths.part(BLOB, len(blob), tensor.storage.data.size)
             blob += read_all(tensor.storage.data).ljust(64, b"\0")
         writer.add_file(BLOB, blob)
-        writer.add_model_in_build(model, stored)
+        writer._add_program_in_build("model", model, stored)
         writer.write(out := io.BytesIO())
     return out.getvalue()
 
@@ -82,6 +82,6 @@ def test_a_second_program_by_that_name_is_an_error(held):
 
 
 def test_a_feature_of_a_later_pt2kit_is_refused(held):
-    data = _edited(held, s.MANIFEST, b'"needs":[', b'"needs":["time travel",')
+    data = _edited(held, s.MANIFEST, b'"needs":[', b'"needs":[{"code":"time travel"},')
     with pytest.raises(UnsupportedError, match="time travel.*Upgrade pt2kit"):
         s.load(data)

@@ -148,7 +148,7 @@ def _with_member(layout, suffix, content):
     (name,) = (name for name in files if name.endswith(suffix))
     if isinstance(content, dict):
         with Reader(io.BytesIO(ours(files))) as reader:
-            model = reader.model("model")
+            model = reader.program("model").model
             content = saved_value({**model.state, **model.constants, **content})
     return ours({**files, name: content})
 

@@ -60,8 +60,8 @@ def test_sympys_own_text_is_printed_back_unchanged():
         assert to_srepr(parsed(text)) == text
 
 
-def test_symbols_of_the_first_release_get_todays_names():
-    names = symbols_in(parsed("i0 + s1*f2 + s1"))
+def test_each_symbol_is_listed_once_with_its_kind():
+    names = symbols_in(parsed("u0 + s1*zuf2 + s1"))
     assert names == ["u0", "s1", "zuf2"] and list(map(is_unbacked, names)) == [True, False, True]
 
 

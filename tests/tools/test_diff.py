@@ -47,7 +47,6 @@ def test_one_weight_element():
     assert differences(mlp(), changed, weights=False) == []
 
 
-@pytest.mark.parametrize("has_numpy", [True, False])
 @pytest.mark.parametrize(
     "dtype",
     [
@@ -61,10 +60,8 @@ def test_one_weight_element():
         "float8_e5m2",
     ],
 )
-def test_the_size_of_a_change_in_a_strided_weight_of_several_blocks(dtype, has_numpy, monkeypatch):
+def test_the_size_of_a_change_in_a_strided_weight_of_several_blocks(dtype, monkeypatch):
     monkeypatch.setattr(difference, "_BLOCK", 64)
-    if not has_numpy:
-        monkeypatch.setattr(difference, "_fits_numpy", lambda *_: False)
     old, new = torch.ones(20, 15), torch.ones(15, 20).t()
     new[2, 3], new[11, 7], new[19, 14] = 2, -6, 3
     (found,) = differences(*(holding(w.to(getattr(torch, dtype))) for w in (old, new)))

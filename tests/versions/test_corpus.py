@@ -11,10 +11,15 @@ import torch
 from versions.corpus import AsStockReads, all_cases, cases
 
 import pt2kit
-from pt2kit.archive.layouts.pickled import may_update_split_storage
+from pt2kit.archive.critical import critical_features
 from pt2kit.archive.reader import Reader
+from pt2kit.archive.stock_form import lower
+from pt2kit.checks.program import check_model
 from pt2kit.errors import Pt2Error, UnsupportedError
-from pt2kit.limits import Limits
+from pt2kit.limits import TRUST_ALL, Limits
+from pt2kit.schema.manifest import Feature
+from pt2kit.schema.program import Name, NamedArgument, Node
+from pt2kit.versions.releases import find_release
 from pt2kit.versions.upgrade.steps import upgrade
 
 CASES = all_cases()
@@ -94,7 +99,7 @@ def test_a_damaged_document_gives_only_our_errors(case):
         owner, key = chance.choice([(o, k) for o, k in places(document) if o[k] is not None])
         owner[key] = copy.deepcopy(chance.choice(junk))
         try:
-            assert upgrade(document, Limits()).program is document
+            assert upgrade(document, Limits(), "here")[0] < (8, 14)
         except Pt2Error as error:
             assert str(error).endswith(".")
 
@@ -119,7 +124,13 @@ def test_weights_that_tracing_marked_still_share_storage_for_stock(case):
 def test_an_update_through_a_pickled_view_is_noticed(operator, is_plain):
     (case,) = named("weight_views", "2.7.")
     with Reader(case.path) as reader:
-        model = reader.model("model")
+        original = reader.program("model")
+    model = original.model
     model.state["rows"].attributes = None if is_plain else {"role": "cache"}
-    model.program.graph_module.graph.nodes[0].target = f"torch.ops.aten.{operator}.Tensor"
-    assert may_update_split_storage(model) == (operator == "add_" and not is_plain)
+    graph = model.program.graph_module.graph
+    rows = {"as_tensor": Name(original.weight_inputs["rows"].name)}
+    inputs = [NamedArgument("self", rows), NamedArgument("other", {"as_int": 1})]
+    graph.nodes.insert(0, Node(f"torch.ops.aten.{operator}.Scalar", inputs, [], {}))
+    checked, release = check_model(model, Limits(), TRUST_ALL), find_release("2.9")
+    found = critical_features(checked, lower(checked, model.program, release), release)
+    assert list(found) == [Feature("pickled_storage")] * (operator == "add_" and not is_plain)

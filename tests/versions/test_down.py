@@ -6,6 +6,7 @@ import plain_programs as p
 import pytest
 from plain_programs import arguments, first_node, node, program, tensor, tensors, top
 
+from pt2kit.archive.writer import Writer
 from pt2kit.errors import UnsupportedError
 from pt2kit.limits import Limits
 from pt2kit.versions.downgrade import steps
@@ -113,7 +114,8 @@ def test_an_upgrade_undoes_a_downgrade(target):
             node("aten.add.Scalar", **X, other={"as_float": "Infinity"}, out="d"),
         )
 
-    assert top(upgrade(written(original(), target), Limits()).program) == top(original())
+    upgrade(document := written(original(), target), Limits(), "here")
+    assert top(document) == top(original())
 
 
 def test_only_2_6_needs_imports():
@@ -134,20 +136,10 @@ IMAGINARY = {"as_complex": {"real": 0.0, "imag": 1.0}}
         ({}, [NEW_OPERATOR], "2.8", "2.9", "node 'y' .* operator 'aten.hash_tensor.default'"),
         ({}, [node("higher_order.cond", p.body(NEW_OPERATOR), out="z")], "2.8", "2.9", "node 'y'"),
         ({}, [node("aten.stft.default", **STFT, out="y")], "2.6", "2.7", "'align_to_window'"),
-        (
-            {},
-            [node("aten.mul.Scalar", **X, other=IMAGINARY, out="y")],
-            "2.8",
-            "2.9",
-            "'y'.*complex",
-        ),
-        ({"y": p.meta(dtype=34)}, [node("a.f", out="y")], "2.11", "2.12", "'y'.* dtype uint32"),
-        ({"x": p.meta(dtype=29)}, [], "2.6", "2.7", "input 'x'.* dtype float8_e4m3fn"),
         ({"inputs": ["x", COUNT]}, [], "2.6", "2.7", "input 'n'.* dynamic integer"),
         ({"outputs": [{"as_bool": True}]}, [], "2.6", "2.7", "output 0"),
-        ({}, [node("higher_order.while_loop", out="y")], "2.6", "2.7", "'y'.*while_loop"),
         ({}, [node("higher_order.cond", out=[COUNT])], "2.7", "2.8", "node 'n'.* number"),
-        ({}, [node("higher_order.cond")], "2.6", "2.7", "calls 'higher_order.cond'.* None"),
+        ({}, [node("higher_order.cond")], "2.6", "2.7", "call to .*higher_order.cond.* None"),
         ({}, [node("", out=[COUNT]) | {"target": "_operator.or_"}], "2.7", "2.8", "'n'.* bitwise"),
         ({"y": p.meta("Symbol('u0')")}, [BRANCH], "2.7", "2.8", "'y'.* data-dependent"),
         ({"guards": ["L['x'].size()[0] > 2"]}, [], "2.8", "2.9", "guard"),
@@ -159,6 +151,31 @@ def test_a_refusal_names_the_place_and_the_first_target_that_works(
     with pytest.raises(UnsupportedError, match=f'{message}.* Pass target="{first}"'):
         written(program(*nodes, **fields), last)
     written(program(*nodes, **fields), first)
+
+
+@pytest.mark.parametrize(
+    ("fields", "nodes", "last", "first", "message"),
+    [
+        (
+            {},
+            [node("aten.mul.Scalar", **X, other=IMAGINARY, out="y")],
+            "2.8",
+            "2.9",
+            "complex.*'y'",
+        ),
+        ({"y": p.meta(dtype=34)}, [node("a.f.b", out="y")], "2.11", "2.12", "dtype uint32.*'y'"),
+        ({"x": p.meta(dtype=29)}, [], "2.6", "2.7", "dtype float8_e4m3fn.*'x'"),
+        ({}, [node("higher_order.while_loop", out="y")], "2.6", "2.7", "while_loop.*'y'"),
+    ],
+)
+def test_so_does_one_of_what_the_checks_saw_in_use(fields, nodes, last, first, message):
+    def write(target):
+        programs = {"model": p.checked(program(*nodes, **fields))}
+        Writer(find_release(target), is_explicit=True).add_models(programs)
+
+    with pytest.raises(UnsupportedError, match=f'{message}.* Pass target="{first}"'):
+        write(last)
+    write(first)
 
 
 @pytest.mark.parametrize("operator", ["aten.qr.default", "aten.from_the_future.default"])

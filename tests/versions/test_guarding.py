@@ -1,5 +1,6 @@
 """The nodes that stand for a guard must accept exactly the inputs that the guard does."""
 
+import io
 import itertools
 import math
 import operator
@@ -7,14 +8,20 @@ import operator
 import plain_programs as p
 import pytest
 import torch
+from support import graph_json
 
-from pt2kit.archive.guard_nodes import assert_guards
+from pt2kit.archive.guard_nodes import with_guard_nodes
+from pt2kit.archive.writer import Writer
 from pt2kit.errors import UnsupportedError
-from pt2kit.limits import UNLIMITED
+from pt2kit.schema.json_io import to_plain
 from pt2kit.versions.downgrade.steps import downgrade
 from pt2kit.versions.releases import find_release
 
 ROWS, COLUMNS = "L['x'].size()[0]", "L['x'].size()[1]"
+
+
+def prepare(document, release):
+    return to_plain(with_guard_nodes(p.checked(document), release))
 
 
 def accepts(document, **values):
@@ -58,7 +65,7 @@ def accepts(document, **values):
 def test_assertions_agree_with_the_guard(guard):
     guard = guard.replace("R", ROWS).replace("C", COLUMNS)
     document = p.program(inputs=["x", {"as_int": 3}], x=p.meta("s0", "s1"), guards=[guard])
-    downgrade(prepare(document, find_release("2.6")), find_release("2.6"))
+    document = downgrade(prepare(document, find_release("2.6")), find_release("2.6"))
     inputs = [torch.empty(shape) for shape in itertools.product(range(1, 7), repeat=2)]
     expected = [
         bool(eval(guard, {"L": {"x": x, "y": 3}, "math": math, "torch": torch})) for x in inputs
@@ -74,8 +81,12 @@ def test_a_guard_with_no_nodes_is_refused():
 
 
 def test_a_target_that_reads_guards_keeps_them():
-    fields = {"x": p.meta("s0"), "guards": [f"{ROWS} != 3"]}
-    assert prepare(p.program(**fields), find_release("2.9")) == p.program(**fields)
+    guard = f"{ROWS} != 3"
+    writer = Writer(find_release("2.9"), is_explicit=True)
+    writer.add_models({"model": p.checked(p.program(x=p.meta("s0"), guards=[guard]))})
+    writer.write(file := io.BytesIO())
+    document = graph_json(file.getvalue())
+    assert (document["guards_code"], p.top(document)["nodes"]) == ([guard], [])
 
 
 def test_the_range_of_an_integer_input_is_asserted_for_2_7():
@@ -83,7 +94,7 @@ def test_the_range_of_an_integer_input_is_asserted_for_2_7():
     ranges = {"s0": {"min_val": 3, "max_val": 5}}
     document = p.program(inputs=["x", count], x=p.meta("s0"), ranges=ranges)
     p.top(document)["sym_int_values"]["n"] = p.size("s0")
-    prepare(document, find_release("2.7"))
+    document = prepare(document, find_release("2.7"))
     assert [n for n in range(8) if accepts(document, x=torch.empty(n), n=n)] == [3, 4, 5]
     assert not accepts(document, x=torch.empty(4), n=5)
     count = len(p.top(document)["nodes"])
@@ -94,9 +105,3 @@ def test_a_program_gains_no_assertions_for_the_release_that_exported_it():
     document = p.program(inputs=["x", "y"], x=p.meta("s0 + s1"), y=p.meta("s0 + s1"))
     assert p.top(prepare(document | {"torch_version": "2.7.1"}, find_release("2.7")))["nodes"] == []
     assert p.top(prepare(document, find_release("2.7")))["nodes"]
-
-
-def prepare(program, release):
-    if release.number < (2, 9):
-        assert_guards(program, release, UNLIMITED)
-    return program

@@ -26,7 +26,7 @@ def body_with(value):
 def test_literals_of_both_branches_become_inputs():
     branches = body_with(torch.tensor([1, 2])), body_with(torch.ones(3))
     program = p.program(node("higher_order.cond", tensor("x"), *branches, tensors("x"), out="y"))
-    blobs = lift_literals(program, Limits())
+    blobs = lift_literals(program, Limits(), "here")
 
     assert [torch.load(io.BytesIO(blob)).tolist() for blob in blobs.values()] == [[1, 2], [1.0] * 3]
     specs = [s["tensor_constant"] for s in program["graph_module"]["signature"]["input_specs"][:2]]
@@ -44,4 +44,4 @@ def test_literals_of_both_branches_become_inputs():
 def test_a_literal_that_cannot_be_passed_in_is_refused():
     program = p.program(node("higher_order.wrap", body_with(torch.ones(3)), out="y"))
     with pytest.raises(UnsupportedError, match="node 'y'.* literal tensor"):
-        lift_literals(program, Limits())
+        lift_literals(program, Limits(), "here")

@@ -4,6 +4,8 @@ import sys
 import pytest
 
 from pt2kit.errors import UnsupportedError
+from pt2kit.schema.manifest import Feature
+from pt2kit.schema.model import Usage
 from pt2kit.schema.program import SCHEMA_VERSION
 from pt2kit.versions.features import gaps
 from pt2kit.versions.releases import NEWEST, RELEASES, find_release, nearest_release, writer_of
@@ -62,21 +64,26 @@ def test_the_writer_follows_from_the_schema(version, schema, name):
 
 
 def test_gaps_close_as_releases_advance():
-    used = {
-        "arms": {"as_tensor", "as_complex", "as_slice"},
-        "dtypes": {7, 33, "qint8"},
-        "targets": {"_operator.lshift", "math.floor", "builtins.round", "torch.ops.mine.f.default"},
-        "functions": {"FloorDiv", "OpaqueUnaryFn_sqrt"},
-    }
-    never = {"as_slice", "qint8", "builtins.round", "OpaqueUnaryFn_sqrt"}
-    assert gaps(NEWEST, **used).keys() == never
-    assert gaps(find_release("2.12"), **used).keys() == never | {"math.floor"}
-    old = gaps(find_release("2.7"), **used)
-    assert old.keys() == never | {"math.floor", "33", "as_complex", "_operator.lshift"}
-    assert old["33"] == "dtype float8_e8m0fnu"
+    usage = Usage(
+        variants=dict.fromkeys(["as_tensor", "as_complex", "as_slice"], "a node"),
+        dtypes=dict.fromkeys([7, 33, "qint8"], "a value"),
+        targets=dict.fromkeys(
+            ["_operator.lshift", "math.floor", "builtins.round", "torch.ops.mine.f.default"],
+            "a node",
+        ),
+        functions=dict.fromkeys(["FloorDiv", "OpaqueUnaryFn_sqrt"], "a value"),
+    )
+
+    def lacking(release):
+        return {feature.detail for feature in gaps(release, usage)}
+
+    never, old = {"slice", "qint8", "builtins.round", "OpaqueUnaryFn_sqrt"}, find_release("2.7")
+    assert lacking(NEWEST) == never
+    assert lacking(find_release("2.12")) == never | {"math.floor"}
+    assert lacking(old) == never | {"math.floor", "float8_e8m0fnu", "complex", "_operator.lshift"}
+    assert gaps(old, usage)[Feature("dtype", "float8_e8m0fnu")] == ("a value", (2, 12))
 
 
-def test_importing_loads_no_step():
-    code = "import sys, pt2kit.versions; print(*(m for m in sys.modules if 'kit.versions.' in m))"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert sorted(loaded) == ["pt2kit.versions.features", "pt2kit.versions.releases"]
+def test_reading_and_writing_import_no_step_until_they_need_one():
+    code = "import sys, pt2kit; pt2kit.convert; print(*(m for m in sys.modules if 'grade' in m))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

@@ -48,7 +48,7 @@ def test_a_flat_target_takes_one_program_and_leaves_the_old_file(tmp_path):
     path, programs = tmp_path / "two.pt2", {"a": mlp(0), "b": mlp(1)}
     pt2kit.package_pt2(path, exported_programs=programs, target="2.8")
     before = path.read_bytes()
-    with pytest.raises(UnsupportedError, match=r"'b' is a second"):
+    with pytest.raises(UnsupportedError, match=r"holds one program.*'a', 'b'"):
         pt2kit.package_pt2(path, exported_programs=programs, target="2.7")
     assert path.read_bytes() == before
     pt2kit.convert(path, path, target="2.7", models=["b"])

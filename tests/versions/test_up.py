@@ -111,12 +111,6 @@ def test_symbolic_offsets():
     assert after(fields.symbolic_offsets, old) == program()
 
 
-def test_unbacked_prefix():
-    old = program(x=p.meta("Min(i0, i12) + s0"), ranges={"i0": {}})
-    new = program(x=p.meta("Min(u0, u12) + s0"), ranges={"u0": {}})
-    assert after(fields.unbacked_prefix, old) == new
-
-
 def test_persistent_buffers():
     old, buffer = program(), {"arg": {"name": "x"}, "buffer_name": "b"}
     old["graph_module"]["signature"]["input_specs"] = [{"buffer": buffer}]
@@ -272,15 +266,27 @@ def test_subgraph_operands():
 @pytest.mark.parametrize("document", [[], {}, {"schema_version": "1"}, {"schema_version": 1}])
 def test_a_document_that_is_no_program_is_corrupt(document):
     with pytest.raises(CorruptArchiveError, match="does not follow the schema"):
-        upgrade(document, Limits())
+        upgrade(document, Limits(), "here")
 
 
 def test_subgraphs_are_limited_in_depth():
     nested = program(node("higher_order.f", p.body(node("higher_order.f", p.body()))))
     with pytest.raises(LimitError, match="nesting"):
-        upgrade(nested, Limits(nesting=1))
+        upgrade(nested, Limits(nesting=1), "here")
 
 
 def test_a_bare_infinity_is_quoted_in_any_schema():
     edited = program(node("aten.f", a={"as_float": math.inf}))
-    assert arguments(first_node(upgrade(edited, Limits()).program)) == [{"as_float": "Infinity"}]
+    upgrade(edited, Limits(), "here")
+    assert arguments(first_node(edited)) == [{"as_float": "Infinity"}]
+
+
+def test_srepr_sizes():
+    document = program(x=p.meta("Min(i0, i12) + s0", "f3"), ranges={"i0": {}, "2*i12": {}})
+    fields.srepr_sizes(document, Limits(), "here")
+    assert [n["as_expr"]["expr_str"] for n in top(document)["tensor_values"]["x"]["sizes"]] == [
+        "Add(Min(Symbol('u0', integer=True), Symbol('u12', integer=True)), "
+        "Symbol('s0', positive=True, integer=True))",
+        "Symbol('zuf3', real=True)",
+    ]
+    assert list(document["range_constraints"]) == ["u0", "2*u12"]

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pt2kit.container import File
 from pt2kit.container.files import path_of
 from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.fx.saving import encode_checked, new_writer, programs_by_name
-from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import Loading, RunnerOptions, TrustArgument, check_progress_argument
+from pt2kit.objects.loading import Loading, RunnerOptions
 from pt2kit.runtime.aoti.loader import load_runner
 from pt2kit.runtime.aoti.runner import CompiledModel
 
@@ -49,7 +48,8 @@ def aoti_compile_and_package(
             takes a second copy of the weights.
     """
     from pt2kit.fx.encode.program import ProgramEncoder
-    from pt2kit.runtime.aoti.compile import add_compiled, compile_program
+    from pt2kit.fx.saving import new_writer, programs_by_name
+    from pt2kit.runtime.aoti.compile import compile_program, linked_builds
 
     programs, configs = programs_by_name(exported_program), inductor_configs or {}
     if not programs:
@@ -68,7 +68,7 @@ def aoti_compile_and_package(
     encoder, encoded = ProgramEncoder(), {}
     for name, program in programs.items():
         try:
-            encoded[name] = encode_checked(encoder, name, program, None, strip=True)
+            encoded[name] = encoder.encode(name, program, strip=True)
         except UnsupportedError:
             if include_program:  # Otherwise the build's source will have to describe it.
                 raise
@@ -78,7 +78,8 @@ def aoti_compile_and_package(
             # In one folder, models that differ only in their weights overwrite each other's files.
             own = {**configs, _OUTPUT_PATH: tempfile.mkdtemp(dir=scratch)}
             files[name] = compile_program(program, own, share_weights, f"Program {quote(name)}")
-        add_compiled(writer, programs, encoded, files, share_weights, configs, include_program)
+        builds = linked_builds(files, encoded, share_weights, configs)
+        writer.add_models(encoded if include_program else {}, builds)
         if package_path is None:
             package_path = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
         writer.write(package_path, progress)
@@ -126,22 +127,26 @@ def aoti_load_package(
     Args:
         run_single_threaded: Leave out torch's locks, as CUDA graphs require.
         device_index: Which GPU. By default, the current one.
-        model: Which build, if the archive has several and none is named ``model``.
+        model: Which build. By default it is the only one, or else the one named ``model``.
         num_runners: How many calls may run at once.
         use_stream_affinity: Keep each GPU stream on one of those. It needs a recent torch.
 
     `load` describes the other options.
     """
     options = RunnerOptions(run_single_threaded, num_runners, device_index, use_stream_affinity)
-    loading = Loading(
-        path,
-        map_location=map_location,
-        mmap=mmap,
-        prefetch=prefetch,
-        verify=verify,
-        trust=trust,
-        limits=limits,
-        progress=progress,
+    loading = Loading(path, map_location, mmap, prefetch, verify, trust, limits, progress)
+    with loading.reader as reader:
+        return load_runner(loading, reader.select_one(model, "build"), options)
+
+
+def load_package(
+    path: File,
+    model_name: str = "model",
+    run_single_threaded: bool = False,
+    num_runners: int = 1,
+    device_index: int = -1,
+) -> CompiledModel:
+    """`aoti_load_package` with the parameters of ``torch._inductor.package.load_package``."""
+    return aoti_load_package(
+        path, run_single_threaded, device_index, model=model_name, num_runners=num_runners
     )
-    with loading.reader:
-        return load_runner(loading, model, options)

@@ -7,11 +7,9 @@ import sys
 from typing import TYPE_CHECKING
 
 from pt2kit.archive.reader import Reader
-from pt2kit.checks import check_model
 from pt2kit.container import File
 from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import DEFAULT_LIMITS, UNLIMITED, Limits, Trust
-from pt2kit.tools.inspect.overview import read_only
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
 from pt2kit.tools.listing.canonical import Canonical, key_of
 
 if TYPE_CHECKING:
@@ -45,23 +43,16 @@ def canonical_form(
         model: Which program, if the archive has several.
     """
     is_path = isinstance(program_or_file, (str, bytes, os.PathLike))
-    with paused_gc():
-        if not is_path and not hasattr(program_or_file, "read"):
-            return _of_live_program(program_or_file, weights, model)
-        with Reader(program_or_file, limits=limits) as reader:
-            return Canonical(read_only(reader, model)).text(weights)
-
-
-def _of_live_program(program: ExportedProgram, weights: bool, model: str | None) -> str:
+    if is_path or hasattr(program_or_file, "read"):
+        with Reader(program_or_file, limits, TRUST_ALL) as reader, paused_gc():
+            return Canonical(reader.program(reader.select_one(model), samples=False)).text(weights)
     export = sys.modules.get("torch.export")
-    if export is None or not isinstance(program, export.ExportedProgram):
-        raise TypeError(
-            "Pass an ExportedProgram, a path, a URL or a binary file, "
-            f"not {type(program).__name__}."
-        )
+    if export is None or not isinstance(program_or_file, export.ExportedProgram):
+        kind = type(program_or_file).__name__
+        raise TypeError(f"Pass an ExportedProgram, a path, a URL or a binary file, not {kind}.")
     if model is not None:
         raise TypeError("model= picks a program from an archive. Leave it out for a program.")
     from pt2kit.fx.encode.program import ProgramEncoder
 
-    encoded = ProgramEncoder().encode("model", program)
-    return Canonical(check_model(encoded, UNLIMITED, Trust(True), is_saving=True)).text(weights)
+    with paused_gc():
+        return Canonical(ProgramEncoder().encode("model", program_or_file)).text(weights)

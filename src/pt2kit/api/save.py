@@ -7,14 +7,12 @@ from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
 
-from pt2kit.archive import paths
-from pt2kit.container import Buffer, File
+from pt2kit.container import File
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
-from pt2kit.fx.saving import _mapping, _not_a_program, encode_checked, new_writer, programs_by_name
+from pt2kit.fx.saving import new_writer, not_a_program, programs_by_name
 from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import Progress
-from pt2kit.objects.loading import check_opset_argument, check_progress_argument
+from pt2kit.limits import Progress, check_opset_argument, check_progress_argument
 
 F = TypeVar("F", bound=File)
 
@@ -32,7 +30,7 @@ def save(
 ) -> None:
     """Save one program, as ``torch.export.save`` does. `package_pt2` describes the options."""
     if not isinstance(ep, ExportedProgram):
-        raise TypeError(_not_a_program("ep", ep))
+        raise TypeError(not_a_program("ep", ep))
     package_pt2(
         f,
         exported_programs=ep,
@@ -81,21 +79,14 @@ def package_pt2(
     if type(pickle_protocol) is not int or not -1 <= pickle_protocol <= 5:
         raise ValueError(f"pickle_protocol must be from 0 to 5, not {quote(pickle_protocol)}")
     check_progress_argument(progress)
-    writer = new_writer(target, extra_files, pickle_protocol)
-    for name, content in _mapping("executorch_files", executorch_files).items():
-        writer.add_file(paths.EXECUTORCH + name, Buffer(content))
+    writer = new_writer(target, extra_files, pickle_protocol, executorch_files)
     with paused_gc():
-        encoder = ProgramEncoder()
-        encoded = {
-            name: encode_checked(encoder, name, program, opset_version, strip)
-            for name, program in programs.items()
-        }
-        if aoti_files is None:
-            for model, usage in encoded.values():
-                writer.add_model(model, usage)
-        else:
-            from pt2kit.runtime.aoti.compile import add_compiled
+        encode, builds = ProgramEncoder().encode, {}
+        checked = {name: encode(name, ep, opset_version, strip) for name, ep in programs.items()}
+        if aoti_files is not None:
+            from pt2kit.runtime.aoti.compile import linked_builds
 
-            add_compiled(writer, programs, encoded, aoti_files, share_weights)
+            builds = linked_builds(aoti_files, checked, share_weights)
+        writer.add_models(checked, builds)
     writer.write(f, progress)
     return f

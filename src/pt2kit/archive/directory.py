@@ -38,10 +38,7 @@ class Directory:
 
     def member(self, name: str) -> Member:
         if name not in self.members:
-            raise CorruptArchiveError(
-                f"{self.where(name)}: the member is missing. "
-                "Restore the file from a good copy, or save the program again."
-            )
+            raise CorruptArchiveError(f"{self.where(name)}: the member is missing.")
         return self.members[name]
 
     def text(self, name: str) -> bytes:
@@ -60,13 +57,14 @@ class Directory:
     def _check_format(self) -> None:
         if (found := self.text(paths.FORMAT).strip()) != b"pt2":
             raise NotAnArchiveError(
-                f"{self.where(paths.FORMAT)}: says {quote(found)}, not 'pt2'. "
-                "Pass a file written by torch.export.save or pt2kit.save."
+                f"{self.where(paths.FORMAT)}: says {quote(found)}, not 'pt2'.",
+                "Pass a file written by torch.export.save or pt2kit.save.",
             )
         if (found := self.text(paths.ARCHIVE_VERSION).strip()) != b"0":
             raise UnsupportedError(
                 f"{self.where(paths.ARCHIVE_VERSION)}: the archive has version {quote(found)}, "
-                "and this pt2kit reads version 0. Upgrade pt2kit."
+                "and this pt2kit reads version 0.",
+                "Upgrade pt2kit.",
             )
         check_byte_order(self.members.get(paths.BYTE_ORDER), self.where(paths.BYTE_ORDER))
 
@@ -84,7 +82,8 @@ def _find_root(container: Container) -> tuple[str, bool]:
     found = [name for level, name in markers if level == depth]
     if len(found) > 1:
         raise NotAnArchiveError(
-            f"{container.label}: holds several archives ({quote(found)}). Unpack it and pass one."
+            f"{container.label}: holds several archives ({quote(found)}).",
+            "Unpack it and pass one.",
         )
     root, slash, marker = found[0].rpartition("/")
     return root + slash, marker == paths.FLAT_PROGRAM
@@ -92,21 +91,22 @@ def _find_root(container: Container) -> tuple[str, bool]:
 
 def _refuse_other_zip(container: Container) -> NoReturn:
     names = {name.rpartition("/")[2] for name in container.members}
+    export = "export the model with torch.export.export and save that."
     if {"constants.pkl", "data.pkl"} <= names:
-        what = (
-            "is a TorchScript file, not a PT2 archive. Load it with torch.jit.load, or export "
-            "the original model with torch.export.export and save that"
-        )
+        problem = "is a TorchScript file, not a PT2 archive"
+        remedy = f"Load it with torch.jit.load, or {export}"
     elif "data.pkl" in names:
-        what = (
-            "is a torch.save checkpoint, not a PT2 archive. Load it with torch.load, put the "
-            "weights in the model, then export it with torch.export.export and save that"
-        )
+        problem = "is a torch.save checkpoint, not a PT2 archive"
+        remedy = f"Load it with torch.load, put the weights in the model, then {export}"
     elif inner := sorted(name for name in container.members if name.endswith(".pt2")):
-        what = f"is not itself a PT2 archive, but holds {quote(inner)}. Pass that file"
-    else:
-        what = (
-            f"is not a PT2 archive, or is a damaged one: it has neither {paths.FORMAT} nor "
-            f"{paths.FLAT_PROGRAM}. Pass a file written by torch.export.save or pt2kit.save"
+        problem, remedy = (
+            f"is not itself a PT2 archive, but holds {quote(inner)}",
+            "Pass that file.",
         )
-    raise NotAnArchiveError(f"{container.label}: {what}.")
+    else:
+        problem = (
+            f"is not a PT2 archive, or is a damaged one: it has neither {paths.FORMAT} nor "
+            f"{paths.FLAT_PROGRAM}"
+        )
+        remedy = "Pass a file written by torch.export.save or pt2kit.save."
+    raise NotAnArchiveError(f"{container.label}: {problem}.", remedy)

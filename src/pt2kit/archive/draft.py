@@ -1,38 +1,56 @@
-"""Which member each storage goes to.
-
-Within a program one member is one storage, so that aliasing survives and two zeroed buffers
-stay two. Across programs, equal bytes share a member.
-"""
+"""An archive that is being planned."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
 from pt2kit.archive import paths
-from pt2kit.container import Buffer, Entry, Payload, Window, read_all, same_bytes
+from pt2kit.container import Buffer, Entry, Payload
+from pt2kit.container.payloads import Finder, resized
 from pt2kit.schema.dtypes import DType
+from pt2kit.schema.manifest import FORMAT_VERSIONS, Manifest
 from pt2kit.schema.values import Storage, Tensor, Value
+from pt2kit.versions.releases import Release
 
-_HEAD_BYTES = 256
+
+class Draft:
+    """The members of an archive for one release, planned in memory and without tensor data.
+
+    With `is_explicit` the release must read the result, so a critical feature is an error.
+    """
+
+    def __init__(self, release: Release, *, is_explicit: bool, protocol: int = 2) -> None:
+        self.release, self.is_explicit, self.protocol = release, is_explicit, protocol
+        self.is_flat = release.layout == "flat"
+        self.manifest, self.payloads = Manifest(FORMAT_VERSIONS[0]), Payloads()
+        self.entries: list[Entry] = []
+
+    def add_file(self, name: str, data: Payload | bytes) -> None:
+        self.entries.append(Entry(name, Buffer(data) if isinstance(data, bytes) else data))
 
 
 class Payloads:
+    """Which member each storage goes to.
+
+    Within a program one member is one storage, so that aliasing survives and two zeroed buffers
+    stay two. Across programs, equal bytes share a member.
+    """
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self._counts: Counter[str] = Counter()
         self._first_seen: dict[Storage, tuple[str, str]] = {}
-        #: Members of earlier programs, by stem, size and first bytes.
-        self._earlier: dict[tuple[str, int, bytes], list[Entry]] = {}
-        self._fresh: list[tuple[str, Entry]] = []
+        #: By stem, the members of earlier programs that this one has not taken.
+        self._earlier: defaultdict[str, Finder] = defaultdict(Finder)
+        self._used: list[tuple[str, Entry]] = []
         self.begin("")
 
     def begin(self, model: str) -> None:
         """What follows belongs to another program."""
-        for stem, entry in self._fresh:
-            self._earlier.setdefault(_likeness(stem, entry.payload), []).append(entry)
-        self._model, self._fresh = model, []
-        self._taken: set[str] = set()
+        for stem, entry in self._used:
+            self._earlier[stem].add([entry])
+        self._model, self._used = model, []
         self._raw: dict[tuple[Storage, str, DType | None], str] = {}
         self._locations: dict[Storage, str] = {}
         #: For this program's entry in the manifest.
@@ -40,16 +58,12 @@ class Payloads:
 
     def place(self, payload: Payload, stem: str) -> str:
         """The member for `payload`: `stem` and a number, unless another program has these bytes."""
-        for entry in self._earlier.get(_likeness(stem, payload), ()) if self._earlier else ():
-            is_free = entry.name not in self._taken
-            if is_free and (entry.payload is payload or same_bytes(entry.payload, payload)):
-                self._taken.add(entry.name)
-                return entry.name
-        entry = Entry(f"{stem}{self._counts[stem]}", payload)
-        self._counts[stem] += 1
-        self.entries.append(entry)
-        self._fresh.append((stem, entry))
-        return entry.name
+        if (name := self._earlier[stem].claim(payload)) is None:
+            name = f"{stem}{self._counts[stem]}"
+            self._counts[stem] += 1
+            self.entries.append(Entry(name, payload))
+        self._used.append((stem, Entry(name, payload)))
+        return name
 
     def raw(self, storage: Storage | None, stem: str, dtype: DType | None = None) -> str:
         """The member that holds a storage's bytes.
@@ -86,17 +100,4 @@ def pad_to_whole_elements(values: Iterable[Value]) -> None:
     for value in values:
         is_stored = type(value) is Tensor and value.storage is not None
         if is_stored and (missing := -value.storage.data.size % value.dtype.itemsize):
-            value.storage.data = _Padded(value.storage.data, missing)
-
-
-def _likeness(stem: str, payload: Payload) -> tuple[str, int, bytes]:
-    return stem, payload.size, read_all(Window(payload, 0, min(payload.size, _HEAD_BYTES)))
-
-
-class _Padded:
-    def __init__(self, payload: Payload, padding: int) -> None:
-        self.payload, self.padding, self.size = payload, padding, payload.size + padding
-
-    def chunks(self) -> Iterator[bytes | memoryview]:
-        yield from self.payload.chunks()
-        yield bytes(self.padding)
+            value.storage.data = resized(value.storage.data, value.storage.data.size + missing)

@@ -3,100 +3,47 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Final, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final, NamedTuple
 
+from msgspec.structs import replace
+
+from pt2kit.checks.program import Checked
+from pt2kit.checks.signature import Input
 from pt2kit.errors import quote
-from pt2kit.limits import Limits
-from pt2kit.schema.program import POSITIONAL, NamedTupleFields
+from pt2kit.schema.arguments import (
+    ASSERT_SCALAR,
+    ATEN,
+    Names,
+    argument,
+    names_in,
+    value_tables,
+    variant,
+)
+from pt2kit.schema.program import (
+    POSITIONAL,
+    Argument,
+    NamedArgument,
+    Node,
+    Program,
+    SymBool,
+    SymExpr,
+    SymFloat,
+    SymInt,
+    TensorMeta,
+)
 from pt2kit.syntax.expressions import COMPARISONS, Expr
-from pt2kit.syntax.guards import guard_text, parse_guard
-from pt2kit.syntax.sizes import integer, normal_form, parse_size, symbols_in, to_srepr
-from pt2kit.syntax.treespec import parameters_of, parse_tree
-from pt2kit.versions import json_graph as g
-from pt2kit.versions.downgrade.refusals import Problem, refusal
-from pt2kit.versions.json_graph import Json
-from pt2kit.versions.releases import Release, nearest_release
+from pt2kit.syntax.guards import guard_text
+from pt2kit.syntax.sizes import (
+    enforced_minimum,
+    integer,
+    normal_form,
+    symbols_in,
+    to_srepr,
+)
+from pt2kit.versions.features import refusal
+from pt2kit.versions.releases import SINCE, Release, nearest_release
 
-
-def assert_guards(program: Json, release: Release, limits: Limits) -> None:
-    module = program["graph_module"]
-    graph, specs = module["graph"], module["signature"]["input_specs"]
-    inputs = [
-        arg
-        for arg, spec in zip(graph["inputs"], specs, strict=True)
-        if "user_input" in spec or "constant_input" in spec
-    ]
-    constants = [spec["constant_input"]["name"] for spec in specs if "constant_input" in spec]
-    assertions = _Assertions(graph, inputs, g.Names(graph, constants), limits)
-    for guard in (*_implied(program, inputs, release, limits), *_written(program, limits)):
-        text = guard_text(guard)
-        try:
-            assertions.add(guard, text)
-        except _NoAssertionError:
-            what = "guards, and this one cannot become an assertion in the graph"
-            raise refusal(release, Problem(f"guard {quote(text)}", what, (2, 9))) from None
-    program["guards_code"] = []
-    if assertions.nodes:
-        graph["nodes"] = [*assertions.nodes, *graph["nodes"]]
-        (graph.get("notes") or {}).pop("order", None)  # It no longer lists every node.
-
-
-def _written(program: Json, limits: Limits) -> list[Expr]:
-    if not program.get("guards_code"):
-        return []
-    module = program["graph_module"]
-    signature = module["module_call_graph"][0]["signature"]
-    fields = module.get("treespec_namedtuple_fields", {})
-    namedtuples = {name: NamedTupleFields(**entry) for name, entry in fields.items()}
-    tree = parse_tree(signature["in_spec"], namedtuples, limits, "in_spec")
-    parameters = parameters_of(tree, signature.get("forward_arg_names"))
-    return [parse_guard(text, parameters, limits, "guards_code") for text in program["guards_code"]]
-
-
-def _implied(program: Json, inputs: list[Json], release: Release, limits: Limits) -> Iterator[Expr]:
-    """The range and equality checks that later releases make and the target omits.
-
-    Integer inputs are checked since 2.8, and sizes with several symbols since 2.9.
-    """
-    if nearest_release(program["torch_version"]).number <= release.number:
-        return  # The torch that exported the program checked no more than the target does.
-    sources = _sources(program["graph_module"]["graph"], inputs, limits)
-    ranges = {
-        normal_form(parse_size(key, limits, "range_constraints")): bounds
-        for key, bounds in program["range_constraints"].items()
-    }
-    for size, (first, *others) in sources.items():
-        has_integer = any(source.op == "input" for source in (first, *others))
-        if (has_integer and release.number < (2, 8)) or len(symbols_in(size)) > 1:
-            yield from (Expr("chain", (other, "==", first)) for other in others)
-            low, high = (ranges.get(size, {}).get(side) for side in ("min_val", "max_val"))
-            if low is not None and low > 2:  # No release enforces a lower one.
-                yield Expr("chain", (first, ">=", Expr("int", (low,))))
-            if high is not None:
-                yield Expr("chain", (first, "<=", Expr("int", (high,))))
-
-
-def _sources(graph: Json, inputs: list[Json], limits: Limits) -> dict[Expr, list[Expr]]:
-    """Each symbolic size among the inputs, with the guard trees of the places that have it."""
-    found: dict[Expr, list[Expr]] = {}
-    for leaf, arg in enumerate(inputs):
-        places = []
-        for item, key in g.references(arg):
-            source = Expr("input", ((("index", item[key]),), leaf))
-            if "as_sym_int" in arg:
-                places.append((source, graph["sym_int_values"][item[key]]))
-            elif "as_tensor" in arg:
-                sizes = enumerate(graph["tensor_values"][item[key]]["sizes"])
-                places += [(Expr("size", (source, dim)), size) for dim, size in sizes]
-        for source, size in places:
-            if size.get("as_expr"):
-                tree = parse_size(size["as_expr"]["expr_str"], limits, "an input's size")
-                found.setdefault(normal_form(tree), []).append(source)
-    return found
-
-
-_ASSERT: Final = "torch.ops.aten._assert_scalar.default"
 #: A Python operator, to its name in `operator` and its sympy class.
 _OPERATORS: Final = {
     "==": ("eq", "Equality"),
@@ -118,6 +65,7 @@ _QUERIES: Final = {
     "stride": ("sym_stride.int", "strides"),
     "storage_offset": ("sym_storage_offset.default", "storage_offset"),
 }
+_NUMBERS: Final = {"int": SymInt, "float": SymFloat, "bool": SymBool}
 
 
 class _NoAssertionError(Exception):
@@ -125,9 +73,51 @@ class _NoAssertionError(Exception):
 
 
 class _Operand(NamedTuple):
-    arg: Json
+    arg: Argument
     kind: str  #: ``int``, ``float`` or ``bool``.
     size: Expr  #: What the graph records as its value.
+
+
+def with_guard_nodes(checked: Checked, release: Release) -> Program:
+    """The program with nodes in place of its guards, for a release that has none."""
+    program, assertions = checked.model.program, _Assertions(checked)
+    for guard in (*_implied(checked, release), *checked.guards):
+        text = guard_text(guard)
+        try:
+            assertions.add(guard, text)
+        except _NoAssertionError:
+            problem = "cannot read guards, and this one cannot become an assertion in the graph"
+            raise refusal(
+                f"guard {quote(text)}: torch {release.name} {problem}.", SINCE["guards"]
+            ) from None
+    graph = replace(assertions.graph, nodes=assertions.nodes + checked.graph.nodes)
+    if assertions.nodes and graph.notes is not None:
+        graph.notes = replace(graph.notes, order=None)  # It no longer lists every node.
+    return replace(program, graph_module=replace(program.graph_module, graph=graph), guards_code=[])
+
+
+def _implied(checked: Checked, release: Release) -> Iterator[Expr]:
+    """The range and equality checks that later releases make and the target omits."""
+    if not release.is_older_than(nearest_release(checked.model.program.torch_version)):
+        return  # The torch that exported the program checked no more than the target does.
+    places: dict[Expr, list[Expr]] = {}
+    for leaf, given in enumerate(checked.user_inputs):
+        source, meta = Expr("input", ((("index", given.name),), leaf)), given.description
+        numbers = [(source, meta)] if isinstance(meta, SymInt) else []
+        for dim, number in enumerate(meta.sizes) if isinstance(meta, TensorMeta) else ():
+            numbers.append((Expr("size", (source, dim)), number))
+        for place, number in numbers:
+            if number.as_expr is not None:
+                places.setdefault(normal_form(checked.size_of(number)), []).append(place)
+    ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
+    for size, (first, *others) in places.items():
+        has_integer = any(place.op == "input" for place in (first, *others))
+        if (has_integer and not release.has("checks on integer inputs")) or symbols_in(size)[1:]:
+            yield from (Expr("chain", (other, "==", first)) for other in others)
+            low, high = ranges.get(size, (None, None))
+            for symbol, bound in ((">=", enforced_minimum(low)), ("<=", high)):
+                if bound is not None:
+                    yield Expr("chain", (first, symbol, Expr("int", (bound,))))
 
 
 def _literal(value: object) -> _Operand:
@@ -145,52 +135,52 @@ def _as_float(term: _Operand) -> Expr:
 
 
 class _Assertions:
-    """Collects the nodes for one graph. `inputs` are its flattened user inputs."""
+    """Compiles guards into nodes that every target runs."""
 
-    def __init__(self, graph: Json, inputs: Sequence[Json], names: g.Names, limits: Limits) -> None:
-        self.nodes: list[Json] = []
-        self._graph, self._inputs, self._names, self._limits = graph, inputs, names, limits
+    def __init__(self, checked: Checked) -> None:
+        graph, self._checked = checked.graph, checked
+        #: A copy, whose tables also describe the new values.
+        tables = {
+            f"sym_{kind}_values": dict(getattr(graph, f"sym_{kind}_values")) for kind in _NUMBERS
+        }
+        self.graph, self.nodes = replace(graph, **tables), list[Node]()
+        self._names = Names(names_in(graph) | {given.name for given in checked.inputs})
         self._terms: dict[tuple[str, str], _Operand] = {}
-        checks = (node["inputs"] for node in graph["nodes"] if node["target"] == _ASSERT)
-        self._messages = {item["arg"].get("as_string") for inputs in checks for item in inputs}
-        stack = next((n["metadata"].get("nn_module_stack") for n in graph["nodes"]), None)
-        self._root = {"metadata": {"nn_module_stack": stack.partition(";")[0]} if stack else {}}
+        checks = (node.inputs for node in graph.nodes if node.target == ASSERT_SCALAR)
+        self._messages = {named.arg.get("as_string") for inputs in checks for named in inputs}
+        stack = graph.nodes[0].metadata.get("nn_module_stack") if graph.nodes else None
+        self._metadata = {"nn_module_stack": stack.partition(";")[0]} if stack else {}
 
     def add(self, guard: Expr, text: str) -> None:
         message = f"Guard failed: {text}"
         if message not in self._messages:  # The program may have been converted before.
             self._messages.add(message)
-            inputs = {"self": self._truth(guard).arg, "assert_msg": {"as_string": message}}
-            self._append(_ASSERT, inputs, [])
+            inputs: dict[str, Any] = {
+                "self": self._truth(guard).arg,
+                "assert_msg": {"as_string": message},
+            }
+            self._append(ASSERT_SCALAR, inputs, [])
 
-    def _append(self, target: str, inputs: Json, outputs: list[Json]) -> None:
-        node = g.make_node(target, inputs, outputs, self._root)
-        for item in node["inputs"]:
-            item["kind"] = POSITIONAL
-        self.nodes.append(node)
+    def _append(self, target: str, inputs: Mapping[str, Argument], outputs: list[Argument]) -> None:
+        named = [NamedArgument(name, arg, POSITIONAL) for name, arg in inputs.items()]
+        self.nodes.append(Node(target, named, outputs, self._metadata))
 
-    def _emit(self, target: str, inputs: Json, kind: str, size: Expr) -> _Operand:
+    def _emit(self, target: str, inputs: Mapping[str, Argument], kind: str, size: Expr) -> _Operand:
         key = target, repr(inputs)
         if key not in self._terms:
-            name = self._names.fresh("guard")
-            value = {"as_expr": {"expr_str": to_srepr(size), "hint": None}}
-            is_static = size.op == "Integer"
-            self._graph[f"sym_{kind}_values"][name] = (
-                {"as_int": size.args[0]} if is_static else value
+            name, is_static = self._names.fresh("guard"), size.op == "Integer"
+            value = (
+                SymInt(None, size.args[0]) if is_static else _NUMBERS[kind](SymExpr(to_srepr(size)))
             )
-            self._append(target, inputs, [{f"as_sym_{kind}": {"as_name": name}}])
-            self._terms[key] = _Operand({f"as_sym_{kind}": {"as_name": name}}, kind, size)
+            value_tables(self.graph)[f"as_sym_{kind}"][name] = value
+            self._terms[key] = _Operand(argument(f"as_sym_{kind}", {"as_name": name}), kind, size)
+            self._append(target, inputs, [self._terms[key].arg])
         return self._terms[key]
 
     def _call(self, target: str, operands: Sequence[_Operand], kind: str, size: Expr) -> _Operand:
         names = "btf" if target == "torch.sym_ite" else "ab"
         inputs = {name: term.arg for name, term in zip(names, operands, strict=False)}
         return self._emit(target, inputs, kind, size)
-
-    def _recorded(self, value: Json) -> Expr:
-        if "as_int" in value:
-            return integer(value["as_int"])
-        return parse_size(value["as_expr"]["expr_str"], self._limits, "an input's size")
 
     def _truth(self, tree: Expr) -> _Operand:
         term = self._term(tree)
@@ -205,7 +195,7 @@ class _Assertions:
         if op == "input":
             return self._input(tree)
         if op in _QUERIES:
-            return self._query(op, self._argument(args[0]), args[1:])
+            return self._query(op, self._given(args[0]), args[1:])
         if op == "chain":
             return self._chain(args[::2], args[1::2])
         if op == "**":
@@ -218,28 +208,27 @@ class _Assertions:
             return self._binary(_literal(0), args[0], self._term(args[1]))
         raise _NoAssertionError
 
-    def _argument(self, tree: Expr) -> Json:
+    def _input(self, tree: Expr) -> _Operand:
+        given = self._given(tree)
+        if isinstance(given.description, SymInt):
+            return _Operand(given.arg, "int", self._checked.size_of(given.description))
+        key, value = variant(given.arg)
+        return _literal(value if key in ("as_int", "as_float", "as_bool") else None)
+
+    def _given(self, tree: Expr) -> Input:
         if tree.args[1] is None:
             raise _NoAssertionError
-        return self._inputs[tree.args[1]]
+        return self._checked.user_inputs[tree.args[1]]
 
-    def _input(self, tree: Expr) -> _Operand:
-        ((variant, value),) = self._argument(tree).items()
-        if variant != "as_sym_int":
-            return _literal(value if variant in ("as_int", "as_float", "as_bool") else None)
-        size = self._recorded(self._graph["sym_int_values"][value["as_name"]])
-        return _Operand({variant: dict(value)}, "int", size)
-
-    def _query(self, query: str, arg: Json, dims: Sequence[int]) -> _Operand:
+    def _query(self, query: str, given: Input, dims: Sequence[int]) -> _Operand:
         operator, field = _QUERIES[query]
         try:
-            value = self._graph["tensor_values"][arg["as_tensor"]["name"]][field]
-            value = value[dims[0]] if dims else value
-        except LookupError:
+            number = getattr(given.description, field)
+            number = number[dims[0]] if dims else number
+        except (AttributeError, IndexError):
             raise _NoAssertionError from None
-        inputs = {"self": g.tensor(arg["as_tensor"]["name"])}
-        inputs.update(("dim", {"as_int": dim}) for dim in dims)
-        return self._emit(f"torch.ops.aten.{operator}", inputs, "int", self._recorded(value))
+        inputs = {"self": given.arg} | ({"dim": argument("as_int", dims[0])} if dims else {})
+        return self._emit(ATEN + operator, inputs, "int", self._checked.size_of(number))
 
     def _chain(self, operands: Sequence[Expr], symbols: Sequence[str]) -> _Operand:
         if symbols[0] in ("and", "or"):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Final
 
+from pt2kit.errors import quote
+
 ROOT: Final = "archive"
 DEFAULT_MODEL: Final = "model"
 
@@ -29,8 +31,6 @@ MANIFEST: Final = "pt2kit/manifest.json"
 BINARY_EXTRA: Final = "pt2kit/extra/"
 
 NEEDS_PT2KIT: Final = "needs pt2kit: "
-#: The critical feature of a program that torch's members leave out altogether.
-IN_BUILD: Final = "weights inside a compiled build"
 
 _PART: Final = re.compile(r"(.+)@(0|[1-9][0-9]{0,18})\+(0|[1-9][0-9]{0,18})", re.DOTALL)
 
@@ -73,3 +73,13 @@ def split_part(location: str) -> tuple[str, int, int] | None:
     """Invert `part`."""
     match = _PART.fullmatch(location)
     return None if match is None else (match[1], int(match[2]), int(match[3]))
+
+
+def check_model_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"The name of a model must be a str, not {quote(name)}")
+    if not name.isprintable() or name in ("", ".", "..") or "/" in name or "\\" in name:
+        raise ValueError(
+            f"{quote(name)} cannot name a model, since it becomes part of a file name. "
+            "Choose one without slashes or control characters."
+        )

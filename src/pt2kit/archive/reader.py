@@ -1,80 +1,95 @@
-"""An archive of any release, as models, extra files and compiled builds."""
+"""An archive of any release, as checked programs, checked builds and extra files."""
 
 from __future__ import annotations
 
-from types import TracebackType
-from typing import Any
-
-from msgspec.structs import astuple
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Final, Literal
 
 from pt2kit.archive import paths
-from pt2kit.archive.critical import refuse_unknown_needs
+from pt2kit.archive.critical import IN_BUILD, refuse_unknown_features
 from pt2kit.archive.directory import Directory
 from pt2kit.archive.extra_files import decode_extra
 from pt2kit.archive.layouts import pickled, raw
-from pt2kit.archive.program_json import matches_digest, read_program
 from pt2kit.archive.stock_form import refine
 from pt2kit.archive.storages import Known, Storages
+from pt2kit.checks.program import Checked, check_model
 from pt2kit.container import File, Member, open_container
-from pt2kit.errors import CorruptArchiveError, Pt2Error, UnsupportedError, quote, warn
-from pt2kit.limits import DEFAULT_LIMITS, Limits, within_stack
+from pt2kit.errors import CorruptArchiveError, Pt2Error, Remedy, quote, warn
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_NOTHING, Limits, Trust, within_stack
 from pt2kit.schema import json_io
-from pt2kit.schema.manifest import FORMAT_VERSION, Manifest, ProgramEntry, WholeProgram
+from pt2kit.schema.manifest import (
+    FORMAT_VERSIONS,
+    Manifest,
+    ProgramEntry,
+    WholeProgram,
+    matches_digest,
+)
 from pt2kit.schema.model import Model
 from pt2kit.schema.tagged import from_tagged
 from pt2kit.schema.values import Tensor, Value
-from pt2kit.versions.newer import blaming_newer_format, known_config, schema_of
+from pt2kit.versions.documents import read_manifest, read_program
+from pt2kit.versions.newer import blaming_newer_format, known_config
+from pt2kit.versions.releases import format_of
 
-_AGAIN = "Restore the file from a good copy, or save the program again."
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.build import CheckedBuild
+
+#: What a caller can use: an exported program, a compiled build, or either.
+Wanted = Literal["program", "build", "either"]
+_RUN_COMPILED: Final = Remedy(
+    "Load it with pt2kit.aoti_load_package, or run it with {runtime}.", runtime="aoti"
+)
 
 
 class Reader:
     """Opening reads the index and the manifest. Tensor data is never read here."""
 
-    def __init__(self, f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = True) -> None:
+    def __init__(
+        self,
+        f: File,
+        limits: Limits = DEFAULT_LIMITS,
+        trust: Trust = TRUST_NOTHING,
+        *,
+        verify: bool = True,
+        warn: Callable[[str, str], object] = warn,
+    ) -> None:
         if not isinstance(limits, Limits):
             raise TypeError(f"limits must be a pt2kit.Limits, not {quote(limits)}")
         self.container = open_container(f, limits=limits, verify=verify)
         try:
-            self.directory = Directory(self.container, limits)
-            self.manifest = self._read_manifest()
+            self.directory = directory = Directory(self.container, limits)
+            self.manifest = Manifest(FORMAT_VERSIONS[0])
+            if paths.MANIFEST in directory.members:
+                text = directory.text(paths.MANIFEST)
+                self.manifest = read_manifest(text, directory.where(paths.MANIFEST))
         except BaseException:
             self.container.close()
             raise
-        self.limits, self.label = limits, self.container.label
+        self.limits, self.trust, self.label, self._warn = limits, trust, self.container.label, warn
         self._storages: Known = {}
 
     def __enter__(self) -> Reader:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.container.close()
 
-    @property
-    def model_names(self) -> list[str]:
+    @cached_property
+    def program_names(self) -> list[str]:
         if self.directory.is_flat:
             return [paths.DEFAULT_MODEL]
         files = self.directory.under(paths.MODELS)
         names = [file.removesuffix(".json") for file in files if file.endswith(".json")]
         for file, member in files.items():
             if not file.endswith(".json"):
-                member.start()
-        held = [name for name in self.manifest.programs if self.is_in_build(name)]
+                member.start()  # Reads its own header, in case the index garbled its name.
+        held = [name for name, entry in self.manifest.programs.items() if IN_BUILD in entry.needs]
         return list(dict.fromkeys(names + held))
 
-    def is_in_build(self, name: str) -> bool:
-        """Whether a program's weights lie in a compiled build, and only pt2kit sees it."""
-        entry = self.manifest.programs.get(name)
-        return entry is not None and paths.IN_BUILD in entry.needs
-
-    @property
-    def builds(self) -> dict[str, dict[str, Member]]:
-        """The files of each compiled model."""
+    @cached_property
+    def build_files(self) -> dict[str, dict[str, Member]]:
+        """The files of each compiled build."""
         builds: dict[str, dict[str, Member]] = {}
         for path, member in self.directory.under(paths.BUILDS).items():
             name, slash, file = path.partition("/")
@@ -82,10 +97,64 @@ class Reader:
                 builds.setdefault(name, {})[file] = member
         return builds
 
+    def select(self, names: Iterable[str] | str | None, wanted: Wanted = "either") -> list[str]:
+        """What a ``model`` argument means: the models that it names or, if it is None, all."""
+        programs = [] if wanted == "build" else self.program_names
+        held = list(dict.fromkeys([*programs, *(() if wanted == "program" else self.build_files)]))
+        if names is None:
+            return held
+        chosen = [names] if isinstance(names, str) else list(names)
+        for name in chosen:
+            if not isinstance(name, str):
+                raise TypeError(f"model must be the name of a model, not {quote(name)}")
+            if name not in held:
+                raise self._no_such_model(name, held, wanted)
+        return chosen
+
+    def select_one(self, name: str | None, wanted: Wanted = "program") -> str:
+        """For a call that takes one model. Without a name it is the only one, or else ``model``."""
+        if name is not None:
+            return self.select([name], wanted)[0]
+        held = (wanted == "either" and self.program_names) or self.select(None, wanted)
+        if len(held) == 1 or paths.DEFAULT_MODEL in held:
+            return held[0] if len(held) == 1 else paths.DEFAULT_MODEL
+        raise self._no_such_model(None, held, wanted)
+
+    def program(self, name: str, *, samples: bool = True) -> Checked:
+        directory, entry = self.directory, self.manifest.programs.get(name)
+        member = paths.FLAT_PROGRAM if directory.is_flat else paths.program(name)
+        if entry is not None and IN_BUILD in entry.needs and member not in directory.members:
+            member, texts = paths.whole_program(name), []
+        else:
+            configs = [paths.config(table, name) for table in raw.STOCK_TABLES]
+            texts = [directory.text(part) for part in (member, *configs * self._is_raw(name))]
+            entry = self._current_entry(name, texts, member)
+        storages = Storages(directory, name, entry.same_storage, self._storages)
+        with within_stack(directory.where(member)):
+            if entry.needs:
+                model = self._whole_model(name, entry, storages, samples)
+            else:
+                model = self._stock_model(name, member, texts, entry, storages)
+                model.samples = self._samples(model, storages) if samples else None
+        _tie(model, entry, directory.where(paths.MANIFEST))
+        return check_model(model, self.limits, self.trust)
+
+    def build(self, name: str, trust: Trust | None = None) -> CheckedBuild:
+        from pt2kit.archive.builds.read import read_build
+
+        files, entry = self.build_files[name], self.manifest.builds.get(name)
+        return read_build(name, files, entry, self.directory, trust or self.trust)
+
     @property
     def extra_members(self) -> dict[str, Member]:
         folder = paths.FLAT_EXTRA if self.directory.is_flat else paths.EXTRA
         return {**self.directory.under(folder), **self.directory.under(paths.BINARY_EXTRA)}
+
+    @property
+    def carried_members(self) -> dict[str, Member]:
+        """By their whole names, the files that pt2kit carries along without reading them."""
+        members = self.directory.members.items()
+        return {name: member for name, member in members if name.startswith(paths.EXECUTORCH)}
 
     def extra_files(self) -> dict[str, Any]:
         return {name: self.extra_file(name, member) for name, member in self.extra_members.items()}
@@ -96,63 +165,23 @@ class Reader:
             self.limits.enforce("json_bytes", member.size, where)
         return decode_extra(member.read(), kind, where)
 
-    def choose(self, name: str | None) -> str:
-        """The program that a ``model`` argument means."""
-        names = self.model_names
-        if name is not None and not isinstance(name, str):
-            raise TypeError(f"model must be the name of a program, not {quote(name)}")
-        if name in names or (name is None and len(names) == 1):
-            return names[0] if name is None else name
-        if name in self.builds or (not names and self.builds):
-            problem = (
-                f"has only compiled code for {quote(name or list(self.builds))}, and no exported "
-                "program. Load it with pt2kit.aoti_load_package."
-            )
-        elif not names:
-            problem = "holds no program. Read its other files with pt2kit.load_pt2."
+    def _no_such_model(self, name: str | None, held: list[str], wanted: Wanted) -> Pt2Error:
+        builds, remedy = list(self.build_files), Remedy()
+        noun = "compiled model" if wanted == "build" or not self.program_names else "program"
+        if wanted == "program" and (name in builds or (builds and not held)):
+            problem = f"has only compiled code for {quote(name or builds)}, and no exported program"
+            remedy = _RUN_COMPILED
+        elif held:
+            problem = f"holds several {noun}s" if name is None else f"holds no {noun} {quote(name)}"
+            remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
+        elif wanted == "build":
+            problem = "holds no compiled code"
+            remedy = Remedy("Make some with pt2kit.aoti_compile_and_package.")
         else:
-            asked = "several programs" if name is None else f"no program {quote(name)}"
-            problem = f"holds {asked}. Pass model= with one of {quote(names, 1000)}."
-        raise Pt2Error(f"{self.label}: {problem}")
+            problem, remedy = "holds no program", Remedy("Read its other files with pt2kit.open.")
+        return Pt2Error(f"{self.label}: {problem}.", remedy)
 
-    def model(self, name: str, *, samples: bool = True) -> Model:
-        """A program and the descriptions of its tensors. It has passed no check yet."""
-        directory = self.directory
-        member = paths.FLAT_PROGRAM if directory.is_flat else paths.program(name)
-        if self.is_in_build(name) and member not in directory.members:
-            member, texts, entry = paths.whole_program(name), [], self.manifest.programs[name]
-        else:
-            is_raw = self._has_configs(name)
-            configs = [paths.config(table, name) for table in raw.STOCK_TABLES] if is_raw else []
-            texts = [directory.text(part) for part in (member, *configs)]
-            entry = self._entry(name, texts, member)
-        storages = Storages(directory, name, entry.same_storage, self._storages)
-        with within_stack(directory.where(member)):
-            if entry.needs:
-                model = self._whole_model(name, entry, storages, samples)
-            else:
-                model = self._stock_model(name, member, texts, entry, storages)
-                if samples:
-                    model.samples = self._samples(model, storages)
-        _tie(model, entry, directory.where(paths.MANIFEST))
-        return model
-
-    def _read_manifest(self) -> Manifest:
-        if paths.MANIFEST not in self.directory.members:
-            return Manifest(FORMAT_VERSION)
-        text, where = self.directory.text(paths.MANIFEST), self.directory.where(paths.MANIFEST)
-        manifest = json_io.try_decode(text, Manifest)
-        if manifest is not None and manifest.format_version == FORMAT_VERSION:
-            return manifest
-        match document := json_io.plain_json(text, where):
-            case {"format_version": int(version)} if version != FORMAT_VERSION:
-                raise UnsupportedError(
-                    f"{where}: has format version {version}, and this pt2kit reads version "
-                    f"{FORMAT_VERSION}. Upgrade pt2kit."
-                )
-        return json_io.convert(document, Manifest, where)
-
-    def _has_configs(self, name: str) -> bool:
+    def _is_raw(self, name: str) -> bool:
         members = self.directory.members
         if self.directory.is_flat:
             return False
@@ -162,70 +191,67 @@ class Reader:
             if has_configs and pickle in members:
                 raise CorruptArchiveError(
                     f"{self.directory.where(pickle)}: stands beside a config of the same weights, "
-                    f"so it is unclear which are meant. {_AGAIN}"
+                    "so it is unclear which are meant."
                 )
         return has_configs or not any(pickle in members for pickle in pickles)
 
-    def _entry(self, name: str, texts: list[bytes], member: str) -> ProgramEntry:
+    def _current_entry(self, name: str, texts: list[bytes], member: str) -> ProgramEntry:
+        """The manifest's entry for a program, unless the program was edited since."""
         entry, where = self.manifest.programs.get(name), self.directory.where(member)
-        if entry is not None and not matches_digest(entry.digest, texts, where):
-            if entry.needs:
-                raise CorruptArchiveError(
-                    f"{where}: was changed after it was saved, but the program itself lies in "
-                    f"{paths.whole_program(name)}. {_AGAIN}"
-                )
-            warn(
-                f"{where}: was changed after it was saved, so {paths.MANIFEST} is ignored for it. "
-                "The program loads as stock torch would load it; save it again to fix this."
-            )
-            entry = None
-        return entry or ProgramEntry("")
+        if entry is None or matches_digest(entry.digest, texts, where):
+            return entry or ProgramEntry("")
+        problem = f"{where}: was changed after it was saved"
+        if entry.needs:
+            whole = paths.whole_program(name)
+            raise CorruptArchiveError(f"{problem}, but the program itself lies in {whole}.")
+        self._warn(
+            f"{problem}, so {paths.MANIFEST} is ignored for it.",
+            "The program loads as stock torch would load it; save it again to fix this.",
+        )
+        return ProgramEntry("")
 
     def _stock_model(
         self, name: str, member: str, texts: list[bytes], entry: ProgramEntry, storages: Storages
     ) -> Model:
-        where = self.directory.where(member)
+        directory, where = self.directory, self.directory.where(member)
         program, literals = read_program(texts[0], self.limits, where)
         if any(verifier.startswith(paths.NEEDS_PT2KIT) for verifier in program.verifiers):
             raise CorruptArchiveError(
-                f"{where}: needs {paths.MANIFEST}, which is missing or does not describe it. "
-                + _AGAIN
+                f"{where}: needs {paths.MANIFEST}, which is missing or does not describe it."
             )
         program.notes = entry.notes
         try:
             refine(program, entry.graphs)
         except (ValueError, LookupError, RecursionError) as error:
-            raise CorruptArchiveError(
-                f"{where}: does not fit {paths.MANIFEST}. {_AGAIN}"
-            ) from error
+            raise CorruptArchiveError(f"{where}: does not fit {paths.MANIFEST}.") from error
         model = Model(name, program, where=where)
         for position, table in enumerate(raw.STOCK_TABLES, 1):
             if len(texts) > 1:
-                config = self.directory.where(paths.config(table, name))
+                config = directory.where(paths.config(table, name))
                 text = known_config(texts[position], program, config)
                 with blaming_newer_format(program):
-                    model.table(table).update(raw.read_table(table, text, entry, storages))
-            elif found := pickled.table_member(self.directory, table, name, schema_of(program)):
+                    model.table(table).update(raw.read_config(table, text, entry, storages))
+            elif found := pickled.table_member(directory, table, name, format_of(program)):
                 model.table(table).update(pickled.read_table(found, storages))
-        model.constants.update(pickled.read_literals(literals, self.directory))
+        model.constants.update(pickled.read_literals(literals, directory))
         return model
 
     def _samples(self, model: Model, storages: Storages) -> Value:
         if not self.directory.is_flat:
             return storages.saved(paths.samples(model.name))
-        if schema_of(model.program) < (5, 3) and pickled.FLAT_SAMPLES not in self.directory.members:
-            return None
-        return storages.saved(pickled.FLAT_SAMPLES)
+        is_there = pickled.FLAT_SAMPLES in self.directory.members
+        is_due = is_there or format_of(model.program).has("sample inputs")
+        return storages.saved(pickled.FLAT_SAMPLES) if is_due else None
 
     def _whole_model(
         self, name: str, entry: ProgramEntry, storages: Storages, samples: bool
     ) -> Model:
         member = paths.whole_program(name)
         where = self.directory.where(member)
-        # Where the weights lie is a matter of this archive, and no part of the model.
-        needs = [feature for feature in entry.needs if feature != paths.IN_BUILD]
-        refuse_unknown_needs(needs, where)
+        refuse_unknown_features(entry.needs, where)
         whole = json_io.decode(self.directory.text(member), WholeProgram, where)
+        # Where the weights lie is a matter of this archive, and no part of the model.
+        needs = [feature for feature in entry.needs if feature != IN_BUILD]
         model = Model(name, whole.program, needs=needs, where=where)
         for table, values in whole.tables.items():
             for key, tagged in values.items():
@@ -238,15 +264,11 @@ class Reader:
 def _tie(model: Model, entry: ProgramEntry, where: str) -> None:
     for group in entry.tied:
         if not group or not all(name in model.table(table) for table, name in group):
-            raise CorruptArchiveError(f"{where}: ties {quote(group)}, which are missing. {_AGAIN}")
+            raise CorruptArchiveError(f"{where}: ties {quote(group)}, which are missing.")
         first = model.table(group[0][0])[group[0][1]]
         for table, name in group[1:]:
             other = model.table(table)[name]
             if type(other) is type(first) and (
-                type(first) is not Tensor or _same_view(first, other)
+                type(first) is not Tensor or first.view == other.view
             ):
                 model.table(table)[name] = first
-
-
-def _same_view(first: Tensor, other: Tensor) -> bool:
-    return astuple(first)[:5] == astuple(other)[:5]

@@ -1,7 +1,7 @@
 """From our exact program to the one that stock torch reads, and back.
 
 Lowering replaces each of our variants by an equivalent of torch's where there is one, and records
-the exact form as a refinement. Where there is none, it names the feature as a need.
+the exact form as a refinement. Where there is none, the program has a critical feature.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import msgspec
 from msgspec.structs import replace
 
-from pt2kit.errors import quote
+from pt2kit.checks.program import Checked
 from pt2kit.schema.arguments import (
     HIGHER_ORDER,
     NONE,
@@ -19,13 +19,13 @@ from pt2kit.schema.arguments import (
     as_names,
     graphs_in,
     items_of,
+    label_of_node,
     pack_list,
     result_of,
     value_name,
     variant,
 )
-from pt2kit.schema.manifest import GraphEntry, Refinement
-from pt2kit.schema.model import Model, Usage
+from pt2kit.schema.manifest import Feature, GraphEntry, Refinement
 from pt2kit.schema.program import (
     Argument,
     Graph,
@@ -33,12 +33,14 @@ from pt2kit.schema.program import (
     Notes,
     OutputSpec,
     Program,
+    Signature,
     Subgraph,
     UserValue,
 )
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
-from pt2kit.versions.releases import Release
+from pt2kit.versions.features import NEVER, Gap
+from pt2kit.versions.releases import SINCE, Release
 
 _STOCK_RESULTS = ("as_tensor", "as_none", "as_tensors", "as_sym_ints", *SYMBOLIC_VARIANTS)
 _STOCK_OUTPUTS = ("as_tensor", "as_int", "as_float", "as_bool", "as_none", *SYMBOLIC_VARIANTS)
@@ -47,21 +49,24 @@ _STOCK_OUTPUTS = ("as_tensor", "as_int", "as_float", "as_bool", "as_none", *SYMB
 class Lowered(msgspec.Struct):
     program: Program
     graphs: dict[int, GraphEntry]
-    variants: set[str]  #: Of torch's, including those that lowering brought in.
-    #: Feature to the first place that uses it.
-    needs: dict[str, str]
+    #: Those of torch's, with those that lowering brought in, each to its first place.
+    variants: dict[str, str]
+    #: What has no equivalent in torch's schema.
+    gaps: dict[Feature, Gap]
 
 
-def lower(model: Model, usage: Usage, release: Release) -> Lowered:
-    lowering = _Lowering(model, usage, release)
-    module = model.program.graph_module
-    specs = list(map(_lower_output_spec, module.signature.output_specs))
-    signature = replace(module.signature, output_specs=specs)
+def lower(checked: Checked, program: Program, release: Release) -> Lowered:
+    """`program` is the checked one, with any nodes that stand for its guards."""
+    module = program.graph_module
+    lowering = _Lowering(checked, module.graph, release)
+    inputs = list(module.signature.input_specs)
+    for given in checked.user_inputs:
+        inputs[given.position] = given.user_spec
+    signature = Signature(inputs, list(map(_lower_output_spec, module.signature.output_specs)))
     module = replace(module, graph=lowering.graph(module.graph), signature=signature)
-    program = replace(model.program, graph_module=module, notes=None)
-    return Lowered(
-        program, lowering.entries, lowering.variants.keys() - OUR_VARIANTS, lowering.needs
-    )
+    variants = {key: at for key, at in lowering.variants.items() if key not in OUR_VARIANTS}
+    lowered = replace(program, graph_module=module, notes=None)
+    return Lowered(lowered, lowering.entries, variants, lowering.gaps)
 
 
 def _lower_output_spec(spec: OutputSpec) -> OutputSpec:
@@ -146,19 +151,19 @@ def refine(program: Program, entries: dict[int, GraphEntry]) -> None:
 
 
 class _Lowering:
-    def __init__(self, model: Model, usage: Usage, release: Release) -> None:
-        self.model = model
-        self.unpacks_booleans = release.number >= (2, 16)
-        self.variants = (
-            usage.variants
-        )  # Those that lowering brings in are added, with their places.
+    def __init__(self, checked: Checked, root: Graph, release: Release) -> None:
+        self.model, self.release, self.variants = (
+            checked.model,
+            release,
+            dict(checked.usage.variants),
+        )
         self.changes_arguments = not self.variants.keys().isdisjoint({*OUR_VARIANTS, "as_graph"})
+        graphs = graphs_in(root) if "as_graph" in self.variants else [root]
+        self.positions = {id(graph): position for position, graph in enumerate(graphs)}
         self.entries: dict[int, GraphEntry] = {}
-        self.needs: dict[str, str] = {}
-        self.count = 0
+        self.gaps: dict[Feature, Gap] = {}
 
     def graph(self, graph: Graph) -> Graph:
-        position, self.count = self.count, self.count + 1
         entry = GraphEntry(graph.notes)
         nodes = self.with_readable_stacks(graph.nodes, entry)
         for index, node in enumerate(nodes):
@@ -166,16 +171,14 @@ class _Lowering:
                 node = nodes[index] = self.with_stock_inputs(node, index, entry)
             if len(node.outputs) != 1 or "as_tensor" not in node.outputs[0]:
                 nodes[index] = self.with_stock_outputs(node, index, entry)
-        for arg in graph.inputs:
-            if variant(arg)[0] in (*OUR_VARIANTS, "as_sym_float", "as_sym_bool"):
-                self.needs.setdefault(f"input of kind {variant(arg)[0][3:]}", "the graph's inputs")
-        for arg in graph.outputs:
-            if variant(arg)[0] not in _STOCK_OUTPUTS:
-                self.needs.setdefault(
-                    f"output of kind {variant(arg)[0][3:]}", "the graph's outputs"
-                )
+        for key, _ in map(variant, graph.inputs):
+            if key in (*OUR_VARIANTS, "as_sym_float", "as_sym_bool"):
+                self.gaps.setdefault(Feature("input_form", key[3:]), Gap("the graph's inputs"))
+        for key, _ in map(variant, graph.outputs):
+            if key not in _STOCK_OUTPUTS:
+                self.gaps.setdefault(Feature("output_form", key[3:]), Gap("the graph's outputs"))
         if entry != GraphEntry():
-            self.entries[position] = entry
+            self.entries[self.positions[id(graph)]] = entry
         return replace(graph, nodes=nodes, notes=None)
 
     def with_stock_inputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
@@ -186,11 +189,12 @@ class _Lowering:
                 subgraph = Subgraph(value.name, self.graph(value.graph))
                 inputs[position] = replace(named, arg={"as_graph": subgraph})
             elif key in OUR_VARIANTS or key == "as_string_to_argument":
-                lowered, place = lower_argument(named.arg), _place(node)
+                lowered, place = lower_argument(named.arg), label_of_node(node)
                 if lowered is None or any("as_graph" in part for part in _dict_values(lowered)):
-                    self.needs.setdefault(f"argument of kind {key[3:]}", place)
+                    self.gaps.setdefault(Feature("argument_form", key[3:]), Gap(place))
                 elif lowered != named.arg:
-                    self.variants.setdefault(variant(lowered)[0], place)
+                    for part in (lowered, *_dict_values(lowered)):
+                        self.variants.setdefault(variant(part)[0], place)
                     entry.refinements.append(Refinement(index, position, named.arg))
                     inputs[position] = replace(named, arg=lowered)
         return replace(node, inputs=inputs)
@@ -198,8 +202,9 @@ class _Lowering:
     def with_stock_outputs(self, node: Node, index: int, entry: GraphEntry) -> Node:
         outputs = lower_result(node)
         has_boolean = outputs and len(outputs) > 1 and any("as_sym_bool" in o for o in outputs)
-        if outputs is None or (has_boolean and not self.unpacks_booleans):
-            self.needs.setdefault("result that torch's schema has no form for", _place(node))
+        if outputs is None or (has_boolean and not self.release.has("booleans among results")):
+            since = NEVER if outputs is None else SINCE["booleans among results"]
+            self.gaps.setdefault(Feature("result_form"), Gap(label_of_node(node), since))
         elif outputs != node.outputs:
             entry.refinements.append(Refinement(index, None, result_of(node)))
             return replace(node, outputs=outputs)
@@ -224,11 +229,6 @@ class _Lowering:
                     exact = to_tagged({key: (path, cls) for key, path, cls in stack})
                     notes.values[name] = {**notes.values.get(name, {}), "nn_module_stack": exact}
         return nodes
-
-
-def _place(node: Node) -> str:
-    name = node.name or (node.outputs and value_name(node.outputs[0]))
-    return f"node {quote(name)} ({node.target})" if name else f"a call to {node.target}"
 
 
 def _dict_values(arg: Argument) -> list[Argument]:

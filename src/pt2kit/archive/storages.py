@@ -64,7 +64,8 @@ class Storages:
             if any(a < span[1] and start < b for a, b in spans[max(place - 1, 0) : place + 1]):
                 raise CorruptArchiveError(
                     f"{self.directory.where(name)}: two storages overlap in the {size:,} bytes "
-                    f"from {start:,} on. Package the model again."
+                    f"from {start:,} on.",
+                    "Package the model again.",
                 )
             spans.insert(place, span)
         return part

@@ -1,62 +1,51 @@
-"""Models and other files to the members of an archive, for one torch release."""
+"""Checked programs, checked builds and other files to an archive for one torch release."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from pt2kit.archive import paths
-from pt2kit.archive.critical import find_needs, stub
-from pt2kit.archive.draft import Payloads, pad_to_whole_elements
+from pt2kit.archive.critical import IN_BUILD, critical_features, stub, wording
+from pt2kit.archive.draft import Draft, pad_to_whole_elements
 from pt2kit.archive.extra_files import encode_extra
-from pt2kit.archive.guard_nodes import assert_guards
 from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.layouts.torch_save import write_saved
-from pt2kit.archive.program_json import digest
+from pt2kit.archive.paths import check_model_name
 from pt2kit.archive.stock_form import lower
-from pt2kit.container import Buffer, Entry, File, Payload, write_zip
-from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.limits import UNLIMITED, Progress
+from pt2kit.checks.program import Checked
+from pt2kit.container import Buffer, Entry, File, write_zip
+from pt2kit.errors import Remedy, UnsupportedError, quote, warn
+from pt2kit.limits import Progress
 from pt2kit.schema import json_io
 from pt2kit.schema.manifest import (
-    FORMAT_VERSION,
+    FORMAT_VERSIONS,
     TABLES,
-    Manifest,
+    Feature,
     ProgramEntry,
     Table,
     WholeProgram,
+    digest,
 )
-from pt2kit.schema.model import Model, Usage
+from pt2kit.schema.model import Model
 from pt2kit.schema.program import PayloadConfig, Program, SchemaVersion
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Storage
-from pt2kit.versions.downgrade.steps import downgrade
-from pt2kit.versions.releases import Release
+from pt2kit.versions.features import Gap, refusal
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.build import CheckedBuild
 
 _EMPTY_CONFIG = msgspec.json.encode(PayloadConfig({}))
+_FOR_FOLDERS = Remedy("Pass {target} or later.", target="2.8")
 
 
-class Writer:
-    """Collects members in memory, without tensor data, so that a refusal touches no file.
-
-    With `is_explicit` the release must read the result, so a critical feature is an error.
-    """
-
-    def __init__(self, release: Release, *, is_explicit: bool, protocol: int = 2) -> None:
-        self.release, self.is_explicit, self.protocol = release, is_explicit, protocol
-        self.is_flat = release.layout == "flat"
-        self.manifest = Manifest(FORMAT_VERSION)
-        self.payloads = Payloads()
-        self._entries: list[Entry] = []
-
-    def add_file(self, name: str, payload: Payload | bytes) -> None:
-        self._entries.append(
-            Entry(name, Buffer(payload) if isinstance(payload, bytes) else payload)
-        )
+class Writer(Draft):
+    """Nothing is written until all is planned, so a refusal touches no file."""
 
     def add_extra_files(self, files: Mapping[str, Any]) -> None:
         folder = paths.FLAT_EXTRA if self.is_flat else paths.EXTRA
@@ -66,108 +55,108 @@ class Writer:
             if kind is not None:
                 self.manifest.extra_files[name] = kind
 
-    def add_model(self, model: Model, usage: Usage) -> None:
-        """`usage` comes from the checks, which the model must have passed."""
-        check_model_name(model.name)
-        if self.is_flat and self.manifest.programs:
+    def add_models(
+        self, programs: Mapping[str, Checked], builds: Mapping[str, CheckedBuild] = {}
+    ) -> None:
+        """Plan programs and builds under their keys, with the weights in common that they can."""
+        for name in (*programs, *builds):
+            check_model_name(name)
+        if self.is_flat and (builds or len(programs) > 1):
             raise UnsupportedError(
-                f"torch {self.release.name} reads one program from a file, and {quote(model.name)} "
-                'is a second. Save each to its own file, or choose target="2.8" or later.'
+                f"A file for torch {self.release.name} holds one program and no compiled code, "
+                f"and there are {quote([*programs, *builds], 400)}.",
+                _FOR_FOLDERS,
             )
-        program = replace(model.program, schema_version=SchemaVersion(*self.release.schema))
-        model = replace(model, program=self._prepared(program))
-        model.name = paths.DEFAULT_MODEL if self.is_flat else model.name
-        lowered = lower(model, usage, self.release)
-        self.payloads.begin(model.name)
-        entry = ProgramEntry("", tied=_tied_groups(model))
-        if needs := find_needs(model, usage, lowered, self.release):
-            self._accept_needs(model, needs)
-            entry.needs = list(needs)
-            texts = self._add_whole(model, entry)
-        else:
-            entry.notes, entry.graphs = model.program.notes, lowered.graphs
-            texts = [self._program_text(lowered.program), *self._add_tables(model, entry)]
-            self._add_samples(model.name, model.samples)
-        self.add_file(paths.FLAT_PROGRAM if self.is_flat else paths.program(model.name), texts[0])
-        for table, text in zip(raw.STOCK_TABLES, texts[1:], strict=False):
-            self.add_file(paths.config(table, model.name), text)
-        entry.digest, entry.same_storage = digest(texts), self.payloads.same_storage
-        self.manifest.programs[model.name] = entry
+        # A target asks for programs that stock torch reads.
+        held = [n for n in builds if builds[n].can_hold_program and not self.is_explicit]
+        for name in (name for name in programs if name not in held):
+            self._add_program(paths.DEFAULT_MODEL if self.is_flat else name, programs[name])
+        # Asked for "a", older loaders of torch take the last library in any folder named "a...".
+        for name in sorted(builds, reverse=True):
+            from pt2kit.archive.builds.write import add_build
 
-    def add_model_in_build(self, model: Model, stored: Mapping[Storage, str]) -> None:
-        """A program whose `stored` weights lie in a build's blob. torch's members leave it out."""
-        self.payloads.begin(model.name)
-        entry = ProgramEntry("", [*model.needs, paths.IN_BUILD], tied=_tied_groups(model))
-        self._add_whole_program(model, stored)
-        entry.same_storage = self.payloads.same_storage
-        self.manifest.programs[model.name] = entry
+            model = programs[name].model if name in held and name in programs else None
+            stored = add_build(self, name, builds[name], model)
+            if model is not None:
+                self._add_program_in_build(name, model, stored)
 
     def write(self, f: File, progress: Progress | None = None) -> None:
         if self.is_flat:
             if not self.manifest.programs:
-                raise UnsupportedError(
-                    f"A file for torch {self.release.name} must hold a program. "
-                    'Add one, or choose target="2.8" or later.'
-                )
+                problem = f"A file for torch {self.release.name} must hold a program."
+                raise UnsupportedError(problem, _FOR_FOLDERS)
             root, header = "", {paths.FLAT_VERSION: "{}.{}".format(*self.release.schema)}
         else:
             root, header = f"{paths.ROOT}/", {paths.FORMAT: "pt2", paths.ARCHIVE_VERSION: "0"}
             header |= {".data/version": "6\n", paths.BYTE_ORDER: "little"}
+        if any(entry.needs for entry in self.manifest.programs.values()):
+            self.manifest.format_version = FORMAT_VERSIONS[1]
         entries = [Entry(name, Buffer(text.encode())) for name, text in header.items()]
         entries.append(Entry(paths.MANIFEST, Buffer(_encode(self.manifest))))
-        entries += [*self._entries, *self.payloads.entries]
+        entries += [*self.entries, *self.payloads.entries]
         write_zip(f, [Entry(root + entry.name, entry.payload) for entry in entries], progress)
 
-    def _prepared(self, program: Program) -> Program:
-        if self.release.layout == "raw":
-            return program
-        prepared = json_io.to_plain(program)
-        assert_guards(prepared, self.release, UNLIMITED)
-        return msgspec.convert(prepared, Program, str_keys=True)
+    def _add_program(self, name: str, checked: Checked) -> None:
+        program = checked.model.program
+        if not self.release.has("guards"):
+            from pt2kit.archive.guard_nodes import with_guard_nodes
+
+            program = with_guard_nodes(checked, self.release)
+        program = replace(program, schema_version=SchemaVersion(*self.release.schema))
+        model = replace(checked.model, name=name, program=program)
+        lowered = lower(checked, program, self.release)
+        self.payloads.begin(name)
+        entry = ProgramEntry("", tied=_tied_groups(model))
+        if features := critical_features(checked, lowered, self.release):
+            self._accept(name, features)
+            entry.needs = list(features)
+            self._add_whole_program(model, {})
+            samples, texts = None, [_encode(stub(program, entry.needs)), *[_EMPTY_CONFIG] * 2]
+        else:
+            entry.notes, entry.graphs, samples = program.notes, lowered.graphs, model.samples
+            texts = [self._program_text(lowered.program), *self._add_tables(model, entry)]
+        member = pickled.FLAT_SAMPLES if self.is_flat else paths.samples(name)
+        self.add_file(member, b"" if samples is None else write_saved(samples, self.protocol)[0])
+        self.add_file(paths.FLAT_PROGRAM if self.is_flat else paths.program(name), texts[0])
+        for table, text in zip(raw.STOCK_TABLES, texts[1:], strict=False):
+            self.add_file(paths.config(table, name), text)
+        entry.digest, entry.same_storage = digest(texts), self.payloads.same_storage
+        self.manifest.programs[name] = entry
+
+    def _add_program_in_build(self, name: str, model: Model, stored: Mapping[Storage, str]) -> None:
+        """A program whose `stored` weights lie in a build's blob. torch's members leave it out."""
+        self.payloads.begin(name)
+        entry = ProgramEntry("", [*model.needs, IN_BUILD], tied=_tied_groups(model))
+        self._add_whole_program(replace(model, name=name), stored)
+        entry.same_storage = self.payloads.same_storage
+        self.manifest.programs[name] = entry
 
     def _program_text(self, program: Program) -> bytes:
         if not self.is_explicit and self.release.layout == "raw":
             return _encode(program)
+        from pt2kit.versions.downgrade.steps import downgrade
+
         document = downgrade(json_io.to_plain(program), self.release)
-        if self.release.number < (2, 7):
-            # It expects inf and NaN as bare words, which msgspec cannot write.
+        if not self.release.has("quoted infinities"):  # msgspec cannot write them bare.
             return json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()
         return _encode(document)
 
-    def _accept_needs(self, model: Model, needs: dict[str, str]) -> None:
-        listing = "; ".join(f"{feature} (in {place})" for feature, place in needs.items())
+    def _accept(self, name: str, features: Mapping[Feature, Gap]) -> None:
+        listing = "; ".join(f"{wording(what)} (in {gap.place})" for what, gap in features.items())
+        program, torch = f"Program {quote(name)}", f"torch {self.release.name}"
         if self.is_explicit or self.release.layout != "raw":
-            raise UnsupportedError(
-                f"Program {quote(model.name)} cannot be written for torch {self.release.name}, "
-                f"which cannot read: {listing}. Choose a newer target, or none for a file that "
-                "only pt2kit reads."
-            )
-        warn(
-            f"Program {quote(model.name)} will load only with pt2kit, since torch "
-            f"{self.release.name} cannot read: {listing}."
-        )
+            problem = f"{program} cannot be written for {torch}, which cannot read: {listing}."
+            raise refusal(problem, *(gap.since for gap in features.values()))
+        warn(f"{program} will load only with pt2kit, since {torch} cannot read: {listing}.")
 
     def _add_tables(self, model: Model, entry: ProgramEntry) -> list[bytes]:
         """Plan the weights and constants, and return their configs if the layout has any."""
         if self.release.layout == "raw":
             pad_to_whole_elements(value for _, _, value in model.entries())
-            return [
-                raw.write_table(table, model, self.payloads, entry, self.protocol)
-                for table in raw.STOCK_TABLES
-            ]
+            return [raw.write_config(table, model, self, entry) for table in raw.STOCK_TABLES]
         for table in raw.STOCK_TABLES:
-            member = pickled.write_table(table, model, self.payloads, self.protocol, self.is_flat)
-            self._entries.append(member)
+            pickled.write_table(table, model, self)
         return []
-
-    def _add_samples(self, name: str, samples: object) -> None:
-        member = pickled.FLAT_SAMPLES if self.is_flat else paths.samples(name)
-        self.add_file(member, b"" if samples is None else write_saved(samples, self.protocol)[0])
-
-    def _add_whole(self, model: Model, entry: ProgramEntry) -> list[bytes]:
-        self._add_whole_program(model, {})
-        self._add_samples(model.name, None)
-        return [_encode(stub(model.program, entry.needs)), _EMPTY_CONFIG, _EMPTY_CONFIG]
 
     def _add_whole_program(self, model: Model, stored: Mapping[Storage, str]) -> None:
         def weight(storage: Storage) -> str:
@@ -184,16 +173,6 @@ class Writer:
         self.add_file(paths.whole_program(model.name), _encode(whole))
 
 
-def check_model_name(name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"The name of a model must be a str, not {quote(name)}")
-    if not name.isprintable() or name in ("", ".", "..") or "/" in name or "\\" in name:
-        raise ValueError(
-            f"{quote(name)} cannot name a model, since it becomes part of a file name. "
-            "Choose one without slashes or control characters."
-        )
-
-
 def _tied_groups(model: Model) -> list[list[tuple[Table, str]]]:
     groups: dict[int, list[tuple[Table, str]]] = {}
     for table, name, value in model.entries():
@@ -207,6 +186,6 @@ def _encode(document: object) -> bytes:
         return msgspec.json.encode(document)
     except UnicodeEncodeError as error:
         raise UnsupportedError(
-            f"The text {quote(error.object)} is not valid Unicode, so JSON cannot hold it. "
-            "Remove the lone surrogate from it."
+            f"The text {quote(error.object)} is not valid Unicode, so JSON cannot hold it.",
+            "Remove the lone surrogate from it.",
         ) from error

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Final
 
 from pt2kit.checks.context import Context
-from pt2kit.errors import quote
+from pt2kit.errors import UnsupportedError, quote
 from pt2kit.schema.arguments import HIGHER_ORDER
 from pt2kit.schema.program import POSITIONAL, Argument, NamedArgument, Node
 from pt2kit.syntax.escaping import is_field, is_identifier
@@ -115,16 +115,16 @@ def check_target(context: Context, target: str, place: str) -> None:
     name, parts = trust_name(target), split_operator(target)
     reason = NEEDS_TRUST.get(name) or (parts and NEEDS_TRUST.get(f"{parts[0]}::"))
     if reason:
-        context.trust.require(name, reason, context.where(place))
+        context.require_trust(name, reason, place)
     elif parts is None and target not in FUNCTIONS and not _EXTENSION.fullmatch(target):
-        if not context.is_saving and not target.startswith(("torch.", "_operator.", "math.")):
-            context.fail(place, f"{quote(target)} is not an operator")
         if context.is_saving:
-            context.fail(
-                place,
-                f"{quote(target)} is not an operator. Wrap it with torch.library.custom_op, or "
-                "give its type to pt2kit.register_extension",
+            raise UnsupportedError(
+                f"{context.where(place)}: {quote(target)} is not an operator.",
+                "Wrap it with torch.library.custom_op, or give its type to "
+                "pt2kit.register_extension.",
             )
+        if not target.startswith(("torch.", "_operator.", "math.")):
+            context.fail(place, f"{quote(target)} is not an operator")
         context.unknown(place, f"the function {quote(target)}")
     if parts is not None and (parts[0] == "higher_order") != (parts[2] is None):
         context.fail(place, f"{quote(target)} does not name one overload of an operator")

@@ -45,7 +45,7 @@ DATA_TYPES: Final = frozenset(
     ]
 )
 TREE_SPEC: Final = Global("pt2kit", "tree_spec")
-#: What pickles call to make tensors and plain objects. The bridge has its own version of each.
+#: What pickles call to make tensors and plain objects. `objects.decode` has its own of each.
 RECIPES: Final = frozenset(
     [
         *map(rebuilder, ("parameter", "sparse_tensor", "nested_tensor", "wrapper_subclass")),
@@ -70,6 +70,7 @@ BUILT_IN: Final = TORCH_CONSTANTS | DATA_TYPES | RECIPES | MARKERS
 NOT_DATA: Final = (
     "is not a tensor, plain data, or a type that this process has registered with torch"
 )
+_PRINTED: Final = "would print quotes, brackets or operators from this file into generated code"
 
 
 def check_tagged(context: Context, tagged: Tagged, place: str) -> Value:
@@ -91,7 +92,7 @@ def check_value(context: Context, value: Value, place: str) -> None:
         elif isinstance(part, Global) and part in RECIPES:
             calls[part] -= 1
             if calls[part] < 0:  # It would be torch's own function, not our version.
-                context.trust.require(str(part), NOT_DATA, context.where(place))
+                context.require_trust(str(part), NOT_DATA, place)
         elif isinstance(part, Global):
             check_global(context, part, place)
         elif isinstance(part, (Fake, Wrapper)):
@@ -107,7 +108,7 @@ def check_value(context: Context, value: Value, place: str) -> None:
 def _check_call(context: Context, call: Object, place: str) -> list[Global]:
     """Return the names that it calls."""
     if call.factory == _STR and len(call.args) > 1:
-        context.trust.require(str(_STR), "would import a codec by name", context.where(place))
+        context.require_trust(str(_STR), "would import a codec by name", place)
     if call.factory == FROM_TYPE and call.args and isinstance(call.args[0], Global):
         return [FROM_TYPE, call.args[0]]
     return [call.factory]
@@ -124,7 +125,7 @@ def check_global(context: Context, name: Global, place: str) -> None:
     is_structseq = name.module == "torch.return_types"
     is_scalar = name.module == "numpy" and name.name.startswith(("float", "int", "uint", "bool"))
     if package in sys.stdlib_module_names or (is_function and not (is_structseq or is_scalar)):
-        context.trust.require(str(name), NOT_DATA, context.where(place))
+        context.require_trust(str(name), NOT_DATA, place)
     context.usage.classes.setdefault(str(name), place)
 
 
@@ -150,9 +151,6 @@ def _check_tensor(context: Context, tensor: Tensor, place: str) -> None:
         )
 
 
-PRINTED: Final = "would print quotes, brackets or operators from this file into generated code"
-
-
 def check_inline_tagged(context: Context, tagged: Tagged, place: str) -> None:
     check_inline(context, check_tagged(context, tagged, place), place)
 
@@ -167,7 +165,7 @@ def check_inline(context: Context, value: Value, place: str) -> None:
 def check_keys(context: Context, keys: Value, place: str) -> None:
     """For the way to an input, which torch also repeats inside a quoted message.
 
-    There even Python's escapes fail. The bridge can fix a ``str``, but nothing that holds one.
+    There even Python's escapes fail. `InertText` can protect a ``str``, but nothing that holds one.
     """
     for part in walk(keys):
         if isinstance(part, bytes):
@@ -185,7 +183,8 @@ def _class_name(value: Value) -> str | None:
 
 
 def _require_plain(context: Context, name: str, value: Value, place: str) -> None:
+    """Python's own types escape the text in them, but a class's ``__repr__`` need not."""
     for part in walk(value):
         text = part.decode("latin1") if isinstance(part, bytes) else part
         if isinstance(text, str) and not is_plain_text(text):
-            context.trust.require(name, PRINTED, context.where(place))
+            context.require_trust(name, _PRINTED, place)

@@ -11,7 +11,8 @@ from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import Device, SymBool, SymFloat, SymInt, TensorMeta
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.sizes import LEAVES, nodes_in, parse_size
-from pt2kit.versions.newer import schema_of, version_note
+from pt2kit.versions.newer import unknown
+from pt2kit.versions.releases import schema_of
 
 _INT64 = 1 << 63
 _MAX_RANK = 64
@@ -29,16 +30,16 @@ class Context:
 
     def fail(self, place: str, problem: str) -> NoReturn:
         if self.is_saving:
-            raise UnsupportedError(f"{self.where(place)}: {problem}. Fix that and save again.")
-        raise CorruptArchiveError(
-            f"{self.where(place)}: {problem}. "
-            "Restore the file from a good copy, or export the program again."
-        )
+            raise UnsupportedError(f"{self.where(place)}: {problem}.", "Fix that and save again.")
+        raise CorruptArchiveError(f"{self.where(place)}: {problem}.")
 
     def unknown(self, place: str, thing: str) -> NoReturn:
         program = self.model.program
-        note = version_note(program.torch_version, schema_of(program))
-        raise UnsupportedError(f"{self.where(place)}: {thing} is unknown. {note}")
+        raise unknown(f"{self.where(place)}: {thing}", program.torch_version, schema_of(program))
+
+    def require_trust(self, item: str, reason: str, place: str) -> None:
+        self.usage.trust.setdefault(item, (reason, self.where(place)))
+        self.trust.require(item, reason, self.where(place))
 
     def size(self, text: str, place: str) -> Expr:
         if text not in self.sizes:

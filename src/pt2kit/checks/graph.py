@@ -9,12 +9,15 @@ from pt2kit.checks.allowed_values import check_inline, check_inline_tagged, chec
 from pt2kit.checks.context import Context
 from pt2kit.errors import quote
 from pt2kit.schema.arguments import (
+    ATEN,
     SYMBOLIC_VARIANTS,
     items_of,
+    label_of_node,
     parts_of,
     result_items,
     result_of,
     value_name,
+    value_tables,
     variant,
 )
 from pt2kit.schema.dtypes import LAYOUTS, MEMORY_FORMATS
@@ -38,12 +41,6 @@ def is_literal(arg: Argument) -> bool:
     return variant(arg)[0] in _LITERALS
 
 
-def node_label(node: Node, index: int) -> str:
-    first = node.outputs[0].get("as_tensor") if node.outputs else None
-    name = node.name or (first and first.name)
-    return f"node {quote(name) if name else index} ({quote(node.target)[1:-1]})"
-
-
 class _GraphCheck:
     def __init__(self, context: Context, graph: Graph, depth: int) -> None:
         self.context, self.graph, self.depth = context, graph, depth
@@ -52,18 +49,13 @@ class _GraphCheck:
         self.subgraphs: dict[str, Graph] = {}
         self.index: int | None = None
         self.harmless: set[str] = set()  # Variants that need no check and are in the usage.
-        self.tables: dict[str, dict[str, Any]] = {
-            "as_tensor": graph.tensor_values,
-            "as_sym_int": graph.sym_int_values,
-            "as_sym_float": graph.sym_float_values,
-            "as_sym_bool": graph.sym_bool_values,
-        }
+        self.tables = value_tables(graph)
 
     @property
     def place(self) -> str:
         if self.index is None:
             return "the graph's inputs and outputs"
-        return node_label(self.graph.nodes[self.index], self.index)
+        return label_of_node(self.graph.nodes[self.index])
 
     def run(self) -> set[str]:
         context, graph = self.context, self.graph
@@ -106,7 +98,7 @@ class _GraphCheck:
                     if tensor.name in values if tensor else not harmless.isdisjoint(arg):
                         continue
                 self.argument(arg, 1)
-            if not node.target.startswith("torch.ops.aten."):
+            if not node.target.startswith(ATEN):
                 check_call(context, node, self.place)
             outputs = node.outputs
             tensor = outputs[0].get("as_tensor") if len(outputs) == 1 else None

@@ -1,23 +1,34 @@
-"""A model that has passed every check, with the trees that were parsed on the way."""
+"""A model that has passed every check, with its signature resolved and its text parsed."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import msgspec
 
 from pt2kit.checks.allowed_values import check_tagged, check_value
 from pt2kit.checks.context import Context
 from pt2kit.checks.graph import check_graph
-from pt2kit.checks.signature import CallTrees, check_calls, check_inputs, check_outputs, check_paths
+from pt2kit.checks.signature import (
+    CallTrees,
+    Input,
+    Output,
+    check_calls,
+    check_paths,
+    label_inputs,
+    resolve_inputs,
+    resolve_outputs,
+)
 from pt2kit.errors import quote
 from pt2kit.limits import Limits, Trust, within_stack
-from pt2kit.schema.arguments import variant
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
-from pt2kit.schema.program import Argument
+from pt2kit.schema.program import Graph, SymInt
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import parse_guard
+from pt2kit.syntax.sizes import integer
 from pt2kit.syntax.treespec import Tree, parameters_of
 from pt2kit.versions.newer import blaming_newer_format
 
@@ -28,68 +39,78 @@ class Bounds(NamedTuple):
     high: int | None
 
 
-class Checked(msgspec.Struct):
+class Checked(msgspec.Struct, dict=True):
     """Only `check_model` makes one."""
 
     model: Model
     usage: Usage
     limits: Limits
-    trust: Trust
+    #: Of the operators, by target, if the model comes from a live program.
+    schemas: Mapping[str, Any] | None
+    inputs: list[Input]
+    outputs: list[Output]
+    #: The inputs that the caller gives, one for each leaf of the input tree.
+    user_inputs: list[Input]
+    #: The trees of the program's own call, and of each entry of the call graph.
+    call: CallTrees
+    calls: list[CallTrees | None]
+    #: The parameters of ``forward`` as guards name them, and as people know them.
+    parameters: list[tuple[str, Tree]]
+    parameter_names: list[str]
     #: Every size expression of the program, by its text.
     sizes: dict[str, Expr]
     ranges: list[Bounds]
-    #: For each entry of the call graph.
-    calls: list[CallTrees | None]
-    call: CallTrees
-    parameters: list[tuple[str, Tree]]
     guards: list[Expr]
 
     @property
-    def user_inputs(self) -> list[Argument]:
-        """The graph's inputs that the caller gives, one for each leaf of the input tree."""
-        module = self.model.program.graph_module
-        return [
-            arg
-            for spec, arg in zip(module.signature.input_specs, module.graph.inputs, strict=True)
-            if variant(spec)[0] in ("user_input", "constant_input")
-        ]
+    def graph(self) -> Graph:
+        return self.model.program.graph_module.graph
+
+    def size_of(self, number: SymInt) -> Expr:
+        expr = number.as_expr
+        return integer(number.as_int or 0) if expr is None else self.sizes[expr.expr_str]
+
+    @cached_property
+    def weight_inputs(self) -> dict[str, Input]:
+        """The inputs that are weights, by the weight's name."""
+        return {given.target: given for given in self.inputs if given.target is not None}
+
+    @cached_property
+    def written(self) -> frozenset[str]:
+        """The weights that the program may write to, through any view, alias or subgraph."""
+        from pt2kit.checks.writes import written_weights
+
+        return written_weights(self.model, self.inputs, self.outputs, self.schemas or {})
 
 
-def check_model(model: Model, limits: Limits, trust: Trust, *, is_saving: bool = False) -> Checked:
-    """Raise a `Pt2Error` at the first rule that `model` breaks."""
-    with within_stack(model.where), blaming_newer_format(model.program):
-        return _check(Context(model, limits, trust, is_saving))
+def check_model(
+    model: Model, limits: Limits, trust: Trust, schemas: Mapping[str, Any] | None = None
+) -> Checked:
+    """Raise a `Pt2Error` at the first rule that `model` breaks. It is left as it is.
 
-
-def _check(context: Context) -> Checked:
-    model, program = context.model, context.model.program
-    module = program.graph_module
-    for _, name, value in model.entries():
-        check_value(context, value, f"weight {name!r}")
-    check_value(context, model.samples, "the sample inputs")
-    names = check_graph(context, module.graph)
-    check_inputs(context, names)
-    check_outputs(context)
-    check_paths(context)
-    calls = check_calls(context, names)
-    call, signature = calls[0], module.module_call_graph[0].signature
-    assert call is not None and signature is not None  # `check_calls` refuses anything else.
-    parameters = parameters_of(call.inputs, signature.forward_arg_names)
-    where = context.where("guards_code")
-    guards = [parse_guard(text, parameters, context.limits, where) for text in program.guards_code]
-    _check_metadata(context)
-    return Checked(
-        model,
-        context.usage,
-        context.limits,
-        context.trust,
-        context.sizes,
-        _check_ranges(context),
-        calls,
-        call,
-        parameters,
-        guards,
-    )
+    A model that is being saved comes with the `schemas` of its operators.
+    """
+    context, program = Context(model, limits, trust, schemas is not None), model.program
+    with within_stack(model.where), blaming_newer_format(program):
+        for _, name, value in model.entries():
+            check_value(context, value, f"weight {name!r}")
+        check_value(context, model.samples, "the sample inputs")
+        names = check_graph(context, program.graph_module.graph)
+        inputs = resolve_inputs(context, names)
+        check_paths(context)
+        given = [one for one in inputs if one.is_from_caller]
+        calls = check_calls(context, names | {one.name for one in given})
+        call, signature = calls[0], program.graph_module.module_call_graph[0].signature
+        assert call is not None and signature is not None  # `check_calls` refuses anything else.
+        parameters = parameters_of(call.inputs, signature.forward_arg_names)
+        labels = label_inputs(context, given, parameters, bool(signature.forward_arg_names))
+        outputs = resolve_outputs(context, inputs, call.outputs)
+        where = context.where("guards_code")
+        guards = [parse_guard(text, parameters, limits, where) for text in program.guards_code]
+        _check_metadata(context)
+        resolved = inputs, outputs, given, call, calls, parameters, labels
+        sizes = context.sizes, _check_ranges(context), guards
+    return Checked(model, context.usage, limits, schemas, *resolved, *sizes)
 
 
 def _check_ranges(context: Context) -> list[Bounds]:

@@ -70,7 +70,7 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", Pt2Warning)
-            warnings.showwarning = lambda message, *_, **__: report_warning(str(message))
+            warnings.showwarning = lambda message, *_, **__: report_warning(message)
             status = command.main(args, _NAME, standalone_mode=False)
         sys.stdout.flush()
         return status or 0

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import click
 
 from pt2kit.cli import options
-from pt2kit.cli.failures import ERROR, FINDINGS, in_command_terms, report_error
+from pt2kit.cli.failures import ERROR, FINDINGS, report_error, spell, text_of_error
 from pt2kit.cli.terminal import Styled, progress_bar, say, say_json
 from pt2kit.errors import Pt2Error
-from pt2kit.limits import Limits
+from pt2kit.limits import Limits, Trust
 from pt2kit.tools.display import counted
 
 if TYPE_CHECKING:
@@ -41,22 +41,17 @@ def verify(
     limits: Limits,
 ) -> int:
     """Check that archives are intact and safe to load. Exits with 1 if any is not."""
-    from pt2kit.tools.verify import findings as tool
+    from pt2kit.tools.verify.findings import Verification
 
     status, reports = 0, list[object]()
     for file in files:
         try:
             with progress_bar("Verifying") as progress:
-                report = tool.verify(
-                    options.source(file),
-                    trust=trust,
-                    strict=strict,
-                    limits=limits,
-                    progress=progress,
-                )
+                verification = Verification(options.source(file), Trust(trust), spell)
+                report = verification.run(strict, limits, progress)
         except Pt2Error as error:
             report_error(error)
-            reports.append({"file": file, "ok": False, "error": str(error)})
+            reports.append({"file": file, "ok": False, "error": text_of_error(error)})
             status = ERROR
             continue
         reports.append(report)
@@ -72,7 +67,7 @@ def _say_report(report: Report) -> None:
     failed = Styled(counted(len(report.findings), "finding"), "red")
     say(f"{report.file}: ", Styled("ok", "green") if report.ok else failed)
     for finding in report.findings:
-        say(Styled(f"  {finding.kind}: ", "red"), in_command_terms(finding.message))
+        say(Styled(f"  {finding.kind}: ", "red"), finding.message)
     for warning in report.warnings:
         say(Styled("  warning: ", "yellow"), warning)
     for need in report.requirements:

@@ -3,37 +3,44 @@
 from __future__ import annotations
 
 import os
-import re
-from typing import Final
+import shlex
+from typing import Any, Final
 
 import click
 
 from pt2kit.cli.terminal import Styled, say
-from pt2kit.errors import Pt2Error, quote
+from pt2kit.errors import Pt2Error, Pt2Warning, Remedy, quote
 
 FINDINGS: Final = 1
 ERROR: Final = 2
-
-#: The library's remedies name its parameters. Here they are options.
-_OPTIONS: Final = (
-    (r"\btrust=\{(.*?)\}", r"--trust \1"),
-    (r"\blimits=pt2kit\.Limits\((\w+)=\.\.\.\)", r"--limit \1=N"),
-    (r'\btarget=["\']([^"\']*)["\']', r"--target \1"),
-    (r"^target must", "--target must"),
-    (r"\bPass model= with", "Pass --model with"),
-    (r'\bruntime=["\'](\w+)["\']', r"--runtime \1"),
-    (r"Load it with pt2kit\.aoti_load_package", "Run it with pt2kit run --runtime aoti"),
-)
+#: How the command spells the parameters that are not simply its options.
+_FLAGS: Final = {"limits": "--limit", "map_location": "--device", "runtime": "pt2kit run --runtime"}
 
 
-def in_command_terms(message: str) -> str:
-    for pattern, option in _OPTIONS:
-        message = re.sub(pattern, option, message)
-    return message
+def _as_option(name: str, value: Any) -> str:
+    flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+    if name == "sources":
+        return "NAME=FILE"
+    if value is None or value is True:
+        return flag
+    if name == "limits":
+        return f"{flag} {min(value)}=N"
+    return " ".join(f"{flag} {shlex.quote(v)}" for v in ([value] if type(value) is str else value))
 
 
-def report_warning(message: str) -> None:
-    say(Styled("warning: ", "yellow"), in_command_terms(" ".join(message.split())), err=True)
+def spell(remedy: Remedy) -> str:
+    return remedy.spelled(_as_option)
+
+
+def text_of_error(error: object) -> str:
+    """On one line, and naming the command's options."""
+    if isinstance(error, Pt2Error | Pt2Warning):
+        error = f"{error.problem} {spell(error.remedy)}"
+    return " ".join(str(error).split("\n")).rstrip()
+
+
+def report_warning(warning: object) -> None:
+    say(Styled("warning: ", "yellow"), text_of_error(warning), err=True)
 
 
 def report_error(error: Exception) -> None:
@@ -53,7 +60,7 @@ def _message(error: Exception) -> str:
     if isinstance(error, click.ClickException):
         return " ".join(error.format_message().split())
     if isinstance(error, Pt2Error | ValueError | ImportError):
-        return in_command_terms(" ".join(str(error).split("\n")))
+        return text_of_error(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     first = quote(str(error).partition("\n")[0], 400)

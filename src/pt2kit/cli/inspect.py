@@ -10,12 +10,12 @@ import click
 
 from pt2kit.cli import options
 from pt2kit.cli.terminal import Cell, Styled, say, say_json, say_table
-from pt2kit.limits import Limits
+from pt2kit.limits import TRUST_ALL, Limits
 from pt2kit.tools.display import bytes_text, counted, range_text, shortened
 
 if TYPE_CHECKING:
-    from pt2kit.tools.inspect.overview import BuildInfo, Overview
-    from pt2kit.tools.inspect.summary import ProgramInfo, ValueInfo
+    from pt2kit.tools.inspect.overview import Overview
+    from pt2kit.tools.inspect.summary import BuildInfo, ProgramInfo, ValueInfo
 
 
 @click.command()
@@ -37,7 +37,7 @@ def inspect(
     from pt2kit.tools.inspect.overview import members_of, overview_of
 
     wanted = [name for name, is_wanted in listings.items() if is_wanted]
-    with Reader(options.source(file), limits=limits) as reader:
+    with Reader(options.source(file), limits, TRUST_ALL) as reader:
         if wanted == ["members"] and not as_json:
             say_members(members_of(reader))  # Even if a program cannot be read.
             return

@@ -3,40 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from pt2kit.api.load import load_module
-from pt2kit.archive.builds import read_build
-from pt2kit.checks import Checked
+from pt2kit.checks import Checked, Input
 from pt2kit.compat.pytrees import pytree
+from pt2kit.container import File
 from pt2kit.errors import InputError, Pt2Error, quote, warn
 from pt2kit.fx.decode.sample_inputs import decode_samples
-from pt2kit.limits import Limits, Progress
+from pt2kit.limits import Limits, Progress, TrustArgument
 from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree
-from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import torch_dtype
-from pt2kit.objects.loading import Loading, TrustArgument
-from pt2kit.schema.arguments import value_name
+from pt2kit.objects.loading import Loading
+from pt2kit.runtime.choose import RUNTIMES, module_of
+from pt2kit.runtime.inputs import require_dtype
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
-from pt2kit.tools.inspect.overview import call_of
-from pt2kit.tools.listing.graph import listing
-from pt2kit.tools.listing.shapes import Input, user_inputs
 
 #: Each value with the name of its input. One without a name takes the next input that is free.
 Given = Sequence[tuple[str | None, Any]]
 
 
-class _Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
 def run_once(
-    f: str,
+    f: File,
     given: Given,
     *,
     model: str | None,
@@ -47,82 +38,72 @@ def run_once(
     limits: Limits,
     progress: Progress | None,
 ) -> dict[str, Any]:
-    shared: dict[str, Any] = {"map_location": device, "trust": trust, "limits": limits}
-    loading = Loading(f, mmap=False, prefetch=False, verify=True, progress=None, **shared)
+    loading = Loading(f, device, False, False, True, trust, limits, progress)
     with loading.reader as reader:
-        builds, programs = list(reader.builds), reader.model_names
-        name = builds[0] if model is None and not programs and len(builds) == 1 else model
-        if model is None and not programs and len(builds) > 1:
-            raise Pt2Error(
-                f"{reader.label}: holds several builds. Pass model= with one of {quote(builds)}."
-            )
-        if runtime in ("aoti", "auto") and name in builds and name not in programs:
-            checked = call_of(reader, name, read_build(reader, name))
+        name = reader.select_one(model, RUNTIMES[runtime])
+        has_program = name in reader.program_names
+        checked = loading.program(name) if has_program else reader.build(name).signature
+        if checked is None:
+            args, kwargs = _positional_call(given, device), {}
         else:
-            checked = loading.checked(reader.choose(model))
-        call = (
-            _positional_call(given, device) if checked is None else _call(checked, loading, given)
-        )
-    module = load_module(f, runtime, model=model, progress=progress, **shared)
+            args, kwargs = _call(checked, loading.with_new_memory(), given)
+        module = module_of(loading, runtime, name)
     if seed is not None:
         torch.manual_seed(seed)
     try:
         with torch.no_grad():
-            result = module(*call.args, **call.kwargs)
+            result = module(*args, **kwargs)
     except Pt2Error:
         raise
     except Exception as error:  # Operators raise all kinds.
-        first = str(error).strip().partition("\n")[0]
-        raise Pt2Error(f"{f}: the program failed with {type(error).__name__}: {first}") from error
+        problem = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+        raise Pt2Error(f"{reader.label}: the program failed with {problem}") from error
     leaves, _ = pytree.tree_flatten_with_path(result)
     return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves}
 
 
-def _positional_call(given: Given, device: str | None) -> _Call:
+def _positional_call(given: Given, device: str | None) -> list[Any]:
     if not given:
-        raise InputError("Compiled code has no sample inputs. Pass each, in order, with --input.")
+        raise InputError(
+            "Compiled code has no sample inputs.", "Pass each, in order, with --input."
+        )
     if len(given) > 1 and any(name is not None for name, _ in given):
-        raise InputError("Compiled code alone takes inputs by position. Pass .npy files, in order.")
-    values = (value for _, value in given)
-    return _Call(tuple(v.to(device) if isinstance(v, torch.Tensor) else v for v in values), {})
+        raise InputError(
+            "Compiled code alone takes inputs by position.", "Pass .npy files, in order."
+        )
+    return [v.to(device) if isinstance(v, torch.Tensor) else v for _, v in given]
 
 
-def _call(checked: Checked, loading: Loading, given: Given) -> _Call:
-    def without_data(_: object) -> torch.Tensor:
-        return torch.empty(0, device="meta")
-
-    decoder = ValueDecoder(
-        loading.memory, loading.placement, checked.trust, checked.limits, without_data
-    )
+def _call(checked: Checked, loading: Loading, given: Given) -> Any:
+    """``(args, kwargs)``, with a sample for each input that was not given."""
+    decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
     spec = decode_tree(checked.call.inputs, decoder, checked.model.where)
-    inputs = user_inputs(checked, listing(checked))
-    chosen = _assigned(given, inputs)
-    samples = None
-    if checked.model.samples is not None and len(chosen) < len(inputs):
+    chosen, samples = _assigned(given, checked.user_inputs), None
+    if checked.model.samples is not None and len(chosen) < len(checked.user_inputs):
         samples = pytree.tree_leaves(decode_samples(checked, spec, decoder))
     leaves, borrowed = [], []
-    for position, (wanted, arg) in enumerate(zip(inputs, checked.user_inputs, strict=True)):
+    for position, wanted in enumerate(checked.user_inputs):
         if position in chosen:
             leaves.append(_fitted(chosen[position], wanted, loading))
-        elif value_name(arg) is None:
-            leaves.append(constant_input(arg, decoder, "a constant input"))
+        elif wanted.kind == "constant_input":
+            leaves.append(constant_input(wanted.arg, decoder, "a constant input"))
         elif samples is None or getattr(samples[position], "is_meta", False):
             raise InputError(
-                f"{checked.model.where}: has no sample for the input {wanted.label}. "
-                f"Pass --input {quote(f'{wanted.label}=FILE.npy')}."
+                f"{checked.model.where}: has no sample for the input {wanted.label}.",
+                f"Pass --input {quote(f'{wanted.label}=FILE.npy')}.",
             )
         else:
             leaves.append(samples[position])
             borrowed.append(wanted.label)
     if given and borrowed:
         warn(f"No value was given for {', '.join(borrowed)}, so the sample input is used.")
-    return _Call(*spec.unflatten(leaves))
+    return spec.unflatten(leaves)
 
 
 def _assigned(given: Given, inputs: list[Input]) -> dict[int, Any]:
     """By position among the inputs. The graph's own name for an input is accepted too."""
-    variable = [position for position, wanted in enumerate(inputs) if wanted.ref.meta is not None]
-    positions = {inputs[position].ref.name: position for position in variable}
+    variable = [position for position, wanted in enumerate(inputs) if wanted.description]
+    positions = {inputs[position].name: position for position in variable}
     positions |= {wanted.label: position for position, wanted in enumerate(inputs)}
     labels = ", ".join(wanted.label for wanted in inputs) or "none"
     chosen: dict[int, Any] = {}
@@ -135,7 +116,7 @@ def _assigned(given: Given, inputs: list[Input]) -> dict[int, Any]:
                 if name is None
                 else f"No input is named {quote(name)}"
             )
-            raise InputError(f"{problem}. The program takes: {labels}.")
+            raise InputError(f"{problem}.", f"The program takes: {labels}.")
         if position in chosen:
             raise InputError(f"The input {inputs[position].label} is given twice.")
         chosen[position] = value
@@ -143,17 +124,13 @@ def _assigned(given: Given, inputs: list[Input]) -> dict[int, Any]:
 
 
 def _fitted(value: Any, wanted: Input, loading: Loading) -> Any:
-    meta = wanted.ref.meta
+    meta = wanted.description
     if not isinstance(meta, TensorMeta):
         return value.item() if isinstance(value, torch.Tensor) and not value.dim() else value
     dtype = torch_dtype(DTYPE_BY_CODE[meta.dtype])
     if isinstance(value, int) or (isinstance(value, float) and dtype.is_floating_point):
         value = torch.tensor(value, dtype=dtype)
-    if not isinstance(value, torch.Tensor) or value.dtype != dtype:
-        found = getattr(value, "dtype", quote(value))
-        raise InputError(
-            f"{wanted.label} must be a tensor of {dtype}, not {found}. Convert it first."
-        )
+    require_dtype(wanted.label, value, dtype)
     return value.to(loading.placement(meta.device))
 
 

@@ -77,6 +77,14 @@ def _to_trust(context: click.Context, option: click.Parameter, given: tuple[str,
     return "all" in given or set(given)
 
 
+def _to_target(context: click.Context, option: click.Parameter, given: str | None) -> str | None:
+    from pt2kit.versions.releases import release_number
+
+    if given is not None and release_number(given) is None:
+        raise click.UsageError(f"--target must be a torch version such as 2.7, not {given!r}.")
+    return given
+
+
 def output(help: str, *, required: bool = False) -> Callable[[Any], Any]:
     return click.option("-o", "--output", type=PATH, metavar="OUT", required=required, help=help)
 
@@ -90,6 +98,7 @@ strip = click.option(
 target = click.option(
     "--target",
     metavar="VERSION",
+    callback=_to_target,
     help="The torch release that must read the result, such as 2.7. By default, the source's.",
 )
 trust = click.option(

@@ -15,9 +15,9 @@ from pt2kit.cli.terminal import progress_bar, say, say_json, say_table
 from pt2kit.limits import Limits
 
 if TYPE_CHECKING:
-    from pt2kit.tools.rewrite.merge import Part
+    from pt2kit.container import File
 
-_FORMATS = {"html": "html", "htm": "html", "svg": "svg", "dot": "dot", "gv": "dot"}
+_FORMATS: dict[str, Any] = {"html": "html", "htm": "html", "svg": "svg", "dot": "dot", "gv": "dot"}
 
 
 @click.command()
@@ -33,7 +33,7 @@ _FORMATS = {"html": "html", "htm": "html", "svg": "svg", "dot": "dot", "gv": "do
 )
 @options.model
 @options.limits
-def graph(file: str, output: str, format: str | None, **settings: Any) -> None:
+def graph(file: str, output: str, format: Any, **settings: Any) -> None:
     """Draw the graph, with its nodes grouped by module.
 
     The .html page has folding and search, and works offline. No format needs Graphviz.
@@ -68,7 +68,7 @@ def graph(file: str, output: str, format: str | None, **settings: Any) -> None:
 @options.limits
 def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> None:
     """Write an archive again, for another torch release or with less in it."""
-    from pt2kit.tools.rewrite import convert as tool
+    from pt2kit.tools.rewrite import archives as tool
 
     with progress_bar("Converting") as progress:
         files = options.source(src), options.destination(dst)
@@ -90,22 +90,16 @@ def merge(files: tuple[str, ...], output: str, **settings: Any) -> None:
 
     A program that was saved without a name gets NAME, or else that of its file.
     """
-    from pt2kit.tools.rewrite import merge as tool
+    from pt2kit.tools.rewrite import archives as tool
 
-    parts = list(map(_part, files))
+    sources = list(map(_source, files))
     with progress_bar("Merging") as progress:
-        tool.merge(parts, options.destination(output), progress=progress, **settings)
+        tool.merge(sources, options.destination(output), progress=progress, **settings)
 
 
-def _part(argument: str) -> Part:
-    from pt2kit.tools.rewrite.merge import Part
-
-    named = re.fullmatch(r"([^=/\\:]+)=(.+)", argument)
-    if named and not os.path.exists(argument):
-        return Part(options.source(named[2]), named[1], renames=True)
-    path = argument.partition("?")[0] if "://" in argument else os.path.abspath(argument)
-    stem = "model" if argument == options.STANDARD else os.path.splitext(os.path.basename(path))[0]
-    return Part(options.source(argument), stem)
+def _source(argument: str) -> File | tuple[str, File]:
+    named = not os.path.exists(argument) and re.fullmatch(r"([^=/\\:]+)=(.+)", argument)
+    return (named[1], options.source(named[2])) if named else options.source(argument)
 
 
 @click.group()
@@ -164,9 +158,8 @@ def set_(
     file: str, name: str, content: str | None, text: str | None, output: str | None, limits: Limits
 ) -> None:
     """Add or replace the extra file NAME with the file CONTENT. Nothing else changes."""
-    from pt2kit.container import Buffer
-    from pt2kit.container.opening import whole_file
-    from pt2kit.tools.rewrite.extra import set_extra
+    from pt2kit.container import Buffer, whole_file
+    from pt2kit.tools.rewrite.extra import put_extra
 
     if (content is None) == (text is None):
         raise click.UsageError("Give either a CONTENT file or --text.")
@@ -174,4 +167,4 @@ def set_(
     opened = nullcontext(given) if content is None else whole_file(options.source(content))
     with opened as payload, progress_bar("Writing") as progress:
         files = options.source(file), options.destination(output or file)
-        set_extra(*files, name, payload, limits=limits, progress=progress)
+        put_extra(*files, name, payload, {}, limits, progress)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-import shutil
 import sys
-from contextlib import ExitStack
 from typing import Any
 
 import click
 
 from pt2kit.cli import options
+from pt2kit.cli.failures import spell
 from pt2kit.cli.terminal import Styled, progress_bar, say, say_json
 from pt2kit.errors import NotRegisteredError
 from pt2kit.limits import Limits
@@ -80,12 +79,13 @@ def run(
         named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
         label, value = named.groups() if named else (None, argument)
         given += tensor_files.read_inputs(label, options.source(value), limits)
-    with ExitStack() as stack:
-        path, progress = _rereadable(file, stack), stack.enter_context(progress_bar("Loading"))
+    with progress_bar("Loading") as progress:
         try:
-            outputs = one_call.run_once(path, given, limits=limits, progress=progress, **settings)
+            f = options.source(file)
+            outputs = one_call.run_once(f, given, limits=limits, progress=progress, **settings)
         except NotRegisteredError as error:
-            raise NotRegisteredError(f"{error} Here, pass --import MODULE.") from error
+            remedy = f"{spell(error.remedy)} Here, pass --import MODULE."
+            raise NotRegisteredError(error.problem, remedy) from error
     if target is not None:
         tensor_files.write_outputs(target, outputs)
     described = [
@@ -99,20 +99,6 @@ def run(
             say(Styled(entry["name"], "bold"), "  ", Styled(entry["type"], "cyan"))
             for line in one_call.preview(value) if target is None else ():
                 say(line)
-
-
-def _rereadable(file: str, stack: ExitStack) -> str:
-    """The archive is opened twice, for its sample inputs and for its module."""
-    is_pipe = os.path.exists(file) and not (os.path.isfile(file) or os.path.isdir(file))
-    if file != options.STANDARD and not is_pipe:
-        return file
-    import tempfile
-
-    path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "stdin.pt2")
-    stream: Any = stack.enter_context(open(file, "rb")) if is_pipe else options.source(file)  # noqa: SIM115
-    with open(path, "wb") as copy:
-        shutil.copyfileobj(stream, copy)
-    return path
 
 
 def _import(name: str) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy
 import torch
 
-from pt2kit.container import Buffer, File, atomic_output, read_all
-from pt2kit.container.opening import whole_file
+from pt2kit.container import Buffer, File, atomic_output, read_all, whole_file
 from pt2kit.errors import Pt2Error, UnsupportedError, quote
 from pt2kit.limits import Limits
 from pt2kit.objects.devices import torch_dtype
@@ -32,7 +32,7 @@ def read_inputs(name: str | None, f: File, limits: Limits) -> list[tuple[str | N
             with suppress(ValueError):
                 return [(name, number(f))]
     with whole_file(f) as file:
-        data, label = read_all(file), file.source.label
+        data, label = read_all(file), file.label
     if data.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         found = _read_numpy(data, label)
     else:
@@ -42,12 +42,11 @@ def read_inputs(name: str | None, f: File, limits: Limits) -> list[tuple[str | N
             tensors = read_checkpoint(stream, stack, limits)
             found = [(key, _live(tensor)) for key, tensor in tensors.items()]
     if name is not None and len(found) != 1:
-        raise Pt2Error(f"{label}: holds {len(found)} tensors. Pass it without {name}=.")
+        raise Pt2Error(f"{label}: holds {len(found)} tensors.", f"Pass it without {name}=.")
     return [(name or key, value) for key, value in found]
 
 
 def _read_numpy(data: bytes, label: str) -> list[tuple[str | None, Any]]:
-    numpy = _numpy()
     try:
         loaded = numpy.load(io.BytesIO(data), allow_pickle=False)
         arrays = [(None, loaded)] if isinstance(loaded, numpy.ndarray) else loaded.items()
@@ -73,14 +72,14 @@ def write_outputs(f: File, outputs: Mapping[str, Any]) -> None:
         write_checkpoint(f, {name: _stored(tensor) for name, tensor in tensors.items()}, {})
         return
     if f.endswith(".npy") and len(tensors) != 1:
-        raise Pt2Error(f"{f}: holds one array, and there are {len(tensors)}. Use .npz instead.")
-    numpy, arrays = _numpy(), {}
+        raise Pt2Error(f"{f}: holds one array, and there are {len(tensors)}.", "Use .npz instead.")
+    arrays = {}
     for name, tensor in tensors.items():
         try:
             arrays[name] = tensor.numpy()
         except TypeError:
             problem = f"NumPy has no {tensor.dtype}, which {name} is"
-            raise UnsupportedError(f"{f}: {problem}. Use .safetensors instead.") from None
+            raise UnsupportedError(f"{f}: {problem}.", "Use .safetensors instead.") from None
     with atomic_output(f) as out:
         if f.endswith(".npy"):
             numpy.save(out, *arrays.values())
@@ -93,8 +92,8 @@ def _tensor(name: str, value: Any) -> torch.Tensor:
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     if not isinstance(value, torch.Tensor) or value.is_nested or value.is_quantized:
         raise UnsupportedError(
-            f"{name} is {quote(value)}, which a file of dense tensors cannot hold. "
-            "Print the outputs instead."
+            f"{name} is {quote(value)}, which a file of dense tensors cannot hold.",
+            "Print the outputs instead.",
         )
     return value.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
 
@@ -105,11 +104,3 @@ def _stored(tensor: torch.Tensor) -> Tensor:
         torch.frombuffer(data, dtype=tensor.dtype).copy_(tensor.reshape(-1))
     dtype, sizes = DTYPE_BY_NAME[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape)
     return Tensor(Storage(Buffer(data)), dtype, sizes, contiguous_strides(sizes))
-
-
-def _numpy() -> Any:
-    try:
-        import numpy
-    except ImportError:
-        raise UnsupportedError(".npy files need NumPy. Run: pip install numpy") from None
-    return numpy

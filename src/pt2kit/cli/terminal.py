@@ -7,13 +7,14 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import click
 import msgspec
 
+from pt2kit.limits import Progress
 from pt2kit.tools.display import columns_of, printable
 
 #: Work that ends sooner gets no progress bar, and does not pay for importing one.
@@ -95,7 +96,7 @@ def _width(cell: Cell) -> int:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str) -> Iterator[Progress | None]:
     """A ``progress`` callback that draws on standard error, if that is a terminal."""
     if not _is_terminal(sys.stderr):
         yield None

@@ -12,13 +12,17 @@ from typing import Any, Final
 import torch
 
 from pt2kit.errors import UnsupportedError
-from pt2kit.versions.releases import nearest_release
+from pt2kit.versions.releases import OLDEST_RAW, Release, nearest_release
 
-RUNNING_RELEASE: Final = nearest_release(torch.__version__)
-if RUNNING_RELEASE.layout != "raw":
+
+def running_release() -> Release:
+    return nearest_release(torch.__version__)
+
+
+if running_release().is_older_than(OLDEST_RAW):
     raise UnsupportedError(
-        f"This part of pt2kit needs torch 2.9 or later, and this is torch {torch.__version__}. "
-        "Upgrade torch. pt2kit.open, verify, diff and convert work with any torch or none."
+        f"This part of pt2kit needs torch 2.9 or later, and this is torch {torch.__version__}.",
+        "Upgrade torch. pt2kit.open, verify, diff and convert work with any torch or none.",
     )
 
 # torch's lazily imported packages have cycles, which two threads must not enter at once.

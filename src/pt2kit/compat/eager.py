@@ -113,3 +113,18 @@ def opaque_types() -> list[type]:
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory may not be what it appears to hold."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def submodules_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def attach(
+    module: torch.nn.Module, name: str, value: Any, kind: str, persistent: bool = True
+) -> str:
+    """Put a weight on a module unchecked, and return the name of the dict that holds it."""
+    table = {"parameter": "_parameters", "buffer": "_buffers"}.get(kind, "__dict__")
+    if not persistent:
+        module._non_persistent_buffers_set.add(name)
+    getattr(module, table)[name] = value
+    return table

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree
 
+#: For its functions and classes, which have been stable. Its registries are read only here.
 pytree = _pytree
 
 
@@ -19,6 +20,20 @@ def tree_children(spec: Any) -> list[Any]:
 
 def leaf_spec() -> Any:
     return pytree.tree_structure(0)
+
+
+def container_types() -> list[Any]:
+    """Every registered one, newest first."""
+    return list(reversed(pytree.SUPPORTED_NODES))
+
+
+def container_functions(cls: Any) -> Any:
+    """What flattens and unflattens a type, or None if it is not registered."""
+    return pytree.SUPPORTED_NODES.get(cls)
+
+
+def containers_by_saved_name() -> Mapping[str, Any]:
+    return pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
 
 
 def serialized_type(cls: Any) -> Any:

@@ -78,7 +78,8 @@ def assemble_program(graph_module: torch.fx.GraphModule, guards: list[str], **pa
         if f"_{name}" not in vars(program):
             raise UnsupportedError(
                 f"torch {torch.__version__} keeps a program's {name} where this pt2kit does not "
-                "expect it. Upgrade pt2kit."
+                "expect it.",
+                "Upgrade pt2kit.",
             )
         setattr(program, f"_{name}", value)
     return program
@@ -114,6 +115,26 @@ def new_fake_mode() -> Any:
         return FakeTensorMode(
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env
         )
+
+
+def new_fake(mode: Any, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return FakeTensor(mode, tensor, device)
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    """A fake tensor's ``device`` goes through its mode, which is slow."""
+    return tensor.fake_device if type(tensor) is FakeTensor else tensor.device
+
+
+def symbolic_parts(number: Any) -> tuple[Any, Any, Any]:
+    """The expression, example value and shape environment of a symbolic number."""
+    if not hasattr(number.node, "expr"):
+        raise TypeError(f"the ragged size {number} belongs to one tensor in this process")
+    return number.node.expr, number.node.hint, number.node.shape_env
+
+
+def without_guards(mode: Any) -> Any:
+    return mode.shape_env.suppress_guards()
 
 
 def declare_symbol(shape_env: Any, symbol: Any, bounds: Any, hint: Any, is_size: bool) -> None:
@@ -154,7 +175,9 @@ def traced_exprs(numbers: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def assume_true(shape_env: Any, condition: torch.SymBool) -> None:
-    shape_env.guard_or_defer_runtime_assert(condition.node.expr, "")
+    """Let the shape environment know a data-dependent condition, as it did while tracing."""
+    if not condition.node.has_hint():
+        shape_env.guard_or_defer_runtime_assert(condition.node.expr, "")
 
 
 def keep_guard(shape_env: Any, symbol: Any, text: str) -> None:

@@ -16,6 +16,8 @@ _PART = 8 << 20  # One thread's share of a big member, and one request to a serv
 _STEP = 512 << 10  # Read, then checked while it is still in the processor's cache.
 _GAP = 64 << 10  # Unwanted bytes that cost less than another request.
 _MOST_THREADS = 16
+_POPULATE_WRITE = 23  # Linux 5.14 and later.
+_WORTHWHILE = 64 << 10
 
 
 class _Job(NamedTuple):
@@ -141,10 +143,6 @@ def _fill(member: Member, offset: int, view: memoryview, checking: bool) -> int:
         source.read_into(start + done, piece)
         crc = crc32(piece, crc)
     return crc
-
-
-_POPULATE_WRITE = 23  # Linux 5.14 and later.
-_WORTHWHILE = 64 << 10
 
 
 def populate(view: memoryview) -> None:

@@ -37,7 +37,7 @@ def access_error(label: str, action: str, cause: BaseException, remedy: str = ""
     elif isinstance(cause, PermissionError):
         kind = FilePermissionError
     remedy = remedy or _REMEDIES.get(code or 0, "")
-    error = kind(f"{label}: cannot {action}: {reason.rstrip('.')}. {remedy}".rstrip())
+    error = kind(f"{label}: cannot {action}: {reason.rstrip('.')}.", remedy)
     error.errno = code
     return error
 
@@ -62,7 +62,7 @@ def path_of(f: object, method: str) -> str | None:
     if isinstance(f, io.TextIOBase) or isinstance(getattr(f, "encoding", None), str):
         raise TypeError(f"f is open in text mode. Open it with mode '{method[0]}b'.")
     if getattr(f, "closed", False) is True:
-        raise FileAccessError(f"{label_of(f)}: the file object is closed. Pass an open one.")
+        raise FileAccessError(f"{label_of(f)}: the file object is closed.", "Pass an open one.")
     if not can(f, "readable" if method == "read" else "writable", default=True):
         raise TypeError(f"f is not open to {method}. Open it with mode '{method[0]}b'.")
     return None
@@ -83,6 +83,8 @@ def position_of(f: Any) -> int | None:
 
 
 def label_of(f: object) -> str:
-    """What messages call a file object."""
+    """What messages call a file. A URL loses its password and its query, which may be secret."""
+    if isinstance(f, str):
+        return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", f).partition("?")[0] if is_url(f) else f
     name = getattr(f, "name", None)
     return name if isinstance(name, str) and name else f"<{type(f).__name__}>"

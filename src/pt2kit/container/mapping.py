@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from pt2kit.container.crc import crc32, join_crcs
-from pt2kit.container.members import Member
+from pt2kit.container.members import Container, Member
 from pt2kit.container.sources import Source
 from pt2kit.container.threads import OnBytes, Task, run_tasks, usable_cores
 
@@ -98,16 +98,6 @@ class FileMap:
         return stop - start
 
 
-def map_source(source: Source) -> FileMap | None:
-    fd = source.fileno()
-    if fd is None:
-        return None
-    try:
-        return FileMap(source, mmap.mmap(fd, source.size, access=mmap.ACCESS_COPY))
-    except (OSError, ValueError, OverflowError):  # Not every file system can be mapped.
-        return None
-
-
 def _empty_parts(member: Member) -> dict[int, tuple[int, int]]:
     return dict.fromkeys(range(0, member.size, _PART), (0, 0))
 
@@ -115,3 +105,14 @@ def _empty_parts(member: Member) -> dict[int, tuple[int, int]]:
 def _check_by_reading(member: Member) -> int:
     member.check()
     return member.size
+
+
+def map_file(container: Container) -> FileMap | None:
+    """A fresh mapping of the container's file, or None where there can be none."""
+    source = container.source
+    if source is None or (fd := source.fileno()) is None:
+        return None
+    try:
+        return FileMap(source, mmap.mmap(fd, source.size, access=mmap.ACCESS_COPY))
+    except (OSError, ValueError, OverflowError):  # Not every file system can be mapped.
+        return None

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from pt2kit.container import zip_format
 from pt2kit.container.crc import InflateError, crc32, inflate
-from pt2kit.container.mapping import FileMap, map_source
-from pt2kit.container.opening import not_an_archive
 from pt2kit.container.payloads import cut
-from pt2kit.container.sources import DeferredSource, Source, list_folder
+from pt2kit.container.sources import DeferredSource, Source
 from pt2kit.container.zip_index import ZipRecord, damaged, find_data, find_index, read_index
 from pt2kit.errors import quote
 from pt2kit.limits import Limits
-
-if TYPE_CHECKING:
-    pass
 
 # An inner zip's index has no CRC of its own. Up to this size, the outer CRC is cheap enough.
 _CHECK_NESTED_WHOLE = 1 << 20
@@ -102,7 +96,7 @@ class Member:
         if self.compressed:
             yield from cut(self._unchecked_chunks(), start, stop)
         else:
-            yield from self.source.chunks(self.start() + start, self.start() + stop)
+            yield from self.source.chunks_between(self.start() + start, self.start() + stop)
 
     def check(self) -> None:
         """Raise `CorruptArchiveError` if the CRC is wrong. A pass is remembered."""
@@ -176,10 +170,10 @@ class Member:
     def _unchecked_chunks(self) -> Iterator[bytes]:
         start = self.start()
         if self.record is None or not self.compressed:
-            yield from self.source.chunks(start, start + self.size)
+            yield from self.source.chunks_between(start, start + self.size)
             return
         done = 0
-        stored = self.source.chunks(start, start + self.record.stored_size)
+        stored = self.source.chunks_between(start, start + self.record.stored_size)
         try:
             for chunk in inflate(stored, Source.step):
                 done += len(chunk)
@@ -222,33 +216,23 @@ _FREE_INFLATION = 64 << 20
 class Container:
     """An open zip file or folder. Any number of threads may read from it."""
 
-    def __init__(self, label: str, local_path: str | None, limits: Limits, verify: bool) -> None:
+    def __init__(self, label: str, limits: Limits, verify: bool) -> None:
         self.label = label
         """What messages call it."""
-        self.local_path = local_path
-        """The absolute path of the file or folder, if it was opened by one."""
         self.limits = limits
         self.verify = verify
         self.members: dict[str, Member] = {}
         """By normalised name, in file order."""
         self.size = 0
         self.lock = threading.Lock()
-        self._source: Source | None = None
+        self.source: Source | None = None
+        """None for a folder, which has no CRCs and cannot be mapped."""
         self._inflated = 0
-
-    @property
-    def has_checksums(self) -> bool:
-        """False for a folder."""
-        return self._source is not None
-
-    def map(self) -> FileMap | None:
-        """A fresh copy-on-write mapping of the file, or None where there can be none."""
-        return None if self._source is None else map_source(self._source)
 
     def close(self) -> None:
         """Release the file. Mappings live on, and a caller's file object stays open."""
-        if self._source is not None:
-            self._source.close()
+        if self.source is not None:
+            self.source.close()
         else:
             for member in self.members.values():
                 member.source.close()
@@ -274,16 +258,3 @@ class Container:
             self.limits.enforce("inflation_ratio", -(-inflated // self.size), where)
         self._inflated = inflated
         return {name: Member(self, parent, name, source, record) for name, record in found.items()}
-
-    def _read_zip(self, source: Source, position: int) -> None:
-        self._source, self.size = source, source.size
-        # Like zipfile, also find an archive whose file object was never rewound.
-        index = find_index(source, (0, position), source.size)
-        if index is None:
-            raise not_an_archive(source, position if position < source.size else 0)
-        self.members = self.adopt(read_index(source, index, self.limits, self.label), source, None)
-
-    def _read_folder(self, path: str) -> None:
-        for name, source in list_folder(path, self.limits).items():
-            self.members[name] = Member(self, None, name, source, None)
-            self.size += source.size

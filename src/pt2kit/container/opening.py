@@ -3,49 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from typing import IO, cast
 
 from pt2kit.container.files import File, access_error, is_url, label_of, path_of, position_of
-from pt2kit.container.members import Container
-from pt2kit.container.sources import Source, open_object, open_path
+from pt2kit.container.members import Container, Member
+from pt2kit.container.sources import Source, list_folder, open_object, open_path
+from pt2kit.container.zip_index import find_index, read_index
 from pt2kit.errors import NotAnArchiveError, Pt2Error
 from pt2kit.limits import DEFAULT_LIMITS, Limits
-
-
-def open_container(f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = True) -> Container:
-    """Open a zip file, a pipe, an unpacked folder or a URL, reading only its index."""
-    path = path_of(f, "read")
-    if path is not None and os.path.isdir(path):
-        container = Container(path, os.path.abspath(path), limits, verify)
-        container._read_folder(path)
-        return container
-    position = (position_of(f) or 0) if path is None else 0
-    source = open_source(f, path, magic=b"PK")
-    local_path = os.path.abspath(path) if path is not None and os.path.isfile(path) else None
-    container = Container(source.label, local_path, limits, verify)
-    try:
-        container._read_zip(source, position)
-    except BaseException:
-        source.close()
-        raise
-    return container
-
-
-def open_source(f: File, path: str | None, *, magic: bytes) -> Source:
-    """A long stream that does not begin with `magic` is cut short."""
-    if path is not None and is_url(path):
-        from pt2kit.container.remote import open_url
-
-        return open_url(path, magic)
-    try:
-        return open_object(cast("IO[bytes]", f), magic) if path is None else open_path(path, magic)
-    except Pt2Error:
-        raise
-    except Exception as error:
-        raise access_error(label_of(f) if path is None else path, "read", error) from error
-
 
 _HEAD = 512
 # torch.save's old format starts with a pickle of this number.
@@ -60,84 +26,89 @@ _COMPRESSORS = {
 }
 
 
-def not_an_archive(source: Source, start: int) -> NotAnArchiveError:
-    head = source.read(start, min(_HEAD, source.size - start))
-    return NotAnArchiveError(f"{source.label}: {_describe(head)}")
+def open_container(f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = True) -> Container:
+    """Open a zip file, a pipe, an unpacked folder or a URL, reading only its index."""
+    path = path_of(f, "read")
+    if path is not None and os.path.isdir(path):
+        container = Container(path, limits, verify)
+        for name, source in list_folder(path, limits).items():
+            container.members[name] = Member(container, None, name, source, None)
+            container.size += source.size
+        return container
+    position = (position_of(f) or 0) if path is None else 0
+    source = _open_source(f, path, magic=b"PK")
+    container = Container(source.label, limits, verify)
+    container.source, container.size = source, source.size
+    try:
+        # Like zipfile, also find an archive whose file object was never rewound.
+        if (index := find_index(source, (0, position), source.size)) is None:
+            start = position if position < source.size else 0
+            problem, remedy = _describe(source.read(start, min(_HEAD, source.size - start)))
+            raise NotAnArchiveError(f"{source.label}: {problem}.", remedy)
+        records = read_index(source, index, limits, source.label)
+        container.members = container.adopt(records, source, None)
+    except BaseException:
+        source.close()
+        raise
+    return container
 
 
-def _describe(head: bytes) -> str:
+def _open_source(f: File, path: str | None, *, magic: bytes) -> Source:
+    """A long stream that does not begin with `magic` is cut short."""
+    if path is not None and is_url(path):
+        from pt2kit.container.remote import open_url
+
+        return open_url(path, magic)
+    try:
+        return open_object(cast("IO[bytes]", f), magic) if path is None else open_path(path, magic)
+    except Pt2Error:
+        raise
+    except Exception as error:
+        raise access_error(label_of(path or f), "read", error) from error
+
+
+def _describe(head: bytes) -> tuple[str, str]:
+    """What is wrong with a file that begins like this and is no zip file, and the remedy."""
+    again, text = "Download or save it again.", head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
-        return "the file is empty. Download or save it again."
+        return "the file is empty", again
     if b"PK\x03\x04".startswith(head[:4]):
-        return (
-            "the file starts as a zip file but has no index at its end, so it is truncated or "
-            "damaged. Download or save it again."
-        )
-    return (
-        _describe_model(head)
-        or _describe_wrapping(head)
-        or f"this is not a PT2 archive: it starts with {head[:16]!r}, not as a zip file does. "
-        "Check the path."
-    )
-
-
-def _describe_wrapping(head: bytes) -> str | None:
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        problem = "starts as a zip file but has no index at its end, so it is truncated or damaged"
+        return f"the file {problem}", again
+    if model := _other_model_format(head):
+        return f"this is {model[0]}, not a PT2 archive", f"Open it with {model[1]}, or {_EXPORT}."
     if text.startswith(b"version https://git-lfs"):
-        return "this is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`."
+        return "this is a Git LFS pointer, not the file itself", "Fetch that with `git lfs pull`."
     if text.startswith(b"<") and any(tag in text for tag in (b"html", b"<head", b"<body")):
-        return (
-            "this is an HTML page, not a PT2 archive. Download the raw file (on Hugging Face, "
-            "/resolve/ in place of /blob/), and check that you are logged in."
+        return "this is an HTML page, not a PT2 archive", (
+            "Download the raw file (on Hugging Face, /resolve/ in place of /blob/), and check "
+            "that you are logged in."
         )
-    if head[257:262] == b"ustar":
-        return "this is a tar file, not a PT2 archive. Unpack it, and open what it holds."
-    for magic, kind in _COMPRESSORS.items():
-        if head.startswith(magic):
-            return f"this is a {kind} file, not a PT2 archive. Unpack it, and open what it holds."
+    packed = (kind for magic, kind in _COMPRESSORS.items() if head.startswith(magic))
+    if kind := "tar" if head[257:262] == b"ustar" else next(packed, None):
+        return f"this is a {kind} file, not a PT2 archive", "Unpack it, and open what it holds."
+    problem = f"this is not a PT2 archive: it starts with {head[:16]!r}, not as a zip file does"
+    return problem, "Check the path."
+
+
+def _other_model_format(head: bytes) -> tuple[str, str] | None:
+    """The format, and what reads it."""
+    if head.startswith(b"GGUF"):
+        return "a GGUF file", "llama.cpp or the gguf package"
+    if head[4:6] == b"ET" and head[6:8].isdigit():
+        return "an ExecuTorch .pte program", "the ExecuTorch runtime"
+    if head[4:8] == bytes(4) and head[8:9] == b"{":
+        return "a safetensors file of weights", "safetensors.torch.load_file"
+    if head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]:
+        return "a checkpoint in torch.save's legacy pickle format", "torch.load"
+    if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return "a Python pickle", "pickle, if you trust it"
+    # ONNX has no magic. Its protobuf starts with a small ir_version, then another known field.
+    if len(head) > 2 and head[0] == 0x08 and 0 < head[1] < 32 and head[2] in b'\x12\x1a"(2:B':
+        return "an ONNX model", "onnxruntime"
     return None
 
 
-def _describe_model(head: bytes) -> str | None:
-    if head.startswith(b"GGUF"):
-        kind, reader = "a GGUF file", "llama.cpp or the gguf package"
-    elif head[4:6] == b"ET" and head[6:8].isdigit():
-        kind, reader = "an ExecuTorch .pte program", "the ExecuTorch runtime"
-    elif head[4:8] == bytes(4) and head[8:9] == b"{":
-        kind, reader = "a safetensors file of weights", "safetensors.torch.load_file"
-    elif head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]:
-        kind, reader = "a checkpoint in torch.save's legacy pickle format", "torch.load"
-    elif head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        kind, reader = "a Python pickle", "pickle, if you trust it"
-    elif _looks_like_onnx(head):
-        kind, reader = "an ONNX model", "onnxruntime"
-    else:
-        return None
-    return f"this is {kind}, not a PT2 archive. Open it with {reader}, or {_EXPORT}."
-
-
-def _looks_like_onnx(head: bytes) -> bool:
-    # ONNX has no magic. Its protobuf starts with a small ir_version, then another known field.
-    return len(head) > 2 and head[0] == 0x08 and 0 < head[1] < 32 and head[2] in b'\x12\x1a"(2:B'
-
-
-class Span:
-    """A range of a file's bytes."""
-
-    def __init__(self, source: Source, start: int, size: int) -> None:
-        self.source, self.start, self.size = source, start, size
-
-    def chunks(self) -> Iterator[bytes]:
-        return self.chunks_between(0, self.size)
-
-    def chunks_between(self, start: int, stop: int) -> Iterator[bytes]:
-        return self.source.chunks(self.start + start, self.start + stop)
-
-
-@contextmanager
-def whole_file(f: File) -> Iterator[Span]:
-    source = open_source(f, path_of(f, "read"), magic=b"")
-    try:
-        yield Span(source, 0, source.size)
-    finally:
-        source.close()
+def whole_file(f: File) -> closing[Source]:
+    """A plain file, local or remote, as a payload."""
+    return closing(_open_source(f, path_of(f, "read"), magic=b""))

@@ -35,7 +35,7 @@ def atomic_output(f: File) -> Iterator[IO[bytes]]:
     elif is_url(path):
         from pt2kit.container import remote
 
-        label, output = remote.label_of_url(path), remote.upload(path)
+        label, output = label_of(path), remote.upload(path)
     else:
         label, output = path, _local(path)
     try:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from pt2kit.container.files import access_error
+from pt2kit.container.files import access_error, label_of
 from pt2kit.container.sources import Source, spool
 from pt2kit.errors import FileAccessError, NotAnArchiveError, Pt2Error, UnsupportedError
 
@@ -40,7 +39,7 @@ class RemoteSource(Source):
     remote = True
 
     def __init__(self, url: str, fs: Any, path: str, size: int, tail: bytes) -> None:
-        super().__init__(label_of_url(url), size)
+        super().__init__(label_of(url), size)
         self._url = url
         self._fs = fs
         self._path = path
@@ -70,27 +69,22 @@ class RemoteSource(Source):
             data = self._fs.cat_file(self._path, start=start, end=stop)
         if len(data) != stop - start:
             raise FileAccessError(
-                f"{self.label}: asked for {stop - start:,} bytes and got {len(data):,}. "
-                "The file may have changed on the server; open it again."
+                f"{self.label}: asked for {stop - start:,} bytes and got {len(data):,}.",
+                "The file may have changed on the server; open it again.",
             )
         self._recent.block = start, data
         return start, data
 
 
-def label_of_url(url: str) -> str:
-    """The URL without a password or a query, where signed links keep their secret."""
-    return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url).partition("?")[0]
-
-
 def open_url(url: str, magic: bytes) -> Source:
-    label = label_of_url(url)
+    label = label_of(url)
     fs, path = _file_system(url)
     with _explained(url, "read"):
         fs.invalidate_cache(path)  # A remembered listing may hold an older size.
         info = fs.info(path)
         if info.get("type") == "directory":
             raise NotAnArchiveError(
-                f"{label}: this is a remote folder. Download it first, or name a file."
+                f"{label}: this is a remote folder.", "Download it first, or name a file."
             )
         size, http = info.get("size"), bool(_protocols(fs) & _HTTP)
         if size and size > _READ_AHEAD:
@@ -152,8 +146,8 @@ def _file_system(url: str) -> tuple[Any, str]:
             scheme = url.partition("://")[0].rpartition("::")[2]
             package = _INSTALL.get(scheme, f"'fsspec[{scheme}]'")
             raise UnsupportedError(
-                f"{label_of_url(url)}: {scheme}:// needs a package that is not installed. "
-                f"Run: pip install {package}"
+                f"{label_of(url)}: {scheme}:// needs a package that is not installed.",
+                f"Run: pip install {package}",
             ) from error
 
 
@@ -172,7 +166,7 @@ def _explained(url: str, action: str) -> Iterator[None]:
         if (status := getattr(cause, "status", None)) is not None:  # Its text has the whole URL.
             cause = OSError(f"the server answered {status}")
         remedy = "Check the URL, the connection and your credentials."
-        raise access_error(label_of_url(url), action, cause, remedy) from error
+        raise access_error(label_of(url), action, cause, remedy) from error
 
 
 def _hides_another_failure(error: FileNotFoundError) -> bool:

@@ -21,7 +21,7 @@ _SPOOL_IN_MEMORY = 16 << 20
 
 
 class Source:
-    """Random access to `size` bytes. Subclasses give `_read`, and `_read_into` if it is faster."""
+    """A payload with random access. Subclasses give `_read`, and `_read_into` if it is faster."""
 
     step = 1 << 20
     """The size of piece that streams well."""
@@ -63,7 +63,10 @@ class Source:
         except Exception as error:
             raise self._failed(error) from error
 
-    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[bytes]:
+        return self.chunks_between(0, self.size)
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[bytes]:
         for offset in range(start, stop, self.step):
             yield self.read(offset, min(self.step, stop - offset))
 
@@ -87,14 +90,14 @@ class Source:
 
     def _require(self, offset: int, size: int) -> None:
         if self.closed:
-            raise FileAccessError(f"{self.label}: the archive is closed. Open it again.")
+            raise FileAccessError(f"{self.label}: the archive is closed.", "Open it again.")
         if offset < 0 or size < 0 or offset + size > self.size:
             raise CorruptArchiveError(f"{self.label}: the index points outside the file.")
 
     def _shrunk(self) -> Pt2Error:
         return CorruptArchiveError(
-            f"{self.label}: the file became shorter while it was open. "
-            "Wait for whatever is writing it, then open it again."
+            f"{self.label}: the file became shorter while it was open.",
+            "Wait for whatever is writing it, then open it again.",
         )
 
     def _failed(self, error: Exception) -> Pt2Error:
@@ -280,7 +283,9 @@ def list_folder(folder: str, limits: Limits) -> dict[str, Source]:
                 found.append((name, _file(entry, root, f"{folder}: {quote(name)}")))
         refuse_duplicates(name for name, _ in found)
     except BadNameError as error:
-        raise CorruptArchiveError(f"{folder}: {error}. Rename or remove the file.") from None
+        raise CorruptArchiveError(
+            f"{folder}: {error.problem}", "Rename or remove the file."
+        ) from None
     except OSError as error:
         raise access_error(folder, f"read {quote(error.filename)}", error) from error
     return dict(sorted(found, key=lambda item: item[0]))
@@ -311,9 +316,9 @@ def _file(entry: os.DirEntry[str], root: str, where: str) -> Source:
     path = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
     if not path.startswith(os.path.join(root, "")):
         raise CorruptArchiveError(
-            f"{where} is a link that leaves the folder. Replace it with a copy of its target."
+            f"{where} is a link that leaves the folder.", "Replace it with a copy of its target."
         )
     status = os.lstat(path)
     if not stat.S_ISREG(status.st_mode):
-        raise CorruptArchiveError(f"{where} is not a regular file. Remove it from the folder.")
+        raise CorruptArchiveError(f"{where} is not a regular file.", "Remove it from the folder.")
     return _FolderFile(where, path, status.st_size)

@@ -65,20 +65,20 @@ def normalise_name(name: str) -> str | None:
     path = name.replace("\\", "/")
     parts = path.split("/")
     if "\0" in path:
-        raise BadNameError(f"the member name {quote(name)} has a NUL in it")
+        raise BadNameError(f"the member name {quote(name)} has a NUL in it.")
     if ".." in parts:
-        raise BadNameError(f"the member name {quote(name)} points outside the archive")
+        raise BadNameError(f"the member name {quote(name)} points outside the archive.")
     if "" in parts or "." in parts:
         if not parts[-1]:
             return None
         if not parts[0]:
-            raise BadNameError(f"the member name {quote(name)} is an absolute path")
+            raise BadNameError(f"the member name {quote(name)} is an absolute path.")
         parts = [part for part in parts if part not in ("", ".")]
         if not parts:
             return None
         path = "/".join(parts)
     if path[1:2] == ":" and path[0].isalpha():
-        raise BadNameError(f"the member name {quote(name)} starts with a drive")
+        raise BadNameError(f"the member name {quote(name)} starts with a drive.")
     if "__MACOSX" in parts or parts[-1] == ".DS_Store" or parts[-1].startswith("._"):
         return None
     return path
@@ -91,7 +91,7 @@ def refuse_duplicates(names: Iterable[str]) -> None:
         key = name.casefold()
         if key in seen:
             raise BadNameError(
-                f"two members share a name, ignoring case: {quote(seen[key])} and {quote(name)}"
+                f"two members share a name, ignoring case: {quote(seen[key])} and {quote(name)}."
             )
         seen[key] = name
 
@@ -100,13 +100,14 @@ def encode_name(name: str) -> bytes:
     """The bytes to write for `name`, which must read back unchanged."""
     if normalise_name(name) != name:
         raise BadNameError(
-            f"the member name {quote(name)} would not read back as written. Use a relative path "
-            "with no backslash, empty part or '.', and not .DS_Store, __MACOSX or ._*"
+            f"the member name {quote(name)} would not read back as written.",
+            "Use a relative path with no backslash, empty part or '.', and not .DS_Store, "
+            "__MACOSX or ._*",
         )
     try:
         raw = name.encode()
     except UnicodeEncodeError:
-        raise BadNameError(f"the member name {quote(name)} is not valid Unicode") from None
+        raise BadNameError(f"the member name {quote(name)} is not valid Unicode.") from None
     if len(raw) > MAX16:
-        raise BadNameError(f"the member name {quote(name)} is longer than {MAX16:,} bytes")
+        raise BadNameError(f"the member name {quote(name)} is longer than {MAX16:,} bytes.")
     return raw

@@ -13,8 +13,6 @@ from pt2kit.container.zip_format import decode_name, normalise_name, refuse_dupl
 from pt2kit.errors import BadNameError, CorruptArchiveError, UnsupportedError, quote
 from pt2kit.limits import Limits
 
-REMEDY = "Download or save the file again."
-
 _TAIL = r.END64.size + r.LOCATOR.size + r.END.size
 _DEFLATE_BEST_RATIO = 1032  # Two bits can stand for 258 bytes, and no fewer can.
 
@@ -43,7 +41,7 @@ class ZipIndex(NamedTuple):
 
 
 def damaged(where: str, problem: str) -> CorruptArchiveError:
-    return CorruptArchiveError(f"{where}: {problem}. {REMEDY}")
+    return CorruptArchiveError(f"{where}: {problem}.", "Download or save the file again.")
 
 
 def find_index(source: Source, starts: tuple[int, ...], stop: int) -> ZipIndex | None:
@@ -90,7 +88,9 @@ def read_index(source: Source, index: ZipIndex, limits: Limits, where: str) -> d
         named = [(_name(record, where), record) for record in records]
         refuse_duplicates(name for name, _ in named if name)
     except BadNameError as error:
-        raise CorruptArchiveError(f"{where}: {error}. Get a sound copy of the file.") from None
+        raise CorruptArchiveError(
+            f"{where}: {error.problem}", "Get a sound copy of the file."
+        ) from None
     for name, record in named:
         if not name:  # One flipped bit can make a member's name look like litter.
             find_data(source, record, f"{where}: {quote(decode_name(record.raw_name))}")
@@ -115,8 +115,8 @@ def _parse(data: bytes, index: ZipIndex, where: str) -> list[ZipRecord]:
         if flags & r.FLAG_ENCRYPTED or method not in (r.STORED, r.DEFLATED):
             how = "encrypted" if flags & r.FLAG_ENCRYPTED else f"compressed by method {method}"
             raise UnsupportedError(
-                f"{where}: {quote(decode_name(name))} is {how}. "
-                "Unpack the archive with a zip tool, and open the folder."
+                f"{where}: {quote(decode_name(name))} is {how}.",
+                "Unpack the archive with a zip tool, and open the folder.",
             )
         records.append(ZipRecord(name, method, crc, stored, size, index.base + offset))
     if at != len(data):

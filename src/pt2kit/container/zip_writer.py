@@ -7,7 +7,7 @@ nothing seeks, and a pipe gets the same bytes as a file.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pt2kit.container import zip_format as r
@@ -17,6 +17,7 @@ from pt2kit.container.output import atomic_output, write_fully
 from pt2kit.container.payloads import Payload, split
 from pt2kit.container.zip_format import encode_name, refuse_duplicates
 from pt2kit.errors import Pt2Error, quote
+from pt2kit.limits import Progress
 
 ALIGNMENT = 64
 
@@ -79,7 +80,8 @@ class Zip:
             if done != slot.size:
                 raise Pt2Error(
                     f"{quote(slot.entry.name)}: got {done:,} bytes to write where {slot.size:,} "
-                    "were planned. Do not change the data while it is being saved."
+                    "were planned.",
+                    "Do not change the data while it is being saved.",
                 )
             yield _descriptor(slot.size, crc)
             index.append(_index_record(slot, crc))
@@ -87,9 +89,7 @@ class Zip:
         yield self._end
 
 
-def write_zip(
-    f: File, entries: Iterable[Entry], progress: Callable[[int, int], object] | None = None
-) -> None:
+def write_zip(f: File, entries: Iterable[Entry], progress: Progress | None = None) -> None:
     """Write a zip file as `atomic_output` does, calling ``progress(done_bytes, total_bytes)``."""
     archive = Zip(entries)
     done = reported = 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, SupportsIndex
 
 from pt2kit.checks import Checked
-from pt2kit.compat import RUNNING_RELEASE
+from pt2kit.compat import running_release
 from pt2kit.syntax.escaping import InertText, safe_path
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import InputPath, guard_text, input_text
@@ -15,7 +15,8 @@ from pt2kit.syntax.treespec import Tree, has_fields
 
 
 def guard_code(checked: Checked) -> list[str]:
-    if RUNNING_RELEASE.number >= (2, 10) or not checked.guards:
+    """A program's guards as the text that the running torch turns into checks."""
+    if running_release().has("guards through *args") or not checked.guards:
         return [guard_text(guard) for guard in checked.guards]
     trees = dict(checked.parameters)
     paths = [path for name, tree in trees.items() for path in _paths(tree, (("index", name),))]
@@ -39,7 +40,10 @@ def _paths(tree: Tree, path: InputPath) -> Iterator[InputPath]:
 
 
 class _GuardedPath(str):
-    """torch makes attribute names by splitting and formatting a path, which give the safe form."""
+    """A module path that keeps its exact text in metadata, and is harmless in generated code.
+
+    torch makes attribute names by splitting and formatting a path, which give the safe form.
+    """
 
     __slots__ = ()
 
@@ -88,6 +92,13 @@ _BRACKETS = frozenset("()[]{}")
 
 
 class TextMeta(dict[str, Any]):
+    """The metadata of a constant string input that has quotes or backslashes in it.
+
+    torch uses the example value twice. ``module()`` pastes ``meta["val"]`` between quotes, so that
+    must be `InertText`. The older check, which ``unflatten`` uses, wants the argument to have the
+    very type of ``meta.get("val")``, so that must be a ``str``.
+    """
+
     def get(self, key: str, default: Any = None, /) -> Any:
         value = super().get(key, default)
         return str(value) if type(value) is InertText and _BRACKETS.isdisjoint(value) else value

@@ -9,34 +9,23 @@ import torch
 from torch.export import ExportedProgram
 
 from pt2kit.archive import paths
-from pt2kit.archive.writer import Writer, check_model_name
-from pt2kit.checks import check_model
+from pt2kit.archive.paths import check_model_name
+from pt2kit.archive.writer import Writer
+from pt2kit.compat import running_release
+from pt2kit.container import Buffer
 from pt2kit.errors import quote
-from pt2kit.fx.encode.program import ProgramEncoder
-from pt2kit.limits import UNLIMITED, Trust
-from pt2kit.schema.model import Model, Usage
-from pt2kit.schema.model import strip as strip_model
-from pt2kit.versions.releases import find_release, nearest_release
+from pt2kit.versions.releases import find_release
 
 
-def new_writer(target: str | None, extra_files: object, protocol: int = 2) -> Writer:
-    release = nearest_release(torch.__version__) if target is None else find_release(target)
+def new_writer(
+    target: str | None, extra_files: object, protocol: int = 2, executorch_files: object = None
+) -> Writer:
+    release = running_release() if target is None else find_release(target)
     writer = Writer(release, is_explicit=target is not None, protocol=protocol)
     writer.add_extra_files(_mapping("extra_files", extra_files))
+    for name, content in _mapping("executorch_files", executorch_files).items():
+        writer.add_file(paths.EXECUTORCH + name, Buffer(content))
     return writer
-
-
-def encode_checked(
-    encoder: ProgramEncoder,
-    name: str,
-    program: ExportedProgram,
-    opset_version: Mapping[str, int] | None,
-    strip: bool,
-) -> tuple[Model, Usage]:
-    model = encoder.encode(name, program, opset_version)
-    if strip:
-        strip_model(model)
-    return model, check_model(model, UNLIMITED, Trust(True), is_saving=True).usage
 
 
 def _mapping(name: str, value: object) -> Mapping[str, Any]:
@@ -49,15 +38,15 @@ def programs_by_name(programs: object) -> Mapping[str, ExportedProgram]:
     if isinstance(programs, ExportedProgram):
         return {paths.DEFAULT_MODEL: programs}
     if programs is not None and not isinstance(programs, Mapping):
-        raise TypeError(_not_a_program("exported_programs", programs))
+        raise TypeError(not_a_program("exported_programs", programs))
     for name, program in (programs or {}).items():
         check_model_name(name)
         if not isinstance(program, ExportedProgram):
-            raise TypeError(_not_a_program(f"exported_programs[{name!r}]", program))
+            raise TypeError(not_a_program(f"exported_programs[{name!r}]", program))
     return programs or {}
 
 
-def _not_a_program(name: str, value: object) -> str:
+def not_a_program(name: str, value: object) -> str:
     remedy = (
         "Export it first, with torch.export.export(module, example_args)"
         if isinstance(value, torch.nn.Module)

@@ -1,4 +1,7 @@
-"""Finding the classes that an archive names, among those that the application already has."""
+"""The classes that an archive names, among those that the application already has.
+
+A module among a program's inputs is one too: torch treats it as a container of its weights.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,9 @@ from typing import Any, TypeGuard
 import torch
 
 from pt2kit.checks.allowed_values import BUILT_IN, NOT_DATA
-from pt2kit.compat.eager import is_opaque_type, opaque_types
-from pt2kit.compat.pytrees import pytree
-from pt2kit.errors import NotRegisteredError, UnknownClassError, quote
+from pt2kit.compat.eager import attach, is_opaque_type, opaque_types, submodules_of
+from pt2kit.compat.pytrees import container_functions, container_types, pytree
+from pt2kit.errors import NotRegisteredError, Remedy, UnknownClassError, quote
 from pt2kit.limits import Trust
 from pt2kit.schema.values import Global, Object, Value, entries_of
 from pt2kit.syntax.treespec import Tree
@@ -55,8 +58,11 @@ def resolve(name: Global, trust: Trust, where: str) -> Any:
     if not trust.allows(str(name)):
         if found is None:
             raise UnknownClassError(
-                f"{where}: {quote(str(name))} has not been imported. Import and register it "
-                f"before loading or, if you trust this file, pass trust={{{quote(str(name))}}}."
+                f"{where}: {quote(str(name))} has not been imported.",
+                Remedy(
+                    "Import and register it first or, if you trust this file, pass {trust}.",
+                    trust={str(name)},
+                ),
             )
         trust.require(str(name), NOT_DATA, where)
     try:
@@ -65,7 +71,8 @@ def resolve(name: Global, trust: Trust, where: str) -> Any:
             found = getattr(found, part)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise NotRegisteredError(
-            f"{where}: cannot import {quote(str(name))} ({error}). Install the package that has it."
+            f"{where}: cannot import {quote(str(name))} ({error}).",
+            "Install the package that has it.",
         ) from error
     return found
 
@@ -78,7 +85,7 @@ def is_permitted(thing: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return (
         issubclass(thing, (enum.Enum, torch.Tensor))
-        or thing in pytree.SUPPORTED_NODES
+        or container_functions(thing) is not None
         or thing is pytree.ConstantNode
         or pytree.is_namedtuple_class(thing)
         or is_opaque_type(thing)
@@ -96,7 +103,7 @@ def _find_unreachable(name: Global) -> Any:
     """A class that no module lists, such as one defined in a function, or a member of one."""
     owner, _, member = name.name.rpartition(".")
     candidates = (
-        *reversed(pytree.SUPPORTED_NODES),
+        *container_types(),
         *reversed(opaque_types()),
         *(cls for base in (enum.Enum, torch.Tensor, tuple) for cls in subclasses_of(base)),
     )
@@ -153,7 +160,7 @@ def weights_only(
         *parents, name = path.split(".")
         owner: Any = root
         for parent in parents:
-            owner = owner._modules.setdefault(parent, torch.nn.Module())
+            owner = submodules_of(owner).setdefault(parent, torch.nn.Module())
         is_parameter = isinstance(weight, torch.nn.Parameter)
-        (owner._parameters if is_parameter else owner._buffers)[name] = weight
+        attach(owner, name, weight, "parameter" if is_parameter else "buffer")
     return root

@@ -7,7 +7,7 @@ from typing import Any, Final, TypeAlias
 
 import torch
 
-from pt2kit.errors import UnsupportedError, quote
+from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, LAYOUTS, MEMORY_FORMATS, DType, device_text
 from pt2kit.schema.program import Device
 
@@ -24,7 +24,7 @@ META: Final = torch.device("meta")
 
 def stored_dtype(dtype: torch.dtype) -> DType:
     if dtype not in _DTYPES:
-        raise UnsupportedError(f"{dtype} is newer than this pt2kit. Upgrade pt2kit.")
+        raise UnsupportedError(f"{dtype} is newer than this pt2kit.", "Upgrade pt2kit.")
     return _DTYPES[dtype]
 
 
@@ -32,7 +32,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     found = getattr(torch, dtype.name, None)
     if found is None:
         raise UnsupportedError(
-            f"torch {torch.__version__} has no dtype {dtype.name}. Upgrade torch."
+            f"torch {torch.__version__} has no dtype {dtype.name}.", "Upgrade torch."
         )
     return found
 
@@ -77,8 +77,8 @@ class Placement:
             return torch.device(location)
         except RuntimeError:
             raise UnsupportedError(
-                f"The program was saved for the device {quote(location)}, which this torch does "
-                'not know. Import the package that provides it, or pass map_location="cpu".'
+                f"The program was saved for the device {quote(location)}, unknown to this torch.",
+                Remedy("Import its package, or pass {map_location}.", map_location="cpu"),
             ) from None
 
 

@@ -1,29 +1,54 @@
-"""The options that every loader takes, and the steps from a file to checked models."""
+"""The options that every loader takes, and the steps from a file to checked programs."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
 
 from pt2kit.archive.reader import Reader
-from pt2kit.checks import Checked, check_model
+from pt2kit.checks import Checked
 from pt2kit.container import File
-from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.limits import Limits, Progress, Trust
-from pt2kit.objects.devices import MapLocation, Placement
+from pt2kit.errors import (
+    UnsupportedError,
+    quote,
+    warn,
+)
+from pt2kit.limits import (
+    Limits,
+    Progress,
+    Trust,
+    TrustArgument,
+    check_opset_argument,
+    check_progress_argument,
+)
+from pt2kit.objects.decode.values import ValueDecoder
+from pt2kit.objects.devices import (
+    CPU,
+    META,
+    MapLocation,
+    Placement,
+)
 from pt2kit.objects.memory import Memory
-
-TrustArgument = bool | Collection[str]
+from pt2kit.schema.model import Model
+from pt2kit.schema.program import TensorMeta
+from pt2kit.schema.values import (
+    Storage,
+    Value,
+    tensors_in,
+)
+from pt2kit.syntax.escaping import safe_path
 
 
 class Loading:
-    """One call to a loader."""
+    """One call to a loader. `pt2kit.load` describes the options."""
 
     def __init__(
         self,
         f: File,
-        *,
-        expected_opset_version: Mapping[str, int] | None = None,
         map_location: MapLocation,
         mmap: bool,
         prefetch: bool,
@@ -31,20 +56,29 @@ class Loading:
         trust: TrustArgument,
         limits: Limits,
         progress: Progress | None,
+        expected_opset_version: Mapping[str, int] | None = None,
     ) -> None:
         check_opset_argument("expected_opset_version", expected_opset_version)
         check_progress_argument(progress)
         self.expected_opset_version = expected_opset_version or {}
-        self.placement, self.trust = Placement(map_location), Trust(trust)
-        self.memory = Memory(mmap=mmap, prefetch=prefetch, progress=progress)
-        self.reader = Reader(f, limits=limits, verify=verify)
+        self.placement, self.memory = Placement(map_location), Memory(mmap, prefetch, progress)
+        self.reader = Reader(f, limits, Trust(trust), verify=verify)
 
-    def checked(self, name: str, *, samples: bool = True) -> Checked:
-        model = self.reader.model(name, samples=samples)
-        self.check_opsets(model.program.opset_version, model.where)
-        return check_model(model, self.reader.limits, self.trust)
+    def with_new_memory(self) -> Loading:
+        """So that what it loads never sees what an earlier module has written."""
+        fresh, old = copy.copy(self), self.memory
+        fresh.memory = Memory(old.mmap, old.prefetch, old.progress)
+        return fresh
 
-    def check_opsets(self, saved: Mapping[str, int], where: str) -> None:
+    def decoder(self, make_fake: Callable[[TensorMeta], torch.Tensor]) -> ValueDecoder:
+        reader = self.reader
+        return ValueDecoder(self.memory, self.placement, reader.trust, reader.limits, make_fake)
+
+    def program(self, name: str, *, samples: bool = True) -> Checked:
+        return self.with_expected_opsets(self.reader.program(name, samples=samples))
+
+    def with_expected_opsets(self, checked: Checked) -> Checked:
+        saved, where = checked.model.program.opset_version, checked.model.where
         for name, version in self.expected_opset_version.items():
             if name not in saved:
                 # Stock torch has dropped the versions that it was given since 2.8.
@@ -52,28 +86,15 @@ class Loading:
             elif saved[name] != version:
                 raise UnsupportedError(
                     f"{where}: has version {saved[name]} of the opset {name!r}, but "
-                    f"expected_opset_version asks for {version}. Export the program again for "
-                    "that version, or expect the one that it has."
+                    f"expected_opset_version asks for {version}.",
+                    "Export the program again for that version, or expect the one that it has.",
                 )
-
-
-def check_opset_argument(name: str, value: object) -> None:
-    is_valid = value is None or (
-        isinstance(value, Mapping)
-        and all(isinstance(key, str) and type(version) is int for key, version in value.items())
-    )
-    if not is_valid:
-        raise TypeError(f"{name} must map names to whole numbers, not {quote(value)}")
-
-
-def check_progress_argument(progress: object) -> None:
-    if progress is not None and not callable(progress):
-        raise TypeError(f"progress must be a function of (done, total), not {quote(progress)}")
+        return checked
 
 
 @dataclasses.dataclass(frozen=True)
 class RunnerOptions:
-    """torch's own."""
+    """How compiled code is to be run. These are the options of torch's own loader."""
 
     run_single_threaded: bool = False
     num_runners: int = 1
@@ -87,3 +108,41 @@ class RunnerOptions:
             raise ValueError("With run_single_threaded, num_runners must be 1")
         if type(self.device_index) is not int or not -1 <= self.device_index < 128:
             raise ValueError(f"device_index must be -1 or an index, not {quote(self.device_index)}")
+
+
+class Weights(NamedTuple):
+    """Keyed by `safe_path` of the saved names."""
+
+    state: dict[str, Any]
+    constants: dict[str, Any]
+
+
+def placed_storages(model: Model, placement: Placement) -> list[tuple[Storage, torch.device]]:
+    """Each storage whose data is needed, and the device that it goes to."""
+    values: Iterable[Value] = (*(value for _, _, value in model.entries()), model.samples)
+    return [
+        (tensor.storage, device)
+        for value in values
+        for tensor in tensors_in(value)
+        if tensor.storage is not None and (device := placement(tensor.device)) != META
+    ]
+
+
+def decode_weights(model: Model, decoder: ValueDecoder) -> Weights:
+    placed = placed_storages(model, decoder.placement)
+    decoder.memory.expect(storage for storage, _ in placed)
+    decoder.memory.read(storage for storage, device in placed if device == CPU)
+    weights = Weights({}, {})
+    renamed = {}
+    for built, stored in zip(weights, (model.state, model.constants), strict=True):
+        for name, value in stored.items():
+            path = safe_path(name)
+            built[path] = decoder(value, f"{model.where}: weight {name!r}")
+            if path != name:
+                renamed[name] = path
+    if renamed:
+        warn(
+            f"{model.where}: torch cannot put some names in generated code, so they are loaded "
+            f"under others: {quote(renamed, 400)}."
+        )
+    return weights

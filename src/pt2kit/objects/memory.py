@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from pt2kit.compat.eager import lazy_clone, storage_address
-from pt2kit.container import Buffer, FileMap, Member, Payload, read_all, read_into
-from pt2kit.errors import UnsupportedError
+from pt2kit.container import Buffer, Member, Payload, read_all
+from pt2kit.container.bulk import read_into
+from pt2kit.container.mapping import map_file
+from pt2kit.errors import Remedy, UnsupportedError
+from pt2kit.limits import Progress
 from pt2kit.objects.devices import CPU
 from pt2kit.schema.values import Storage
 
@@ -54,10 +57,9 @@ class Memory:
 
     def __init__(
         self,
-        *,
         mmap: bool = False,
         prefetch: bool = False,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> None:
         self.mmap, self.prefetch, self.progress = mmap, prefetch, progress
         self._flat: dict[tuple[Storage, torch.device], torch.Tensor] = {}
@@ -112,7 +114,7 @@ class Memory:
 
         Each call maps the file anew, so one program's writes never reach another's pages.
         """
-        file: FileMap | None = next(iter(members.values())).container.map()
+        file = map_file(next(iter(members.values())).container)
         if file is None:
             return members
         views = {s: view for s, member in members.items() if (view := file.view(member))}
@@ -150,6 +152,6 @@ def _move(flat: torch.Tensor, device: torch.device) -> torch.Tensor:
         raise
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UnsupportedError(
-            f"The weights are for {device}, which is not available ({error}). "
-            'Pass map_location="cpu".'
+            f"The weights are for {device}, which is not available ({error}).",
+            Remedy("Pass {map_location}.", map_location="cpu"),
         ) from error

@@ -116,12 +116,12 @@ def find_operator(name: str, trust: Trust, where: str) -> Any:
         overload = (split_operator(name) or ("", "", None))[2] or "default"
         shown = trust_name(name) + ("" if overload == "default" else f".{overload}")
         raise NotRegisteredError(
-            f"{where}: the operator {quote(shown)} is not registered in torch {torch.__version__}. "
-            + (
+            f"{where}: the operator {quote(shown)} is not registered in torch {torch.__version__}.",
+            (
                 "Load the file with the torch that wrote it, or a newer one."
                 if is_torch
                 else "Import the package that defines it, or call torch.ops.load_library, first."
-            )
+            ),
         )
     return found
 
@@ -135,11 +135,12 @@ def _find_extension(name: str, where: str) -> Any:
             except Exception as error:
                 raise NotRegisteredError(
                     f"{where}: the extension {quote(namespace)} has no operator {quote(op_name)} "
-                    f"({error!r}). Import the package that defines it first."
+                    f"({error!r}).",
+                    "Import the package that defines it first.",
                 ) from error
     raise NotRegisteredError(
-        f"{where}: no extension is registered for {quote(name)}. Import the package that defines "
-        "it, or call pt2kit.register_extension, first."
+        f"{where}: no extension is registered for {quote(name)}.",
+        "Import the package that defines it, or call pt2kit.register_extension, first.",
     )
 
 
@@ -186,9 +187,10 @@ def _bind_to_schema(
     missing = [p.name for p in parameters if p.name not in places and not p.has_default_value()]
     if unknown or missing or len(places) != len(given):
         raise UnsupportedError(
-            f"{where}: its arguments {quote([name for name, _ in given], 300)} do not fit {schema} "
-            f"in torch {torch.__version__}. Load the file with the versions of torch and of the "
-            "operator's package that wrote it, or newer ones."
+            f"{where}: its arguments {quote([name for name, _ in given], 300)} do not fit "
+            f"{schema} in torch {torch.__version__}.",
+            "Load the file with the versions of torch and of the operator's package that wrote "
+            "it, or newer ones.",
         )
     count = 0
     for index, parameter in enumerate(parameters):
@@ -202,7 +204,8 @@ def _bind_to_schema(
     ]
     if clash := [name for name in places if keyword.iskeyword(name)]:
         raise UnsupportedError(
-            f"{where}: its keyword-only argument {clash[0]!r} is a Python keyword, which generated "
-            "code cannot pass. Rename it in the operator's schema."
+            f"{where}: its keyword-only argument {clash[0]!r} is a Python keyword, which "
+            "generated code cannot pass.",
+            "Rename it in the operator's schema.",
         )
     return positional, list(places.items())

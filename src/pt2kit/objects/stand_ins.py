@@ -1,4 +1,4 @@
-"""Inert containers for the types that a program names and this process lacks.
+"""Stand-ins for the container types that this process lacks, and `NamedTupleAdapter`.
 
 torch finds container types in one registry for the process, so a stand-in lives as long as the
 process does. It is not registered under the saved name, which the real class may yet claim.
@@ -158,7 +158,8 @@ def _select(wanted: Any, given: Any, leaves: list[Any], path: str) -> list[Any]:
         given.type,
         given.num_children,
     ):
-        raise Pt2Error(f"{path}: the program takes {wanted}, but was given {given}.")
+        problem = f"{path}: the program takes {wanted}, but was given {given}."
+        raise Pt2Error(problem, "Pass inputs of the same structure.")
     parts, start = {}, 0
     for label, child in zip(_labels(given), tree_children(given), strict=True):
         parts[label] = child, leaves[start : start + child.num_leaves]
@@ -167,7 +168,8 @@ def _select(wanted: Any, given: Any, leaves: list[Any], path: str) -> list[Any]:
     for label, child in zip(_labels(wanted), tree_children(wanted), strict=True):
         if label not in parts:
             raise Pt2Error(
-                f"{path}: the program needs the field {label!r}, but was given only {list(parts)}."
+                f"{path}: the program needs the field {label!r}, but was given only {list(parts)}.",
+                "Add it.",
             )
         step = f".{label}" if are_namedtuples else f"[{label!r}]"
         selected += _select(child, *parts[label], path + step)

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
 from pt2kit.checks import Checked
-from pt2kit.compat.pytrees import container_type, pytree, tree_children
+from pt2kit.compat.pytrees import container_functions, container_type, tree_children
 from pt2kit.errors import InputError, quote
 from pt2kit.objects.classes import module_weights, weight_names
 from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.stand_ins import saved_name
-from pt2kit.schema.arguments import value_name, variant
-from pt2kit.schema.program import Argument, SymInt
+from pt2kit.schema.program import SymInt, TensorMeta
 from pt2kit.syntax import guards
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.sizes import Linear, linear_form, normal_form, to_infix
-from pt2kit.syntax.treespec import Tree, leaf_labels
+from pt2kit.syntax.sizes import Linear, enforced_minimum, linear_form, normal_form, to_infix
+from pt2kit.syntax.treespec import Tree
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.generated_cpp import CompiledInput
 
 
 class _Dynamic(NamedTuple):
@@ -40,14 +42,14 @@ class _Dynamic(NamedTuple):
 class InputChecker:
     """It refuses what ``ExportedProgram.module()`` refuses, and needs neither sympy nor dynamo."""
 
-    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
+    def __init__(
+        self, checked: Checked, decoder: ValueDecoder, compiled: Iterable[CompiledInput] = ()
+    ) -> None:
+        """`compiled` says how a compiler has narrowed the sizes of each tensor."""
         self.tree, self.guards = checked.call.inputs, checked.guards
         self.spec = decode_tree(self.tree, decoder, checked.model.where)
-        self.parameters = [name for name, _ in checked.parameters]
-        #: How a person would write each leaf.
-        self.labels = [
-            label for name, tree in checked.parameters for label in leaf_labels(tree, name)
-        ]
+        self.parameters = checked.parameter_names
+        self.labels = [given.label for given in checked.user_inputs]
         args, kwargs = self.tree.children
         self._is_flat = not kwargs.children and all(child.kind == "leaf" for child in args.children)
         self._tensors: list[tuple[int, int, list[tuple[int, int]]]] = []
@@ -59,8 +61,30 @@ class InputChecker:
             for key, name in (notes.dim_names if notes else {}).items()
         }
         self._ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
-        for leaf, arg in enumerate(checked.user_inputs):
-            self._expect(leaf, arg, checked, decoder)
+        narrowed = iter(compiled)
+        for leaf, given in enumerate(checked.user_inputs):
+            if given.kind == "constant_input":
+                value = constant_input(given.arg, decoder, checked.model.where)
+                self._constants.append((leaf, value))
+            elif isinstance(meta := given.description, TensorMeta):
+                self._expect_tensor(leaf, meta, next(narrowed, None), checked)
+            elif isinstance(meta, SymInt) and meta.as_int is not None:
+                self._constants.append((leaf, meta.as_int))
+            elif isinstance(meta, SymInt):
+                self._expect_dynamic(leaf, None, checked.size_of(meta))
+
+    def _expect_tensor(
+        self, leaf: int, meta: TensorMeta, compiled: CompiledInput | None, checked: Checked
+    ) -> None:
+        fixed = []
+        for dim, size in enumerate(meta.sizes):
+            number = compiled.sizes.get(dim) if compiled and size.as_int is None else size.as_int
+            if isinstance(number, int):
+                fixed.append((dim, number))
+            if size.as_expr is not None:
+                bounds = (compiled.lows.get(dim), compiled.highs.get(dim)) if compiled else ()
+                self._expect_dynamic(leaf, dim, checked.size_of(size), *bounds)
+        self._tensors.append((leaf, len(meta.sizes), fixed))
 
     def __deepcopy__(self, memo: Any) -> InputChecker:
         return self
@@ -71,16 +95,20 @@ class InputChecker:
         for leaf, rank, fixed in self._tensors:
             tensor = leaves[leaf]
             if not isinstance(tensor, torch.Tensor):
-                _refuse(f"{self.labels[leaf]} must be a tensor, not {type(tensor).__name__}")
+                refuse_input(f"{self.labels[leaf]} must be a tensor, not {type(tensor).__name__}")
             shape = tensor.shape
             if len(shape) != rank:
-                _refuse(f"{self.labels[leaf]} must have {rank} dimensions, not {len(shape)}")
+                refuse_input(f"{self.labels[leaf]} must have {rank} dimensions, not {len(shape)}")
             for dim, size in fixed:
                 if shape[dim] != size:
-                    _refuse(f"{self.labels[leaf]}.shape[{dim}] must be {size}, not {shape[dim]}")
+                    refuse_input(
+                        f"{self.labels[leaf]}.shape[{dim}] must be {size}, not {shape[dim]}"
+                    )
         for leaf, constant in self._constants:
             if not _same_constant(leaves[leaf], constant):
-                _refuse(f"{self.labels[leaf]} must be {quote(constant)}, not {quote(leaves[leaf])}")
+                refuse_input(
+                    f"{self.labels[leaf]} must be {quote(constant)}, not {quote(leaves[leaf])}"
+                )
         if self._dynamic:
             self._check_dynamic(leaves)
         for guard in self.guards:
@@ -91,7 +119,7 @@ class InputChecker:
         positional, keywords = self.tree.children
         if len(args) != len(positional.children) or kwargs.keys() != set(keywords.keys or ()):
             count = len(positional.children)
-            _refuse(
+            refuse_input(
                 f"The program takes {self.parameters[:count]} by position and "
                 f"{list(keywords.keys or ())} by keyword, but was given {len(args)} by position "
                 f"and {list(kwargs)} by keyword"
@@ -106,33 +134,22 @@ class InputChecker:
             _flatten(value, spec, tree, name, leaves)
         return leaves
 
-    def _expect(self, leaf: int, arg: Argument, checked: Checked, decoder: ValueDecoder) -> None:
-        graph, name = checked.model.program.graph_module.graph, value_name(arg)
-        key, _ = variant(arg)
-        if name is None:
-            self._constants.append((leaf, constant_input(arg, decoder, checked.model.where)))
-        elif key == "as_tensor":
-            sizes = list(enumerate(graph.tensor_values[name].sizes))
-            fixed = [(dim, size.as_int) for dim, size in sizes if size.as_int is not None]
-            self._tensors.append((leaf, len(sizes), fixed))
-            for dim, size in sizes:
-                self._expect_dynamic(leaf, dim, size, checked)
-        elif key == "as_sym_int":
-            number = graph.sym_int_values[name]
-            if number.as_int is not None:
-                self._constants.append((leaf, number.as_int))
-            self._expect_dynamic(leaf, None, number, checked)
-
-    def _expect_dynamic(self, leaf: int, dim: int | None, size: SymInt, checked: Checked) -> None:
-        if size.as_expr is None:
-            return
-        tree = normal_form(checked.sizes[size.as_expr.expr_str])
-        line, (low, high) = linear_form(tree), self._ranges.get(tree, (None, None))
+    def _expect_dynamic(
+        self,
+        leaf: int,
+        dim: int | None,
+        size: Expr,
+        low: int | None = None,
+        high: int | None = None,
+    ) -> None:
+        """`low` and `high` narrow the program's own range."""
+        tree = normal_form(size)
+        line, declared = linear_form(tree), self._ranges.get(tree, (None, None))
+        low = enforced_minimum(max(low or 0, declared[0] or 0))
+        high = min((bound for bound in (high, declared[1]) if bound is not None), default=None)
         roots = {node.args[0]: name for node, name in self._names.items() if node.op == "Symbol"}
         name = self._names.get(tree) or to_infix(tree, roots)
         label = self.labels[leaf] + ("" if dim is None else f".shape[{dim}]")
-        # torch lets a size be 0 or 1 unless its range starts above 2.
-        low = low if low is not None and low > 2 else None
         self._dynamic.append(
             _Dynamic(leaf, dim, label, line.symbol if line else tree, line, name, low, high)
         )
@@ -142,17 +159,21 @@ class InputChecker:
         for size in self._dynamic:
             value = leaves[size.leaf] if size.dim is None else leaves[size.leaf].shape[size.dim]
             if not isinstance(value, (int, torch.SymInt)):
-                _refuse(f"{size.label} must be an int, not {type(value).__name__}")
+                refuse_input(f"{size.label} must be an int, not {type(value).__name__}")
             if size.low is not None and value < size.low:
-                _refuse(f"{size.label} is {value}, but {size.name} must be at least {size.low}")
+                refuse_input(
+                    f"{size.label} is {value}, but {size.name} must be at least {size.low}"
+                )
             if size.high is not None and value > size.high:
-                _refuse(f"{size.label} is {value}, but {size.name} must be at most {size.high}")
+                refuse_input(
+                    f"{size.label} is {value}, but {size.name} must be at most {size.high}"
+                )
             root = value if size.line is None or size.line[1:] == (1, 0) else size.line.solve(value)
             if root is None:
-                _refuse(f"{size.label} is {value}, which is not of the form {size.name}")
+                refuse_input(f"{size.label} is {value}, which is not of the form {size.name}")
             first, other, other_value = seen.setdefault(size.key, (root, size, value))
             if root != first:
-                _refuse(
+                refuse_input(
                     f"{size.label} ({size.name}) is {value}, which does not fit "
                     f"{other.label} ({other.name}) being {other_value}"
                 )
@@ -186,7 +207,9 @@ class InputChecker:
 
         text = guards.guard_text(guard, spell)
         found = ", ".join(f"{name} is {value}" for name, value in values.items())
-        _refuse(f"The program assumes {text}" + (f", but {found}" if found else ", which is false"))
+        refuse_input(
+            f"The program assumes {text}" + (f", but {found}" if found else ", which is false")
+        )
 
 
 def can_check(checked: Checked) -> bool:
@@ -196,8 +219,15 @@ def can_check(checked: Checked) -> bool:
     )
 
 
-def _refuse(problem: str) -> NoReturn:
-    raise InputError(f"{problem}. Pass inputs like those it was exported for, or export it again.")
+def require_dtype(label: str, value: Any, dtype: torch.dtype) -> None:
+    """A program promotes other dtypes as eager code does. Compiled code and files cannot."""
+    if not isinstance(value, torch.Tensor) or value.dtype != dtype:
+        refuse_input(f"{label} must be {dtype}, not {getattr(value, 'dtype', quote(value))}")
+
+
+def refuse_input(problem: str) -> NoReturn:
+    remedy = "Pass inputs like those it was exported for, or export it again."
+    raise InputError(f"{problem}.", remedy)
 
 
 def _same_constant(given: Any, constant: Any) -> bool:
@@ -218,7 +248,7 @@ def _flatten(value: Any, spec: Any, tree: Tree, label: str, leaves: list[Any]) -
             if tree.keys and tree.kind != "sequence"
             else f"of {len(tree.children)} items"
         )
-        _refuse(
+        refuse_input(
             f"{label} must be a {name.removeprefix('builtins.')} {parts}, "
             f"and this {type(value).__name__} is not"
         )
@@ -252,5 +282,5 @@ def _children(value: Any, spec: Any, tree: Tree) -> list[Any] | None:
         )
     if container_type(value) is not spec.type:
         return None
-    children, context = pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
+    children, context = container_functions(spec.type).flatten_fn(value)
     return list(children) if spec.context == context else None

@@ -23,7 +23,7 @@ _Step = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]], int, lis
 _CONTAINERS = (list, tuple, dict, slice)
 
 
-class NeedsFullPath(UnsupportedError):
+class NeedsGraphModule(UnsupportedError):
     """The program uses something that only torch's own module can run."""
 
 
@@ -112,7 +112,7 @@ class _Planner(ArgumentDecoder):
         if count in (None, len(node.inputs)) and has_known_form and not wraps_subgraph:
             return ours
         if has_subgraph:
-            raise NeedsFullPath(node.target)
+            raise NeedsGraphModule(node.target)
         return function
 
     def unpack(self, result: Argument, slot: int) -> None:

@@ -15,13 +15,15 @@ import torch
 from msgspec.structs import replace
 
 from pt2kit.archive import paths
-from pt2kit.archive.builds.interface import flat_specs
-from pt2kit.archive.critical import find_needs
+from pt2kit.archive.critical import critical_features, wording
 from pt2kit.archive.stock_form import lower
 from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked
-from pt2kit.compat import inductor
-from pt2kit.errors import Pt2Error, UnsupportedError, quote
+from pt2kit.checks.program import check_model
+from pt2kit.compat import running_release
+from pt2kit.compat.inductor import has_native_runtime, load_native
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
+from pt2kit.limits import TRUST_ALL
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import stored_device
@@ -31,81 +33,19 @@ from pt2kit.schema.arguments import (
     HIGHER_ORDER,
     SYMBOLIC_VARIANTS,
     graphs_in,
+    label_of_node,
     leaves_of,
+    names_in,
     value_name,
     variant,
 )
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, STRIDED
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import POSITIONAL, Argument, Device, Graph, NamedArgument, Node, Program
-from pt2kit.versions.releases import nearest_release
+from pt2kit.syntax.treespec import flat_specs
 
-_NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
-
-def require_native_runtime() -> None:
-    if inductor.native_runner_class() is None:
-        raise UnsupportedError(
-            f"torch {torch.__version__} has no native runtime: only 2.9, 2.10 and 2.11 ship it. "
-            'Install one of those, or use runtime="python" or "aoti".'
-        )
-
-
-class NativeGraph:
-    """It takes and returns what a `Routine` of the same graph does."""
-
-    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
-        program, self._where = checked.model.program, checked.model.where
-        graph, calls = program.graph_module.graph, Operators(checked, decoder)
-        for inner in graphs_in(graph):
-            for node in inner.nodes:
-                calls.binding(node)  # The runtime would pass over an argument it does not know.
-        flat = Flat(program, lambda saved: stored_device(decoder.placement(saved)), self._where)
-        self._places, self._runner = flat.places, _load(flat.program, checked)
-        self._returns_one = flat.result_count == 1
-        self._arrange = Routine(flat.rest, calls)
-
-    def __call__(self, *inputs: Any) -> Any:
-        given = [inputs[place] for place in self._places]
-        for at, value in enumerate(given):
-            if type(value) in _NUMBER_TYPES:
-                given[at] = torch.tensor(value, dtype=_NUMBER_TYPES[type(value)], device="cpu")
-        try:
-            results = self._runner.run_with_flat_inputs_and_outputs(*given)
-        except (RuntimeError, IndexError) as error:
-            raise Pt2Error(
-                f"{self._where}: the native runtime failed: {_problem(error)}. "
-                f"The inputs may be wrong, or it may lack a kernel. {REMEDY}"
-            ) from error
-        # It returns None for no result, and a single one bare.
-        return self._arrange(*inputs, *([results] if self._returns_one else results or ()))
-
-
-def _load(program: Program, checked: Checked) -> Any:
-    """The runtime reads only a path, and checks nothing. It is given a file of our own making."""
-    model, where = Model(paths.DEFAULT_MODEL, program), checked.model.where
-    usage = replace(checked.usage, our_trees=set(), functions={})
-    release = nearest_release(torch.__version__)
-    lowered = lower(model, usage, release)
-    for feature, place in find_needs(model, usage, lowered, release).items():
-        raise UnsupportedError(f"{where}: {place}: the native runtime has no {feature}. {REMEDY}")
-    writer = Writer(release, is_explicit=False)
-    writer.add_model(model, usage)
-    with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
-        writer.write(path := os.path.join(folder, "graph.pt2"))
-        try:
-            return inductor.native_runner_class()(path, model.name)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise UnsupportedError(
-                f"{where}: the native runtime cannot load it: {_problem(error)}. {REMEDY}"
-            ) from error
-
-
-def _problem(error: Exception) -> str:
-    return quote(str(error).partition("\nException raised from")[0], 1000)
-
-
-REMEDY: Final = 'Load it with runtime="python".'
+RUN_IN_PYTHON: Final = Remedy("Run it with {runtime}.", runtime="python")
+_ZERO: Final = schema.SymInt(None, 0)
 _KNOWN_HIGHER_ORDER: Final = (
     "cond",
     "while_loop",
@@ -116,11 +56,76 @@ _KNOWN_HIGHER_ORDER: Final = (
 _OWN: Final = "pt2kit_"
 #: Nothing else in a tensor's description is used.
 _NOT_ON_CPU: Final = schema.TensorMeta(
-    DTYPE_BY_NAME["float32"].code, (), False, Device("meta"), (), schema.SymInt(None, 0), STRIDED
+    DTYPE_BY_NAME["float32"].code, (), False, Device("meta"), (), _ZERO, STRIDED
 )
+_NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-class Flat:
+def require_native_runtime() -> None:
+    if not has_native_runtime():
+        raise UnsupportedError(
+            f"torch {torch.__version__} has no native runtime: only 2.9, 2.10 and 2.11 ship it.",
+            Remedy("Install one of those, or run it with {runtime}.", runtime="python"),
+        )
+
+
+class NativeGraph:
+    """A function from a graph's flat inputs to its flat outputs, as a `Routine` is."""
+
+    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
+        program, self._where = checked.model.program, checked.model.where
+        graph, calls = program.graph_module.graph, Operators(checked, decoder)
+        for inner in graphs_in(graph):
+            for node in inner.nodes:
+                calls.binding(node)  # The runtime would pass over an argument it does not know.
+        flat = _Flat(program, lambda saved: stored_device(decoder.placement(saved)), self._where)
+        self._places, self._run = flat.places, _load(flat.program, checked)
+        self._returns_one = flat.result_count == 1
+        self._arrange = Routine(flat.rest, calls)
+
+    def __call__(self, *inputs: Any) -> Any:
+        given = [inputs[place] for place in self._places]
+        for at, value in enumerate(given):
+            if type(value) in _NUMBER_TYPES:
+                given[at] = torch.tensor(value, dtype=_NUMBER_TYPES[type(value)], device="cpu")
+        try:
+            results = self._run(*given)
+        except (RuntimeError, IndexError) as error:
+            raise Pt2Error(
+                f"{self._where}: the native runtime failed: {_problem(error)}. "
+                f"The inputs may be wrong, or it may lack a kernel.",
+                RUN_IN_PYTHON,
+            ) from error
+        return self._arrange(*inputs, *([results] if self._returns_one else results or ()))
+
+
+def _load(program: Program, original: Checked) -> Callable[..., Any]:
+    """The runtime reads only a path, and checks nothing. It is given a file of our own making."""
+    where, name, release = original.model.where, paths.DEFAULT_MODEL, running_release()
+    model = Model(name, program, objects=original.model.objects, where=where)
+    checked = check_model(model, original.limits, TRUST_ALL, schemas={})
+    lacking = critical_features(checked, lower(checked, program, release), release)
+    for feature, gap in lacking.items():
+        problem = f"{gap.place}: the native runtime has no {wording(feature)}"
+        raise UnsupportedError(f"{where}: {problem}.", RUN_IN_PYTHON)
+    writer = Writer(release, is_explicit=False)
+    writer.add_models({name: checked})
+    with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
+        writer.write(path := os.path.join(folder, "graph.pt2"))
+        try:
+            return load_native(path, name)
+        except (RuntimeError, IndexError, ValueError) as error:
+            problem = f"the native runtime cannot load it: {_problem(error)}"
+            raise UnsupportedError(f"{where}: {problem}.", RUN_IN_PYTHON) from error
+
+
+def _problem(error: Exception) -> str:
+    return quote(str(error).partition("\nException raised from")[0], 1000)
+
+
+class _Flat:
+    """A program as the plain function that the native runtime is sure to read right."""
+
     def __init__(
         self, program: schema.Program, place: Callable[[Device], Device], where: str
     ) -> None:
@@ -151,7 +156,10 @@ class Flat:
         # Where tensors are described as on the CPU, it takes kernels of its own for torch's. Some
         # ignore strides: ``x[:, ::2] * 2`` is wrong, and an expanded `x` corrupts the heap.
         elsewhere = dict.fromkeys(graph.tensor_values, _NOT_ON_CPU)
-        return replace(graph, nodes=nodes, tensor_values=elsewhere, notes=None)
+        graph = replace(graph, nodes=nodes, tensor_values=elsewhere, notes=None)
+        added = (name for name in sorted(names_in(graph)) if name.startswith(_OWN))
+        graph.sym_int_values = dict.fromkeys(added, _ZERO) | graph.sym_int_values
+        return graph
 
     def _nodes(self, node: Node) -> list[Node]:
         operator = node.target.removeprefix(HIGHER_ORDER)
@@ -176,23 +184,22 @@ class Flat:
         return arg
 
     def _refuse(self, node: Node, problem: str) -> NoReturn:
-        raise UnsupportedError(
-            f"{self._where}: node {quote(node.name or node.target)}: the native runtime "
-            f"{problem}. {REMEDY}"
-        )
+        problem = f"{label_of_node(node)}: the native runtime {problem}"
+        raise UnsupportedError(f"{self._where}: {problem}.", RUN_IN_PYTHON)
 
 
 def _as_input(arg: Argument, graph: Graph) -> Argument:
     if variant(arg)[0] not in SYMBOLIC_VARIANTS:
         return arg
     tensor: Argument = {"as_tensor": schema.Name(f"{_OWN}{value_name(arg)}")}
+    graph.tensor_values[tensor["as_tensor"].name] = _NOT_ON_CPU
     inputs = [NamedArgument("self", tensor, POSITIONAL)]
     graph.nodes.insert(0, Node("torch.ops.aten._local_scalar_dense.default", inputs, [arg], {}))
     return tensor
 
 
 def _as_output(arg: Argument) -> Argument:
-    """It takes only integers for numbers, but goes by the name and returns what it finds."""
+    """The runtime refuses a float or boolean output, but returns one that is declared an int."""
     return _integer(value_name(arg) or "") if variant(arg)[0] in SYMBOLIC_VARIANTS else arg
 
 

@@ -1,16 +1,20 @@
-"""Taking arguments and results apart, and putting lists together."""
+"""Taking a graph's arguments and results apart, putting lists together, and naming nodes."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
-from pt2kit.schema.program import Argument, Graph, JsonFloat, Name, Node, Subgraph
+from pt2kit.errors import quote
+from pt2kit.schema.program import Argument, Description, Graph, JsonFloat, Name, Node, Subgraph
 
 NONE: Final[Argument] = {"as_none": True}
+ATEN: Final = "torch.ops.aten."
 HIGHER_ORDER: Final = "torch.ops.higher_order."
+ASSERT_SCALAR: Final = f"{ATEN}_assert_scalar.default"
 
 #: The variant of a list, to the variant of each of its items.
 ITEM_VARIANTS: Final = {
@@ -180,6 +184,59 @@ def graphs_in(graph: Graph) -> Iterator[Graph]:
     """`graph`, then every graph inside it, depth first."""
     yield graph
     for node in graph.nodes:
-        if not node.target.startswith("torch.ops.aten."):
+        if not node.target.startswith(ATEN):
             for subgraph in subgraphs_of(node):
                 yield from graphs_in(subgraph.graph)
+
+
+def node_label(name: str | None, target: str) -> str:
+    """How every message names a node."""
+    call = quote(target)[1:-1]
+    return f"node {quote(name)} ({call})" if name else f"a call to {call}"
+
+
+def label_of_node(node: Node) -> str:
+    """Before torch 2.10 a node has no name but that of its first result."""
+    first = node.outputs[0].get("as_tensor") if node.outputs else None
+    return node_label(node.name or (first.name if first else None), node.target)
+
+
+class Names:
+    """Hands out names that are not yet taken."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken, self._counts = set(taken), Counter[str]()
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def names_in(graph: Graph) -> set[str]:
+    """Of the graph's values and nodes."""
+    names = {node.name or "" for node in graph.nodes}
+    for arg in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs)):
+        names.update(value_name(leaf) or "" for leaf in leaves_of(arg))
+    if graph.notes is not None:
+        names.update(graph.notes.attribute_names)
+        names.update(pick.name for picks in graph.notes.picks.values() for pick in picks)
+    return names
+
+
+def value_tables(graph: Graph) -> dict[str, dict[str, Any]]:
+    """For each variant that names a value, the graph's descriptions of such values."""
+    return {
+        "as_tensor": graph.tensor_values,
+        "as_sym_int": graph.sym_int_values,
+        "as_sym_float": graph.sym_float_values,
+        "as_sym_bool": graph.sym_bool_values,
+    }
+
+
+def description_of(arg: Argument, graph: Graph) -> Description | None:
+    key = "as_tensor" if "as_optional_tensor" in arg else variant(arg)[0]
+    return value_tables(graph).get(key, {}).get(value_name(arg) or "")

@@ -1,4 +1,4 @@
-"""The numbers that stand for dtypes, layouts and memory formats."""
+"""dtypes, layouts and memory formats, and what each file format calls them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ class DType(NamedTuple):
     itemsize: int
     number: int | None = None  #: In torch's schema.
     storage: str | None = None  #: The class that pickles name, where there is one.
+    safetensors: str | None = None
+    numpy: str | None = None
 
     @property
     def code(self) -> DTypeCode:
@@ -23,30 +25,30 @@ class DType(NamedTuple):
 
 
 _ALL = (
-    DType("uint8", 1, 1, "ByteStorage"),
-    DType("int8", 1, 2, "CharStorage"),
-    DType("int16", 2, 3, "ShortStorage"),
-    DType("int32", 4, 4, "IntStorage"),
-    DType("int64", 8, 5, "LongStorage"),
-    DType("float16", 2, 6, "HalfStorage"),
-    DType("float32", 4, 7, "FloatStorage"),
-    DType("float64", 8, 8, "DoubleStorage"),
+    DType("uint8", 1, 1, "ByteStorage", "U8", "u1"),
+    DType("int8", 1, 2, "CharStorage", "I8", "i1"),
+    DType("int16", 2, 3, "ShortStorage", "I16", "i2"),
+    DType("int32", 4, 4, "IntStorage", "I32", "i4"),
+    DType("int64", 8, 5, "LongStorage", "I64", "i8"),
+    DType("float16", 2, 6, "HalfStorage", "F16", "f2"),
+    DType("float32", 4, 7, "FloatStorage", "F32", "f4"),
+    DType("float64", 8, 8, "DoubleStorage", "F64", "f8"),
     DType("complex32", 4, 9),
-    DType("complex64", 8, 10, "ComplexFloatStorage"),
-    DType("complex128", 16, 11, "ComplexDoubleStorage"),
-    DType("bool", 1, 12, "BoolStorage"),
-    DType("bfloat16", 2, 13, "BFloat16Storage"),
-    DType("uint16", 2, 28),
-    DType("float8_e4m3fn", 1, 29),
-    DType("float8_e5m2", 1, 30),
-    DType("float8_e4m3fnuz", 1, 31),
-    DType("float8_e5m2fnuz", 1, 32),
-    DType("float8_e8m0fnu", 1, 33),
-    DType("uint32", 4, 34),
-    DType("uint64", 8, 35),
-    DType("qint8", 1, None, "QInt8Storage"),
-    DType("quint8", 1, None, "QUInt8Storage"),
-    DType("qint32", 4, None, "QInt32Storage"),
+    DType("complex64", 8, 10, "ComplexFloatStorage", "C64", "c8"),
+    DType("complex128", 16, 11, "ComplexDoubleStorage", None, "c16"),
+    DType("bool", 1, 12, "BoolStorage", "BOOL", "b1"),
+    DType("bfloat16", 2, 13, "BFloat16Storage", "BF16"),
+    DType("uint16", 2, 28, None, "U16", "u2"),
+    DType("float8_e4m3fn", 1, 29, None, "F8_E4M3"),
+    DType("float8_e5m2", 1, 30, None, "F8_E5M2"),
+    DType("float8_e4m3fnuz", 1, 31, None, "F8_E4M3FNUZ"),
+    DType("float8_e5m2fnuz", 1, 32, None, "F8_E5M2FNUZ"),
+    DType("float8_e8m0fnu", 1, 33, None, "F8_E8M0"),
+    DType("uint32", 4, 34, None, "U32", "u4"),
+    DType("uint64", 8, 35, None, "U64", "u8"),
+    DType("qint8", 1, None, "QInt8Storage", None, "i1"),
+    DType("quint8", 1, None, "QUInt8Storage", None, "u1"),
+    DType("qint32", 4, None, "QInt32Storage", None, "i4"),
     DType("quint4x2", 1, None, "QUInt4x2Storage"),
     DType("quint2x4", 1, None, "QUInt2x4Storage"),
     DType("float4_e2m1fn_x2", 1),

@@ -13,17 +13,17 @@ from pt2kit.errors import CorruptArchiveError, LimitError, quote
 
 T = TypeVar("T")
 
-_RESTORE = "Restore the file from a good copy, or save the program again."
-
 
 def plain_json(text: bytes | str, where: str) -> Any:
     """Parse JSON as old releases and text editors write it: bare Infinity, a BOM, UTF-16."""
     try:
         return json.loads(text)
     except RecursionError:
-        raise LimitError(f"{where}: the JSON is past the limit on nesting. {_RESTORE}") from None
+        raise LimitError(
+            f"{where}: the JSON is past the limit on nesting.", "Save the program again."
+        ) from None
     except ValueError as error:
-        raise CorruptArchiveError(f"{where}: not valid JSON ({error}). {_RESTORE}") from error
+        raise CorruptArchiveError(f"{where}: not valid JSON ({error}).") from error
 
 
 def try_decode(text: bytes, kind: type[T]) -> T | None:
@@ -38,9 +38,11 @@ def convert(document: Any, kind: type[T], where: str) -> T:
     try:
         return msgspec.convert(document, kind, str_keys=True)
     except RecursionError:
-        raise LimitError(f"{where}: the JSON is past the limit on nesting. {_RESTORE}") from None
+        raise LimitError(
+            f"{where}: the JSON is past the limit on nesting.", "Save the program again."
+        ) from None
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise CorruptArchiveError(f"{where}: {quote(str(error), 400)}. {_RESTORE}") from error
+        raise CorruptArchiveError(f"{where}: {quote(str(error), 400)}.") from error
 
 
 def decode(text: bytes, kind: type[T], where: str) -> T:

@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Final, Literal
 
-from pt2kit.schema.program import Argument, Notes, Program, ProgramNotes, Record, Sparse, Tagged
+import msgspec
 
-FORMAT_VERSION: Final = 1
+from pt2kit.container.crc import crc32
+from pt2kit.schema import json_io
+from pt2kit.schema.program import (
+    Argument,
+    Frozen,
+    Notes,
+    Program,
+    ProgramNotes,
+    Record,
+    Sparse,
+    Tagged,
+)
+
+#: Version 2 gave critical features codes. An archive that has none is still of version 1.
+FORMAT_VERSIONS: Final = (1, 2)
 
 Table = Literal["state", "constants", "objects"]
 TABLES: Final[tuple[Table, ...]] = ("state", "constants", "objects")
+
+
+class Feature(Frozen, frozen=True, omit_defaults=True):
+    """A critical feature: what stock torch would misread. `archive.critical` has the codes."""
+
+    code: str
+    detail: str = ""
 
 
 class Refinement(Record):
@@ -36,7 +58,7 @@ class WholeProgram(Record):
 class ProgramEntry(Sparse):
     digest: str
     #: Critical features. With any, torch's members are a stub and a `WholeProgram` is the truth.
-    needs: list[str] = []
+    needs: list[Feature] = []
     notes: ProgramNotes | None = None
     #: By the graph's place in depth-first order.
     graphs: dict[int, GraphEntry] = {}
@@ -55,3 +77,22 @@ class Manifest(Sparse):
     extra_files: dict[str, Literal["bytes", "json"]] = {}
     #: By the name of the compiled model.
     builds: dict[str, Any] = {}
+
+
+def digest(texts: Sequence[bytes]) -> str:
+    """It has to notice an edit, not a forgery: whoever can edit the graph can edit this too."""
+    crc = 0
+    for text in texts:
+        crc = crc32(text, crc)
+    return f"crc32:{crc:08x}:{sum(map(len, texts))}"
+
+
+def matches_digest(expected: str, texts: Sequence[bytes], where: str) -> bool:
+    """Whether these are the documents that were written, white space and encoding aside."""
+    if digest(texts) == expected:
+        return True
+    try:
+        compact = [msgspec.json.encode(json_io.plain_json(text, where)) for text in texts]
+    except (UnicodeError, RecursionError):
+        return False
+    return digest(compact) == expected

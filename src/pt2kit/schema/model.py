@@ -7,11 +7,13 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from pt2kit.schema.arguments import graphs_in, variant
+from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME
-from pt2kit.schema.manifest import TABLES, Table
+from pt2kit.schema.manifest import TABLES, Feature, Table
 from pt2kit.schema.program import Device, DTypeCode, Program
 from pt2kit.schema.values import Object, Tensor, Value, Wrapper, tensors_in
+
+_META = Device("meta")
 
 
 class Model(msgspec.Struct):
@@ -24,7 +26,7 @@ class Model(msgspec.Struct):
     #: ``(args, kwargs)``, or None.
     samples: Value = None
     #: Critical features that the program alone does not show.
-    needs: list[str] = []
+    needs: list[Feature] = []
     #: Where its graph lies, for messages.
     where: str = ""
 
@@ -36,6 +38,10 @@ class Model(msgspec.Struct):
             for name, value in self.table(table).items():
                 yield table, name, value
 
+    def weights(self) -> dict[str, Value]:
+        """The parameters, buffers and constants, by name."""
+        return {**self.state, **self.constants}
+
     def module_paths(self) -> set[str]:
         """The modules that the program lists, and the owners of its weights."""
         paths = {entry.fqn for entry in self.program.graph_module.module_call_graph}
@@ -43,20 +49,6 @@ class Model(msgspec.Struct):
             while "." in name and (name := name.rpartition(".")[0]) not in paths:
                 paths.add(name)
         return paths
-
-    def lifted(self) -> dict[str, Value]:
-        """The value behind each graph input that is not the caller's, by the input's name."""
-        found = {}
-        for spec in self.program.graph_module.signature.input_specs:
-            kind, body = variant(spec)
-            if (target := lifted_target(kind, body)) is not None:
-                found[body.arg.name] = self.state.get(target, self.constants.get(target))
-        return found
-
-
-def lifted_target(kind: str, body: object) -> str | None:
-    """The weight or constant that an input spec of this variant names, if it names one."""
-    return getattr(body, f"{kind}_name", None)
 
 
 class Usage(msgspec.Struct):
@@ -68,12 +60,10 @@ class Usage(msgspec.Struct):
     dtypes: dict[DTypeCode, str] = {}
     functions: dict[str, str] = {}  #: Size functions in the shapes of tensors.
     classes: dict[str, str] = {}  #: Those that the loading process must have.
+    trust: dict[str, tuple[str, str]] = {}  #: What needs trust, with the reason and the place.
     layouts: set[int] = set()
     #: Container types whose tree spec is in our form.
     our_trees: set[str] = set()
-
-
-_META = Device("meta")
 
 
 def strip(model: Model) -> None:

@@ -1,6 +1,6 @@
 """The program JSON: torch's newest schema, plus the fields and variants marked "ours".
 
-Ours exist in memory and in our own members. `archive.lowering` keeps them out of torch's JSON.
+Ours exist in memory and in our own members. `archive.stock_form` keeps them out of torch's JSON.
 
 A union is an object with one key, its variant. Unions that are met once per node are typed
 dicts, which cost least to build and to take apart. Those inside a `TensorMeta` are frozen
@@ -76,6 +76,9 @@ class TensorMeta(Frozen, frozen=True):
     strides: tuple[SymInt, ...]
     storage_offset: SymInt
     layout: int
+
+
+Description = TensorMeta | SymInt | SymFloat | SymBool
 
 
 class Name(Record):

@@ -126,7 +126,7 @@ def from_tagged(
         return _Reader(limits, where, find).read(tagged, 0)
     except (ValueError, TypeError, KeyError) as error:
         raise CorruptArchiveError(
-            f"{where}: {quote(tagged)} is not a valid value ({error}). Save the program again."
+            f"{where}: {quote(tagged)} is not a valid value ({error}).", "Save the program again."
         ) from error
 
 

@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from pt2kit.container import Payload
-from pt2kit.schema.dtypes import DType
+from pt2kit.schema.dtypes import DTYPE_BY_CODE, DType
 from pt2kit.schema.program import Device, TensorMeta
 
 #: None, bool, int, float, str, bytes, a record below, or a tuple, list or dict of values.
@@ -84,9 +84,20 @@ class Tensor(msgspec.Struct, eq=False):
         """The bytes that the storage must have."""
         if 0 in self.sizes:
             return 0
-        last = sum(map(mul, self.sizes, self.strides)) - sum(self.strides)
-        count = self.offset + last + 1
+        count = self.offset + span_of(self.sizes, self.strides)
         return -(-count * self.dtype.itemsize // _PACKED.get(self.dtype.name, 1))
+
+    @property
+    def view(self) -> tuple[object, ...]:
+        """Equal for tensors that are the same elements of the same storage, as tied ones are."""
+        pairs = zip(self.sizes, self.strides, strict=False)
+        strides = tuple([stride for size, stride in pairs if size > 1])
+        return self.storage, self.dtype, self.sizes, strides, self.offset
+
+    @property
+    def nbytes(self) -> int:
+        """Of its elements, whatever its strides are."""
+        return self.numel * self.dtype.itemsize
 
 
 class Fake(msgspec.Struct, eq=False):
@@ -193,3 +204,22 @@ def overlaps(sizes: Sequence[int], strides: Sequence[int]) -> bool:
                 return 0 not in sizes
             span += (size - 1) * stride
     return False
+
+
+def identity_of(value: Value) -> object:
+    """Equal for the names of one tied weight."""
+    return value.view if isinstance(value, Tensor) and value.storage is not None else id(value)
+
+
+def type_of(value: Value) -> tuple[str, tuple[int | None, ...]] | None:
+    """The dtype and sizes of any kind of tensor, with None for a symbolic size."""
+    if isinstance(value, Tensor):
+        return value.dtype.name, value.sizes
+    if isinstance(value, (Fake, Wrapper)):
+        return DTYPE_BY_CODE[value.meta.dtype].name, tuple(n.as_int for n in value.meta.sizes)
+    return None
+
+
+def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of a storage from a view's first to its last."""
+    return sum(map(mul, sizes, strides)) - sum(strides) + 1

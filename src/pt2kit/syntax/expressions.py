@@ -61,10 +61,7 @@ def parse(text: str, limits: Limits, where: str) -> Expr:
 
 
 def refuse(text: str, problem: str, where: str) -> NoReturn:
-    raise CorruptArchiveError(
-        f"{where}: cannot accept the expression {quote(text)}: {problem}. "
-        "Export the program again, or restore the file from a good copy."
-    )
+    raise CorruptArchiveError(f"{where}: cannot accept the expression {quote(text)}: {problem}.")
 
 
 class _Parser:

@@ -34,7 +34,7 @@ def _is_dense(*sizes_then_strides: int) -> int:
 
 
 _MATH = "floor ceil trunc sqrt isnan isinf log log2 exp cos cosh sin sinh tan tanh asin acos atan"
-_FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
+FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     **{function.__name__: function for function in (min, max, abs, round, int, float)},
     **{f"math.{name}": getattr(math, name) for name in _MATH.split()},
     "torch.sym_max": max,
@@ -126,7 +126,7 @@ def evaluate(tree: Expr, leaves: Sequence[Any]) -> Any:
     if op in ("float", "constant"):
         return float(args[0]) if op == "float" else _CONSTANTS[args[0]]
     if op == "apply":
-        return _FUNCTIONS[args[0]](*(evaluate(arg, leaves) for arg in args[1:]))
+        return FUNCTIONS[args[0]](*(evaluate(arg, leaves) for arg in args[1:]))
     if op == "unary":
         return _UNARY[args[0]](evaluate(args[1], leaves))
     if op == "if":
@@ -181,7 +181,7 @@ class _Reader:
             case ("call", (("attr", (base, "storage_offset")),)):
                 return Expr("storage_offset", (self.input(base),))
             case ("call", (function, *operands)):
-                if _dotted(function) not in _FUNCTIONS:
+                if _dotted(function) not in FUNCTIONS:
                     self.fail("it calls a function that a guard may not use")
                 return Expr("apply", (_dotted(function), *map(self.read, operands)))
         return self.input(tree)

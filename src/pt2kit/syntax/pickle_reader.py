@@ -45,7 +45,7 @@ def read_pickle(
     """`find` gives the storage under a key, or raises KeyError."""
     value = read_next(io.BytesIO(data), len(data), find, limits, where, embedded)
     if isinstance(value, StorageUse):
-        raise CorruptArchiveError(f"{where}: holds a bare storage. Save the program again.")
+        raise CorruptArchiveError(f"{where}: holds a bare storage.", "Save the program again.")
     return value
 
 
@@ -68,8 +68,7 @@ def read_next(
             machine.measure(value, 0)
     except (ValueError, TypeError, LookupError, OverflowError, struct.error, Warning) as error:
         raise CorruptArchiveError(
-            f"{where}: cannot read the pickle ({quote(str(error))}). "
-            "Restore the file from a good copy, or save the program again."
+            f"{where}: cannot read the pickle ({quote(str(error))})."
         ) from error
     return value
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Final, NamedTuple, NoReturn
 
 from pt2kit.errors import LimitError, quote
@@ -57,6 +57,17 @@ _SYMBOL: Final = re.compile(r"([A-Za-z_]{1,16})([0-9]{1,9})")
 _FLOAT: Final = re.compile(r"[-+]?([0-9]{1,400}\.?[0-9]{0,400})(e[-+]?[0-9]{1,3})?")
 # sympy computes powers of numbers and multiplies out products, so both need a bound.
 _MAX_BITS, _MAX_TERMS = 1 << 14, 10_000
+_COMMUTATIVE: Final = frozenset({"Add", "Mul", "Max", "Min", "And", "Or", "Xor"})
+_INFIX: Final = {"Add": " + ", "Mul": "*", "FloorDiv": "//", "Pow": "**"}
+_EVALUATORS: Final[dict[str, Callable[[list[int]], int]]] = {
+    "Add": sum,
+    "Mul": math.prod,
+    "Max": max,
+    "Min": min,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda pair: pair[0] // pair[1]),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda pair: pair[0] % pair[1]),
+    **dict.fromkeys(("Pow", "PowByNatural"), lambda pair: pair[0] ** range(64)[pair[1]]),
+}
 
 
 def integer(value: int) -> Expr:
@@ -67,8 +78,9 @@ def parse_size(text: str, limits: Limits, where: str) -> Expr:
     tree = _Reader(text, limits, where).read(parse(text, limits, where), 0)
     if not _is_small(tree):
         raise LimitError(
-            f"{where}: the expression {quote(text)} is past the fixed limit on expression "
-            f"size ({_MAX_BITS} bits, {_MAX_TERMS} terms). Export the program again."
+            f"{where}: the expression {quote(text)} is past the fixed limit on expression size "
+            f"({_MAX_BITS} bits, {_MAX_TERMS} terms).",
+            "Export the program again.",
         )
     return tree
 
@@ -231,9 +243,7 @@ class _Reader:
     def symbol(self, name: str, assumptions: tuple[tuple[str, bool], ...] | None) -> Expr:
         match = _SYMBOL.fullmatch(name) or self.fail(f"{quote(name)} is not a symbol's name")
         if assumptions is None:
-            # Infix text has none, and torch 2.1 had its own letters for data-dependent values.
-            prefix = {"i": "u", "f": "zuf"}.get(match[1], match[1])
-            name = prefix + match[2]
+            prefix = match[1]  # Infix text has no assumptions, so the letter must tell.
             kind = "real" if prefix in ("zf", "zuf") else "integer"
             assumptions = (("positive", True), (kind, True)) if prefix == "s" else ((kind, True),)
         return Expr("Symbol", (name, assumptions))
@@ -241,10 +251,6 @@ class _Reader:
 
 def _negated(tree: Expr) -> Expr:
     return integer(-tree.args[0]) if tree.op == "Integer" else Expr("Mul", (integer(-1), tree))
-
-
-_COMMUTATIVE: Final = frozenset({"Add", "Mul", "Max", "Min", "And", "Or", "Xor"})
-_INFIX: Final = {"Add": " + ", "Mul": "*", "FloorDiv": "//", "Pow": "**"}
 
 
 class Linear(NamedTuple):
@@ -320,3 +326,17 @@ def _needs_brackets(arg: Expr, outer: str) -> bool:
     if outer == "Pow" and arg.op in ("Integer", "Float"):
         return str(arg.args[0]).startswith("-")
     return arg.op in _INFIX and outer != "Add"
+
+
+def evaluate_size(tree: Expr, known: Mapping[Expr, int]) -> int:
+    """Raises LookupError for a symbol that is not `known`, or a function that is not whole."""
+    if tree.op == "Integer":
+        return tree.args[0]
+    if tree in known:
+        return known[tree]
+    return _EVALUATORS[tree.op]([evaluate_size(arg, known) for arg in tree.args])
+
+
+def enforced_minimum(low: int | None) -> int | None:
+    """The lower bound that inputs are held to. torch lets a size be 0 or 1 unless it is above 2."""
+    return low if low is not None and low > 2 else None

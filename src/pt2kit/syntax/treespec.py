@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final, Literal, NamedTuple, NoReturn
 
 from pt2kit.errors import CorruptArchiveError, quote
@@ -37,6 +37,7 @@ class Tree(NamedTuple):
 
 
 LEAF: Final = Tree("leaf")
+LEAF_JSON: Final[dict[str, Any]] = {"type": None, "context": None, "children_spec": []}
 
 
 def parse_tree(
@@ -95,10 +96,7 @@ class _Reader:
         self.namedtuples, self.limits, self.where = namedtuples, limits, where
 
     def fail(self, problem: str) -> NoReturn:
-        raise CorruptArchiveError(
-            f"{self.where}: cannot accept this tree spec: {problem}. "
-            "Export the program again, or restore the file from a good copy."
-        )
+        raise CorruptArchiveError(f"{self.where}: cannot accept this tree spec: {problem}.")
 
     def node(self, node: Any, depth: int) -> Tree:
         self.limits.enforce("nesting", depth, self.where)
@@ -185,3 +183,17 @@ def _are_distinct(keys: tuple[Value, ...]) -> bool:
         return len(set(keys)) == len(keys)
     except TypeError:
         return False
+
+
+def container_json(kind: str, children: Iterable[Any] = ()) -> dict[str, Any]:
+    """A tuple, a list or an empty dict, as a node of a tree spec."""
+    context = "[]" if kind == "dict" else "null"
+    return {"type": f"builtins.{kind}", "context": context, "children_spec": list(children)}
+
+
+def flat_specs(input_count: int, output_count: int) -> tuple[str, str]:
+    """The trees of a function that takes its inputs by position and returns a list."""
+    args = container_json("tuple", [LEAF_JSON] * input_count)
+    call = container_json("tuple", [args, container_json("dict")])
+    results = container_json("list", [LEAF_JSON] * output_count)
+    return json.dumps([PROTOCOL, call]), json.dumps([PROTOCOL, results])

@@ -80,7 +80,7 @@ class _Walk:
 
 class _Gathered:
     def __init__(self, span: Payload, tensor: Tensor) -> None:
-        self._span, self.size = span, tensor.numel * tensor.dtype.itemsize
+        self._span, self.size = span, tensor.nbytes
         self._walk = _Walk(tensor)
 
     def chunks(self) -> Iterator[bytes | memoryview]:

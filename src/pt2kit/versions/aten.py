@@ -1,8 +1,9 @@
-"""Which ATen operators and arguments each target has, from ``operators.json``.
+"""What is known of ATen's operators without torch: which each target has, and what they write.
 
-``scripts/operator_table.py`` makes that file from real releases. ``stable`` lists the overloads
-that every target has with the same arguments. ``changed`` gives the others' arguments from each
-release on, with ``=`` after those that have a default, or null while the overload is absent.
+``scripts/operator_table.py`` makes both tables from real releases. In ``operators.json``,
+``stable`` lists the overloads that every target has with the same arguments. ``changed`` gives
+the others' arguments from each release on, with ``=`` after those that have a default, or null
+while the overload is absent. ``aliasing.json`` groups overloads by their `Aliasing`.
 """
 
 from __future__ import annotations
@@ -11,29 +12,28 @@ import functools
 import json
 from collections.abc import Collection
 from importlib import resources
-from typing import Any, Final
+from typing import Any, NamedTuple
 
 from pt2kit.errors import quote
-from pt2kit.versions.releases import Release, nearest_release
-
-_ATEN: Final = "torch.ops.aten."
+from pt2kit.schema.arguments import ATEN
+from pt2kit.versions.releases import NEWEST, Release, nearest_release
 
 
 @functools.cache
-def _table() -> dict[str, Any]:
-    return json.loads(resources.files("pt2kit.versions").joinpath("operators.json").read_bytes())
+def _table(name: str) -> dict[str, Any]:
+    return json.loads(resources.files("pt2kit.versions").joinpath(f"{name}.json").read_bytes())
 
 
 def operator_problem(target: str, given: Collection[str] | None, release: Release) -> str | None:
     """What `release` lacks for a call with the named arguments, if anything."""
-    if not target.startswith(_ATEN):
+    if not target.startswith(ATEN):
         return None
-    operator = target.removeprefix(_ATEN)
+    operator = target.removeprefix(ATEN)
     name, _, overload = operator.partition(".")
-    if overload in _table()["stable"].get(name, "").split():
+    if overload in _table("operators")["stable"].get(name, "").split():
         return None
     signature = None
-    for since, text in _table()["changed"].get(operator, {}).items():
+    for since, text in _table("operators")["changed"].get(operator, {}).items():
         if nearest_release(since).number <= release.number:
             signature = text
     if signature is None:
@@ -48,3 +48,34 @@ def operator_problem(target: str, given: Collection[str] | None, release: Releas
     if missing := [argument for argument in required if argument not in given]:
         return f"a call without the argument {quote(missing[0])}"
     return None
+
+
+class Aliasing(NamedTuple):
+    """The arguments that an operator writes to, and those that its results may be views of."""
+
+    writes: tuple[str, ...] = ()
+    returns: tuple[str, ...] = ()
+
+
+def aliasing_of_schema(schema: Any) -> Aliasing:
+    """What a ``torch.FunctionSchema`` declares."""
+    marked = [argument for argument in schema.arguments if argument.alias_info is not None]
+    has_views = any(result.alias_info is not None for result in schema.returns)
+    writes = tuple(argument.name for argument in marked if argument.alias_info.is_write)
+    return Aliasing(writes, tuple(argument.name for argument in marked) if has_views else ())
+
+
+def aliasing_of(target: str) -> Aliasing | None:
+    """None unless `target` is an ATen operator that the newest release has."""
+    if not target.startswith(ATEN) or operator_problem(target, None, NEWEST):
+        return None
+    return _aliasing_by_operator().get(target.removeprefix(ATEN), Aliasing())
+
+
+@functools.cache
+def _aliasing_by_operator() -> dict[str, Aliasing]:
+    return {
+        operator: Aliasing(*(tuple(names.split()) for names in key.split(";")))
+        for key, operators in _table("aliasing").items()
+        for operator in operators.split()
+    }

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
-from typing import Final
+from collections.abc import Iterable
+from typing import Final, NamedTuple
 
+from pt2kit.errors import Remedy, UnsupportedError
 from pt2kit.schema.arguments import HIGHER_ORDER
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
+from pt2kit.schema.manifest import Feature
+from pt2kit.schema.model import Usage
 from pt2kit.versions.releases import OLDEST_TARGET, Release, Version
 
 ALWAYS: Final = OLDEST_TARGET.number
@@ -115,42 +118,36 @@ def needed_imports(release: Release, targets: Iterable[str]) -> list[str]:
     ]
 
 
-def first_reader(feature: int | str) -> Version | None:
-    """The oldest target that reads a key of the result of `gaps`, if there is one."""
-    for table in (_VARIANTS, _FUNCTIONS, _HIGHER_ORDER):
-        if isinstance(feature, str) and table.get(feature, NEVER) != NEVER:
-            return table[feature]
-    return _DTYPES.get(int(feature) if str(feature).isdecimal() else feature)
+def gaps(release: Release, usage: Usage) -> dict[Feature, Gap]:
+    """What `release` cannot read even after a downgrade.
 
-
-def gaps(
-    release: Release,
-    *,
-    variants: Set[str] = frozenset(),
-    dtypes: Set[int | str] = frozenset(),
-    targets: Set[str] = frozenset(),
-    functions: Set[str] = frozenset(),
-) -> dict[str, str]:
-    """The features that `release` cannot read even after a downgrade, each with a phrase.
-
-    A key is the variant, the target, the sympy function, or the dtype's code as text.
     ATen operators are not judged here: `downgrade` does that, from a larger table.
     """
-    number, found = release.number, {}
-    for variant in sorted(variants):
-        if _VARIANTS.get(variant, ALWAYS) > number:
-            kind = "argument kind" if variant.startswith("as_") else "output kind"
-            found[variant] = f"{kind} {variant.removeprefix('as_')}"
-    for code in sorted(dtypes, key=str):
-        if _DTYPES.get(code, NEVER) > number:
-            found[str(code)] = (
-                f"dtype {DTYPE_BY_CODE[code].name if code in DTYPE_BY_CODE else code}"
-            )
-    for target in sorted(targets):
-        if _target_since(target) > number:
-            kind = "operator" if target.startswith(HIGHER_ORDER) else "function"
-            found[target] = f"{kind} {target.removeprefix('torch.ops.')}"
-    for function in sorted(functions):
+    found: dict[Feature, Gap] = {}
+    for key, place in sorted(usage.variants.items()):
+        code = "argument_kind" if key.startswith("as_") else "output_kind"
+        found[Feature(code, key.removeprefix("as_"))] = Gap(place, _VARIANTS.get(key, ALWAYS))
+    for dtype, place in sorted(usage.dtypes.items(), key=str):
+        found[Feature("dtype", DTYPE_BY_CODE[dtype].name)] = Gap(place, _DTYPES.get(dtype, NEVER))
+    for target, place in sorted(usage.targets.items()):
+        code = "operator" if target.startswith(HIGHER_ORDER) else "function"
+        found[Feature(code, target.removeprefix("torch.ops."))] = Gap(place, _target_since(target))
+    for function, place in sorted(usage.functions.items()):
         if function.startswith(_UNREAD_IN_SIZES):
-            found[function] = f"size function {function}"
-    return found
+            found[Feature("size_function", function)] = Gap(place)
+    return {feature: gap for feature, gap in found.items() if gap.since > release.number}
+
+
+def refusal(problem: str, *since: Version) -> UnsupportedError:
+    """For a target that is too old. `since` has the first release for each thing that it lacks."""
+    if max(since) == NEVER:
+        return UnsupportedError(problem, "Change the model to avoid it, or save without a target.")
+    template = "Pass {target} or later, or change the model to avoid it."
+    return UnsupportedError(problem, Remedy(template, target="{}.{}".format(*max(since))))
+
+
+class Gap(NamedTuple):
+    """A use of something that a release cannot read."""
+
+    place: str
+    since: Version = NEVER  #: The first release that can.

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
-from pt2kit.errors import quote
-from pt2kit.schema.arguments import HIGHER_ORDER
+from pt2kit.schema.arguments import HIGHER_ORDER, Names, node_label
 
 Json = dict[str, Any]
 
@@ -133,29 +132,11 @@ def rename_values(program: Json, graph: Json, names: Mapping[str, str]) -> None:
         graph[table] = {names.get(name, name): meta for name, meta in graph[table].items()}
 
 
-class Names:
-    """Hands out names that a graph does not use yet."""
-
-    def __init__(self, graph: Json, also_taken: Iterable[str] = ()) -> None:
-        self._taken = {name for table in VALUE_TABLES for name in graph.get(table, ())}
-        self._taken.update(also_taken, (node.get("name") or "" for node in graph["nodes"]))
-        self._next: dict[str, int] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._taken
-
-    def fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            self._next[stem] = self._next.get(stem, 0) + 1
-            name = f"{stem}_{self._next[stem]}"
-        self._taken.add(name)
-        return name
+def fresh_names(graph: Json, also_taken: Iterable[str] = ()) -> Names:
+    values = (name for table in VALUE_TABLES for name in graph.get(table, ()))
+    return Names([*values, *also_taken, *(node.get("name") or "" for node in graph["nodes"])])
 
 
-def describe(node: Json) -> str:
-    """How a message names a node."""
+def label_of_json_node(node: Json) -> str:
     named = (item[key] for item, key in references(node["outputs"][:1]))
-    name = node.get("name") or next(named, None)
-    target = quote(node["target"].removeprefix("torch.ops."))
-    return f"node {quote(name)} ({target})" if name else f"a node that calls {target}"
+    return node_label(node.get("name") or next(named, None), node["target"])

@@ -10,26 +10,49 @@ import msgspec
 
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, UnsupportedError, quote
 from pt2kit.schema import json_io
-from pt2kit.schema.program import SCHEMA_VERSION, PayloadConfig, Program
-from pt2kit.versions.releases import NEWEST, Version, release_number
+from pt2kit.schema.program import PayloadConfig, Program
+from pt2kit.versions.releases import NEWEST, Version, release_number, schema_of
+
+_UPGRADE = "Upgrade pt2kit, or save the program again with an older target."
 
 
-def _writer(program: Program) -> Version:
+def _exporter(program: Program) -> Version:
     return release_number(program.torch_version) or (0, 0)
 
 
-def is_unknown_release(program: Program) -> bool:
-    return schema_of(program) > NEWEST.schema or _writer(program) > NEWEST.number
+def _is_unknown_release(program: Program) -> bool:
+    return schema_of(program) > NEWEST.schema or _exporter(program) > NEWEST.number
+
+
+def _both_versions(torch_version: object, schema: Version) -> str:
+    theirs, ours = ("{}.{}".format(*numbers) for numbers in (schema, NEWEST.schema))
+    return (
+        f"The file is from torch {quote(torch_version)} (schema {theirs}), and this pt2kit knows "
+        f"up to torch {NEWEST.name} (schema {ours})."
+    )
+
+
+def unknown(thing: str, torch_version: object, schema: Version) -> UnsupportedError:
+    """`thing` has the place, and what was found there."""
+    return UnsupportedError(
+        f"{thing} is unknown. {_both_versions(torch_version, schema)}", _UPGRADE
+    )
+
+
+def refuse_unknown_keys(
+    document: Any, kind: type, torch_version: object, schema: Version, where: str
+) -> None:
+    """Drop the keys that `kind` lacks if they hold nothing, and refuse the others."""
+    if keys := json_io.drop_unknown(document, kind):
+        raise unknown(f"{where}: {quote(min(keys), 300)}", torch_version, schema)
 
 
 def known_config(text: bytes, program: Program, where: str) -> bytes:
     """A config of weights or constants, without the empty fields that a newer torch added."""
-    if not is_unknown_release(program):
+    if not _is_unknown_release(program):
         return text
     document = json_io.plain_json(text, where)
-    if unknown := json_io.drop_unknown(document, PayloadConfig):
-        note = version_note(program.torch_version, schema_of(program))
-        raise UnsupportedError(f"{where}: {quote(min(unknown), 300)} is unknown. {note}")
+    refuse_unknown_keys(document, PayloadConfig, program.torch_version, schema_of(program), where)
     try:
         return msgspec.json.encode(document)
     except (UnicodeError, RecursionError):
@@ -42,9 +65,10 @@ def blaming_newer_format(program: Program) -> Iterator[None]:
     try:
         yield
     except CorruptArchiveError as error:
-        if is_unknown_release(program):
-            error.args = (f"{error} {version_note(program.torch_version, schema_of(program))}",)
-        raise
+        if not _is_unknown_release(program):
+            raise
+        note = _both_versions(program.torch_version, schema_of(program))
+        raise CorruptArchiveError(f"{error.problem} {note}", _UPGRADE) from error
 
 
 @contextlib.contextmanager
@@ -53,35 +77,7 @@ def blaming_older_torch(program: Program, running: str) -> Iterator[None]:
     try:
         yield
     except (NotRegisteredError, UnsupportedError) as error:
-        if _writer(program) > (release_number(running) or NEWEST.number):
-            written = quote(program.torch_version)
-            error.args = (f"{error} The file is from torch {written}, and this is {running}.",)
-        raise
-
-
-def schema_of(program: Program) -> tuple[int, int]:
-    return program.schema_version.major, program.schema_version.minor
-
-
-def schema_of_document(document: dict[str, Any]) -> tuple[int, int]:
-    match document.get("schema_version"):
-        case {"major": int(major), "minor": int(minor)}:
-            return major, minor
-    return 0, 0
-
-
-def version_note(torch_version: object, schema: tuple[int, int]) -> str:
-    """For an error about something unknown: both versions, and what to do."""
-    known = f"{SCHEMA_VERSION[0]}.{SCHEMA_VERSION[1]}"
-    return (
-        f"The file is from torch {quote(torch_version)} (schema {schema[0]}.{schema[1]}), and this "
-        f"pt2kit knows up to torch {NEWEST.name} (schema {known}). Upgrade pt2kit, or "
-        "save the program again with an older target."
-    )
-
-
-def refuse_unknown(document: dict[str, Any], where: str) -> None:
-    """Drop the unknown keys of a program that hold nothing, and refuse the others."""
-    if unknown := json_io.drop_unknown(document, Program):
-        note = version_note(document.get("torch_version"), schema_of_document(document))
-        raise UnsupportedError(f"{where}: {quote(min(unknown), 300)} is unknown. {note}")
+        if _exporter(program) <= (release_number(running) or NEWEST.number):
+            raise
+        note = f"The file is from torch {quote(program.torch_version)}, and this is {running}."
+        raise type(error)(f"{error.problem} {note}", error.remedy) from error

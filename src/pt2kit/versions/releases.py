@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Final, Literal, NamedTuple
 
-from pt2kit.errors import UnsupportedError, quote
+from pt2kit.errors import Remedy, UnsupportedError, quote
+from pt2kit.schema.program import Program
 
 Version = tuple[int, int]
 
@@ -15,6 +17,26 @@ class Release(NamedTuple):
     schema: Version
     #: No root folder; a root folder with one pickle of weights per model; or raw payloads.
     layout: Literal["flat", "pickled", "raw"]
+
+    def has(self, trait: str) -> bool:
+        return self.number >= SINCE[trait]
+
+    def is_older_than(self, other: Release) -> bool:
+        return self.number < other.number
+
+
+#: What code outside this package needs to know of a release, with the first release that has it.
+SINCE: Final[dict[str, Version]] = {
+    "table of constants": (2, 2),
+    "sample inputs": (2, 4),
+    "quoted infinities": (2, 7),
+    "checks on integer inputs": (2, 8),
+    "guards": (2, 9),
+    "integer parameters": (2, 10),
+    "guards through *args": (2, 10),
+    "opaque objects": (2, 13),
+    "booleans among results": (2, 16),
+}
 
 
 RELEASES: Final = (
@@ -37,6 +59,26 @@ RELEASES: Final = (
 )
 NEWEST: Final = RELEASES[-1]
 OLDEST_TARGET: Final = RELEASES[5]
+OLDEST_RAW: Final = next(release for release in RELEASES if release.layout == "raw")
+
+
+def schema_of(program: Program) -> Version:
+    return program.schema_version.major, program.schema_version.minor
+
+
+def format_of(program: Program) -> Release:
+    return writer_of(program.torch_version, schema_of(program))
+
+
+def is_same_release(first: str, second: str) -> bool:
+    return release_number(first) == release_number(second)
+
+
+def default_target(programs: Collection[Program], needs_folders: bool) -> Release:
+    """The release that wrote the programs, if pt2kit can write for it."""
+    release = max(map(format_of, programs), key=lambda release: release.number, default=NEWEST)
+    is_too_old = release.is_older_than(OLDEST_RAW if needs_folders else OLDEST_TARGET)
+    return OLDEST_RAW if is_too_old else release
 
 
 def release_number(version: str) -> Version | None:
@@ -58,11 +100,11 @@ def find_release(target: str) -> Release:
     if number is None:
         raise ValueError(f'target must be a torch version such as "2.7", not {quote(target)}')
     if not OLDEST_TARGET.number <= number <= NEWEST.number:
-        newer = number > NEWEST.number
-        remedy = "Upgrade pt2kit, or choose one of those." if newer else "Choose one of those."
+        upgrade = "Upgrade pt2kit, or choose" if number > NEWEST.number else "Choose"
         raise UnsupportedError(
-            f"target={quote(target)}: this pt2kit writes for torch {OLDEST_TARGET.name} "
-            f"to {NEWEST.name}. {remedy}"
+            f"This pt2kit writes for torch {OLDEST_TARGET.name} to {NEWEST.name}, "
+            f"and not for {quote(target)}.",
+            Remedy("{} one of those for {target}.", upgrade, target=None),
         )
     return nearest_release(target)
 

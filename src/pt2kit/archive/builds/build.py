@@ -1,15 +1,18 @@
-"""A compiled model, and its entry in the manifest."""
+"""A compiled model, its check, and its entry in the manifest."""
 
 from __future__ import annotations
 
 from typing import Final
 
 import msgspec
+from msgspec.structs import asdict
 
 from pt2kit.archive.builds.generated_cpp import GeneratedCode
-from pt2kit.container import Buffer, Payload, Window
-from pt2kit.container.payloads import Joined
-from pt2kit.errors import UnsupportedError, quote
+from pt2kit.checks.program import Checked, check_model
+from pt2kit.container import Payload
+from pt2kit.errors import CorruptArchiveError, quote
+from pt2kit.limits import Limits, Trust
+from pt2kit.schema.model import Model
 from pt2kit.schema.program import Program, Sparse, Tagged
 from pt2kit.schema.values import Storage, Tensor
 
@@ -22,6 +25,7 @@ BLOB_SUFFIX: Final = ".blob"
 NUMBERED_WEIGHT: Final = "_tensor_constant"
 DEVICE_KEY: Final = "AOTI_DEVICE_KEY"
 
+PACKAGE_AGAIN: Final = "Restore the file from a good copy, or package the model again."
 _LIBRARY_SUFFIXES: Final = (".so", ".pyd")
 
 
@@ -107,31 +111,44 @@ class Build(msgspec.Struct):
             known is not None and (known.aliases.get(fqn) in self.weights or fqn in known.unused)
         )
 
-    def replace_weight(self, fqn: str, tensor: Tensor) -> None:
-        """Use `tensor` for the weight that a program calls `fqn`, if the code has a use for it."""
-        if not self.can_replace(fqn):
-            raise UnsupportedError(
-                f"The weight {quote(fqn)} is inside the compiled code, where it cannot be "
-                "replaced. Compile the model again with pt2kit.aoti_compile_and_package."
-            )
-        name = self.interface.aliases.get(fqn, fqn) if self.interface else fqn
-        if (old := self.weights.get(name)) is None:
-            return
-        if (
-            _layout_text(tensor) != _layout_text(old)
-            or tensor.storage is None
-            or not tensor.is_plain
+    @property
+    def can_hold_program(self) -> bool:
+        return self.holds_program and self.blob is not None and not self.shares_weights
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether the code was packaged with no weights at all."""
+        needs_some = self.code is not None and self.code.constants and not self.code.has_weights
+        return bool(needs_some) and not self.weights and not self.has_opaque_blob
+
+
+class CheckedBuild(Build, kw_only=True):
+    """Only `check_build` makes one."""
+
+    where: str
+    #: How it is called, as a program with no nodes. Stock torch does not record that.
+    signature: Checked | None
+
+
+def check_build(build: Build, where: str, limits: Limits, trust: Trust) -> CheckedBuild:
+    """Raise a `Pt2Error` unless its weights fit their data and its interface is sound."""
+    for fqn, weight in build.weights.items():
+        numbers = (weight.offset, *weight.sizes, *weight.strides) if type(weight) is Tensor else ()
+        if not (
+            numbers
+            and weight.is_plain
+            and weight.storage is not None
+            and len(weight.sizes) == len(weight.strides)
+            and all(0 <= number < 1 << 63 for number in numbers)
+            and weight.extent <= weight.storage.data.size
         ):
-            raise UnsupportedError(
-                f"The compiled code takes {quote(fqn)} as {_layout_text(old)}. "
-                "Pass a plain tensor like that, or compile the model again."
-            )
-        data, itemsize = tensor.storage.data, old.dtype.itemsize
-        if tensor.offset != old.offset:  # The code knows where in its storage a weight begins.
-            start = min(tensor.offset * itemsize, data.size)
-            rest = Window(data, start, data.size - start)
-            data = Joined([Buffer(bytes(old.offset * itemsize)), rest])
-        self.weights[name] = msgspec.structs.replace(old, storage=Storage(data))
+            problem = f"the weight {quote(fqn)} is not a plain tensor that fits its data"
+            raise CorruptArchiveError(f"{where}: {problem}.", PACKAGE_AGAIN)
+    if build.blob is not None and build.blob.sizes.keys() != build.weights.keys():
+        raise CorruptArchiveError(f"{where}: its blob lists other weights than it.", PACKAGE_AGAIN)
+    model = build.interface and Model("", build.interface.signature, where=where)
+    signature = model and check_model(model, limits, trust)
+    return CheckedBuild(**{**asdict(build), "where": where, "signature": signature})
 
 
 class BuildEntry(Sparse):
@@ -155,10 +172,3 @@ def code_of(build: Build) -> tuple[str, int]:
 def storage_of(weight: Tensor) -> Storage:
     assert weight.storage is not None  # Whatever makes or changes a build refuses the others.
     return weight.storage
-
-
-def _layout_text(tensor: Tensor) -> str:
-    # The stride of a dimension of one element is never used.
-    pairs = zip(tensor.sizes, tensor.strides, strict=True)
-    strides = [step if size > 1 else 1 for size, step in pairs]
-    return f"{tensor.dtype.name} {list(tensor.sizes)} with strides {strides}"

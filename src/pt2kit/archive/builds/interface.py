@@ -6,49 +6,42 @@ It comes from the program that was compiled or, without one, from the generated 
 from __future__ import annotations
 
 import itertools
-import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import Interface
 from pt2kit.archive.builds.generated_cpp import CompiledInput, GeneratedCode, Size
+from pt2kit.checks.program import Checked
 from pt2kit.errors import Pt2Error
 from pt2kit.limits import DEFAULT_LIMITS
 from pt2kit.schema import program as schema
-from pt2kit.schema.arguments import NONE, leaves_of, value_name, variant
+from pt2kit.schema.arguments import NONE, leaves_of, value_name, value_tables, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
-from pt2kit.schema.model import Model, lifted_target
-from pt2kit.schema.values import Tensor, Value
+from pt2kit.schema.values import identity_of
 from pt2kit.syntax.sizes import parse_size
 
 _NUMBERS = ("as_int", "as_float", "as_bool", "as_sym_int", "as_sym_float", "as_sym_bool")
+_FIRST_OWN_SYMBOL = 1_000_000
 
 
-def interface_of(model: Model, code: GeneratedCode) -> Interface | None:
+def interface_of(checked: Checked, code: GeneratedCode) -> Interface | None:
     """None if the code was plainly compiled from some other program."""
-    module = model.program.graph_module
-    graph, specs = module.graph, module.signature
-    inputs = [
-        (spec, arg)
-        for spec, arg in zip(specs.input_specs, graph.inputs, strict=True)
-        if variant(spec)[0] in ("user_input", "constant_input")
-    ]
-    outputs = [spec["user_output"].arg for spec in specs.output_specs if "user_output" in spec]
-    tensors = [graph.tensor_values[a["as_tensor"].name] for _, a in inputs if "as_tensor" in a]
+    outputs = [output.arg for output in checked.outputs if output.kind == "user_output"]
+    described = (given.description for given in checked.user_inputs)
+    tensors = [meta for meta in described if isinstance(meta, schema.TensorMeta)]
     if len(outputs) != code.output_count or not (
         code.inputs is None
         or (len(tensors) == len(code.inputs) and all(map(_agrees, tensors, code.inputs)))
     ):
         return None
-    interface = Interface(_signature(model.program, inputs, len(outputs)))
-    interface.numbers = [place for place, arg in enumerate(outputs) if variant(arg)[0] in _NUMBERS]
-    _relate_weights(interface, model, {constant.fqn for constant in code.constants})
+    interface = Interface(_signature(checked, len(outputs)))
+    interface.numbers = [at for at, arg in enumerate(outputs) if variant(arg)[0] in _NUMBERS]
+    _relate_weights(interface, checked, {constant.fqn for constant in code.constants})
     return interface
 
 
-def bare_signature(
+def _bare_signature(
     graph: schema.Graph, specs: list[schema.InputSpec], output_count: int
 ) -> schema.Signature:
     """Give `graph` that many outputs, which stand for the code's, and return its signature."""
@@ -70,72 +63,40 @@ def _agrees(meta: schema.TensorMeta, compiled: CompiledInput) -> bool:
     return True
 
 
-def _signature(
-    program: schema.Program,
-    inputs: list[tuple[schema.InputSpec, schema.Argument]],
-    output_count: int,
-) -> schema.Program:
-    module, names = program.graph_module, {value_name(arg) for _, arg in inputs}
-    tables: dict[str, Any] = {
-        table: {name: meta for name, meta in getattr(module.graph, table).items() if name in names}
-        for table in ("tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values")
-    }
-    graph = schema.Graph(
-        [arg for _, arg in inputs],
-        [],
-        [],
-        is_single_tensor_return=False,
-        custom_obj_values={},
-        **tables,
-    )
-    signature = bare_signature(graph, [spec for spec, _ in inputs], output_count)
+def _signature(checked: Checked, output_count: int) -> schema.Program:
+    program, graph = checked.model.program, schema.Graph([], [], [], {}, {}, {}, False, {}, {})
+    for given in checked.user_inputs:
+        graph.inputs.append(given.arg)
+        if given.description is not None:
+            value_tables(graph)[variant(given.arg)[0]][given.name] = given.description
+    specs = [given.user_spec for given in checked.user_inputs]
+    module, signature = program.graph_module, _bare_signature(graph, specs, output_count)
     call = module.module_call_graph[0].signature
     assert call is not None  # The model has passed the checks.
     calls = [schema.CallEntry("", replace(call, inputs=[], outputs=[]))]
     bare = schema.GraphModule(graph, signature, calls, {}, module.treespec_namedtuple_fields)
-    return replace(program, graph_module=bare, notes=program.notes and _call_notes(program.notes))
+    notes = program.notes and replace(program.notes, values={})
+    return replace(program, graph_module=bare, notes=notes)
 
 
-def _call_notes(notes: schema.ProgramNotes) -> schema.ProgramNotes:
-    return replace(notes, values={})
-
-
-def _relate_weights(interface: Interface, model: Model, known: set[str]) -> None:
-    weights = {**model.state, **model.constants}
-    by_view = {_view(weights[name]): name for name in weights if name in known}
-    used = {_view(weights[name]) for name in _used_weights(model)}
-    for name, value in weights.items():
+def _relate_weights(interface: Interface, checked: Checked, known: set[str]) -> None:
+    model, graph = checked.model, checked.graph
+    # The compiler takes tied weights for one.
+    ties = {name: identity_of(value) for name, value in model.weights().items()}
+    compiled = {tie: name for name, tie in ties.items() if name in known}
+    arguments = [named.arg for node in graph.nodes for named in node.inputs] + graph.outputs
+    read = {value_name(leaf) for arg in arguments for leaf in leaves_of(arg)}
+    used = {ties[name] for name, given in checked.weight_inputs.items() if given.name in read}
+    for name, tie in ties.items():
         if name in known:
             continue
-        if _view(value) in by_view:
-            interface.aliases[name] = by_view[_view(value)]
-        elif _view(value) not in used:
+        if tie in compiled:
+            interface.aliases[name] = compiled[tie]
+        elif tie not in used:
             interface.unused.append(name)
-        else:
+        elif name in model.state:
             interface.inside.append(name)
-    stated = {interface.aliases.get(name, name) for name in model.state}
-    interface.optional = sorted(known - stated)
-    interface.inside = [name for name in interface.inside if name in model.state]
-
-
-def _view(value: Value) -> object:
-    """The compiler takes weights that agree in this for one."""
-    if isinstance(value, Tensor) and value.storage is not None:
-        return value.storage, value.dtype, value.sizes, value.strides, value.offset
-    return id(value)
-
-
-def _used_weights(model: Model) -> Iterator[str]:
-    module = model.program.graph_module
-    arguments = [named.arg for node in module.graph.nodes for named in node.inputs]
-    read = {value_name(leaf) for arg in arguments + module.graph.outputs for leaf in leaves_of(arg)}
-    for kind, body in map(variant, module.signature.input_specs):
-        if (target := lifted_target(kind, body)) is not None and body.arg.name in read:
-            yield target
-
-
-_FIRST_OWN_SYMBOL = 1_000_000
-_LEAF: dict[str, object] = {"type": None, "context": None, "children_spec": []}
+    interface.optional = sorted(known - {interface.aliases.get(name, name) for name in model.state})
 
 
 class Inferred:
@@ -213,19 +174,8 @@ def signature_of(
             graph.tensor_values[name] = meta
     specs: list[schema.InputSpec] = [{"user_input": schema.UserValue(a)} for a in graph.inputs]
     calls = [schema.CallEntry("", schema.CallSignature([], [], in_spec, out_spec))]
-    module = schema.GraphModule(graph, bare_signature(graph, specs, output_count), calls)
+    module = schema.GraphModule(graph, _bare_signature(graph, specs, output_count), calls)
     return schema.Program(module, {}, {}, schema.SchemaVersion(*schema.SCHEMA_VERSION), [], "", [])
-
-
-def flat_specs(input_count: int, output_count: int) -> tuple[str, str]:
-    """The trees of a function that takes its inputs by position and returns a list."""
-    call = _tree("tuple", [_tree("tuple", [_LEAF] * input_count), _tree("dict", [])])
-    return json.dumps([1, call]), json.dumps([1, _tree("list", [_LEAF] * output_count)])
-
-
-def _tree(kind: str, children: Sequence[object]) -> dict[str, object]:
-    context = "[]" if kind == "dict" else "null"
-    return {"type": f"builtins.{kind}", "context": context, "children_spec": children}
 
 
 def _range(of: CompiledInput, dim: int) -> object:

@@ -23,8 +23,8 @@ def split_blob(build: Build, where: str) -> None:
     sizes = {constant.fqn: constant.room for constant in constants}
     if sum(constant.room for constant in constants) > blob.size:
         raise CorruptArchiveError(
-            f"{where}: {quote(blobs[0])} is too short for the weights that the code reads. "
-            "Compile the model again."
+            f"{where}: {quote(blobs[0])} is too short for the weights that the code reads.",
+            "Compile the model again.",
         )
     if len(sizes) < len(constants) or not all(constant.dtype for constant in constants):
         return
@@ -32,33 +32,21 @@ def split_blob(build: Build, where: str) -> None:
     for constant in constants:
         room = constant.room
         data = blob.part(start, room) if isinstance(blob, Member) else Window(blob, start, room)
-        build.weights[constant.fqn] = _weight(constant, Storage(data), build.origin.device, where)
+        build.weights[constant.fqn] = _weight(constant, Storage(data), build.origin.device)
         start += room
     build.blob = Blob(blobs[0], sizes)
     del build.files[blobs[0]]
 
 
-def _weight(constant: CompiledWeight, storage: Storage, device: str, where: str) -> Tensor:
+def _weight(constant: CompiledWeight, storage: Storage, device: str) -> Tensor:
     assert constant.dtype is not None
     layout = constant.sizes, constant.strides, constant.offset
-    weight = Tensor(storage, constant.dtype, *layout, Device(constant.device or device or "cpu"))
-    if weight.extent > storage.data.size:
-        raise CorruptArchiveError(
-            f"{where}: the weight {quote(constant.fqn)} does not fit its room in the blob. "
-            "Compile the model again."
-        )
-    return weight
-
-
-def lacks_weights(build: Build) -> bool:
-    """Whether the code was packaged with no weights at all."""
-    needs_some = build.code is not None and build.code.constants and not build.code.has_weights
-    return bool(needs_some) and not build.weights and not build.has_opaque_blob
+    return Tensor(storage, constant.dtype, *layout, Device(constant.device or device or "cpu"))
 
 
 def borrow_weights(build: Build, model: Model) -> None:
     """Give a build that `lacks_weights` those of the program that it was compiled from."""
-    if build.code is None or not lacks_weights(build):
+    if build.code is None or not build.lacks_weights:
         return
     constants, named = build.code.constants, _plain_weights(model)
     known = {constant.fqn for constant in constants}
@@ -86,7 +74,7 @@ def unify_storages(build: Build, model: Model) -> list[str]:
             continue
         if same_bytes(_used_bytes(ours), _used_bytes(theirs)):
             build.weights[constant.fqn] = theirs
-        elif constant.is_parameter and ours.extent == ours.numel * ours.dtype.itemsize:
+        elif constant.is_parameter and ours.extent == ours.nbytes:
             different.append(constant.fqn)  # A view's bytes may differ where it has no element.
     return different
 
@@ -94,7 +82,7 @@ def unify_storages(build: Build, model: Model) -> list[str]:
 def _plain_weights(model: Model) -> dict[str, Tensor]:
     return {
         name: replace(value, requires_grad=False, is_parameter=False)
-        for name, value in (*model.state.items(), *model.constants.items())
+        for name, value in model.weights().items()
         if isinstance(value, Tensor) and value.is_plain and value.storage is not None
     }
 

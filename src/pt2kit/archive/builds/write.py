@@ -15,75 +15,63 @@ from pt2kit.archive.builds.build import (
     Blob,
     Build,
     BuildEntry,
+    CheckedBuild,
     code_of,
     storage_of,
 )
 from pt2kit.archive.builds.read import with_device_key
+from pt2kit.archive.draft import Draft
 from pt2kit.archive.layouts.torch_save import write_saved
-from pt2kit.archive.writer import Writer, check_model_name
 from pt2kit.container import Buffer, Payload, Window
 from pt2kit.container.payloads import Finder, Joined, resized
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import UNLIMITED
 from pt2kit.schema import json_io
-from pt2kit.schema.model import Model, Usage
+from pt2kit.schema.model import Model
 from pt2kit.schema.program import Tagged
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Storage, Tensor, tensors_in
+from pt2kit.versions.releases import is_same_release
 
 _WEIGHT_STEM = f"{paths.WEIGHTS}weight_"
 # Stock torch would run the code without its weights. An unknown device stops it, with these words.
 _REFUSAL = f"{paths.NEEDS_PT2KIT}shared weights; load it with pt2kit.aoti_load_package"
 
 
-def add_models(
-    writer: Writer, programs: Mapping[str, tuple[Model, Usage]], builds: Mapping[str, Build]
-) -> None:
-    """Write programs and builds under their keys, with the weights in common that they can."""
-    held = {}
-    for name, (model, usage) in programs.items():
-        # A target asks for a program that stock torch reads.
-        if name in builds and _can_hold_program(builds[name]) and not writer.is_explicit:
-            held[name] = model
-        else:
-            writer.add_model(model, usage)
-    # Asked for "a", older loaders of torch take the last library in any folder named "a...".
-    for name in sorted(builds, reverse=True):
-        check_model_name(name)
-        _check_target(writer, name, builds[name])
-        writer.payloads.begin(paths.BUILDS + name)
-        _add_build(writer, name, builds[name], held.get(name))
-
-
-def _can_hold_program(build: Build) -> bool:
-    return build.holds_program and build.blob is not None and not build.shares_weights
-
-
-def _add_build(writer: Writer, name: str, build: Build, program: Model | None) -> None:
+def add_build(
+    draft: Draft, name: str, build: CheckedBuild, program: Model | None
+) -> dict[Storage, str]:
+    """Plan a build. If it holds a `program`, return where the blob has that program's storages."""
+    built_by, release = build.origin.torch_version, draft.release.name
+    if draft.is_explicit and built_by and not is_same_release(built_by, release):
+        warn(
+            f"The build {quote(name)} was compiled by torch {built_by}, and stays as it is.",
+            f"Compile it again to run it on torch {release}.",
+        )
+    draft.payloads.begin(paths.BUILDS + name)
     folder, files = f"{paths.BUILDS}{name}/", dict(build.files)
     entry = BuildEntry(code_of(build), build.origin, blob=build.blob)
-    entry.interface, entry.shares_weights = build.interface, _will_share(writer, name, build)
+    entry.interface, entry.shares_weights = build.interface, _will_share(draft, name, build)
     if entry.shares_weights:
-        entry.weights = _share(writer, build.weights)
+        entry.weights = _share(draft, build.weights)
         files = with_device_key(files, _REFUSAL, UNLIMITED)
     elif build.blob is not None:
         entry.weights, parts = _lay_out(folder + build.blob.file, build.blob, build.weights)
         files[build.blob.file] = Joined(part for _, part in parts)
         entry.holds_program = program is not None
     elif build.weights:
-        files[WEIGHTS_CONFIG] = _json(_pickle(writer, build.weights))
+        files[WEIGHTS_CONFIG] = _json(_pickle(draft, build.weights))
     if build.objects:
         stem = paths.CONSTANTS + OBJECT_STEM
-        members = {key: writer.payloads.place(file, stem) for key, file in build.objects.items()}
+        members = {key: draft.payloads.place(file, stem) for key, file in build.objects.items()}
         files[OBJECTS_CONFIG] = _json(
             {key: member.removeprefix(paths.CONSTANTS) for key, member in members.items()}
         )
     # Of several libraries, torch's loader may take the last.
     for file in sorted(files, key=lambda file: (file == build.library, file)):
-        writer.add_file(folder + file, files[file])
-    writer.manifest.builds[name] = json_io.to_plain(entry)
-    if program is not None:
-        writer.add_model_in_build(program, _find_in_blob(program, parts))
+        draft.add_file(folder + file, files[file])
+    draft.manifest.builds[name] = json_io.to_plain(entry)
+    return {} if program is None else _find_in_blob(program, parts)
 
 
 def _find_in_blob(model: Model, parts: list[tuple[str, Payload]]) -> dict[Storage, str]:
@@ -96,48 +84,36 @@ def _find_in_blob(model: Model, parts: list[tuple[str, Payload]]) -> dict[Storag
     return found
 
 
-def _check_target(writer: Writer, name: str, build: Build) -> None:
-    release, built_by = writer.release.name, build.origin.torch_version
-    if writer.is_flat:
-        raise UnsupportedError(
-            f"A file for torch {release} holds one program and no compiled code, such as "
-            f'{quote(name)}. Leave the build out, or choose target="2.8" or later.'
-        )
-    if writer.is_explicit and built_by and not built_by.startswith(f"{release}."):
-        warn(
-            f"The build {quote(name)} was compiled by torch {built_by}, and stays as it is. "
-            f"Compile it again to run it on torch {release}."
-        )
-
-
-def _will_share(writer: Writer, name: str, build: Build) -> bool:
+def _will_share(draft: Draft, name: str, build: Build) -> bool:
     # Stock torch cannot read pickled weights from a folder that also holds a program's.
-    is_forced = build.blob is None and bool(writer.manifest.programs)
+    is_forced = build.blob is None and bool(draft.manifest.programs)
     if not build.weights or not (build.shares_weights or is_forced):
         return False
-    if not build.shares_weights and not writer.is_explicit:
+    if not build.shares_weights and not draft.is_explicit:
         warn(
             f"The build {quote(name)} will load only with pt2kit, since torch cannot find its "
-            "weights beside a program's. Pass share_weights=True to say that this is meant, or "
-            "compile it with its weights in the library or in a blob."
+            "weights beside a program's.",
+            "Pass share_weights=True to say that this is meant, or compile it with its weights in "
+            "the library or in a blob.",
         )
-    if writer.is_explicit and build.blob is None:
+    if draft.is_explicit and build.blob is None:
         raise UnsupportedError(
-            f"The build {quote(name)} shares its weights, which torch {writer.release.name} "
-            "cannot load. Choose no target, for a file that only pt2kit reads."
+            f"The build {quote(name)} shares its weights, which torch {draft.release.name} cannot "
+            "load.",
+            "Choose no target, for a file that only pt2kit reads.",
         )
-    return not writer.is_explicit
+    return not draft.is_explicit
 
 
-def _share(writer: Writer, weights: Mapping[str, Tensor]) -> dict[str, Tagged]:
+def _share(draft: Draft, weights: Mapping[str, Tensor]) -> dict[str, Tagged]:
     extents: dict[Storage, int] = {}
     for tensor in weights.values():
         storage = storage_of(tensor)
         extents[storage] = max(extents.get(storage, 0), tensor.extent)
-    stored = Finder(writer.payloads.entries)
+    stored = Finder(draft.payloads.entries)
     members = {
         storage: stored.claim(storage.data, extent)
-        or writer.payloads.place(storage.data, f"{paths.WEIGHTS}compiled_")
+        or draft.payloads.place(storage.data, f"{paths.WEIGHTS}compiled_")
         for storage, extent in extents.items()
     }
     return {fqn: to_tagged(tensor, members.__getitem__) for fqn, tensor in weights.items()}
@@ -153,7 +129,8 @@ def _lay_out(
         if tensor.extent > size:
             raise UnsupportedError(
                 f"The weight {quote(fqn)} spans {tensor.extent:,} bytes, and the compiled code "
-                f"has room for {size:,}. Compile the model again."
+                f"has room for {size:,}.",
+                "Compile the model again.",
             )
         tagged[fqn] = to_tagged(tensor, {storage_of(tensor): location}.__getitem__)
         parts.append((location, resized(storage_of(tensor).data, size)))
@@ -161,7 +138,7 @@ def _lay_out(
     return tagged, parts
 
 
-def _pickle(writer: Writer, weights: Mapping[str, Tensor]) -> dict[str, object]:
+def _pickle(draft: Draft, weights: Mapping[str, Tensor]) -> dict[str, object]:
     """Place a ``torch.save`` file for each storage, and return the config that lists them."""
     config: dict[str, object] = {}
     files: dict[object, str] = {}
@@ -171,7 +148,7 @@ def _pickle(writer: Writer, weights: Mapping[str, Tensor]) -> dict[str, object]:
             count = storage.data.size // dtype.itemsize
             data = Storage(Window(storage.data, 0, count * dtype.itemsize))
             whole = replace(tensor, storage=data, sizes=(count,), strides=(1,), offset=0)
-            member = writer.payloads.place(write_saved(whole, writer.protocol)[0], _WEIGHT_STEM)
+            member = draft.payloads.place(write_saved(whole, draft.protocol)[0], _WEIGHT_STEM)
             files[storage, dtype] = member.removeprefix(paths.WEIGHTS)
         config[fqn] = (files[storage, dtype], tensor.sizes, tensor.strides, tensor.offset)
     return config

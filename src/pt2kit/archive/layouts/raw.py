@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 
 from pt2kit.archive import paths
-from pt2kit.archive.draft import Payloads
+from pt2kit.archive.draft import Draft, Payloads
 from pt2kit.archive.layouts.torch_save import read_bare, write_bare, write_saved
 from pt2kit.archive.storages import Storages
 from pt2kit.errors import CorruptArchiveError, quote
@@ -18,14 +18,13 @@ from pt2kit.schema.model import Model
 from pt2kit.schema.program import PayloadConfig, PayloadEntry, SymInt, TensorMeta
 from pt2kit.schema.tagged import from_tagged, to_tagged
 from pt2kit.schema.values import Fake, Object, ScriptObject, Storage, Tensor, Value, Wrapper
-from pt2kit.versions.newer import schema_of
+from pt2kit.versions.releases import Release
 
 STOCK_TABLES: Final[tuple[Table, ...]] = ("state", "constants")
 _OPAQUE, _TORCHBIND = "opaque_obj_", "custom_obj_"
-_AGAIN = "Restore the file from a good copy, or save the program again."
 
 
-def read_table(
+def read_config(
     table: Table, text: bytes, entry: ProgramEntry, storages: Storages
 ) -> dict[str, Value]:
     directory = storages.directory
@@ -50,8 +49,8 @@ def read_table(
             if has_data and dtypes.setdefault(member, tensor.dtype) != tensor.dtype:
                 raise CorruptArchiveError(
                     f"{directory.where(member)}: {quote(name)} reads it as {tensor.dtype.name}, "
-                    f"and another tensor as another dtype, which stock torch misreads. "
-                    "Save the program again with pt2kit."
+                    "and another tensor as another dtype, which stock torch misreads.",
+                    "Save the program again with pt2kit.",
                 )
     return values
 
@@ -61,8 +60,8 @@ def _read_tensor(payload: PayloadEntry, storage: Storage, name: str, where: str)
     if meta is None or meta.layout != STRIDED or meta.dtype not in DTYPE_BY_CODE:
         found = "no description" if meta is None else f"layout {meta.layout}, dtype {meta.dtype}"
         raise CorruptArchiveError(
-            f"{where}: {quote(name)} is not a strided tensor of a known dtype ({found}). "
-            "If a newer torch wrote the file, upgrade pt2kit."
+            f"{where}: {quote(name)} is not a strided tensor of a known dtype ({found}).",
+            "If a newer torch wrote the file, upgrade pt2kit.",
         )
     sizes, strides, offset = (
         tuple([number.as_int for number in numbers if number.as_int is not None])
@@ -72,7 +71,7 @@ def _read_tensor(payload: PayloadEntry, storage: Storage, name: str, where: str)
     if len(sizes) != len(meta.sizes) or len(strides) != len(meta.strides) or not offset:
         if not storage.data.size:
             return Fake(meta, payload.is_param)  # Tracing can leave one among the constants.
-        raise CorruptArchiveError(f"{where}: {quote(name)} has data but no fixed shape. {_AGAIN}")
+        raise CorruptArchiveError(f"{where}: {quote(name)} has data but no fixed shape.")
     return Tensor(
         storage if has_data else None,
         DTYPE_BY_CODE[meta.dtype],
@@ -85,15 +84,13 @@ def _read_tensor(payload: PayloadEntry, storage: Storage, name: str, where: str)
     )
 
 
-def write_table(
-    table: Table, model: Model, payloads: Payloads, entry: ProgramEntry, protocol: int
-) -> bytes:
+def write_config(table: Table, model: Model, draft: Draft, entry: ProgramEntry) -> bytes:
     """Plan the table's payloads, note its subclasses in `entry`, and return its config."""
-    config: dict[str, PayloadEntry] = {}
+    payloads, protocol, config = draft.payloads, draft.protocol, dict[str, PayloadEntry]()
     pickled: dict[int, str] = {}
     stem = paths.folder(table) + ("weight_" if table == "state" else "tensor_")
     for name, value in model.table(table).items():
-        is_raw = isinstance(value, Tensor) and _fits_config(value, model)
+        is_raw = isinstance(value, Tensor) and _fits_config(value, draft.release)
         if is_raw:
             member = payloads.raw(value.storage, stem, value.dtype)
         elif (member := pickled.get(id(value), "")) == "":
@@ -123,14 +120,14 @@ def _write_pickled(value: Value, table: Table, stem: str, payloads: Payloads, pr
     return member
 
 
-def _fits_config(tensor: Tensor, model: Model) -> bool:
+def _fits_config(tensor: Tensor, release: Release) -> bool:
     if not tensor.is_plain or tensor.dtype.number is None:
         return False
-    is_old = schema_of(model.program) < (8, 15)
+    is_old = not release.has("integer parameters")
     if tensor.is_parameter and not tensor.dtype.is_differentiable and is_old:
         return False  # Torch 2.9 asks for the gradient of every parameter in a config.
     # For a tensor without data, stock torch makes a dense one and takes the view of that.
-    return tensor.storage is not None or tensor.extent <= tensor.numel * tensor.dtype.itemsize
+    return tensor.storage is not None or tensor.extent <= tensor.nbytes
 
 
 def _describe(value: Value) -> TensorMeta | None:

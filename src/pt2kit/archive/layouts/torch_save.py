@@ -20,14 +20,14 @@ def split_saved(members: dict[str, Member], where: str) -> dict[str, Member]:
     """The members of a ``torch.save`` zip, by their names below its root folder."""
     inner = {name.partition("/")[2]: member for name, member in members.items()}
     if _PICKLE not in inner or len(inner) != len(members):
-        raise CorruptArchiveError(f"{where}: is not a torch.save file. Save the program again.")
+        raise CorruptArchiveError(f"{where}: is not a torch.save file.", "Save the program again.")
     return inner
 
 
 def check_byte_order(member: Member | None, where: str) -> None:
     if member is not None and (member.size > 16 or member.read().strip() != b"little"):
         raise UnsupportedError(
-            f"{where}: the data is not little-endian. Save it again on a little-endian machine."
+            f"{where}: the data is not little-endian.", "Save it again on a little-endian machine."
         )
 
 
@@ -87,7 +87,7 @@ def _read_old_storage(data: bytes, limits: Limits, where: str) -> StorageUse:
     use = [read_next(stream, len(data), lambda _: storage, limits, where) for _ in range(5)][3]
     if not isinstance(use, StorageUse):
         raise CorruptArchiveError(
-            f"{where}: embeds data that is no tensor. Save the program again."
+            f"{where}: embeds data that is no tensor.", "Save the program again."
         )
     storage.data = Buffer(data[stream.tell() + 8 :])  # After the count of its elements.
     return use

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +11,16 @@ from pt2kit.checks import Checked
 from pt2kit.compat import import_module
 from pt2kit.compat.eager import lazy_clone
 from pt2kit.compat.tracing import (
-    FakeTensor,
     declare_symbol,
     int_infinity,
     keep_guard,
+    new_fake,
     new_fake_mode,
     reserve_symbol_numbers,
     symbolic_number,
     sympy_functions,
     value_range,
+    without_guards,
 )
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
 from pt2kit.fx.codegen_quirks import guard_code
@@ -79,17 +78,17 @@ class ExampleDecoder:
         """A fake tensor with a storage of its own."""
         mode, device = self.mode, self.placement(meta.device)
         if meta.layout != STRIDED and (sparse := self._sparse(meta)) is not None:
-            return FakeTensor(mode, sparse.requires_grad_(meta.requires_grad), device)
+            return new_fake(mode, sparse.requires_grad_(meta.requires_grad), device)
         if meta not in self._templates:
             self._templates[meta] = self._strided(meta)
         # Working out a symbolic tensor's layout costs ten times as much as cloning it.
         tensor = lazy_clone(self._templates[meta])
-        return FakeTensor(mode, tensor.requires_grad_() if meta.requires_grad else tensor, device)
+        return new_fake(mode, tensor.requires_grad_() if meta.requires_grad else tensor, device)
 
     def _strided(self, meta: TensorMeta) -> torch.Tensor:
         sizes, strides = ([self.number(n) for n in part] for part in (meta.sizes, meta.strides))
         dtype, offset = torch_dtype(DTYPE_BY_CODE[meta.dtype]), self.number(meta.storage_offset)
-        with self._without_guards():
+        with without_guards(self.mode):
             if str(dtype).startswith(("torch.qint", "torch.quint")):  # These have no meta kernel.
                 plain = torch.uint8 if dtype.itemsize == 1 else torch.int32
                 return torch.empty_strided(sizes, strides, dtype=plain, device=META).view(dtype)
@@ -107,11 +106,6 @@ class ExampleDecoder:
             return None
         dtype = torch_dtype(DTYPE_BY_CODE[meta.dtype])
         return torch.empty(sizes, dtype=dtype, layout=layout, device=META)
-
-    @contextlib.contextmanager
-    def _without_guards(self) -> Iterator[None]:
-        with self.mode.shape_env.suppress_guards():
-            yield
 
     def _declare(self, shape_env: Any) -> None:
         symbols, (hints, in_sizes) = self.symbols, self._survey()
@@ -215,7 +209,8 @@ class Symbols:
         except Exception as error:  # sympy refuses nonsense in many ways.
             raise CorruptArchiveError(
                 f"{self.checked.model.where}: the size {to_infix(tree)} makes no sense "
-                f"({type(error).__name__}). Export the program again."
+                f"({type(error).__name__}).",
+                "Export the program again.",
             ) from error
 
     def bounds(self, low: int | None, high: int | None, is_integer: bool = True) -> Any:
@@ -254,7 +249,7 @@ class Symbols:
         function = getattr(self.functions, op, None) if op not in _SYMPY_ONLY else None
         function = function or getattr(sympy, op, None)
         if function is None:
-            raise UnsupportedError(f"This torch has no size function {op}. Upgrade torch.")
+            raise UnsupportedError(f"This torch has no size function {op}.", "Upgrade torch.")
         return function(*operands)
 
 

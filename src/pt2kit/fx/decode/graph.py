@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,12 +25,15 @@ from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.objects.decode.arguments import ArgumentDecoder, Operators
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import (
+    ASSERT_SCALAR,
+    Names,
     inherited,
     is_unused,
-    leaves_of,
+    names_in,
     result_items,
     result_of,
     value_name,
+    value_tables,
     variant,
 )
 from pt2kit.schema.program import Argument, NodeReference, Notes, Subgraph
@@ -37,7 +41,6 @@ from pt2kit.syntax.escaping import inert, needs_escape
 
 _ResultPath = tuple[int | str, ...]
 _NO_METADATA: Mapping[str, str] = {}
-_ASSERT = "torch.ops.aten._assert_scalar.default"
 
 
 class GraphDecoder(ArgumentDecoder):
@@ -59,13 +62,12 @@ class GraphDecoder(ArgumentDecoder):
         self.attribute_names = iter(self.notes.attribute_names)
         self.attribute_nodes: dict[str, fx.Node] = {}
         self.user = schema.Node("", [], [], {})
-        self._taken: set[str] | None = None
         self.module = self.decode()
 
     def decode(self) -> fx.GraphModule:
         stored, values, operators = self.stored, self.values, self.calls.operators
         for index, arg in enumerate(stored.inputs):
-            name = value_name(arg) or self.input_names.get(index) or self.fresh_name(f"arg{index}")
+            name = value_name(arg) or self.input_names.get(index) or self.names.fresh(f"arg{index}")
             values[name] = self.add("placeholder", name, name, (), {}, arg, _NO_METADATA)
             if "as_string" in arg and needs_escape(arg["as_string"]):
                 values[name].meta = TextMeta(val=inert(arg["as_string"]))
@@ -94,7 +96,7 @@ class GraphDecoder(ArgumentDecoder):
         elif not self.notes.returns_list:
             results = tuple(results)
         name = self.notes.output_name
-        name = self.fresh_name(name) if name in self.values else name
+        name = self.names.fresh(name) if name in self.values else name
         self.add("output", "output", name, (results,), {}, None, _NO_METADATA)
 
     def add(
@@ -113,7 +115,7 @@ class GraphDecoder(ArgumentDecoder):
 
     def call_with_result(self, node: schema.Node, target: Any, args: Any, kwargs: Any) -> None:
         result = result_of(node)
-        name = value_name(result) or node.name or self.fresh_name(_base_name(node.target))
+        name = value_name(result) or node.name or self.names.fresh(_base_name(node.target))
         made = self.values[name] = self.add(
             "call_function", target, name, args, kwargs, result, node.metadata
         )
@@ -145,7 +147,7 @@ class GraphDecoder(ArgumentDecoder):
             for key in path:
                 result = dict(result_items(result) or ())[key]
             args = (self.pick(producer, path[:-1]), path[-1])
-            name = name or self.fresh_name("getitem")
+            name = name or self.names.fresh("getitem")
             self.picked[producer, path] = self.add(
                 "call_function",
                 operator.getitem,
@@ -178,7 +180,7 @@ class GraphDecoder(ArgumentDecoder):
             made = self.add(
                 "get_attr",
                 name,
-                given if is_free else self.fresh_name(given),
+                given if is_free else self.names.fresh(given),
                 (),
                 {},
                 None,
@@ -186,17 +188,6 @@ class GraphDecoder(ArgumentDecoder):
             )
             self.attribute_nodes[given] = made
         return made
-
-    def fresh_name(self, base: str) -> str:
-        if self._taken is None:
-            self._taken = _names_in(self.stored) | set(self.input_names.values())
-            self._counts: dict[str, int] = {}
-        name = base
-        while name in self._taken:
-            self._counts[base] = self._counts.get(base, 0) + 1
-            name = f"{base}_{self._counts[base]}"
-        self._taken.add(name)
-        return name
 
     def reorder(self, order: list[str]) -> None:
         """Move ``getitem`` and ``get_attr`` nodes only, so that no note can reorder effects."""
@@ -214,8 +205,8 @@ class GraphDecoder(ArgumentDecoder):
             self.graph.lint()
         except RuntimeError as error:
             raise CorruptArchiveError(
-                f"{self.calls.model.where}: the manifest puts a node before its inputs. "
-                "Save the program again."
+                f"{self.calls.model.where}: the manifest puts a node before its inputs.",
+                "Save the program again.",
             ) from error
 
     def fill(
@@ -243,8 +234,10 @@ class GraphDecoder(ArgumentDecoder):
                         meta["unbacked_bindings"] = bindings
             dict.clear(node.meta)
             dict.update(node.meta, meta)
-            if is_root and node.target is self.calls.operators.get(_ASSERT):
-                _assume(shape_env, node)
+            if is_root and node.target is self.calls.operators.get(ASSERT_SCALAR) and node.args:
+                condition = getattr(node.args[0], "meta", {}).get("val")
+                if isinstance(condition, torch.SymBool):
+                    assume_true(shape_env, condition)
 
     def example(self, result: Argument, examples: ExampleDecoder, made: dict[str, Any]) -> Any:
         name = value_name(result)
@@ -274,28 +267,14 @@ class GraphDecoder(ArgumentDecoder):
             return CustomObjArgument(value.name, value.class_fqn)
         if key == "as_named_constant":
             return decoder.tagged(value.value, where)
-        return examples.number(getattr(stored, f"{key[3:]}_values")[name])
+        return examples.number(value_tables(stored)[key][name])
 
-
-def _assume(shape_env: Any, assertion: fx.Node) -> None:
-    """Let the shape environment know what the program asserts, as it did while tracing."""
-    condition = assertion.args[0] if assertion.args else None
-    value = condition.meta.get("val") if isinstance(condition, fx.Node) else None
-    if isinstance(value, torch.SymBool) and not value.node.has_hint():
-        assume_true(shape_env, value)
+    @cached_property
+    def names(self) -> Names:
+        return Names(names_in(self.stored) | set(self.input_names.values()))
 
 
 def _base_name(target: str) -> str:
     parts = target.split(".")
     name = parts[3] if target.startswith("torch.ops.") else parts[-1]
     return name if name.isidentifier() and not name.startswith("__") else "node"
-
-
-def _names_in(graph: schema.Graph) -> set[str]:
-    names = {node.name or "" for node in graph.nodes}
-    for arg in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs)):
-        names.update(value_name(leaf) or "" for leaf in leaves_of(arg))
-    if graph.notes is not None:
-        names.update(graph.notes.attribute_names)
-        names.update(pick.name for picks in graph.notes.picks.values() for pick in picks)
-    return names

@@ -1,4 +1,4 @@
-"""A checked model to an ``ExportedProgram``."""
+"""A checked program to an ``ExportedProgram``."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 
 from pt2kit.checks import Checked
-from pt2kit.checks.signature import CallTrees
+from pt2kit.checks.signature import CallTrees, Input, Output
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.tracing import assemble_program, find_verifier
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote
@@ -22,13 +22,10 @@ from pt2kit.fx.decode.sample_inputs import decode_samples
 from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.containers import decode_tree
-from pt2kit.objects.decode.values import ValueDecoder, decode_weights
-from pt2kit.objects.devices import Placement
-from pt2kit.objects.memory import Memory
+from pt2kit.objects.loading import Loading, decode_weights, placed_storages
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import value_name, variant
-from pt2kit.schema.model import lifted_target
-from pt2kit.schema.program import DIM_NAMES
+from pt2kit.schema.program import DIM_NAMES, Argument
 from pt2kit.syntax.escaping import inert, safe_path
 from pt2kit.versions.newer import blaming_older_torch
 
@@ -45,32 +42,35 @@ _INPUT_KINDS = {
 }
 
 
-def decode_program(checked: Checked, memory: Memory, placement: Placement) -> ExportedProgram:
+def decode_program(checked: Checked, loading: Loading) -> ExportedProgram:
     with ordinary_tensors(), blaming_older_torch(checked.model.program, torch.__version__):
-        return _Decoder(checked, memory, placement).program()
+        return _Decoder(checked, loading).program()
+
+
+def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:
+    with paused_gc():
+        programs = {name: loading.program(name) for name in names}
+        # Progress needs the total before the first program is read.
+        for checked in programs.values() if len(programs) > 1 else ():
+            placed = placed_storages(checked.model, loading.placement)
+            loading.memory.expect(storage for storage, _ in placed)
+        decoded = {name: decode_program(checked, loading) for name, checked in programs.items()}
+    loading.memory.finish()
+    return decoded
 
 
 class _Decoder:
-    def __init__(self, checked: Checked, memory: Memory, placement: Placement) -> None:
+    def __init__(self, checked: Checked, loading: Loading) -> None:
         self.checked, self.model, self.where = checked, checked.model, checked.model.where
         self.stored = checked.model.program
-        self.examples = ExampleDecoder(checked, placement)
-        self.decoder = ValueDecoder(
-            memory, placement, checked.trust, checked.limits, self.examples.tensor
-        )
+        self.examples = ExampleDecoder(checked, loading.placement)
+        self.decoder = loading.decoder(self.examples.tensor)
         self.metadata = MetadataDecoder(self.decoder, self.model.module_paths(), self.where)
-        module = self.stored.graph_module
-        names = {
-            i: spec["constant_input"].name
-            for i, spec in enumerate(module.signature.input_specs)
-            if "constant_input" in spec
-        }
         self.verifiers = [self.verifier(name) for name in self.stored.verifiers or ["ATEN"]]
-        calls = Operators(
-            checked, self.decoder
-        )  # Before any weight is read, in case one is missing.
+        operators = Operators(checked, self.decoder)  # Before any weight, in case one is missing.
         self.weights = decode_weights(self.model, self.decoder)
-        self.graph = GraphDecoder(module.graph, calls, Filler(self.fill), names)
+        names = {given.position: given.name for given in checked.user_inputs}
+        self.graph = GraphDecoder(checked.graph, operators, Filler(self.fill), names)
 
     def program(self) -> ExportedProgram:
         checked, module = self.checked, self.stored.graph_module
@@ -82,8 +82,8 @@ class _Decoder:
             self.graph.module,
             guard_code(checked),
             graph_signature=specs.ExportGraphSignature(
-                list(map(self.input_spec, module.signature.input_specs)),
-                list(map(self.output_spec, module.signature.output_specs)),
+                list(map(self.input_spec, checked.inputs)),
+                list(map(self.output_spec, checked.outputs)),
             ),
             state_dict=self.weights.state,
             constants=self.weights.constants,
@@ -116,8 +116,8 @@ class _Decoder:
             raise
         except Exception as error:
             raise CorruptArchiveError(
-                f"{self.where}: {problem} ({type(error).__name__}: {quote(str(error), 300)}). "
-                "Export the program again."
+                f"{self.where}: {problem} ({type(error).__name__}: {quote(str(error), 300)}).",
+                "Export the program again.",
             ) from error
 
     def decode_exact_metadata(self, graph: GraphDecoder) -> None:
@@ -132,8 +132,8 @@ class _Decoder:
         verifier = find_verifier(dialect)
         if verifier is None:
             raise NotRegisteredError(
-                f"{self.where}: the dialect {quote(dialect)} is not registered. "
-                "Import the package that defines its verifier first."
+                f"{self.where}: the dialect {quote(dialect)} is not registered.",
+                "Import the package that defines its verifier first.",
             )
         return verifier
 
@@ -149,38 +149,25 @@ class _Decoder:
             meta[DIM_NAMES] = dict(notes.dim_names)
         return meta
 
-    def argument_spec(self, arg: Any, name: str = "") -> Any:
-        if isinstance(arg, schema.Name):
-            return specs.TensorArgument(arg.name)
-        key, value = (
-            ("as_custom_obj", arg) if isinstance(arg, schema.CustomObject) else variant(arg)
-        )
+    def argument_spec(self, arg: Argument, name: str = "") -> Any:
+        key, value = variant(arg)
         if key == "as_custom_obj":
             return specs.CustomObjArgument(value.name, value.class_fqn)
         if (found := value_name(arg)) is not None:
             return _ARGUMENTS.get(key, specs.TensorArgument)(found)
         return specs.ConstantArgument(name, inert(self.graph.argument(arg)))
 
-    def input_spec(self, spec: schema.InputSpec) -> specs.InputSpec:
-        key, body = variant(spec)
-        kind = _INPUT_KINDS[key]
-        if key == "constant_input":
-            return specs.InputSpec(kind, self.argument_spec(body.value, body.name), None)
-        if key == "token":
-            return specs.InputSpec(kind, specs.TokenArgument(body.arg.name), None)
-        target = lifted_target(key, body)
-        persistent = getattr(body, "persistent", None)
-        return specs.InputSpec(
-            kind, self.argument_spec(body.arg), target and safe_path(target), persistent
-        )
+    def input_spec(self, given: Input) -> specs.InputSpec:
+        is_token, name = given.kind == "token", given.name
+        arg = specs.TokenArgument(name) if is_token else self.argument_spec(given.arg, name)
+        target = given.target and safe_path(given.target)
+        return specs.InputSpec(_INPUT_KINDS[given.kind], arg, target, given.persistent)
 
-    def output_spec(self, spec: schema.OutputSpec) -> specs.OutputSpec:
-        key, body = variant(spec)
-        arg = specs.TokenArgument(body.arg.name) if key == "token" else self.argument_spec(body.arg)
-        target = getattr(body, "user_input_name", None)
-        if path := getattr(body, "buffer_name", None) or getattr(body, "parameter_name", None):
-            target = safe_path(path)
-        return specs.OutputSpec(specs.OutputKind[key.upper()], arg, target)
+    def output_spec(self, output: Output) -> specs.OutputSpec:
+        arg, target = self.argument_spec(output.arg), output.target
+        arg = specs.TokenArgument(arg.name) if output.kind == "token" else arg
+        target = safe_path(target) if target and "user_input" not in output.kind else target
+        return specs.OutputSpec(specs.OutputKind[output.kind.upper()], arg, target)
 
     def call_entry(self, entry: schema.CallEntry, call: CallTrees | None) -> ModuleCallEntry:
         stored, signature = entry.signature, None

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from pt2kit.checks import Checked
-from pt2kit.compat.pytrees import ModulePrototype, pytree, tree_children
+from pt2kit.checks.signature import Input
+from pt2kit.compat.pytrees import ModulePrototype, container_functions, pytree, tree_children
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.objects.classes import find_module_class, stored_weight, weight_names, weights_only
 from pt2kit.objects.decode.containers import find_container
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import META, torch_dtype
-from pt2kit.schema.arguments import value_name, variant
+from pt2kit.schema.arguments import variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
-from pt2kit.schema.program import Argument, SymInt
+from pt2kit.schema.program import SymInt, TensorMeta
 from pt2kit.schema.values import Object, Value, entries_of, tensors_in
 from pt2kit.syntax.escaping import inert, is_plain_text, needs_escape
 from pt2kit.syntax.treespec import Tree, trees_in
@@ -30,14 +31,14 @@ def decode_samples(checked: Checked, in_spec: Any, decoder: ValueDecoder) -> Any
         leaves = _leaves(samples, checked.call.inputs, decoder, where)
     elif checked.guards or any(map(find_module_class, trees_in(checked.call.inputs))):
         # torch handles both only if there are samples, of which it reads just the structure.
-        leaves = [_stand_in(arg, checked) for arg in checked.user_inputs]
+        leaves = list(map(_placeholder, checked.user_inputs))
     else:
         return None
     try:
         return _assemble(in_spec, iter(leaves))
     except Exception as error:  # The application's containers may raise anything.
         raise CorruptArchiveError(
-            f"{where}: do not fit the program's inputs ({error!r}). Save the program again."
+            f"{where}: do not fit the program's inputs ({error!r}).", "Save the program again."
         ) from error
 
 
@@ -55,7 +56,9 @@ def _leaves(value: Value, tree: Tree, decoder: ValueDecoder, where: str) -> list
         return decoder(tensors, where)
     elif len(leaves := pytree.tree_leaves(decoder(value, where))) == tree.leaf_count:
         return leaves
-    raise CorruptArchiveError(f"{where}: do not fit the program's inputs. Save the program again.")
+    raise CorruptArchiveError(
+        f"{where}: do not fit the program's inputs.", "Save the program again."
+    )
 
 
 def _parts(value: Value, tree: Tree) -> list[Value] | None:
@@ -85,19 +88,6 @@ def _named_parts(value: Value, tree: Tree) -> list[tuple[Value, Value]] | None:
     return None
 
 
-def _stand_in(arg: Argument, checked: Checked) -> Any:
-    graph, name = checked.model.program.graph_module.graph, value_name(arg) or ""
-    if (meta := graph.tensor_values.get(name)) is not None:
-        dtype = torch_dtype(DTYPE_BY_CODE[meta.dtype])
-        return torch.empty([_example_size(size) for size in meta.sizes], dtype=dtype, device=META)
-    if name in graph.sym_int_values:
-        return _example_size(graph.sym_int_values[name])
-    kind, literal = variant(arg)
-    if name or kind in ("as_none", "as_value"):
-        return None
-    return float(literal) if kind == "as_float" else literal
-
-
 def _example_size(size: SymInt) -> int:
     hint = size.as_expr.hint.as_int if size.as_expr and size.as_expr.hint else size.as_int
     return 2 if hint is None else max(hint, 0)
@@ -111,7 +101,7 @@ def _assemble(spec: Any, leaves: Iterator[Any]) -> Any:
         case [names, ModulePrototype() as prototype]:
             prototype.sample = weights_only(spec.type, names, children)
             return prototype.sample
-    node = pytree.SUPPORTED_NODES[spec.type]
+    node = container_functions(spec.type)
     container = node.unflatten_fn(children, _inert_context(spec.context))
     if spec.type not in (tuple, list, dict) and node.flatten_with_keys_fn and spec.num_leaves:
         for key, _ in node.flatten_with_keys_fn(container)[0]:
@@ -137,3 +127,15 @@ def _inert_context(context: Any) -> Any:
     if type(context) is dict:
         return {inert(key): _inert_context(item) for key, item in context.items()}
     return inert(context)
+
+
+def _placeholder(given: Input) -> Any:
+    if isinstance(meta := given.description, TensorMeta):
+        dtype = torch_dtype(DTYPE_BY_CODE[meta.dtype])
+        return torch.empty([_example_size(size) for size in meta.sizes], dtype=dtype, device=META)
+    if isinstance(meta, SymInt):
+        return _example_size(meta)
+    kind, literal = variant(given.arg)
+    if given.kind != "constant_input" or kind in ("as_none", "as_value"):
+        return None
+    return float(literal) if kind == "as_float" else literal

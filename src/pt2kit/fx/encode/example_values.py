@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pt2kit.compat import import_module
-from pt2kit.compat.tracing import FakeTensor, traced_exprs
+from pt2kit.compat.tracing import device_of, symbolic_parts, traced_exprs
 from pt2kit.objects.devices import LAYOUT_CODES, stored_device, stored_dtype
 from pt2kit.schema.arguments import json_float
 from pt2kit.schema.program import Hint, Range, SymBool, SymExpr, SymFloat, SymInt, TensorMeta
@@ -29,7 +29,7 @@ class ExampleEncoder:
             numbers = (*sizes, *tensor.stride(), tensor.storage_offset())
         else:
             numbers = (*sizes, *(0,) * len(sizes), 0)
-        device = tensor.fake_device if type(tensor) is FakeTensor else tensor.device
+        device = device_of(tensor)
         key = (tensor.dtype, device, layout, tensor.requires_grad, traced_exprs(numbers))
         meta = self._metas.get(key)
         if meta is None:
@@ -50,37 +50,36 @@ class ExampleEncoder:
             return SymInt(None, int(number))
         key = traced_exprs((number,))
         if key not in self._ints:
-            expr, hint = self._expr(number), number.node.hint
+            expr, hint = self._parts(number)
             if expr.is_Integer:
                 self._ints[key] = SymInt(None, int(expr))
             else:
                 stored = Hint(as_int=hint) if type(hint) is int else None
-                self._ints[key] = SymInt(SymExpr(expression_text(expr), stored))
+                self._ints[key] = SymInt(SymExpr(_expression_text(expr), stored))
         return self._ints[key]
 
     def real(self, number: float | torch.SymFloat) -> SymFloat:
         if not isinstance(number, torch.SymFloat):
             return SymFloat(None, json_float(float(number)))
-        expr, hint = self._expr(number), number.node.hint
+        expr, hint = self._parts(number)
         if expr.is_Number:
             return SymFloat(None, json_float(float(expr)))
         stored = None if hint is None else Hint(as_float=json_float(float(hint)))
-        return SymFloat(SymExpr(expression_text(expr), stored))
+        return SymFloat(SymExpr(_expression_text(expr), stored))
 
     def truth(self, value: bool | torch.SymBool) -> SymBool:
-        expr = self._expr(value) if isinstance(value, torch.SymBool) else value
+        expr = self._parts(value)[0] if isinstance(value, torch.SymBool) else value
         if not getattr(expr, "free_symbols", None) and expr in (True, False):
             return SymBool(None, bool(expr))
-        return SymBool(SymExpr(expression_text(expr)))
+        return SymBool(SymExpr(_expression_text(expr)))
 
-    def _expr(self, number: Any) -> Any:
-        if not hasattr(number.node, "expr"):
-            raise TypeError(f"the ragged size {number} belongs to one tensor in this process")
-        self.shape_env = self.shape_env or number.node.shape_env
-        return number.node.expr
+    def _parts(self, number: Any) -> tuple[Any, Any]:
+        expr, hint, shape_env = symbolic_parts(number)
+        self.shape_env = self.shape_env or shape_env
+        return expr, hint
 
 
-def expression_text(expr: Any) -> str:
+def _expression_text(expr: Any) -> str:
     return import_module("sympy").srepr(expr)
 
 

@@ -99,7 +99,7 @@ class MetadataEncoder:
                 json.dumps(tag)
             except (TypeError, ValueError) as error:
                 raise UnsupportedError(
-                    f"{where}: is not JSON-serialisable ({error}). Use a JSON value."
+                    f"{where}: is not JSON-serialisable ({error}).", "Use a JSON value."
                 ) from error
             exact["quantization_tag"] = to_tagged(self.encoder.data(tag, where))
 

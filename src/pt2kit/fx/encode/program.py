@@ -1,4 +1,4 @@
-"""An ``ExportedProgram`` to a model."""
+"""An ``ExportedProgram`` to a checked program."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ import torch
 from torch.export import ExportedProgram
 from torch.export import graph_signature as specs
 
+from pt2kit.checks.program import Checked, check_model
 from pt2kit.compat.dispatcher import OpOverload, aten_opset_version
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.tracing import guards_of, named_dimensions
 from pt2kit.errors import UnsupportedError, quote
-from pt2kit.fx.aliasing import writes_to_split_storage
 from pt2kit.fx.codegen_quirks import text_of
 from pt2kit.fx.encode.example_values import ExampleEncoder, stored_range
 from pt2kit.fx.encode.graph import Encoding, GraphEncoder
 from pt2kit.fx.encode.sample_inputs import encode_samples
+from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.containers import TreeEncoder
 from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.schema import program as schema
+from pt2kit.schema.manifest import Feature
 from pt2kit.schema.model import Model
+from pt2kit.schema.model import strip as strip_model
 from pt2kit.schema.program import DIM_NAMES, Argument, Name
 from pt2kit.schema.values import Storage
 
@@ -45,10 +48,19 @@ class ProgramEncoder:
         self._storages: dict[int, Storage] = {}
 
     def encode(
-        self, name: str, program: ExportedProgram, opset_version: Mapping[str, int] | None = None
-    ) -> Model:
+        self,
+        name: str,
+        program: ExportedProgram,
+        opset_version: Mapping[str, int] | None = None,
+        strip: bool = False,
+    ) -> Checked:
         with ordinary_tensors():
-            return _Encoder(program, self._storages).model(name, opset_version or {})
+            encoder = _Encoder(program, self._storages)
+            model = encoder.model(name, opset_version or {})
+        if strip:
+            strip_model(model)
+        schemas = {target.name: target.schema for target in encoder.encoding.targets.values()}
+        return check_model(model, UNLIMITED, TRUST_ALL, schemas)
 
 
 class _Encoder:
@@ -73,9 +85,7 @@ class _Encoder:
             apart = ValueEncoder(self.examples.tensor)  # Samples never alias the weights.
             model.samples, is_typed = encode_samples(program.example_inputs, apart)
             if model.program.guards_code and not is_typed:
-                model.needs.append("guards on inputs whose class cannot be pickled")
-        if writes_to_split_storage(program, model):
-            model.needs.append("updates to a storage that is shared across dtypes or tables")
+                model.needs.append(Feature("untyped_guards"))
         return model
 
     def stored_program(self, opset_version: Mapping[str, int]) -> schema.Program:
@@ -111,7 +121,7 @@ class _Encoder:
                 self.program.validate()
             except Exception as error:
                 raise UnsupportedError(
-                    f"The program fails its own verifier: {error}. Fix that and save again."
+                    f"The program fails its own verifier: {error}.", "Fix that and save again."
                 ) from error
 
     def dim_names(self) -> dict[str, str]:
@@ -130,8 +140,8 @@ class _Encoder:
         ):
             if len(listed) != len(found):
                 raise UnsupportedError(
-                    f"The graph has {len(found)} {kind}, but its signature lists {len(listed)}. "
-                    "A pass that changes them must update the signature."
+                    f"The graph has {len(found)} {kind}, but its signature lists {len(listed)}.",
+                    "A pass that changes them must update the signature.",
                 )
         names = graph.notes.input_names if graph.notes else {}
         inputs = [
@@ -166,7 +176,8 @@ class _Encoder:
         if self.nodes.get(arg.name) not in self.graph.references:
             raise UnsupportedError(
                 f"The signature of {quote(fqn)} names {quote(arg.name)}, which is no node of the "
-                "graph. A pass that removes or renames a node must update module_call_graph."
+                "graph.",
+                "A pass that removes or renames a node must update module_call_graph.",
             )
         return self.graph.output_value(self.nodes[arg.name])
 

@@ -64,7 +64,7 @@ def _trim(value: Value, originals: dict[int, Any], encoder: ValueEncoder) -> Non
         if tensor.storage is not None:
             views.setdefault(tensor.storage, []).append(tensor)
     for storage, tensors in views.items():
-        allowed = _SLACK_BYTES + 2 * sum(t.numel * t.dtype.itemsize for t in tensors)
+        allowed = _SLACK_BYTES + 2 * sum(t.nbytes for t in tensors)
         if storage.data.size <= allowed:
             continue
         start = min(t.offset * t.dtype.itemsize for t in tensors) // 16 * 16

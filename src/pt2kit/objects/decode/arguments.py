@@ -1,4 +1,4 @@
-"""Stored arguments to Python ones. FX graphs and the direct module share this."""
+"""Stored arguments to Python ones. FX graphs and the interpreter share this."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from pt2kit.checks import Checked
-from pt2kit.checks.graph import node_label
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.operators import Binding, bind, find_operator, operator_schema
-from pt2kit.schema.arguments import HIGHER_ORDER, items_of, variant
+from pt2kit.schema.arguments import HIGHER_ORDER, items_of, label_of_node, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS
 from pt2kit.schema.program import Argument, Node, NodeReference, ObjectReference, Subgraph
 
@@ -27,7 +26,7 @@ class Operators:
     def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
         self.model, self.decoder = checked.model, decoder
         self.operators = {
-            name: find_operator(name, checked.trust, f"{checked.model.where}: {place}")
+            name: find_operator(name, decoder.trust, f"{checked.model.where}: {place}")
             for name, place in checked.usage.targets.items()
         }
         self._bindings: dict[tuple[Any, ...], Binding] = {}
@@ -38,7 +37,7 @@ class Operators:
         binding = self._bindings.get(key)
         if binding is None:
             schema = operator_schema(self.operators[node.target])
-            where = f"{self.model.where}: {node_label(node, 0)}"
+            where = f"{self.model.where}: {label_of_node(node)}"
             is_function = not node.target.startswith(HIGHER_ORDER)
             binding = self._bindings[key] = bind(schema, given, is_function, where)
         return binding

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from pt2kit.compat.pytrees import ModulePrototype, leaf_spec, pytree, serialized_type
+from pt2kit.compat.pytrees import (
+    ModulePrototype,
+    container_types,
+    containers_by_saved_name,
+    leaf_spec,
+    pytree,
+    serialized_type,
+)
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.objects.classes import (
     find_module_class,
@@ -41,8 +48,8 @@ def decode_tree(tree: Tree, decoder: ValueDecoder, where: str) -> Any:
             context = registered.from_dumpable_context(tree.dumped)
         except Exception as error:
             raise CorruptArchiveError(
-                f"{where}: {quote(tree.type)} cannot read its saved context ({error!r}). "
-                "Use the version of its package that saved the program."
+                f"{where}: {quote(tree.type)} cannot read its saved context ({error!r}).",
+                "Use the version of its package that saved the program.",
             ) from error
     else:
         context = decoder(tree.context, where)
@@ -51,10 +58,10 @@ def decode_tree(tree: Tree, decoder: ValueDecoder, where: str) -> Any:
 
 def find_container(name: str) -> Any:
     """The registered type that is saved under `name`, or None."""
-    found = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
+    found = containers_by_saved_name().get(name)
     if found is not None and serialized_type(found):
         return found
-    classes = (cls for cls in reversed(list(pytree.SUPPORTED_NODES)) if isinstance(cls, type))
+    classes = (cls for cls in container_types() if isinstance(cls, type))
     return next((c for c in classes if str(global_of(c)) == name and not saved_name(c)), None)
 
 
@@ -62,7 +69,7 @@ def _find_namedtuple(tree: Tree) -> Any:
     """The application's class, if it still has the fields that were saved."""
     name = tree.context if tree.type == NAMEDTUPLE else tree.type
     named = (c for c in subclasses_of(tuple) if str(global_of(c)) == name and not saved_name(c))
-    registered = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
+    registered = containers_by_saved_name().get(name)
     candidates: Iterable[Any] = [registered] if registered else named
     for cls in candidates:
         fields = tuple(cls._fields) if pytree.is_namedtuple_class(cls) else None
@@ -75,7 +82,7 @@ def _find_by_class_name(name: str, tree: Tree) -> Any:
     """Up to torch 2.3 no module was saved. One registered class of that name may still fit."""
     found = {
         cls
-        for cls in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.values()
+        for cls in containers_by_saved_name().values()
         if pytree.is_namedtuple_class(cls) and not saved_name(cls)
         if (cls.__name__, tuple(cls._fields)) == (name, tree.keys)
     }

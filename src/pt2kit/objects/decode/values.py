@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import enum
-import struct
-from collections.abc import Callable, Iterable
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable
+from typing import Any, Final
 
 import torch
 
@@ -26,7 +25,7 @@ from pt2kit.limits import Limits, Trust
 from pt2kit.objects.classes import resolve
 from pt2kit.objects.devices import CPU, LAYOUT_CODES, META, Placement, stored_device, torch_dtype
 from pt2kit.objects.memory import Memory
-from pt2kit.schema.model import Model
+from pt2kit.schema.dtypes import DTYPE_BY_NAME
 from pt2kit.schema.program import Device, Tagged, TensorMeta
 from pt2kit.schema.tagged import from_tagged
 from pt2kit.schema.values import (
@@ -34,14 +33,11 @@ from pt2kit.schema.values import (
     Global,
     Object,
     ScriptObject,
-    Storage,
     Tensor,
     Value,
     Wrapper,
     lacks_data,
-    tensors_in,
 )
-from pt2kit.syntax.escaping import safe_path
 from pt2kit.syntax.pickle_calls import FROM_TYPE
 
 _UNFLATTEN = ".__tensor_unflatten__"
@@ -71,8 +67,8 @@ class ValueDecoder:
             raise
         except Exception as error:  # The application's classes may raise anything.
             raise CorruptArchiveError(
-                f"{where}: cannot be rebuilt ({type(error).__name__}: {quote(str(error), 300)}). "
-                "Check the versions of the packages that it uses, or save the program again."
+                f"{where}: cannot be rebuilt ({type(error).__name__}: {quote(str(error), 300)}).",
+                "Check the versions of the packages that it uses, or save the program again.",
             ) from error
 
     def tagged(self, tagged: Tagged, where: str) -> Any:
@@ -131,7 +127,8 @@ class ValueDecoder:
         elif lacks_data(record) or record.storage is None:
             raise CorruptArchiveError(
                 f"{self.where}: its payload is empty. The model was probably exported with fake "
-                'weights; pass map_location="meta" to load it without data.'
+                "weights.",
+                'Pass map_location="meta" to load it without data.',
             )
         else:
             storage = self.memory.storage(record.storage, device)
@@ -149,7 +146,7 @@ class ValueDecoder:
         try:
             _set_tensor_state(tensor, self.value(attributes))
         except NotRegisteredError as error:
-            warn(f"The Python attributes of a tensor are left out. {error}")
+            warn(f"The Python attributes of a tensor are left out. {error.problem}", error.remedy)
 
     def tensor_class(self, name: Global) -> Any:
         cls = self.name(name)
@@ -178,8 +175,8 @@ class ValueDecoder:
     def script_object(self, record: ScriptObject) -> torch.ScriptObject:
         if not has_script_class(record.class_name):
             raise NotRegisteredError(
-                f"{self.where}: the torchbind class {quote(record.class_name)} is not registered. "
-                "Load its library with torch.ops.load_library first."
+                f"{self.where}: the torchbind class {quote(record.class_name)} is not registered.",
+                "Load its library with torch.ops.load_library first.",
             )
         made = torch.ScriptObject.__new__(torch.ScriptObject)
         made.__setstate__((self.with_data(record.state), record.class_name))
@@ -239,11 +236,6 @@ class _NeverMeta(Placement):
     def __call__(self, saved: Device) -> torch.device:
         device = self.placement(saved)
         return CPU if device == META and saved.type != "meta" else device
-
-
-_NUMPY_FORMATS: Final = dict(
-    zip("b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split(), "?bhiqBHIQefd", strict=True)  # noqa: SIM905
-)
 
 
 def _set_state(target: Any, state: Any) -> None:
@@ -326,8 +318,11 @@ def _old_style_object(decoder: ValueDecoder, cls: Global, base: Global, state: V
 
 
 def _numpy_scalar(decoder: ValueDecoder, dtype: Value, data: bytes) -> Any:
-    (number,) = struct.unpack("<" + _NUMPY_FORMATS[decoder.value(dtype)], data)
-    return number
+    import numpy
+
+    if (code := decoder.value(dtype)) not in [known.numpy for known in DTYPE_BY_NAME.values()]:
+        raise ValueError(f"{quote(code)} is not the dtype of a number")
+    return numpy.frombuffer(data, f"<{code}").item()
 
 
 def _tree_spec(decoder: ValueDecoder, *fields: Value) -> Any:
@@ -335,7 +330,7 @@ def _tree_spec(decoder: ValueDecoder, *fields: Value) -> Any:
     return leaf_spec() if cls is None else pytree.TreeSpec(cls, context, children)
 
 
-#: By the last part of each name in `checks.values.RECIPES`.
+#: By the last part of each name in `checks.allowed_values.RECIPES`.
 _REBUILDERS: Final[dict[str, Callable[..., Any]]] = {
     "_rebuild_parameter": _parameter,
     "_rebuild_sparse_tensor": _sparse,
@@ -349,41 +344,3 @@ _REBUILDERS: Final[dict[str, Callable[..., Any]]] = {
     "dtype": lambda _, code, *rest: code,
     "scalar": _numpy_scalar,
 }
-
-
-class Weights(NamedTuple):
-    """Keyed by `safe_path` of the saved names."""
-
-    state: dict[str, Any]
-    constants: dict[str, Any]
-
-
-def placed_storages(model: Model, placement: Placement) -> list[tuple[Storage, torch.device]]:
-    """Each storage whose data is needed, and the device that it goes to."""
-    values: Iterable[Value] = (*(value for _, _, value in model.entries()), model.samples)
-    return [
-        (tensor.storage, device)
-        for value in values
-        for tensor in tensors_in(value)
-        if tensor.storage is not None and (device := placement(tensor.device)) != META
-    ]
-
-
-def decode_weights(model: Model, decoder: ValueDecoder) -> Weights:
-    placed = placed_storages(model, decoder.placement)
-    decoder.memory.expect(storage for storage, _ in placed)
-    decoder.memory.read(storage for storage, device in placed if device == CPU)
-    weights = Weights({}, {})
-    renamed = {}
-    for built, stored in zip(weights, (model.state, model.constants), strict=True):
-        for name, value in stored.items():
-            path = safe_path(name)
-            built[path] = decoder(value, f"{model.where}: weight {name!r}")
-            if path != name:
-                renamed[name] = path
-    if renamed:
-        warn(
-            f"{model.where}: torch cannot put some names in generated code, so they are loaded "
-            f"under others: {quote(renamed, 400)}."
-        )
-    return weights

@@ -19,7 +19,7 @@ from pt2kit.schema.json_io import is_json
 from pt2kit.schema.program import NamedTupleFields
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import is_importable
-from pt2kit.syntax.treespec import NAMEDTUPLE, OUR_KEY, PROTOCOL
+from pt2kit.syntax.treespec import LEAF_JSON, NAMEDTUPLE, OUR_KEY, PROTOCOL
 
 _INEXACT = object()
 
@@ -43,7 +43,7 @@ class TreeEncoder:
 
     def node(self, spec: Any, lenient: bool) -> dict[str, Any]:
         if spec.is_leaf():
-            return {"type": None, "context": None, "children_spec": []}
+            return LEAF_JSON
         if is_namedtuple_spec(spec):
             name, dumped, context = self.namedtuple(spec)
         else:
@@ -55,7 +55,9 @@ class TreeEncoder:
         try:
             tagged = to_tagged(self.encoder(context, where))
         except ValueError as error:
-            raise UnsupportedError(f"{where}: {error}. Make it a leaf of the container.") from error
+            raise UnsupportedError(
+                f"{where}: {error}.", "Make it a leaf of the container."
+            ) from error
         return {"type": name, "context": None, "children_spec": children, OUR_KEY: tagged}
 
     def namedtuple(self, spec: Any) -> tuple[str, Any, str]:

@@ -62,8 +62,8 @@ class ValueEncoder:
             return self.value(thing)
         except (TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise UnsupportedError(
-                f"{where}: cannot save {quote(type(thing).__name__)}: {error}. "
-                "Replace it with tensors or plain data."
+                f"{where}: cannot save {quote(type(thing).__name__)}: {error}.",
+                "Replace it with tensors or plain data.",
             ) from error
 
     def data(self, thing: Any, where: str) -> Value:
@@ -71,8 +71,8 @@ class ValueEncoder:
         value = self(thing, where)
         if not is_plain_data(value):
             raise UnsupportedError(
-                f"{where}: {quote(thing)} is not plain data. Use numbers, strings, containers, "
-                "enums, dtypes or devices."
+                f"{where}: {quote(thing)} is not plain data.",
+                "Use numbers, strings, containers, enums, dtypes or devices.",
             )
         return value
 

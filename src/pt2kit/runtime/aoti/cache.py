@@ -68,7 +68,7 @@ def _in_cache(fill: Callable[[Path], str]) -> str:
         return fill(_private_folder())
     except OSError as error:
         if "PT2KIT_CACHE" in os.environ:
-            warn(f"The cache cannot be used ({error}), so a temporary folder is. {_REMEDY}")
+            warn(f"The cache cannot be used ({error}), so a temporary folder is.", _REMEDY)
     try:
         return fill(_temporary_folder(os.getpid()))
     except OSError as error:

@@ -7,16 +7,18 @@ from typing import Any, Final
 
 import torch
 
-from pt2kit.archive.builds import Build
-from pt2kit.archive.builds.interface import Inferred, flat_specs, signature_of
+from pt2kit.archive.builds.build import Build, CheckedBuild
+from pt2kit.archive.builds.interface import Inferred, signature_of
 from pt2kit.checks import Checked
+from pt2kit.checks.program import check_model
 from pt2kit.errors import InputError, warn
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.runtime.aoti.tensor_layout import Repair, TensorLayouts, restrided, same_bits
 from pt2kit.runtime.inputs import InputChecker
-from pt2kit.schema.program import Program, TensorMeta
-from pt2kit.syntax.treespec import parse_tree
+from pt2kit.schema.model import Model
+from pt2kit.schema.program import TensorMeta
+from pt2kit.syntax.treespec import flat_specs, parse_tree
 
 Run = Callable[[list[torch.Tensor]], list[Any]]
 
@@ -30,16 +32,16 @@ class CompiledCall:
     def __init__(
         self, checked: Checked, build: Build, decoder: ValueDecoder, device: torch.device, run: Run
     ) -> None:
-        self.check_inputs, self.run = InputChecker(checked, decoder), run
         compiled = build.code.inputs if build.code else None
-        self.layouts = TensorLayouts(checked, self.check_inputs.labels, compiled, device)
+        self.check_inputs, self.run = InputChecker(checked, decoder, compiled or ()), run
+        self.layouts = TensorLayouts(checked, device)
         self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model.where)
         self.numbers = set(build.interface.numbers if build.interface else ())
         self._passed: dict[object, list[Repair]] = {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         leaves = self.check_inputs.flatten(args, kwargs)
-        tensors, key = [leaves[place] for place in self.layouts.places], _likeness(leaves)
+        tensors, key = [leaves[place] for place in self.layouts.places], _call_key(leaves)
         if (repairs := self._passed.get(key)) is None:
             self.check_inputs(args, kwargs)
             repairs = self.layouts.repairs(tensors)
@@ -53,7 +55,7 @@ class CompiledCall:
         return self.out_spec.unflatten(outputs)
 
 
-def _likeness(leaves: list[Any]) -> object:
+def _call_key(leaves: list[Any]) -> object:
     """All that the checks look at, so that they run once for each kind of call. Or None."""
     key: list[object] = []
     for x in leaves:
@@ -79,16 +81,14 @@ def _run_on_copies(
 
 
 def inferred_call(
-    build: Build,
+    build: CheckedBuild,
     specs: Sequence[str],
-    check: Callable[[Program], Checked],
     decoder: ValueDecoder,
     device: torch.device,
     run: Run,
-    where: str,
 ) -> Callable[[tuple[Any, ...], Mapping[str, Any]], Any]:
     """For a build that came without its program. `specs` are the library's own two trees."""
-    code = build.code
+    code, where = build.code, build.where
     inferred = Inferred(code.inputs, device.type) if code and code.inputs is not None else None
     metas = inferred.metas if inferred else []
     if code and not all(specs):  # It was compiled from a bare graph.
@@ -96,7 +96,8 @@ def inferred_call(
     inputs, outputs = (parse_tree(text, {}, decoder.limits, where).leaf_count for text in specs)
 
     def call(leaves: Sequence[TensorMeta | None], trees: Sequence[str], run: Run) -> CompiledCall:
-        checked = check(signature_of(leaves, trees[0], trees[1], outputs))
+        model = Model("", signature_of(leaves, trees[0], trees[1], outputs), where=where)
+        checked = check_model(model, decoder.limits, decoder.trust)
         return CompiledCall(checked, build, decoder, device, run)
 
     _warn_of_gaps(inferred, inputs, where)
@@ -114,8 +115,8 @@ def inferred_call(
             return whole.out_spec.unflatten(_run_on_copies(run, tensors, repairs))
         if len(tensors) != len(metas):
             raise InputError(
-                f"The compiled code takes {len(metas)} tensors, but was given {len(tensors)}. "
-                "Pass inputs like those it was compiled for."
+                f"The compiled code takes {len(metas)} tensors, but was given {len(tensors)}.",
+                "Pass inputs like those it was compiled for.",
             )
         return whole.out_spec.unflatten(flat(tuple(tensors), {}))
 
@@ -132,6 +133,6 @@ def _warn_of_gaps(inferred: Inferred | None, leaf_count: int, where: str) -> Non
         gaps.append("the values that were compiled in for its inputs that are not tensors")
     if gaps:
         warn(
-            f"{where}: does not record {' or '.join(gaps)}, so calls cannot be checked for that. "
-            "Package it together with its exported program."
+            f"{where}: does not record {' or '.join(gaps)}, so calls cannot be checked for that.",
+            "Package it together with its exported program.",
         )

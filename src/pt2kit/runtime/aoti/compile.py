@@ -11,25 +11,29 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from pt2kit.archive import paths
-from pt2kit.archive.builds import Build, add_models, build_from_files
-from pt2kit.archive.builds.build import NUMBERED_WEIGHT
+from pt2kit.archive.builds.build import NUMBERED_WEIGHT, Build, CheckedBuild, check_build
 from pt2kit.archive.builds.generated_cpp import GeneratedCode
 from pt2kit.archive.builds.interface import interface_of
+from pt2kit.archive.builds.read import build_from_files
 from pt2kit.archive.builds.weights import borrow_weights, unify_storages
-from pt2kit.archive.writer import Writer, check_model_name
+from pt2kit.archive.paths import check_model_name
+from pt2kit.checks.program import Checked
 from pt2kit.compat import inductor
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.pytrees import pytree
+from pt2kit.compat.tracing import symbolic_parts
 from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.fx.aliasing import may_write
 from pt2kit.fx.encode.example_values import ExampleEncoder
+from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.runtime.aoti.host import record_host
-from pt2kit.schema.model import Model, Usage
+from pt2kit.schema.model import Model
 from pt2kit.schema.values import Tensor
 
 #: What torch's export calls a tensor that was written as a literal.
 _LITERAL = "lifted_tensor_"
+#: With any of these, the caller may have let the compiler put values of weights in the code.
+_FOLDING_OPTIONS = {"always_keep_tensor_constants", "joint_graph_constant_folding"}
 
 
 def compile_program(
@@ -74,17 +78,19 @@ def _make_buffer(module: torch.nn.Module, name: str) -> None:
 def _samples(program: ExportedProgram, where: str) -> Any:
     if program.example_inputs is None:
         raise UnsupportedError(
-            f"{where}: has no sample inputs, which the compiler needs. Set its example_inputs."
+            f"{where}: has no sample inputs, which the compiler needs.", "Set its example_inputs."
         )
     nodes = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
     inputs = [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
     leaves, spec = pytree.tree_flatten(program.example_inputs)
     for place, node in enumerate(inputs[: len(leaves)]):
         traced, sample = node.meta.get("val"), leaves[place]
-        if isinstance(traced, (torch.SymInt, torch.SymFloat)) and not traced.node.expr.is_number:
+        is_symbolic = isinstance(traced, (torch.SymInt, torch.SymFloat))
+        if is_symbolic and not symbolic_parts(traced)[0].is_number:
             raise UnsupportedError(
                 f"{where}: its input {quote(node.name)} is a number that may vary, and compiled "
-                "code takes only tensors. Export it with a tensor there, or with a fixed value."
+                "code takes only tensors.",
+                "Export it with a tensor there, or with a fixed value.",
             )
         if isinstance(sample, torch.Tensor) and sample.is_meta and traced is not None:
             # The program was saved without the values of its samples.
@@ -92,7 +98,32 @@ def _samples(program: ExportedProgram, where: str) -> Any:
     return spec.unflatten(leaves)
 
 
-def gather_build(files: Sequence[Any], encoder: ValueEncoder, where: str) -> Build:
+def linked_builds(
+    aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]],
+    programs: Mapping[str, Checked],
+    share_weights: bool,
+    compiled_with: Mapping[str, Any] | None = None,
+) -> dict[str, CheckedBuild]:
+    """Each build, with what the program of its name knows.
+
+    `compiled_with` has the caller's options, if it was pt2kit that ran the compiler.
+    """
+    encoder, builds = ValueEncoder(ExampleEncoder().tensor), {}
+    is_named = isinstance(aoti_files, Mapping)
+    named: Any = aoti_files if is_named else {paths.DEFAULT_MODEL: aoti_files}
+    for name, files in named.items():
+        check_model_name(name)
+        where = f"aoti_files[{name!r}]" if is_named else "aoti_files"
+        build = _gather_build(files, encoder, where)
+        build.shares_weights, build.holds_program = share_weights, compiled_with is not None
+        if name in programs:
+            _link(build, programs[name], compiled_with)
+        _warn_if_unshared(name, build)
+        builds[name] = check_build(build, where, UNLIMITED, TRUST_ALL)
+    return builds
+
+
+def _gather_build(files: Sequence[Any], encoder: ValueEncoder, where: str) -> Build:
     """`files` are paths, and at most one of torch's ``Weights``."""
     if not isinstance(files, (list, tuple)) or not all(
         isinstance(item, (str, os.PathLike, Mapping)) for item in files
@@ -110,55 +141,27 @@ def gather_build(files: Sequence[Any], encoder: ValueEncoder, where: str) -> Bui
                 weight = encoder(tensor.detach(), f"{where}: weight {fqn!r}")
             if not isinstance(weight, Tensor) or not weight.is_plain or weight.storage is None:
                 raise UnsupportedError(
-                    f"{where}: the weight {quote(fqn)} is not a plain tensor with data. "
-                    "Compile the model with its weights in the library or in a blob."
+                    f"{where}: the weight {quote(fqn)} is not a plain tensor with data.",
+                    "Compile the model with its weights in the library or in a blob.",
                 )
             build.weights[fqn] = weight
     record_host(build)
     return build
 
 
-#: With any of these, the caller may have let the compiler put values of weights in the code.
-_FOLDING_OPTIONS = {"always_keep_tensor_constants", "joint_graph_constant_folding"}
-
-
-def add_compiled(
-    writer: Writer,
-    programs: Mapping[str, ExportedProgram],
-    encoded: Mapping[str, tuple[Model, Usage]],
-    aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]],
-    share_weights: bool,
-    compiled_with: Mapping[str, Any] | None = None,
-    include_programs: bool = True,
-) -> None:
-    """`compiled_with` has the caller's options, if it was pt2kit that ran the compiler."""
-    encoder, builds = ValueEncoder(ExampleEncoder().tensor), {}
-    is_named = isinstance(aoti_files, Mapping)
-    named: Any = aoti_files if is_named else {paths.DEFAULT_MODEL: aoti_files}
-    for name, files in named.items():
-        check_model_name(name)
-        where = f"aoti_files[{name!r}]" if is_named else "aoti_files"
-        build = builds[name] = gather_build(files, encoder, where)
-        build.shares_weights, build.holds_program = share_weights, compiled_with is not None
-        if name in encoded:
-            _link(build, encoded[name][0], programs[name], compiled_with)
-        _warn_if_unshared(name, build)
-    add_models(writer, encoded if include_programs else {}, builds)
-
-
-def _link(
-    build: Build, model: Model, program: ExportedProgram, compiled_with: Mapping[str, Any] | None
-) -> None:
+def _link(build: Build, checked: Checked, compiled_with: Mapping[str, Any] | None) -> None:
     if build.code is None:
         return
-    build.interface = known = interface_of(model, build.code)
+    model, known = checked.model, interface_of(checked, build.code)
     if known is None:
         warn(
-            f"The build {quote(model.name)} has other inputs or outputs than the program of "
-            'that name, so runtime="auto" may run either. Give them different names.'
+            f"The build {quote(model.name)} has other inputs or outputs than the program of that "
+            'name, so runtime="auto" may run either.',
+            "Give them different names.",
         )
         return
-    known.keeps_parameters = not may_write(program, set(program.graph_signature.parameters))
+    build.interface, parameters = known, [i.target for i in checked.inputs if i.kind == "parameter"]
+    known.keeps_parameters = checked.written.isdisjoint(parameters)
     is_unfolded = compiled_with is not None and _FOLDING_OPTIONS.isdisjoint(compiled_with)
     if is_unfolded and _has_original_names(build.code, model):
         known.unused, known.inside = known.unused + known.inside, []  # It was dead code.
@@ -167,8 +170,9 @@ def _link(
     if different := unify_storages(build, model):
         warn(
             f"The build {quote(model.name)} and the program of that name have different values "
-            f"for {quote(different, 300)}, so their results will differ. Compile the program "
-            'again, with an "aot_inductor.output_path" that no other model has.'
+            f"for {quote(different, 300)}, so their results will differ.",
+            'Compile the program again, with an "aot_inductor.output_path" that no other model '
+            "has.",
         )
 
 
@@ -186,6 +190,7 @@ def _warn_if_unshared(name: str, build: Build) -> None:
     if build.shares_weights and (is_inside or build.has_opaque_blob):
         warn(
             f"The build {quote(name)} holds its weights in a form that cannot be shared, so they "
-            "are stored again. Compile it with pt2kit.aoti_compile_and_package, or with "
-            '"aot_inductor.package_constants_in_so" off, and without freezing.'
+            "are stored again.",
+            "Compile it with pt2kit.aoti_compile_and_package, or with "
+            '"aot_inductor.package_constants_in_so" off, and without freezing.',
         )

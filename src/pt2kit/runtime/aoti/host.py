@@ -10,8 +10,9 @@ from typing import Final
 import torch
 from msgspec.structs import replace
 
-from pt2kit.archive.builds import Build, Origin
+from pt2kit.archive.builds.build import Build, Origin
 from pt2kit.errors import quote
+from pt2kit.versions.releases import is_same_release
 
 _LEVELS: Final = (
     "",
@@ -60,7 +61,7 @@ def misfit(build: Build, device_index: int) -> str | None:
     origin = build.origin
     if reason := _other_system(origin):
         return reason
-    if origin.torch_version and _release(origin.torch_version) != _release(torch.__version__):
+    if origin.torch_version and not is_same_release(origin.torch_version, torch.__version__):
         return (
             f"was compiled by torch {quote(origin.torch_version)}, and this is {torch.__version__}"
         )
@@ -92,10 +93,6 @@ def _other_system(origin: Origin) -> str | None:
 
 def _machine(name: str) -> str:
     return _MACHINES.get(name.lower(), name.lower())
-
-
-def _release(version: str) -> list[str]:
-    return version.split(".")[:2]
 
 
 def _lacking_features(origin: Origin) -> list[str]:

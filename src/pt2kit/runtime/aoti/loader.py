@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import json
 import threading
@@ -12,84 +11,143 @@ from typing import Any, NoReturn
 
 import torch
 
-from pt2kit.archive import paths
-from pt2kit.archive.builds import Build, read_build
-from pt2kit.archive.builds.build import OBJECT_STEM, OBJECTS_CONFIG, storage_of
+from pt2kit.archive.builds.build import (
+    OBJECT_STEM,
+    OBJECTS_CONFIG,
+    PACKAGE_AGAIN,
+    Build,
+    CheckedBuild,
+    check_build,
+    storage_of,
+)
 from pt2kit.archive.builds.interface import interface_of
-from pt2kit.archive.builds.weights import borrow_weights, lacks_weights
-from pt2kit.checks import Checked, check_model
-from pt2kit.compat import inductor
+from pt2kit.archive.builds.weights import borrow_weights
 from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.compat.inductor import LoadedCode, load_code
 from pt2kit.container import Buffer, Payload, read_all
 from pt2kit.errors import (
     CorruptArchiveError,
     InputError,
     NotRegisteredError,
-    Pt2Error,
     UnsupportedError,
     UntrustedError,
     quote,
-    warn,
 )
 from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.objects.loading import Loading, RunnerOptions
-from pt2kit.objects.memory import Memory
 from pt2kit.runtime.aoti import cache, host
 from pt2kit.runtime.aoti.call import CompiledCall, inferred_call
 from pt2kit.runtime.aoti.runner import CompiledModel, CompiledWeights
 from pt2kit.runtime.inputs import can_check
-from pt2kit.schema.model import Model
-from pt2kit.schema.program import Device, Program
+from pt2kit.schema.program import Device
 from pt2kit.schema.values import Storage
 
 #: Parameters that the runners of one archive have in common, by their payload.
-Shared = dict[tuple[Payload, torch.device], torch.UntypedStorage]
+_Shared = dict[tuple[Payload, torch.device], torch.UntypedStorage]
 
 _COMPILE = "Compile the program again on this machine, or run it with pt2kit.load_module."
 _HELD_WHOLE = 16 << 20
 
 
-def open_build(
-    build: Build, where: str, options: RunnerOptions, decoder: ValueDecoder, shared: Shared
+_DEFAULT_OPTIONS = RunnerOptions()
+
+
+class Runners(Mapping[str, CompiledModel]):
+    """Each is loaded when it is first taken out. Until all are, the archive stays open."""
+
+    def __init__(self, loading: Loading, names: list[str], options: RunnerOptions) -> None:
+        self._loading, self._names, self._options = loading.with_new_memory(), names, options
+        self._loaded: dict[str, CompiledModel] = {}
+        self._shared: _Shared = {}
+        self._lock = threading.Lock()
+
+    def __getitem__(self, name: str) -> CompiledModel:
+        if name not in self._names:
+            raise KeyError(name)
+        with self._lock:
+            if name not in self._loaded:
+                loading = self._loading.with_new_memory()
+                self._loaded[name] = load_runner(loading, name, self._options, self._shared)
+                if len(self._loaded) == len(self._names):
+                    loading.reader.container.close()
+                    self._shared.clear()
+            return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<runners {self._names}, of which {len(self._loaded)} loaded>"
+
+
+def load_runner(
+    loading: Loading,
+    name: str,
+    options: RunnerOptions = _DEFAULT_OPTIONS,
+    shared: _Shared | None = None,
 ) -> CompiledModel:
     """Raises `UnsupportedError` if the build cannot run here."""
+    with paused_gc():
+        build = _with_facts_of_program(loading.reader.build(name), loading, name)
+        if build.signature is not None:
+            loading.with_expected_opsets(build.signature)
+        runner = _open(build, options, loading.decoder(_no_fake), {} if shared is None else shared)
+    loading.memory.finish()
+    return runner
 
-    def check(signature: Program) -> Checked:
-        return check_model(Model("", signature, where=where), decoder.limits, decoder.trust)
 
-    device = _device(build, where, options, decoder)
+def _with_facts_of_program(build: CheckedBuild, loading: Loading, name: str) -> CheckedBuild:
+    """Stock torch records nothing of a build's guards, but may have stored its program."""
+    reader = loading.reader
+    if name in reader.program_names and (build.interface is None or build.lacks_weights):
+        # The build may well run where the program cannot be loaded.
+        with contextlib.suppress(NotRegisteredError, UnsupportedError, UntrustedError):
+            checked = loading.program(name, samples=False)
+            if build.code is not None and (interface := interface_of(checked, build.code)):
+                build.interface = build.interface or interface
+                borrow_weights(build, checked.model)
+                return check_build(build, build.where, reader.limits, reader.trust)
+    return build
+
+
+def _open(
+    build: CheckedBuild, options: RunnerOptions, decoder: ValueDecoder, shared: _Shared
+) -> CompiledModel:
+    device = _device(build, options, decoder)
     if device.type != "cpu":
         options = dataclasses.replace(options, device_index=device.index)
-    checked = check(build.interface.signature) if build.interface else None
-    if checked is not None and not can_check(checked):
+    if build.signature is not None and not can_check(build.signature):
         raise UnsupportedError(
-            f"{where}: has guards on a container of a class that only torch's own module can look "
-            "into. Run the program with pt2kit.load_module, or export it with plainer inputs."
+            f"{build.where}: has guards on a container that only torch's own module can look into.",
+            "Run the program with pt2kit.load_module, or export it with plainer inputs.",
         )
     with ordinary_tensors():
-        weights = _read_weights(build, device, decoder, shared)
-    loader = _load_code(build, where, options)
-    constants = CompiledWeights(loader, build, device)
+        tensors = _read_weights(build, device, decoder, shared)
+    code = _load_code(build, options)
+    weights = CompiledWeights(code, build, device)
     try:
-        constants.load(weights, is_full=False, in_place=True, may_move=False)
+        weights.load(tensors, is_full=False, in_place=True, may_move=False)
     except InputError as error:
-        raise CorruptArchiveError(f"{where}: its weights do not fit its code. {error}") from error
-    if checked is not None:
-        return CompiledModel(
-            loader, CompiledCall(checked, build, decoder, device, loader.boxed_run), constants
-        )
-    specs = loader.get_call_spec()
-    call = inferred_call(build, specs, check, decoder, device, loader.boxed_run, where)
-    return CompiledModel(loader, call, constants)
+        problem = f"{build.where}: its weights do not fit its code. {error.problem}"
+        raise CorruptArchiveError(problem, PACKAGE_AGAIN) from error
+    if build.signature is None:
+        call = inferred_call(build, code.call_specs(), decoder, device, code.run)
+    else:
+        call = CompiledCall(build.signature, build, decoder, device, code.run)
+    return CompiledModel(code, call, weights)
 
 
-def _device(
-    build: Build, where: str, options: RunnerOptions, decoder: ValueDecoder
-) -> torch.device:
+def _device(build: CheckedBuild, options: RunnerOptions, decoder: ValueDecoder) -> torch.device:
     def refuse(reason: str) -> NoReturn:
-        raise UnsupportedError(f"{where}: {reason}. {_COMPILE}")
+        raise UnsupportedError(f"{build.where}: {reason}.", _COMPILE)
 
     if reason := host.misfit(build, options.device_index):
         refuse(reason)
@@ -107,7 +165,7 @@ def _device(
 
 
 def _read_weights(
-    build: Build, device: torch.device, decoder: ValueDecoder, shared: Shared
+    build: Build, device: torch.device, decoder: ValueDecoder, shared: _Shared
 ) -> dict[str, torch.Tensor]:
     places = {
         storage_of(weight): CPU if weight.device.type == "cpu" else device
@@ -143,7 +201,7 @@ def _unwritten(build: Build) -> set[Storage | None]:
     return {weight.storage for weight in build.weights.values()} - others
 
 
-def _load_code(build: Build, where: str, options: RunnerOptions) -> Any:
+def _load_code(build: CheckedBuild, options: RunnerOptions) -> LoadedCode:
     files = {name: _held(payload) for name, payload in build.files.items()}
     if build.objects:
         names = {argument: f"{OBJECT_STEM}{n}" for n, argument in enumerate(build.objects)}
@@ -153,19 +211,18 @@ def _load_code(build: Build, where: str, options: RunnerOptions) -> Any:
 
     def load(path: str) -> Any:
         try:
-            return inductor.package_loader(path, cache.MODEL, *dataclasses.astuple(options))
+            return load_code(path, cache.MODEL, *dataclasses.astuple(options))
         except RuntimeError as error:
-            if inductor.wants_zip(error) and not path.endswith(".pt2"):
-                return None
             raise UnsupportedError(
-                f"{where}: torch {torch.__version__} cannot load it ({quote(str(error), 600)}). "
+                f"{build.where}: torch {torch.__version__} cannot load it "
+                f"({quote(str(error), 600)}).",
                 "If it uses custom operators or torchbind classes, load their library first. "
-                f"Otherwise: {_COMPILE}"
+                f"Otherwise: {_COMPILE}",
             ) from error
 
     # torch compiles a package of sources where it finds them, which must not be in the cache.
-    loader = None if build.library is None else load(cache.extract(files))
-    return loader or load(cache.extract_zipped(files))
+    code = None if build.library is None else load(cache.extract(files))
+    return code or load(cache.extract_zipped(files))
 
 
 def _held(payload: Payload) -> Payload:
@@ -173,115 +230,7 @@ def _held(payload: Payload) -> Payload:
     return Buffer(read_all(payload)) if payload.size <= _HELD_WHOLE else payload
 
 
-_DEFAULT_OPTIONS = RunnerOptions()
-
-
-class Runners(Mapping[str, CompiledModel]):
-    """Each is loaded when it is first taken out. Until all are, the archive stays open."""
-
-    def __init__(self, loading: Loading, names: list[str], options: RunnerOptions) -> None:
-        self._loading, self._names, self._options = _with_new_memory(loading), names, options
-        self._loaded: dict[str, CompiledModel] = {}
-        self._shared: Shared = {}
-        self._lock = threading.Lock()
-
-    def __getitem__(self, name: str) -> CompiledModel:
-        if name not in self._names:
-            raise KeyError(name)
-        with self._lock:
-            if name not in self._loaded:
-                loading = _with_new_memory(self._loading)
-                self._loaded[name] = load_runner(loading, name, self._options, self._shared)
-                if len(self._loaded) == len(self._names):
-                    loading.reader.container.close()
-                    self._shared.clear()
-            return self._loaded[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __repr__(self) -> str:
-        return f"<runners {self._names}, of which {len(self._loaded)} loaded>"
-
-
-def _with_new_memory(loading: Loading) -> Loading:
-    """So that a runner never sees what a program or another runner has written."""
-    fresh = copy.copy(loading)
-    old = loading.memory
-    fresh.memory = Memory(mmap=old.mmap, prefetch=old.prefetch, progress=old.progress)
-    return fresh
-
-
-def load_runner(
-    loading: Loading,
-    model: str | None,
-    options: RunnerOptions = _DEFAULT_OPTIONS,
-    shared: Shared | None = None,
-) -> CompiledModel:
-    reader = loading.reader
-    name = _choose_build(loading, model)
-    where = reader.directory.where(paths.BUILDS + name)
-    with paused_gc():
-        build = read_build(reader, name)
-        if name in reader.model_names and (build.interface is None or lacks_weights(build)):
-            _learn_from_program(build, loading, name)
-        if build.interface is not None:
-            loading.check_opsets(build.interface.signature.opset_version, where)
-        decoder = ValueDecoder(
-            loading.memory, loading.placement, loading.trust, reader.limits, _no_fake
-        )
-        runner = open_build(build, where, options, decoder, {} if shared is None else shared)
-    loading.memory.finish()
-    return runner
-
-
-def fitting_runner(loading: Loading, model: str | None) -> CompiledModel | None:
-    """None if it is the program that should run."""
-    reader = loading.reader
-    if not reader.model_names or (model in list(reader.builds) and model not in reader.model_names):
-        return load_runner(loading, model)
-    name = reader.choose(model)
-    if name not in reader.builds:
-        return None
-    try:
-        runner = load_runner(_with_new_memory(loading), name)
-        runner.require_weights()
-    except UnsupportedError as error:
-        warn(f"The program runs in Python, as its compiled code cannot. {error}")
-        return None
-    return runner
-
-
-def _choose_build(loading: Loading, model: str | None) -> str:
-    names = list(loading.reader.builds)
-    if model is not None and not isinstance(model, str):
-        raise TypeError(f"model must be the name of a compiled model, not {quote(model)}")
-    name = model if model is not None else names[0] if len(names) == 1 else paths.DEFAULT_MODEL
-    if name in names:
-        return name
-    if not names:
-        problem = "holds no compiled code. Make some with pt2kit.aoti_compile_and_package."
-    else:
-        asked = "several compiled models" if model is None else f"no compiled model {quote(model)}"
-        problem = f"holds {asked}. Pass model= with one of {quote(names, 1000)}."
-    raise Pt2Error(f"{loading.reader.label}: {problem}")
-
-
-def _learn_from_program(build: Build, loading: Loading, name: str) -> None:
-    """Stock torch records nothing of a build's guards, but may have stored its program."""
-    # The build may well run where the program cannot be loaded.
-    with contextlib.suppress(NotRegisteredError, UnsupportedError, UntrustedError):
-        model = loading.checked(name, samples=False).model
-        if build.code is not None and (interface := interface_of(model, build.code)):
-            build.interface = build.interface or interface
-            borrow_weights(build, model)
-
-
 def _no_fake(_: object) -> NoReturn:
-    raise UnsupportedError("A compiled model cannot take a fake tensor. Export it with real ones.")
+    raise UnsupportedError(
+        "A compiled model cannot take a fake tensor.", "Export it with real ones."
+    )

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from pt2kit.archive.builds import Build
+from pt2kit.archive.builds.build import Build
 from pt2kit.archive.builds.generated_cpp import CompiledWeight
 from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.compat.inductor import LoadedCode
 from pt2kit.errors import InputError, UnsupportedError, quote, warn
 from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.runtime.aoti.tensor_layout import has_strides, is_ordinary, restrided, same_bits
@@ -17,20 +18,20 @@ from pt2kit.schema.values import overlaps
 
 
 class CompiledModel(torch.nn.Module):
-    """It has the methods of torch's ``AOTICompiledModel``, and checks what it is given."""
+    """A loaded build, with the methods of torch's ``AOTICompiledModel``. It checks its inputs."""
 
     runtime = "aoti"
 
     def __init__(
         self,
-        loader: Any,
+        code: LoadedCode,
         call: Callable[[tuple[Any, ...], Mapping[str, Any]], Any],
         constants: CompiledWeights,
     ) -> None:
         super().__init__()
         #: torch's ``AOTIModelPackageLoader``, which checks nothing.
-        self.loader = loader
-        self._call, self._constants = call, constants
+        self.loader = code.loader
+        self._code, self._call, self._constants = code, call, constants
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         self.require_weights()
@@ -39,12 +40,12 @@ class CompiledModel(torch.nn.Module):
     def require_weights(self) -> None:
         if self._constants.missing:
             raise UnsupportedError(
-                f"The package has no values for {quote(sorted(self._constants.missing), 400)}. "
-                "Pass them to load_constants first."
+                f"The package has no values for {quote(sorted(self._constants.missing), 400)}.",
+                "Pass them to load_constants first.",
             )
 
     def get_metadata(self) -> dict[str, str]:
-        return self.loader.get_metadata()
+        return self._code.metadata()
 
     def get_constant_fqns(self) -> list[str]:
         return self._constants.fqns
@@ -70,20 +71,26 @@ class CompiledModel(torch.nn.Module):
         self._constants.load(constants_map, check_full_update, user_managed, allow_h2d_copy)
 
     def __deepcopy__(self, memo: Any) -> CompiledModel:
-        warn("A copy of a compiled model shares its weights. Load the package again for a new one.")
-        return CompiledModel(self.loader, self._call, self._constants)
+        warn(
+            "A copy of a compiled model shares its weights.",
+            "Load the package again for a new one.",
+        )
+        return CompiledModel(self._code, self._call, self._constants)
 
 
 _AGAIN = "Compile the model with pt2kit.aoti_compile_and_package, which leaves every weight out."
 
 
 class CompiledWeights:
-    """The code is only ever given tensors that are held here, since torch's own copying of a
-    weight goes by the size of its storage, and so can write past the room for it."""
+    """The weights of a loaded build. torch would take any tensor for one, so these are checked.
 
-    def __init__(self, loader: Any, build: Build, device: torch.device) -> None:
-        self._loader, self._interface, self._device = loader, build.interface, device
-        self._expected: dict[str, CompiledWeight | None] = dict.fromkeys(loader.get_constant_fqns())
+    The code only ever gets tensors that are held here. torch's own copying of a weight goes by
+    the size of its storage, and so can write past the room for it.
+    """
+
+    def __init__(self, code: LoadedCode, build: Build, device: torch.device) -> None:
+        self._code, self._interface, self._device = code, build.interface, device
+        self._expected: dict[str, CompiledWeight | None] = dict.fromkeys(code.weight_names())
         if build.code is not None:
             self._expected = {constant.fqn: constant for constant in build.code.constants}
         for fqn, weight in build.weights.items():
@@ -111,7 +118,7 @@ class CompiledWeights:
         with ordinary_tensors():
             ready = {fqn: self._ready(fqn, t, in_place, may_move) for fqn, t in tensors.items()}
         if ready:
-            self._loader.load_constants(ready, False, False, True)
+            self._code.use_weights(ready)
         self._held.update(ready)
         self.missing -= ready.keys()
 
@@ -137,11 +144,13 @@ class CompiledWeights:
         if self._interface and name in self._interface.inside:
             raise UnsupportedError(
                 f"The weight {quote(name)} is inside the compiled code, where it cannot be "
-                f"replaced. {_AGAIN}"
+                f"replaced.",
+                _AGAIN,
             )
-        hint = "" if self._interface else f" If it is small, it may be inside the code. {_AGAIN}"
+        hint = "" if self._interface else " If it is small, it may be inside the code."
         raise InputError(
-            f"The compiled code has no weight {quote(name)}. It has {quote(self.fqns, 400)}.{hint}"
+            f"The compiled code has no weight {quote(name)}. It has {quote(self.fqns, 400)}.{hint}",
+            _AGAIN if hint else "",
         )
 
     def _check_full(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -154,8 +163,8 @@ class CompiledWeights:
             optional = {fqn for fqn, c in absent.items() if c is None or not c.is_parameter}
         if required := [fqn for fqn in absent if fqn not in optional or fqn in self.missing]:
             raise InputError(
-                f"The weights {quote(required, 400)} were not given. Add them, or pass "
-                "check_full_update=False to replace only some."
+                f"The weights {quote(required, 400)} were not given.",
+                "Add them, or pass check_full_update=False to replace only some.",
             )
         buffers = [fqn for fqn, c in absent.items() if c is None or c.is_buffer]
         if buffers and not self._interface:  # They may be the ones that no state_dict() has.
@@ -168,7 +177,8 @@ class CompiledWeights:
         if expected is None or expected.dtype is None:
             raise UnsupportedError(
                 f"The layout in which the compiled code takes {quote(fqn)} is not known, so it "
-                f"cannot be replaced. {_AGAIN}"
+                f"cannot be replaced.",
+                _AGAIN,
             )
         dtype, strides = torch_dtype(expected.dtype), expected.strides
         device = CPU if expected.device == "cpu" else self._device

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from pt2kit.archive.builds.generated_cpp import CompiledInput
 from pt2kit.checks import Checked
 from pt2kit.compat.eager import has_own_dispatch
-from pt2kit.errors import InputError, UnsupportedError
-from pt2kit.objects.devices import torch_dtype
+from pt2kit.errors import UnsupportedError
+from pt2kit.objects.devices import CPU, torch_dtype
+from pt2kit.runtime.inputs import refuse_input, require_dtype
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
-from pt2kit.schema.program import SymInt
-from pt2kit.schema.values import overlaps
+from pt2kit.schema.program import TensorMeta
+from pt2kit.schema.values import overlaps, span_of
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.sizes import integer, linear_form, normal_form, to_infix
+from pt2kit.syntax.sizes import evaluate_size, linear_form, normal_form, to_infix
 
 #: The place of a tensor that must be copied, and the strides of its copy.
 Repair = tuple[int, Sequence[int]]
-
-_FUNCTIONS: Final[dict[str, Callable[[list[int]], int]]] = {
-    "Add": sum,
-    "Mul": math.prod,
-    "Max": max,
-    "Min": min,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda pair: pair[0] // pair[1]),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda pair: pair[0] % pair[1]),
-    **dict.fromkeys(("Pow", "PowByNatural"), lambda pair: pair[0] ** range(64)[pair[1]]),
-}
 
 
 class _Slot(NamedTuple):
@@ -39,44 +28,28 @@ class _Slot(NamedTuple):
     device: torch.device
     sizes: list[Expr]
     strides: list[Expr]
-    #: The compiler may have narrowed what the program allows.
-    compiled: CompiledInput
 
 
 class TensorLayouts:
     """For tensors that `InputChecker` has passed: dtypes, devices and strides."""
 
-    def __init__(
-        self,
-        checked: Checked,
-        labels: list[str],
-        compiled: list[CompiledInput] | None,
-        device: torch.device,
-    ) -> None:
-        def tree(size: SymInt) -> Expr:
-            if size.as_expr is None:
-                return integer(size.as_int or 0)
-            return normal_form(checked.sizes[size.as_expr.expr_str])
-
-        metas = checked.model.program.graph_module.graph.tensor_values
+    def __init__(self, checked: Checked, device: torch.device) -> None:
         #: Where the tensors are among the leaves.
-        self.places = [at for at, arg in enumerate(checked.user_inputs) if "as_tensor" in arg]
+        self.places: list[int] = []
         self._slots: list[_Slot] = []
-        for number, place in enumerate(self.places):
-            meta = metas[checked.user_inputs[place]["as_tensor"].name]
-            self._slots.append(
-                _Slot(
-                    labels[place],
-                    torch_dtype(DTYPE_BY_CODE[meta.dtype]),
-                    torch.device("cpu") if meta.device.type == "cpu" else device,
-                    list(map(tree, meta.sizes)),
-                    list(map(tree, meta.strides)),
-                    compiled[number] if compiled and number < len(compiled) else CompiledInput(),
+        for place, given in enumerate(checked.user_inputs):
+            if isinstance(meta := given.description, TensorMeta):
+                dtype = torch_dtype(DTYPE_BY_CODE[meta.dtype])
+                sizes, strides = (
+                    [normal_form(checked.size_of(number)) for number in numbers]
+                    for numbers in (meta.sizes, meta.strides)
                 )
-            )
+                to = CPU if meta.device.type == "cpu" else device
+                self.places.append(place)
+                self._slots.append(_Slot(given.label, dtype, to, sizes, strides))
 
     def repairs(self, tensors: list[torch.Tensor]) -> list[Repair]:
-        """Raises `InputError` for what no copy can fix."""
+        """The tensors to copy with other strides. Raises `InputError` if no copy would do."""
         values: dict[Expr, int] = {}
         for slot, tensor in zip(self._slots, tensors, strict=True):
             _check_tensor(slot, tensor)
@@ -91,7 +64,7 @@ class TensorLayouts:
             if has_strides(tensor, strides):
                 continue
             if overlaps(tensor.shape, strides):
-                _refuse(
+                refuse_input(
                     f"{slot.label} must have the strides {strides} of an expanded tensor, "
                     f"not {list(tensor.stride())}"
                 )
@@ -100,21 +73,11 @@ class TensorLayouts:
 
 
 def _check_tensor(slot: _Slot, tensor: torch.Tensor) -> None:
-    label, compiled = slot.label, slot.compiled
     if not is_ordinary(tensor):
-        _refuse(f"{label} must be a plain dense tensor")
-    if tensor.dtype != slot.dtype:
-        _refuse(f"{label} must be {slot.dtype}, not {tensor.dtype}")
+        refuse_input(f"{slot.label} must be a plain dense tensor")
+    require_dtype(slot.label, tensor, slot.dtype)
     if tensor.device != slot.device:
-        _refuse(f"{label} must be on {slot.device}, not on {tensor.device}")
-    for dim, size in enumerate(tensor.shape):
-        low, high = compiled.lows.get(dim, 0), compiled.highs.get(dim, size)
-        if isinstance(fixed := compiled.sizes.get(dim), int) and size != fixed:
-            _refuse(f"{label}.shape[{dim}] must be {fixed}, not {size}")
-        # As in a program, a size may be 0 or 1 unless its range starts above 2.
-        if size > high or (size < low and low > 2):
-            bound = f"at most {high}" if size > high else f"at least {low}"
-            _refuse(f"{label}.shape[{dim}] is {size}, but must be {bound}")
+        refuse_input(f"{slot.label} must be on {slot.device}, not on {tensor.device}")
 
 
 def _bind(tree: Expr, size: int, values: dict[Expr, int]) -> None:
@@ -124,22 +87,14 @@ def _bind(tree: Expr, size: int, values: dict[Expr, int]) -> None:
 
 
 def _stride(tree: Expr, values: dict[Expr, int], label: str) -> int:
-    def value(node: Any) -> int:
-        if node.op == "Integer":
-            return node.args[0]
-        return values[node] if node in values else _FUNCTIONS[node.op](list(map(value, node.args)))
-
     try:
-        return max(value(tree), 0)
+        return max(evaluate_size(tree, values), 0)
     except (LookupError, ArithmeticError):
         raise UnsupportedError(
             f"The compiled code takes {label} with the stride {to_infix(tree)}, which cannot be "
-            "worked out for this call. Export the program with contiguous sample inputs."
+            "worked out for this call.",
+            "Export the program with contiguous sample inputs.",
         ) from None
-
-
-def _refuse(problem: str) -> NoReturn:
-    raise InputError(f"{problem}. Pass inputs like those it was compiled for, or compile it again.")
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -162,7 +117,7 @@ def restrided(tensor: torch.Tensor, strides: Sequence[int], device: torch.device
     if not overlaps(tensor.shape, strides):
         copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
         return copy.copy_(tensor)
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, strides, strict=True))
+    span = span_of(tensor.shape, strides)
     return tensor.as_strided((span,), (1,)).to(device, copy=True).as_strided(tensor.shape, strides)
 
 

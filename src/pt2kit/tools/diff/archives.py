@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from pt2kit.archive import paths
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, Payload
-from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
+from pt2kit.gc_pause import paused_gc
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.tools.diff.difference import Difference, DifferenceKind, compare_tables
 from pt2kit.tools.diff.graph import compare_graphs
 from pt2kit.tools.diff.weights import WeightTable, bytes_to_compare, compare_files, compare_weights
-from pt2kit.tools.inspect.overview import read_only
 from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
 from pt2kit.tools.rewrite.extra import extra_type
@@ -37,14 +36,16 @@ def diff(
         model: Compare only this program. An archive with just one needs no such name.
         weights: False compares only the weights' names, dtypes and shapes, and reads no data.
     """
-    with Reader(a, limits=limits) as first, Reader(b, limits=limits) as second:
+    with Reader(a, limits, TRUST_ALL) as first, Reader(b, limits, TRUST_ALL) as second:
         found: list[Difference] = []
         tables: list[tuple[str, WeightTable, WeightTable]] = []
         for old, new in _program_names(first, second, model):
             if old is None or new is None:
                 found.append(_only_in_one("program", old or new or "", is_new=old is None))
                 continue
-            before, after = Canonical(read_only(first, old)), Canonical(read_only(second, new))
+            with paused_gc():
+                before = Canonical(first.program(old, samples=False))
+                after = Canonical(second.program(new, samples=False))
             found += _of_model(old, _compare_programs(before, after))
             tables.append((old, before.weights(), after.weights()))
         if model is None:
@@ -59,15 +60,16 @@ def diff(
 
 
 def _program_names(a: Reader, b: Reader, model: str | None) -> list[tuple[str | None, str | None]]:
-    old, new = a.model_names, b.model_names
+    """The pairs to compare. The layouts before torch 2.8 hold one program, and not its name."""
+    old, new = a.select(None, "program"), b.select(None, "program")
     if model is not None:
         is_known = model in old or model in new
         first, second = (
-            reader.choose(None if is_known and len(reader.model_names) == 1 else model)
+            reader.select_one(None if is_known and len(reader.program_names) == 1 else model)
             for reader in (a, b)
         )
         return [(first, second)]
-    if len(old) == len(new) == 1:  # The layouts before torch 2.8 cannot keep a name.
+    if len(old) == len(new) == 1:
         return [(old[0], new[0])]
     names = dict.fromkeys([*old, *new])
     return [(name if name in old else None, name if name in new else None) for name in names]
@@ -108,11 +110,7 @@ def _compare_builds(
     a: Reader, b: Reader, tables: list[tuple[str, WeightTable, WeightTable]]
 ) -> Iterator[Difference]:
     """The weights of the builds that both have are added to `tables`."""
-    if not a.builds and not b.builds:
-        return
-    from pt2kit.archive.builds import read_builds
-
-    before, after = read_builds(a), read_builds(b)
+    before, after = ({name: r.build(name) for name in r.build_files} for r in (a, b))
     for name in {**before, **after}:
         if name not in before or name not in after:
             yield _only_in_one("build", name, is_new=name in after)
@@ -139,8 +137,7 @@ def _counter(
 
 
 def _other_files(reader: Reader) -> dict[str, Payload]:
-    carried = reader.directory.under(paths.EXECUTORCH)
-    return {**reader.extra_members, **{paths.EXECUTORCH + n: m for n, m in carried.items()}}
+    return {**reader.extra_members, **reader.carried_members}
 
 
 def _compare_extra_types(a: Reader, b: Reader) -> Iterator[Difference]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import math
-import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
@@ -45,17 +43,6 @@ def compare_tables(
 
 
 _BLOCK: Final = 1 << 16  #: Elements.
-_NATIVE: Final = {
-    "bool": "B",
-    "float32": "f",
-    "float64": "d",
-    "qint8": "b",
-    "quint8": "B",
-    "qint32": "i",
-    **dict(zip(("int8", "int16", "int32", "int64"), "bhiq", strict=True)),
-    **dict(zip(("uint8", "uint16", "uint32", "uint64"), "BHIQ", strict=True)),
-}
-_PARTS: Final = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 #: Bits of the fraction, and the bias of the exponent.
 _FLOAT8: Final = {"e4m3fn": (3, 7), "e5m2": (2, 15), "e4m3fnuz": (3, 8), "e5m2fnuz": (2, 16)}
 
@@ -82,8 +69,7 @@ class _Worst(NamedTuple):
 
 
 def is_numeric(dtype: DType) -> bool:
-    name = _PARTS.get(dtype.name, dtype.name)
-    return name in _NATIVE or name in ("float16", "bfloat16") or name.startswith("float8_")
+    return dtype.numpy is not None or dtype.name.startswith(("bfloat16", "complex32", "float8_"))
 
 
 def deviation(a: Tensor, b: Tensor, on_bytes: Callable[[int], object]) -> Deviation | None:
@@ -94,9 +80,7 @@ def deviation(a: Tensor, b: Tensor, on_bytes: Callable[[int], object]) -> Deviat
         on_bytes(len(old))
         if same_dtype and old == new:
             continue
-        is_big = len(old) == _BLOCK * a.dtype.itemsize
-        compare = _compare_arrays if is_big and _fits_numpy(a.dtype, b.dtype) else _compare
-        count, found = compare(old, a.dtype, new, b.dtype)
+        count, found = _compare(old, a.dtype, new, b.dtype)
         changed += count
         if found is not None and (worst is None or found.distance > worst.distance):
             worst = found._replace(position=number * _BLOCK + found.position)
@@ -110,85 +94,41 @@ def deviation(a: Tensor, b: Tensor, on_bytes: Callable[[int], object]) -> Deviat
 
 def _compare(old: bytes, was: DType, new: bytes, now: DType) -> tuple[int, _Worst | None]:
     """With one dtype, bits decide what changed, so that 0.0 is not -0.0 and a NaN is itself."""
-    count, worst, size = 0, None, was.itemsize
-    for position, (x, y) in enumerate(zip(_numbers(old, was), _numbers(new, now), strict=True)):
-        if x == y and x:
-            continue
-        both_nan, start = x != x and y != y, position * size
-        if was == now:
-            if old[start : start + size] == new[start : start + size]:
-                continue
-        elif x == y or both_nan:
-            continue
-        count += 1
-        distance = 0.0 if both_nan else _distance(x - y)
-        if worst is None or distance > worst.distance:
-            worst = _Worst(distance, position, x, y)
-    return count, worst
-
-
-def _distance(difference: Any) -> float:
-    return math.inf if difference != difference else math.hypot(difference.real, difference.imag)
-
-
-def _numbers(data: bytes, dtype: DType) -> Sequence[Any]:
-    view: Any = memoryview(data)
-    name = _PARTS.get(dtype.name, dtype.name)
-    if name in _NATIVE:
-        numbers = view.cast(_NATIVE[name]).tolist()
-    else:
-        numbers = list(map(_table(name).__getitem__, view.cast(_code_format(name))))
-    return list(map(complex, numbers[::2], numbers[1::2])) if dtype.name in _PARTS else numbers
-
-
-def _fits_numpy(*dtypes: DType) -> bool:
-    """Whether NumPy is there, and float64 holds every value exactly."""
-    is_exact = not any(dtype.name in (*_PARTS, "int64", "uint64") for dtype in dtypes)
-    return is_exact and importlib.util.find_spec("numpy") is not None
-
-
-def _compare_arrays(old: bytes, was: DType, new: bytes, now: DType) -> tuple[int, _Worst | None]:
     import numpy as np
 
     with np.errstate(all="ignore"):
-        x, y = _array(old, was.name), _array(new, now.name)
-        both_nan = np.isnan(x) & np.isnan(y)
+        x, y = _numbers(old, was), _numbers(new, now)
+        both_nan = (x != x) & (y != y)
         if was == now:
-            differs = np.frombuffer(old, f"u{was.itemsize}") != np.frombuffer(
-                new, f"u{now.itemsize}"
-            )
+            bits = [np.frombuffer(data, f"u{min(was.itemsize, 8)}") for data in (old, new)]
+            differs = (bits[0] != bits[1]).reshape(len(x), -1).any(axis=1)
         else:
             differs = (x != y) & ~both_nan
-        distances = np.abs(x - y)
+        distances = np.abs(x - y).astype(np.float64)
     distances[np.isnan(distances)] = math.inf
     distances[both_nan], distances[~differs] = 0.0, -1.0
     position, count = int(distances.argmax()), int(np.count_nonzero(differs))
-    worst = _Worst(float(distances[position]), position, float(x[position]), float(y[position]))
+    worst = _Worst(distances.item(position), position, x.item(position), y.item(position))
     return count, worst if count else None
 
 
-def _array(data: bytes, name: str) -> Any:
+def _numbers(data: bytes, dtype: DType) -> Any:
+    """As an array of a type that holds every value, and every difference of integers, exactly."""
     import numpy as np
 
-    if name in _NATIVE:
-        return np.frombuffer(data, _NATIVE[name]).astype(np.float64)
-    return np.frombuffer(_table(name))[np.frombuffer(data, _code_format(name))]
-
-
-def _code_format(name: str) -> str:
-    return "B" if name.startswith("float8_") else "H"
+    if dtype.name == "bfloat16":
+        return (np.frombuffer(data, "<u2").astype("u4") << 16).view("f4").astype("f8")
+    if dtype.name == "complex32":
+        return np.frombuffer(data, "<f2").astype("f8").view("c16")
+    if dtype.numpy is None:
+        return np.array(_float8_values(dtype.name))[np.frombuffer(data, "u1")]
+    wide = {"i8": object, "u8": object, "c8": "c16", "c16": "c16"}.get(dtype.numpy, "f8")
+    return np.frombuffer(data, f"<{dtype.numpy}").astype(wide)
 
 
 @functools.cache
-def _table(name: str) -> memoryview[float]:
-    """The value of each bit pattern of a narrow float."""
-    if name == "float16":
-        values = struct.unpack("<65536e", struct.pack("<65536H", *range(1 << 16)))
-    elif name == "bfloat16":
-        values = struct.unpack("<65536f", struct.pack("<65536I", *range(0, 1 << 32, 1 << 16)))
-    else:
-        values = tuple(_float8(code, name.removeprefix("float8_")) for code in range(256))
-    return memoryview(struct.pack(f"{len(values)}d", *values)).cast("d")
+def _float8_values(name: str) -> list[float]:
+    return [_float8(code, name.removeprefix("float8_")) for code in range(256)]
 
 
 def _float8(code: int, kind: str) -> float:

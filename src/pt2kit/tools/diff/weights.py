@@ -82,7 +82,7 @@ def _sharing(table: WeightTable, names: list[str]) -> dict[str, str]:
 
 def bytes_to_compare(a: WeightTable, b: WeightTable) -> int:
     tensors = (tensor for name in a if name in b for tensor in tensors_in(a[name][1]))
-    return sum(tensor.numel * tensor.dtype.itemsize for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def compare_files(

@@ -19,6 +19,10 @@ SMALL_CHAR: Final = 6.7
 LINE: Final = 15
 #: In place of a child's number: beyond the group's border.
 OUTSIDE: Final = -1
+#: Deeper modules are not told apart, so that no archive can exhaust the stack.
+_DEEPEST: Final = 24
+_MOST_CAPTIONS: Final = 3
+_GROUP_WIDTH: Final = 44
 
 
 class SceneValue(msgspec.Struct):
@@ -88,12 +92,6 @@ def boxes_in(box: Box) -> Iterator[Box]:
     yield box
     for child in box.children:
         yield from boxes_in(child)
-
-
-#: Deeper modules are not told apart, so that no archive can exhaust the stack.
-_DEEPEST: Final = 24
-_MOST_CAPTIONS: Final = 3
-_GROUP_WIDTH: Final = 44
 
 
 class Placed(NamedTuple):

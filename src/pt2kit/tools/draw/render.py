@@ -10,65 +10,83 @@ from collections.abc import Iterator
 from html import escape
 from importlib import resources
 from string import Template
-from typing import Final
+from typing import Final, Literal
 
 import msgspec
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
+from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
 from pt2kit.tools.draw.boxes import LINE, Box, Scene
 from pt2kit.tools.draw.geometry import Frame
 from pt2kit.tools.draw.scene import build_scene
-from pt2kit.tools.inspect.overview import read_only
+
+_SCRIPTS = ("model.js", "geometry.js", "drawing.js", "view.js", "details.js", "controls.js")
+_ARROW = "m-3.5 -6l3.5 6l3.5 -6"
+_COLOURS: Final = {
+    "input": "#d9f2e0",
+    "output": "#d9f2e0",
+    "compute": "#dbe9fd",
+    "norm": "#e9e0fb",
+    "activation": "#fde6d5",
+    "group": "#e4e9f0",
+}
 
 
 def draw(
     f: File,
-    format: str,
+    format: Literal["html", "svg", "dot"] = "html",
     *,
     model: str | None = None,
     depth: int | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> str:
-    """`format` is html, svg or dot. Modules more than `depth` levels down are folded."""
-    with Reader(f, limits=limits) as reader, paused_gc():
-        names = [reader.choose(model)] if model or not reader.model_names else reader.model_names
-        programs = {name: read_only(reader, name) for name in names}
+    """The text of a picture of an archive's graphs. It needs neither torch nor Graphviz.
+
+    Args:
+        format: A page with folding and search that works offline, an SVG image, or DOT.
+        model: Only this program.
+        depth: Fold the modules that lie more than this many levels down.
+    """
+    if format not in ("html", "svg", "dot"):
+        raise ValueError(f'format must be "html", "svg" or "dot", not {quote(format)}')
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise ValueError(f"depth must be 0 or more, not {quote(depth)}")
+    with Reader(f, limits, TRUST_ALL) as reader, paused_gc():
+        names = reader.select(model, "program") or [reader.select_one(None)]
+        programs = {name: reader.program(name, samples=False) for name in names}
         # Only the file's own name, since a picture is made to be passed on.
         scene = build_scene(os.path.basename(reader.label.rstrip("/")), programs)
     if format == "html":
-        return to_page(scene, depth)
-    return {"svg": to_svg, "dot": to_dot}[format](scene, sys.maxsize if depth is None else depth)
+        return _to_page(scene, depth)
+    return (_to_svg if format == "svg" else _to_dot)(scene, sys.maxsize if depth is None else depth)
 
 
-_SCRIPTS = ("model.js", "geometry.js", "drawing.js", "view.js", "details.js", "controls.js")
+def _to_page(scene: Scene, depth: int | None) -> str:
+    """One file, whose policy lets only our script run and nothing be fetched.
 
-
-def to_page(scene: Scene, depth: int | None) -> str:
-    """Without a `depth`, the page unfolds as much as is easy to take in."""
-    script = "\n".join(['"use strict";', *map(asset, _SCRIPTS)])
+    Without a `depth`, the page unfolds as much as is easy to take in.
+    """
+    script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
     data = msgspec.json.encode({"scene": scene, "depth": depth}).decode()
-    return Template(asset("page.html")).substitute(
+    return Template(_asset("page.html")).substitute(
         title=escape(scene.title),
-        style=asset("style.css") + asset("page.css"),
+        style=_asset("style.css") + _asset("page.css"),
         data=data.replace("<", "\\u003c"),  # So that no name can end the element.
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-_ARROW = "m-3.5 -6l3.5 6l3.5 -6"
-
-
-def asset(name: str) -> str:
+def _asset(name: str) -> str:
     return (
         resources.files(__package__).joinpath("assets").joinpath(name).read_text(encoding="utf-8")
     )
 
 
-def to_svg(scene: Scene, depth: int) -> str:
+def _to_svg(scene: Scene, depth: int) -> str:
     root = Frame(scene.root, depth)
     frames = list(root.place(root.left, 0))
     width, height = root.left + root.right, root.height
@@ -76,7 +94,7 @@ def to_svg(scene: Scene, depth: int) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}">',
         f"<title>{escape(scene.title)}</title>",
-        f"<style>{asset('style.css')}</style>",
+        f"<style>{_asset('style.css')}</style>",
         '<rect class="paper" width="100%" height="100%"/>',
         *(_border(frame) for frame in frames[1:] if frame.is_open),
         *(
@@ -120,17 +138,8 @@ def _text(kind: str, x: float, y: float, text: str) -> str:
     return f'<text class="{kind}" x="{x}" y="{y}">{escape(text)}</text>'
 
 
-_COLOURS: Final = {
-    "input": "#d9f2e0",
-    "output": "#d9f2e0",
-    "compute": "#dbe9fd",
-    "norm": "#e9e0fb",
-    "activation": "#fde6d5",
-    "group": "#e4e9f0",
-}
-
-
-def to_dot(scene: Scene, depth: int) -> str:
+def _to_dot(scene: Scene, depth: int) -> str:
+    """The archive's names appear only inside quoted labels."""
     shown: list[Box] = []
     lines = [
         "digraph program {",

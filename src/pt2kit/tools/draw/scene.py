@@ -7,16 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import variant
 from pt2kit.schema.program import TensorMeta
 from pt2kit.syntax.module_stack import StackEntry
 from pt2kit.tools.display import printable, shortened
 from pt2kit.tools.draw.boxes import Box, Placed, Scene, SceneValue, connect, nest
 from pt2kit.tools.draw.grid import arrange
-from pt2kit.tools.inspect.summary import user_outputs
-from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.code import ModuleStacks
-from pt2kit.tools.listing.graph import Body, Ref, Step, Term, subgraphs, term_text
+from pt2kit.tools.listing.graph import Body, Ref, Step, Term, listing, subgraphs, term_text
 from pt2kit.tools.listing.shapes import readable_shapes
 
 _KINDS: Final = {
@@ -29,6 +26,8 @@ _KINDS: Final = {
 }
 _LINE_WIDTH: Final = 38
 _MOST_LINES: Final = 5
+_CHECKS = ("aten._assert", "aten.sym_constrain_range")
+_MEASURES = ("aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym_storage_offset")
 
 
 def build_scene(title: str, programs: Mapping[str, Checked]) -> Scene:
@@ -46,24 +45,18 @@ def build_scene(title: str, programs: Mapping[str, Checked]) -> Scene:
 
 class _Drawer:
     def __init__(self, scene: Scene, traces: dict[str, int], checked: Checked) -> None:
-        self.values, self.traces, self.form = scene.values, traces, Canonical(checked)
+        self.values, self.traces, self.checked = scene.values, traces, checked
         self.shapes, self.stacks = readable_shapes(checked), ModuleStacks(checked)
         self.numbers: dict[Ref | Body, int] = {}
         #: Values that are written in the box that takes them, and have no edge.
         self.inline: set[Ref | Body] = set()
 
     def program(self) -> list[Box]:
-        form = self.form
-        labels = {given.ref: given.label for given in form.inputs}
-        boxes = self.body(form.body, labels, [])
-        outputs = user_outputs(form)
-        for spec, term in zip(form.module.signature.output_specs, form.body.outputs, strict=True):
-            kind, body = variant(spec)
-            if kind not in ("user_output", "loss_output"):
-                subject = getattr(body, body.__struct_fields__[-1])
-                suffix = f" {subject}" if isinstance(subject, str) else ""
-                outputs.append((kind.replace("_", " ") + suffix, term))
-        return [*boxes, *(self.output(label, [term]) for label, term in outputs)]
+        checked, body = self.checked, listing(self.checked)
+        labels = {body.inputs[given.position]: given.label for given in checked.user_inputs}
+        boxes = self.body(body, labels, [])
+        outputs = sorted(checked.outputs, key=lambda output: not output.is_for_caller)
+        return [*boxes, *(self.output(o.label, [body.outputs[o.position]]) for o in outputs)]
 
     def body(self, body: Body, labels: Mapping[Ref, str], outer: list[StackEntry]) -> list[Box]:
         quiet = bookkeeping_of(body)
@@ -174,11 +167,8 @@ def _line(text: str) -> str:
     return shortened(printable(text), _LINE_WIDTH)
 
 
-_CHECKS = ("aten._assert", "aten.sym_constrain_range")
-_MEASURES = ("aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym_storage_offset")
-
-
 def bookkeeping_of(body: Body) -> set[Step]:
+    """The steps that only compute sizes or check them. Their edges would bury the model's."""
     steps: set[Step] = set()
     sizes: set[Ref] = set()
     for step in body.steps:

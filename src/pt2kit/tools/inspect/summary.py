@@ -1,27 +1,25 @@
-"""What a program takes, gives and holds, as plain records."""
+"""What a program or a build takes, gives and holds, as plain records."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
+from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import variant
+from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, device_text
-from pt2kit.schema.model import lifted_target
 from pt2kit.schema.program import TensorMeta
-from pt2kit.schema.values import Fake, Tensor, Value, Wrapper, tensors_in
+from pt2kit.schema.values import identity_of, tensors_in, type_of
 from pt2kit.syntax.sizes import symbols_in
-from pt2kit.syntax.treespec import leaf_labels
 from pt2kit.tools.listing.canonical import Canonical, key_of
-from pt2kit.tools.listing.graph import Ref, Term, by_name, listing, steps_in, term_text
-from pt2kit.tools.listing.shapes import Input, Shapes, readable_shapes, user_inputs
+from pt2kit.tools.listing.graph import Body, Ref, Term, by_name, listing, term_text
+from pt2kit.tools.listing.shapes import Shapes, readable_shapes
 from pt2kit.tools.verify.requirements import Requirement, requirements_of
-from pt2kit.versions.newer import schema_of
-from pt2kit.versions.releases import writer_of
+from pt2kit.versions.releases import format_of, schema_of
 
 
 class ValueInfo(msgspec.Struct, frozen=True):
@@ -56,6 +54,8 @@ class WeightInfo(msgspec.Struct, frozen=True):
 
 
 class ProgramInfo(msgspec.Struct, frozen=True):
+    """An exported program: what it takes, gives, holds and needs."""
+
     name: str
     torch_version: str
     """The torch that exported it."""
@@ -81,25 +81,37 @@ class ProgramInfo(msgspec.Struct, frozen=True):
     fingerprint: str
 
 
-def summarise(checked: Checked, needs_trust: Collection[str]) -> ProgramInfo:
+class BuildInfo(msgspec.Struct, frozen=True):
+    """A compiled build, and what it runs on. What it does not record is None."""
+
+    name: str
+    bytes: int
+    torch_version: str | None
+    device: str | None
+    platform: str | None
+    machine: str | None
+    instruction_set: str | None
+    compute_capability: str | None
+    needs_pt2kit: bool
+    """Whether it shares its weights, which stock torch cannot load."""
+    inputs: tuple[ValueInfo, ...] | None
+
+
+def summarise(checked: Checked) -> ProgramInfo:
     model, program = checked.model, checked.model.program
-    form, shapes, schema = Canonical(checked), readable_shapes(checked), schema_of(program)
-    specs = [variant(spec) for spec in program.graph_module.signature.output_specs]
-    weights = tuple(_weights(checked))
-    parameters = {_view(model.state[w.name]): w for w in weights if w.kind == "parameter"}
+    form, shapes, weights = Canonical(checked), readable_shapes(checked), tuple(_weights(checked))
+    parameters = {identity_of(model.state[w.name]): w for w in weights if w.kind == "parameter"}
     storages = {t.storage for _, _, value in model.entries() for t in tensors_in(value)}
+    targets = (node.target for graph in graphs_in(checked.graph) for node in graph.nodes)
+    returned = (output for output in checked.outputs if output.is_for_caller)
     return ProgramInfo(
         name=model.name,
         torch_version=program.torch_version,
-        format=writer_of(program.torch_version, schema).name,
-        schema="{}.{}".format(*schema),
-        inputs=_inputs(form.inputs, shapes),
-        outputs=tuple(_outputs(form, shapes)),
-        mutates=tuple(
-            getattr(body, f"{kind.removesuffix('_mutation')}_name")
-            for kind, body in specs
-            if kind.endswith("_mutation")
-        ),
+        format=format_of(program).name,
+        schema="{}.{}".format(*schema_of(program)),
+        inputs=_inputs(checked, form.body),
+        outputs=tuple(_value(o.label, form.body.outputs[o.position], shapes) for o in returned),
+        mutates=tuple(output.target or "" for output in checked.outputs if output.updates),
         ranges=tuple(
             RangeInfo(shapes.expression(size), low, high)
             for size, low, high in checked.ranges
@@ -107,36 +119,35 @@ def summarise(checked: Checked, needs_trust: Collection[str]) -> ProgramInfo:
         ),
         guards=tuple(form.respelled(shapes).guards()),
         weights=weights,
-        parameter_count=sum(_product(weight.shape) for weight in parameters.values()),
+        parameter_count=sum(math.prod(w.shape) for w in parameters.values() if w.shape is not None),
         weight_bytes=sum(storage.data.size for storage in storages if storage is not None),
-        operators=dict(Counter(step.target for step in steps_in(form.body)).most_common()),
+        operators=dict(Counter(t.removeprefix("torch.ops.") for t in targets).most_common()),
         requirements=tuple(requirements_of(checked)),
-        needs_trust=tuple(needs_trust),
+        needs_trust=tuple(checked.usage.trust),
         fingerprint=key_of(form.text()),
     )
 
 
-def inputs_of(checked: Checked) -> tuple[ValueInfo, ...]:
-    return _inputs(user_inputs(checked, listing(checked)), readable_shapes(checked))
+def summarise_build(reader: Reader, name: str) -> BuildInfo:
+    build = reader.build(name)
+    origin, signature = build.origin, build.signature
+    return BuildInfo(
+        name=name,
+        bytes=sum(member.size for member in reader.build_files[name].values()),
+        torch_version=origin.torch_version or None,
+        device=origin.device or None,
+        platform=origin.platform or None,
+        machine=origin.machine or None,
+        instruction_set=origin.vector_isa or None,
+        compute_capability=origin.compute_capability or None,
+        needs_pt2kit=build.shares_weights and bool(build.weights),
+        inputs=None if signature is None else _inputs(signature, listing(signature)),
+    )
 
 
-def _inputs(inputs: list[Input], shapes: Shapes) -> tuple[ValueInfo, ...]:
-    return tuple(_value(given.label, [given.ref], shapes) for given in inputs)
-
-
-def user_outputs(form: Canonical) -> list[tuple[str, Term]]:
-    """What the caller gets, each under the label that a person would write."""
-    specs = form.module.signature.output_specs
-    pairs = zip(specs, form.body.outputs, strict=True)
-    terms = [term for spec, term in pairs if variant(spec)[0] in ("user_output", "loss_output")]
-    labels = leaf_labels(form.checked.call.outputs, "output")
-    if len(labels) != len(terms):
-        labels = [f"output[{position}]" for position in range(len(terms))]
-    return list(zip(labels, terms, strict=True))
-
-
-def _outputs(form: Canonical, shapes: Shapes) -> Iterator[ValueInfo]:
-    return (_value(label, term, shapes) for label, term in user_outputs(form))
+def _inputs(checked: Checked, body: Body) -> tuple[ValueInfo, ...]:
+    shapes, inputs = readable_shapes(checked), checked.user_inputs
+    return tuple(_value(given.label, [body.inputs[given.position]], shapes) for given in inputs)
 
 
 def _value(name: str, term: Term, shapes: Shapes) -> ValueInfo:
@@ -152,37 +163,15 @@ def _value(name: str, term: Term, shapes: Shapes) -> ValueInfo:
 
 
 def _weights(checked: Checked) -> Iterator[WeightInfo]:
-    model, kinds = checked.model, {}
-    for kind, body in map(variant, model.program.graph_module.signature.input_specs):
-        kinds[lifted_target(kind, body)] = kind
-    owners: dict[object, str] = {}
-    for name, value in {**model.state, **model.constants}.items():
+    model, owners = checked.model, dict[object, str]()
+    for name, value in model.weights().items():
         tensors = [tensor for tensor in tensors_in(value) if tensor.storage is not None]
         owner = owners.setdefault(tensors[0].storage, name) if tensors else name
-        kind = kinds.get(name, "")
+        kind = given.kind if (given := checked.weight_inputs.get(name)) else ""
         if kind not in ("parameter", "buffer"):
-            is_parameter = getattr(value, "is_parameter", False)
-            in_state = "parameter" if is_parameter else "buffer"
+            in_state = "parameter" if getattr(value, "is_parameter", False) else "buffer"
             kind = in_state if name in model.state else "constant"
-        size = sum(tensor.numel * tensor.dtype.itemsize for tensor in tensors)
-        yield WeightInfo(name, kind, *_type(value), size, None if owner == name else owner)
-
-
-def _type(value: Value) -> tuple[str | None, tuple[int, ...] | None]:
-    if isinstance(value, Tensor):
-        return value.dtype.name, value.sizes
-    if isinstance(value, (Fake, Wrapper)):
-        sizes = tuple(size.as_int or 0 for size in value.meta.sizes)
-        return DTYPE_BY_CODE[value.meta.dtype].name, sizes
-    return None, None
-
-
-def _view(value: Value) -> object:
-    """Equal for the names of one tied weight, which stock torch stores as separate views."""
-    if isinstance(value, Tensor) and value.storage is not None:
-        return value.storage, value.offset, value.numel
-    return id(value)
-
-
-def _product(shape: tuple[int, ...] | None) -> int:
-    return 0 if shape is None else math.prod(shape)
+        dtype, sizes = type_of(value) or (None, None)
+        shape = None if sizes is None else tuple(size or 0 for size in sizes)
+        size = sum(tensor.nbytes for tensor in tensors)
+        yield WeightInfo(name, kind, dtype, shape, size, None if owner == name else owner)

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import variant
+from pt2kit.checks.signature import Input
 from pt2kit.schema.dtypes import LAYOUTS, STRIDED, device_text
-from pt2kit.schema.model import lifted_target
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import Tensor, Value
 from pt2kit.syntax.expressions import Expr
@@ -25,10 +24,10 @@ from pt2kit.tools.listing.graph import Body, Ref, call_text, listing, term_text
 from pt2kit.tools.listing.literals import tree_text, value_text
 from pt2kit.tools.listing.shapes import (
     Shapes,
+    Symbolic,
     canonical_symbols,
     has_plain_strides,
-    parameter_names,
-    user_inputs,
+    source_of,
 )
 
 VERSION: Final = "pt2kit-1"
@@ -46,9 +45,7 @@ class Canonical:
     """The parts of the form, each keyed by a place that two programs can share."""
 
     def __init__(self, checked: Checked) -> None:
-        self.checked, self.module = checked, checked.model.program.graph_module
-        self.body = listing(checked)
-        self.inputs = user_inputs(checked, self.body)
+        self.checked, self.body = checked, listing(checked)
         self.origins = canonical_symbols(checked, self.body)
         self.shapes = Shapes(checked, {key: found.name for key, found in self.origins.items()})
 
@@ -69,20 +66,17 @@ class Canonical:
         return "\n".join([VERSION, *lines, *_graph_lines(self.body, ""), ""])
 
     def signature(self) -> dict[str, str]:
-        call = self.checked.call
-        names = ", ".join(parameter_names(self.checked))
+        checked, call = self.checked, self.checked.call
+        names = ", ".join(checked.parameter_names)
         parts = {"parameters": f"({names})", "input structure": tree_text(call.inputs)}
-        parts |= {f"input {given.label}": self._input_type(given.ref) for given in self.inputs}
+        parts |= {f"input {given.label}": self._input_type(given) for given in checked.user_inputs}
         parts["output structure"] = tree_text(call.outputs)
-        labels = {given.ref.name: given.label for given in self.inputs}
-        for position, spec in enumerate(self.module.signature.output_specs):
-            kind, body = variant(spec)
-            if kind != "user_output":
-                target = getattr(body, body.__struct_fields__[-1])
-                target = labels.get(target, target) if kind.endswith("input_mutation") else target
-                subject = f" {value_text(target)}" if isinstance(target, str) else ""
-                parts[f"output {position}"] = kind + subject
-        for entry, inner in zip(self.module.module_call_graph, self.checked.calls, strict=True):
+        for output in (output for output in checked.outputs if output.kind != "user_output"):
+            target = output.updates.label if output.updates else output.target
+            subject = "" if target is None else f" {value_text(target)}"
+            parts[f"output {output.position}"] = output.kind + subject
+        entries = checked.model.program.graph_module.module_call_graph
+        for entry, inner in zip(entries, checked.calls, strict=True):
             if entry.fqn and inner is not None:
                 trees = f"{tree_text(inner.inputs)} -> {tree_text(inner.outputs)}"
                 parts[f"module {value_text(entry.fqn)}"] = trees
@@ -110,17 +104,16 @@ class Canonical:
     def weights(self) -> dict[str, tuple[str, Value]]:
         """Each weight and constant with its role, and its device unless that is the CPU."""
         model, roles = self.checked.model, {}
-        for spec, ref in zip(self.module.signature.input_specs, self.body.inputs, strict=True):
-            kind, body = variant(spec)
-            if (target := lifted_target(kind, body)) is not None:
-                role = kind if getattr(body, "persistent", True) else "non_persistent_buffer"
-                roles[target] = role + _placement(ref.meta)
+        for name, given in self.checked.weight_inputs.items():
+            role = "non_persistent_buffer" if given.persistent is False else given.kind
+            roles[name] = role + _placement(given.description)
         tables = {**model.constants, **model.state}
         return {name: (roles.get(name, "unused"), value) for name, value in tables.items()}
 
-    def _input_type(self, ref: Ref) -> str:
+    def _input_type(self, given: Input) -> str:
+        ref = self.body.inputs[given.position]
         if ref.meta is None:
-            return "object" if ref.name in self.module.graph.custom_obj_values else ref.name
+            return "object" if ref.name in self.checked.graph.custom_obj_values else ref.name
         text = self.shapes.type_of(ref) + _placement(ref.meta)
         if isinstance(ref.meta, TensorMeta) and not has_plain_strides(ref.meta):
             text += f" strides {self.shapes.numbers(ref.meta.strides)}"
@@ -152,14 +145,13 @@ class Canonical:
         subject = node.args[0] if node.op == "size" else node
         if subject.op != "input" or subject.args[1] is None:
             return None
-        given = self.inputs[subject.args[1]]
-        meta = given.ref.meta
+        given = self.checked.user_inputs[subject.args[1]]
+        meta = given.description
         if node.op == "size" and isinstance(meta, TensorMeta) and node.args[1] < len(meta.sizes):
             text = self.shapes.number(meta.sizes[node.args[1]])
             return text if text.isalnum() else f"({text})"
         if node.op == "input":
-            is_number = meta is not None and not isinstance(meta, TensorMeta)
-            return self.shapes.number(meta) if is_number else given.source
+            return self.shapes.number(meta) if isinstance(meta, Symbolic) else source_of(given)
         return None
 
 

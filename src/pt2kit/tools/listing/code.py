@@ -26,7 +26,7 @@ class ModuleStacks:
         #: By the id of a node whose names torch's text cannot spell.
         self._exact = {
             id(node): graph.notes.values.get(node.name or "", {}).get("nn_module_stack")
-            for graph in graphs_in(checked.model.program.graph_module.graph)
+            for graph in graphs_in(checked.graph)
             if graph.notes is not None and graph.notes.values
             for node in graph.nodes
         }
@@ -53,9 +53,9 @@ def class_name(entry: StackEntry) -> str:
     return entry[2].rpartition(".")[2]
 
 
-def code_lines(checked: Checked) -> list[str]:
+def code_of_program(checked: Checked) -> str:
     lines = _function(listing(checked), readable_shapes(checked), ModuleStacks(checked))
-    return list(map(printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def _function(body: Body, shapes: Shapes, stacks: ModuleStacks) -> Iterator[str]:

@@ -10,24 +10,22 @@ import msgspec
 
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import (
+    ASSERT_SCALAR,
     HIGHER_ORDER,
     SYMBOLIC_VARIANTS,
+    description_of,
     items_of,
     leaves_of,
     value_name,
     variant,
 )
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS, device_text
-from pt2kit.schema.model import lifted_target
 from pt2kit.schema.program import (
     KEYWORD,
     Argument,
+    Description,
     Graph,
     Node,
-    SymBool,
-    SymFloat,
-    SymInt,
-    TensorMeta,
 )
 from pt2kit.schema.tagged import from_tagged
 from pt2kit.tools.listing.literals import value_text
@@ -41,7 +39,7 @@ class Ref(msgspec.Struct, eq=False):
 
     id: str  #: By position, or for a weight by its path.
     name: str
-    meta: TensorMeta | SymInt | SymFloat | SymBool | None = None
+    meta: Description | None = None
     weight: str | None = None
 
 
@@ -69,12 +67,8 @@ Term: TypeAlias = "list[Token]"
 
 
 def listing(checked: Checked) -> Body:
-    module = checked.model.program.graph_module
-    weights = {}
-    for position, spec in enumerate(module.signature.input_specs):
-        if (target := lifted_target(*variant(spec))) is not None:
-            weights[position] = target
-    return _Lister(checked, module.graph).body("forward", weights)
+    weights = {given.position: given.target for given in checked.inputs if given.target}
+    return _Lister(checked, checked.graph).body("forward", weights)
 
 
 def term_text(term: Term, spell: Callable[[Ref | Body], str]) -> str:
@@ -94,25 +88,10 @@ def subgraphs(step: Step) -> list[Body]:
     return [token for token in step.tokens() if isinstance(token, Body)]
 
 
-def steps_in(body: Body) -> Iterator[Step]:
-    """Those of its subgraphs too, each before the step that runs them."""
-    for step in body.steps:
-        for inner in subgraphs(step):
-            yield from steps_in(inner)
-        yield step
-
-
 class _Lister:
     def __init__(self, checked: Checked, graph: Graph) -> None:
         self.checked, self.graph = checked, graph
         self.refs: dict[str, Ref] = {}
-        self.tables: dict[str, dict[str, Any]] = {
-            "as_tensor": graph.tensor_values,
-            "as_optional_tensor": graph.tensor_values,
-            "as_sym_int": graph.sym_int_values,
-            "as_sym_float": graph.sym_float_values,
-            "as_sym_bool": graph.sym_bool_values,
-        }
 
     def body(self, name: str, weights: dict[int, str]) -> Body:
         inputs, count = [], 0
@@ -130,7 +109,7 @@ class _Lister:
         name = value_name(arg)
         if name is None:
             return Ref(id, term_text(self.term(arg), by_name))  # A constant input.
-        self.refs[name] = Ref(id, name, self.tables.get(variant(arg)[0], {}).get(name))
+        self.refs[name] = Ref(id, name, description_of(arg, self.graph))
         return self.refs[name]
 
     def step(self, node: Node, index: int) -> Step:
@@ -140,7 +119,7 @@ class _Lister:
         for named in node.inputs:
             is_named = has_schema or named.kind == KEYWORD or (is_higher_order and not named.kind)
             args.append((named.name if is_named else "", self.term(named.arg)))
-        if node.target == "torch.ops.aten._assert_scalar.default":
+        if node.target == ASSERT_SCALAR:
             message = node.inputs[-1].arg.get("as_string", "") if node.inputs else ""
             args = args[:-1] if message.startswith(_GENERATED_MESSAGE) else args
         leaves = [leaf for output in node.outputs for leaf in leaves_of(output)]

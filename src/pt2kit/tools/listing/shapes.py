@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import value_name, variant
+from pt2kit.checks.signature import Input
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import SymBool, SymFloat, SymInt, TensorMeta
 from pt2kit.schema.values import is_contiguous
@@ -21,46 +21,14 @@ from pt2kit.syntax.sizes import (
     symbols_in,
     to_infix,
 )
-from pt2kit.syntax.treespec import leaf_labels
-from pt2kit.tools.listing.graph import Body, Ref, steps_in
+from pt2kit.tools.listing.graph import Body, Ref, subgraphs
 
 Symbolic = SymInt | SymFloat | SymBool
 
 
-class Input(NamedTuple):
-    label: str  #: As a person writes it: ``batch['mask']``.
-    source: str  #: As torch does: ``L['batch']['mask']``.
-    ref: Ref
-
-
-def parameter_names(checked: Checked) -> list[str]:
-    """Before torch 2.6 only the graph's inputs bear the names of positional parameters."""
-    signature = checked.model.program.graph_module.module_call_graph[0].signature
-    names, inputs, leaf = [], checked.user_inputs, 0
-    for position, (name, tree) in enumerate(checked.parameters):
-        is_unnamed = name == f"arg_{position}" and not (signature and signature.forward_arg_names)
-        found = value_name(inputs[leaf]) if is_unnamed and tree.kind == "leaf" else None
-        names.append(found if found and found not in dict(checked.parameters) else name)
-        leaf += tree.leaf_count
-    return names
-
-
-def user_inputs(checked: Checked, body: Body) -> list[Input]:
-    specs = checked.model.program.graph_module.signature.input_specs
-    refs = [
-        ref
-        for spec, ref in zip(specs, body.inputs, strict=True)
-        if variant(spec)[0] in ("user_input", "constant_input")
-    ]
-    paths = [
-        (name, path)
-        for name, (_, tree) in zip(parameter_names(checked), checked.parameters, strict=True)
-        for path in leaf_labels(tree, "")
-    ]
-    return [
-        Input(name + path, f"L[{name!r}]{path}", ref)
-        for (name, path), ref in zip(paths, refs, strict=True)
-    ]
+def source_of(given: Input) -> str:
+    """An input as torch spells it: ``L['batch']['mask']``."""
+    return f"L[{given.parameter!r}]{given.path}"
 
 
 def has_plain_strides(meta: TensorMeta) -> bool:
@@ -136,7 +104,7 @@ def canonical_symbols(checked: Checked, body: Body) -> dict[str, SymbolOrigin]:
     taken: set[int] = set()
     places = [
         (checked.sizes[number.as_expr.expr_str], source, place)
-        for given in user_inputs(checked, body)
+        for given in checked.user_inputs
         for number, source, place in _places(given)
         if number.as_expr is not None
     ]
@@ -162,19 +130,27 @@ def canonical_symbols(checked: Checked, body: Body) -> dict[str, SymbolOrigin]:
 
 
 def _places(given: Input) -> Iterator[tuple[Symbolic, str, str]]:
-    meta = given.ref.meta
+    meta, source = given.description, source_of(given)
     if isinstance(meta, TensorMeta):
         strides = () if has_plain_strides(meta) else meta.strides
         for kind, numbers in (("size", meta.sizes), ("stride", strides)):
             for dim, number in enumerate(numbers):
-                yield number, f"{given.source}.{kind}()[{dim}]", f"{given.label}.{kind}({dim})"
+                yield number, f"{source}.{kind}()[{dim}]", f"{given.label}.{kind}({dim})"
     elif meta is not None:
-        yield meta, given.source, given.label
+        yield meta, source, given.label
+
+
+def _results_in(body: Body) -> Iterator[Ref]:
+    """Each subgraph's before those of the step that runs it. Fingerprints depend on this order."""
+    for step in body.steps:
+        for inner in subgraphs(step):
+            yield from _results_in(inner)
+        yield from step.results
 
 
 def _defined_symbols(checked: Checked, body: Body) -> Iterator[tuple[str, Ref]]:
     seen = set()
-    for ref in (*body.inputs, *(ref for step in steps_in(body) for ref in step.results)):
+    for ref in (*body.inputs, *_results_in(body)):
         for number in ref.meta.sizes if isinstance(ref.meta, TensorMeta) else (ref.meta,):
             if number is not None and number.as_expr and number.as_expr.expr_str not in seen:
                 seen.add(number.as_expr.expr_str)

@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 import codecs
+import json
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
 from pt2kit.archive import paths
+from pt2kit.archive.directory import Directory
+from pt2kit.archive.extra_files import ExtraKind, encode_extra
 from pt2kit.archive.reader import Reader
-from pt2kit.container import Entry, File, Member, Payload, atomic_output, read_all, write_zip
+from pt2kit.container import (
+    Buffer,
+    Entry,
+    File,
+    Member,
+    Payload,
+    atomic_output,
+    read_all,
+    write_zip,
+)
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
+from pt2kit.schema.json_io import plain_json
+from pt2kit.schema.manifest import FORMAT_VERSIONS
 
 
 class ExtraInfo(msgspec.Struct, frozen=True):
@@ -33,8 +49,8 @@ def list_extras(reader: Reader) -> list[ExtraInfo]:
 def find_extra(reader: Reader, name: str) -> Member:
     members = reader.extra_members
     if name not in members:
-        others = f"Choose one of {quote(list(members), 1000)}" if members else "It has none"
-        raise Pt2Error(f"{reader.label}: has no extra file {quote(name)}. {others}.")
+        remedy = f"Choose one of {quote(list(members), 1000)}." if members else "It has none."
+        raise Pt2Error(f"{reader.label}: has no extra file {quote(name)}.", remedy)
     return members[name]
 
 
@@ -42,30 +58,57 @@ def set_extra(
     src: File,
     dst: File,
     name: str,
-    content: Payload,
+    content: Any,
     *,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
 ) -> None:
-    """Add or replace an extra file. No program is parsed, so this suits any release."""
+    """Write `src` as `dst`, which may be the same path, with one extra file added or replaced.
+
+    `content` is text, bytes or a JSON value, and comes back as it went in. No program is parsed.
+    """
+    _, data, kind = encode_extra(name, content, "")
+    put_extra(src, dst, name, Buffer(data), {name: kind}, limits, progress)
+
+
+def put_extra(
+    src: File,
+    dst: File,
+    name: str,
+    content: Payload,
+    kinds: Mapping[str, ExtraKind],
+    limits: Limits,
+    progress: Progress | None,
+) -> None:
+    """The file keeps the type that it loads as, unless `kinds` gives it another."""
     # The source closes first, since Windows cannot replace an open file.
-    with atomic_output(dst) as out, Reader(src, limits=limits) as reader:
-        directory = reader.directory
+    with atomic_output(dst) as out, Reader(src, limits) as reader:
+        directory, members = reader.directory, dict[str, Payload](reader.container.members)
         marker = paths.FLAT_PROGRAM if directory.is_flat else paths.FORMAT
         root = directory.members[marker].name.removesuffix(marker)
-        folder = paths.FLAT_EXTRA if directory.is_flat else paths.EXTRA
-        if extra_type(reader, name) == "json":
+        old_kind = reader.manifest.extra_files.get(name)
+        if (kind := kinds.get(name, old_kind)) == "json":
             _require_json(content, f"{reader.label}: the extra file {quote(name)}")
-        new = Entry(root + (folder if _is_text(content) else paths.BINARY_EXTRA) + name, content)
-        old = reader.extra_members.get(name)
-        if old is not None and old.name.startswith(root + paths.BINARY_EXTRA):
-            new = Entry(old.name, content) if name in reader.manifest.extra_files else new
-        members = reader.container.members.values()
-        entries = [new if member is old else Entry(member.name, member) for member in members]
-        entries += [new] if old is None else []
+        if kind != old_kind:
+            members[root + paths.MANIFEST] = _manifest_with(directory, name, kind)
+        folder = paths.FLAT_EXTRA if directory.is_flat else paths.EXTRA
+        member = root + (folder if _is_text(content) else paths.BINARY_EXTRA) + name
+        if (old := reader.extra_members.get(name)) is not None and old.name != member:
+            del members[old.name]
+        members[member] = content
         # An unpacked folder may be the root itself, which a zip file must name.
         prefix = "" if root or directory.is_flat else f"{paths.ROOT}/"
-        write_zip(out, [Entry(prefix + entry.name, entry.payload) for entry in entries], progress)
+        write_zip(out, [Entry(prefix + path, data) for path, data in members.items()], progress)
+
+
+def _manifest_with(directory: Directory, name: str, kind: ExtraKind) -> Payload:
+    """It is edited as JSON, so that it stays in its own format version."""
+    document: Any = {"format_version": FORMAT_VERSIONS[0]}
+    if paths.MANIFEST in directory.members:
+        document = plain_json(directory.text(paths.MANIFEST), directory.where(paths.MANIFEST))
+    kinds = {**document.get("extra_files", {}), name: kind}
+    document["extra_files"] = {key: value for key, value in kinds.items() if value is not None}
+    return Buffer(json.dumps(document).encode())
 
 
 def _is_text(content: Payload) -> bool:
@@ -84,6 +127,6 @@ def _require_json(content: Payload, where: str) -> None:
         msgspec.json.decode(read_all(content))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Pt2Error(
-            f"{where} loads as a JSON value, and the new content is none ({error}). "
-            "Pass valid JSON."
+            f"{where} loads as a JSON value, and the new content is none ({error}).",
+            "Pass valid JSON.",
         ) from error

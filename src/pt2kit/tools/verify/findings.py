@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Final, Literal
+from typing import TYPE_CHECKING, Final, Literal
 
 import msgspec
 
 from pt2kit.archive import paths
 from pt2kit.archive.extra_files import decode_extra
-from pt2kit.archive.layouts import raw
-from pt2kit.archive.program_json import matches_digest
 from pt2kit.archive.reader import Reader
-from pt2kit.checks import check_model
+from pt2kit.checks.program import Checked
 from pt2kit.container import File, Member
-from pt2kit.container.files import is_url, label_of, path_of
+from pt2kit.container.files import label_of, path_of
 from pt2kit.errors import (
     LimitError,
     NotAnArchiveError,
     Pt2Error,
+    Remedy,
     UnsupportedError,
     UntrustedError,
     quote,
 )
-from pt2kit.limits import DEFAULT_LIMITS, Limits
-from pt2kit.schema.model import Model
-from pt2kit.schema.values import lacks_data, tensors_in
-from pt2kit.tools.verify.requirements import NotedTrust, Requirement, requirements_of
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress, Trust, TrustArgument
+from pt2kit.schema.values import Value, lacks_data, tensors_in
+from pt2kit.tools.verify.requirements import Requirement, requirements_of
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.build import CheckedBuild
 
 FindingKind = Literal[
     "damaged", "untrusted", "limit", "unsupported", "not an archive", "unverified", "strict"
@@ -67,51 +68,58 @@ class Report(msgspec.Struct, frozen=True):
 def verify(
     f: File,
     *,
-    trust: bool | Collection[str] = False,
+    trust: TrustArgument = False,
     strict: bool = False,
     limits: Limits = DEFAULT_LIMITS,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Report:
-    """Check the CRC of every member, and every program by the rules that `load` applies.
+    """Check the CRC of every member, and every program and build by the rules of the loaders.
 
-    What is wrong with the content is a finding. Only a file that cannot be read raises.
-    With `strict`, so is each warning, and each requirement that `trust` does not name.
+    What is wrong with the content is a finding. With `strict`, so is each warning, and each
+    requirement that `trust` does not name. Only a file that cannot be read raises.
     """
-    check = _Verification(NotedTrust(trust), _label(f))
-    with check.step(""), Reader(f, limits=limits) as reader:
-        check.label = reader.label
-        check.members(reader, progress)
-        for name in reader.model_names:
-            check.program(reader, name)
-        check.other_files(reader)
-    if strict:
-        check.refuse_the_rest()
-    findings = tuple(check.findings.values())
-    return Report(
-        check.label, not findings, findings, tuple(check.requirements), tuple(check.warnings)
-    )
+    return Verification(f, Trust(trust), str).run(strict, limits, progress)
 
 
-def _label(f: File) -> str:
-    path = path_of(f, "read")
-    if path is not None and is_url(path):
-        from pt2kit.container.remote import label_of_url
+class Verification:
+    """`spell` words each remedy, for the library's users or for the command's."""
 
-        return label_of_url(path)
-    return label_of(f) if path is None else path
-
-
-class _Verification:
-    def __init__(self, trust: NotedTrust, label: str) -> None:
-        self.trust, self.label = trust, label
+    def __init__(self, f: File, trust: Trust, spell: Callable[[Remedy], str]) -> None:
+        self.f, self.trust, self.spell = f, trust, spell
+        self.label = label_of(path_of(f, "read") or f)
         #: By message, since a damaged member fails its CRC and then whatever reads it.
         self.findings: dict[str, Finding] = {}
         self.requirements: list[Requirement] = []
         self.warnings: list[str] = []
 
-    def add(self, kind: FindingKind, place: str, message: str) -> None:
-        message = message.removeprefix(f"{self.label}: ")
+    def run(self, strict: bool, limits: Limits, progress: Progress | None) -> Report:
+        # Trust is asked for afterwards, so that one refusal hides no other finding.
+        with self.step(""), Reader(self.f, limits, TRUST_ALL, warn=self.warn) as reader:
+            self.members(reader, progress)
+            for name in reader.program_names:
+                member = paths.FLAT_PROGRAM if reader.directory.is_flat else paths.program(name)
+                with self.step(member):
+                    self.program(reader.program(name), member)
+            for name in reader.build_files:
+                self.requirements.append(Requirement("native code", name, paths.BUILDS + name))
+                with self.step(paths.BUILDS + name):
+                    self.build(reader.build(name), paths.BUILDS + name)
+            for name, file in reader.extra_members.items():
+                if reader.manifest.extra_files.get(name) == "json":
+                    with self.step(paths.EXTRA + name):
+                        where = reader.directory.where(paths.EXTRA + name)
+                        decode_extra(file.read(), "json", where)
+        if strict:
+            self.refuse_the_rest()
+        findings, needs = tuple(self.findings.values()), tuple(self.requirements)
+        return Report(self.label, not findings, findings, needs, tuple(self.warnings))
+
+    def add(self, kind: FindingKind, place: str, problem: str, remedy: Remedy) -> None:
+        message = f"{problem} {self.spell(remedy)}".removeprefix(f"{self.label}: ").rstrip()
         self.findings.setdefault(message, Finding(kind, place, message))
+
+    def warn(self, problem: str, remedy: str) -> None:
+        self.warnings.append(problem.removeprefix(f"{self.label}: "))
 
     @contextmanager
     def step(self, place: str) -> Iterator[None]:
@@ -121,12 +129,12 @@ class _Verification:
             if isinstance(error, OSError):
                 raise
             kinds = [kind for cls, kind in _KINDS.items() if isinstance(error, cls)]
-            self.add(kinds[0] if kinds else "damaged", place, str(error))
+            self.add(kinds[0] if kinds else "damaged", place, error.problem, error.remedy)
 
-    def members(self, reader: Reader, progress: Callable[[int, int], None] | None) -> None:
-        if not reader.container.has_checksums:
-            remedy = "Verify the .pt2 file that it was unpacked from."
-            self.add("unverified", "", f"a folder has no CRCs, so damage would not show. {remedy}")
+    def members(self, reader: Reader, progress: Progress | None) -> None:
+        if reader.container.source is None:
+            remedy = Remedy("Verify the .pt2 file that it was unpacked from.")
+            self.add("unverified", "", "a folder has no CRCs, so damage would not show.", remedy)
             return
         names = {member.name: name for name, member in reader.directory.members.items()}
         members = reader.container.members.values()
@@ -138,68 +146,45 @@ class _Verification:
                     if progress is not None:
                         progress(done, total)
 
-    def program(self, reader: Reader, name: str) -> None:
-        member = paths.FLAT_PROGRAM if reader.directory.is_flat else paths.program(name)
-        self.trust.refused.clear()
-        with self.step(member):
-            self.drop_stale_entry(reader, name, member)
-            model = reader.model(name)
-            checked = check_model(model, reader.limits, self.trust)
-            self.requirements += [
-                Requirement(need.kind, need.name, f"{member}: {need.place}")
-                for need in requirements_of(checked)
-            ]
-            self.tensors(model, member)
-        for error in self.trust.refused.values():
-            self.add("untrusted", member, str(error))
+    def program(self, checked: Checked, member: str) -> None:
+        for need in requirements_of(checked):
+            self.requirements.append(Requirement(need.kind, need.name, f"{member}: {need.place}"))
+        values = {f"weight {quote(name)}": value for _, name, value in checked.model.entries()}
+        self.tensors(values | {"a sample input": checked.model.samples}, member)
+        self.ask_for_trust(checked, member)
 
-    def drop_stale_entry(self, reader: Reader, name: str, member: str) -> None:
-        """The reader would issue a warning, which belongs in the report instead."""
-        entry, directory = reader.manifest.programs.get(name), reader.directory
-        if entry is None or entry.needs:
-            return
-        configs = [paths.config(table, name) for table in raw.STOCK_TABLES]
-        texts = [directory.text(part) for part in (member, *configs) if part in directory.members]
-        if not matches_digest(entry.digest, texts, directory.where(member)):
-            del reader.manifest.programs[name]
-            self.warnings.append(
-                f"{member}: was changed after it was saved, so {paths.MANIFEST} is ignored for it."
-            )
+    def build(self, build: CheckedBuild, folder: str) -> None:
+        self.tensors(build.weights, folder)
+        if build.signature is not None:
+            self.ask_for_trust(build.signature, folder)
 
-    def tensors(self, model: Model, member: str) -> None:
-        values = [(f"weight {quote(name)}", value) for _, name, value in model.entries()]
+    def ask_for_trust(self, checked: Checked, place: str) -> None:
+        for item, (reason, where) in checked.usage.trust.items():
+            with self.step(place):
+                self.trust.require(item, reason, where)
+
+    def tensors(self, values: Mapping[str, Value], place: str) -> None:
         empty = []
-        for label, value in (*values, ("a sample input", model.samples)):
+        for label, value in values.items():
             for tensor in tensors_in(value):
                 data = tensor.storage and tensor.storage.data
                 if lacks_data(tensor):
                     empty.append(label)
                 elif isinstance(data, Member) and data.parent is not None:
-                    with self.step(member):
+                    with self.step(place):
                         data.check()  # A zip tool gives a damaged inner file a good outer CRC.
         if empty:
             others = f", as are those of {len(empty) - 1} more" if len(empty) > 1 else ""
-            self.add(
-                "damaged",
-                member,
-                f"{member}: {empty[0]}: its payload is empty{others}. Stock torch would load "
-                'zeros. If the model was exported with fake weights, pass map_location="meta".',
-            )
-
-    def other_files(self, reader: Reader) -> None:
-        for name, member in reader.extra_members.items():
-            if reader.manifest.extra_files.get(name) == "json":
-                with self.step(paths.EXTRA + name):
-                    decode_extra(member.read(), "json", reader.directory.where(paths.EXTRA + name))
-        for name in reader.builds:
-            self.requirements.append(Requirement("native code", name, paths.BUILDS + name))
+            problem = f"{empty[0]}: its payload is empty{others}. Stock torch would load zeros."
+            remedy = 'If it was exported with fake weights, load it with map_location="meta".'
+            self.add("damaged", place, f"{place}: {problem}", Remedy(remedy))
 
     def refuse_the_rest(self) -> None:
         for warning in self.warnings:
-            self.add("strict", paths.MANIFEST, warning)
+            self.add("strict", paths.MANIFEST, warning, Remedy())
         refused = [need for need in self.requirements if not self.trust.allows(need.name)]
         for need in refused:
-            name = quote(need.name)
-            problem = f"needs {need.kind} {name}. To allow that, pass trust={{{name}}}."
-            self.add("strict", need.place.partition(": ")[0], f"{need.place}: {problem}")
+            problem = f"{need.place}: needs {need.kind} {quote(need.name)}."
+            remedy = Remedy("To allow that, pass {trust}.", trust={need.name})
+            self.add("strict", need.place.partition(": ")[0], problem, remedy)
         self.warnings, self.requirements = [], [n for n in self.requirements if n not in refused]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Literal
 
 import msgspec
 
+from pt2kit.archive.critical import wording
 from pt2kit.checks import Checked
 from pt2kit.checks.allowed_operators import (
     FUNCTIONS,
@@ -15,8 +15,7 @@ from pt2kit.checks.allowed_operators import (
     split_operator,
     trust_name,
 )
-from pt2kit.errors import UntrustedError
-from pt2kit.limits import Trust
+from pt2kit.versions.aten import operator_problem
 from pt2kit.versions.releases import RELEASES
 
 
@@ -30,20 +29,6 @@ class Requirement(msgspec.Struct, frozen=True):
     """The first use."""
 
 
-class NotedTrust(Trust):
-    """Lets the checks go on, and notes each refusal. For tools that run nothing."""
-
-    def __init__(self, trust: bool | Collection[str] = False) -> None:
-        super().__init__(trust)
-        self.refused: dict[str, UntrustedError] = {}
-
-    def require(self, item: str, reason: str, where: str) -> None:
-        try:
-            super().require(item, reason, where)
-        except UntrustedError as error:
-            self.refused.setdefault(item, error)
-
-
 def requirements_of(checked: Checked) -> list[Requirement]:
     usage = checked.usage
     operators: dict[str, str] = {}
@@ -53,13 +38,11 @@ def requirements_of(checked: Checked) -> list[Requirement]:
     return [
         *(Requirement("operator", name, place) for name, place in operators.items()),
         *(Requirement("class", name, place) for name, place in usage.classes.items()),
-        *(Requirement("pt2kit", feature, "the program") for feature in checked.model.needs),
+        *(Requirement("pt2kit", wording(need), "the program") for need in checked.model.needs),
     ]
 
 
 def _every_torch_has(target: str) -> bool:
-    from pt2kit.versions.aten import operator_problem
-
     if target in FUNCTIONS or target in SAFE_HIGHER_ORDER or trust_name(target) in SAFE_BUILTINS:
         return True
     parts = split_operator(target)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pt2kit.container import same_bytes
-from pt2kit.errors import Pt2Error, quote
+from pt2kit.errors import Pt2Error, Remedy, quote
 from pt2kit.schema.model import Model
 from pt2kit.schema.values import Tensor, Value
 from pt2kit.tools.dense import dense
 from pt2kit.tools.listing.literals import named_parts
-from pt2kit.tools.rewrite.convert import Contents
+from pt2kit.tools.rewrite.contents import Contents
 
 
 class Weight(NamedTuple):
@@ -48,23 +48,17 @@ def weights_by_name(contents: Contents) -> dict[str, list[Weight]]:
     return by_name
 
 
-def the_one(namesakes: list[Weight], label: str) -> Weight:
+def common_weight(namesakes: list[Weight], label: str) -> Weight:
     """Programs may share a name only for the same values, or the name means nothing."""
     first, *others = namesakes
     for other in others:
         if not same_values(first.value, other.value):
             raise Pt2Error(
                 f"{label}: {quote(first.owner)} and {quote(other.owner)} have different weights "
-                f"named {quote(first.name)}. Choose one with --model."
+                f"named {quote(first.name)}.",
+                Remedy("Choose one with {model}.", model=None),
             )
     return first
-
-
-def view_of(tensor: Tensor) -> tuple[object, ...]:
-    """Equal for the names of one tied weight."""
-    pairs = zip(tensor.sizes, tensor.strides, strict=True)
-    strides = tuple(stride for size, stride in pairs if size > 1)
-    return tensor.storage, tensor.dtype, tensor.sizes, strides, tensor.offset
 
 
 def same_values(a: Value, b: Value) -> bool:
@@ -72,7 +66,7 @@ def same_values(a: Value, b: Value) -> bool:
         return unplain_reason(a) == unplain_reason(b)  # They are refused where they are used.
     if (a.dtype, a.sizes) != (b.dtype, b.sizes):
         return False
-    if a.storage.data is b.storage.data and view_of(a)[1:] == view_of(b)[1:]:
+    if a.storage.data is b.storage.data and a.view[1:] == b.view[1:]:
         return True
     return same_bytes(dense(a), dense(b))
 

@@ -7,12 +7,11 @@ from fnmatch import fnmatchcase
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.errors import Pt2Error, UnsupportedError, quote, warn
-from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.schema.values import Tensor
-from pt2kit.tools.rewrite.convert import read_contents
-from pt2kit.tools.verify.requirements import NotedTrust
-from pt2kit.tools.weights.by_name import the_one, unplain_reason, view_of, weights_by_name
+from pt2kit.tools.rewrite.contents import read_contents
+from pt2kit.tools.weights.by_name import common_weight, unplain_reason, weights_by_name
 from pt2kit.tools.weights.safetensors import unfit_reason, write_checkpoint
 
 
@@ -29,32 +28,45 @@ def export_weights(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
 ) -> None:
-    """A tied weight is written under its first name, and the metadata maps the others to that."""
-    with Reader(src, limits=limits) as reader:
-        contents = read_contents(reader, NotedTrust(), None if model is None else [model])
+    """Write an archive's parameters and buffers as safetensors. It needs no torch.
+
+    Args:
+        dst: A file, or a folder for ``model.safetensors``.
+        model: Only this program or build.
+        prefix: What to take off the front of the names, such as ``"model."``.
+        exclude: Glob patterns of weights to leave out.
+        constants: Add constants and non-persistent buffers.
+        untie: Write a tied weight under each of its names. Otherwise it is written under the
+            first, and the file's metadata maps the others to that.
+        shard_bytes: Split into shards of at most this size, with an index.
+    """
+    patterns = [exclude] if isinstance(exclude, str) else exclude
+    with Reader(src, limits, TRUST_ALL) as reader:
+        contents = read_contents(reader, model)
         for name, build in contents.builds.items():
             if not build.weights and name not in contents.programs:
                 problem = f"{reader.label}: the build {quote(name)} lists no weights"
                 if not contents.programs:
-                    raise UnsupportedError(f"{problem}. Export them from its exported program.")
+                    raise UnsupportedError(f"{problem}.", "Export them from its exported program.")
                 warn(f"{problem}, so any that are inside its code are left out.")
         tensors: dict[str, Tensor] = {}
         tied: dict[str, str] = {}
         first_names: dict[object, str] = {}
         for name, namesakes in weights_by_name(contents).items():
-            is_excluded = any(fnmatchcase(name, pattern) for pattern in exclude)
+            is_excluded = any(fnmatchcase(name, pattern) for pattern in patterns)
             if is_excluded or not (constants or any(weight.is_state for weight in namesakes)):
                 continue
-            value = the_one(namesakes, reader.label).value
+            value = common_weight(namesakes, reader.label).value
             if reason := unplain_reason(value) or unfit_reason(value):
                 raise UnsupportedError(
-                    f"{reader.label}: cannot export {quote(name)}, since {reason}. "
-                    "Leave it out with --exclude."
+                    f"{reader.label}: cannot export {quote(name)}, since {reason}.",
+                    Remedy("Leave it out with {exclude}.", exclude=[name]),
                 )
             short = name.removeprefix(prefix)
             if short in tensors or short in tied:
-                raise Pt2Error(f"Without the prefix, two weights are named {quote(short)}.")
-            first = first_names.setdefault(view_of(value), short)
+                problem = f"Without the prefix, two weights are named {quote(short)}."
+                raise Pt2Error(problem, Remedy("Choose another {prefix}.", prefix=None))
+            first = first_names.setdefault(value.view, short)
             if first == short or untie or not value.numel:
                 tensors[short] = value
             else:

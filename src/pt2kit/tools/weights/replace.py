@@ -5,31 +5,38 @@ from __future__ import annotations
 import mmap
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from pt2kit.archive.reader import Reader
-from pt2kit.container import Buffer, File, Payload, atomic_output
-from pt2kit.container.opening import Span
+from pt2kit.container import Buffer, File, Payload, Window, atomic_output
 from pt2kit.container.sources import FileSource
-from pt2kit.errors import Pt2Error, UnsupportedError, quote
-from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust
-from pt2kit.schema.values import Storage, Tensor, is_contiguous
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
+from pt2kit.schema.values import Storage, Tensor, identity_of, is_contiguous
 from pt2kit.tools.dense import dense, scatter
 from pt2kit.tools.listing.literals import value_text
-from pt2kit.tools.rewrite.convert import Contents, read_contents, write_contents
-from pt2kit.tools.weights import by_name
-from pt2kit.tools.weights.by_name import same_values, view_of
+from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
+from pt2kit.tools.weights.by_name import (
+    Weight,
+    common_weight,
+    same_values,
+    unplain_reason,
+    weights_by_name,
+    weights_of,
+)
 from pt2kit.tools.weights.safetensors import read_checkpoint
 
 if TYPE_CHECKING:
-    from pt2kit.archive.builds import Build
+    from pt2kit.archive.builds.build import Build
 
 
 class Replacement(msgspec.Struct, frozen=True):
+    """What `replace_weights` did."""
+
     changed: tuple[str, ...]
     """The weights whose values are new, with those that share their memory."""
     dropped_builds: tuple[str, ...]
@@ -46,16 +53,29 @@ def replace_weights(
     ignore_unknown: bool = False,
     drop_builds: bool = False,
     target: str | None = None,
-    trust: bool | Collection[str] = False,
+    trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
 ) -> Replacement:
-    """`drop_builds` leaves out each build that cannot take the new values, instead of failing."""
+    """Write `src` as `dst`, which may be the same path, with the values of a checkpoint.
+
+    Names, shapes and dtypes must match. One name of a tied weight is enough. It needs no torch.
+
+    Args:
+        checkpoint: A safetensors file, the index of its shards, or their folder.
+        model: Only this program and its builds.
+        prefix: What the archive's names have before the checkpoint's, such as ``"model."``.
+        partial: Keep the weights that the checkpoint lacks.
+        ignore_unknown: Skip the tensors that the archive lacks.
+        drop_builds: Leave out each compiled build that cannot take the new values.
+    """
     with atomic_output(dst) as out, ExitStack() as stack:
-        reader = stack.enter_context(Reader(src, limits=limits))
-        contents = read_contents(reader, Trust(trust))
-        chosen = contents if model is None else _chosen(contents, model, reader)
-        weights = by_name.weights_by_name(chosen)
+        reader = stack.enter_context(Reader(src, limits, Trust(trust)))
+        contents = read_contents(reader)
+        chosen = (
+            contents if model is None else _chosen(contents, reader.select_one(model, "either"))
+        )
+        weights = weights_by_name(chosen)
         known = {*weights, *(fqn for build in chosen.builds.values() for fqn in _inside(build))}
         values = {
             prefix + name if prefix + name in known else name: tensor
@@ -67,11 +87,11 @@ def replace_weights(
         _check_names(weights, values, partial, ignore_unknown, reader.label)
         values = {name: tensor for name, tensor in values.items() if name in weights}
         _check_types(weights, values, reader.label)
-        assigner = Assigner(stack)
+        assigner = _Assigner(stack)
         tensors = [
             (weight.name, weight.value)
             for name, checked in chosen.programs.items()
-            for weight in by_name.weights_of(name, checked.model)
+            for weight in weights_of(name, checked.model)
             if isinstance(weight.value, Tensor)
         ]
         changed = assigner.assign(tensors, values)
@@ -91,19 +111,19 @@ def replace_weights(
     return Replacement(tuple(name for name in weights if name in changed), tuple(dropped))
 
 
-def _chosen(contents: Contents, model: str, reader: Reader) -> Contents:
+def _chosen(contents: Contents, model: str) -> Contents:
     """The program, its build, and each build without a program that may be compiled from it."""
-    if model not in contents.programs and model in contents.builds:
+    if model not in contents.programs:
         return Contents(builds={model: contents.builds[model]})
-    program = contents.programs[reader.choose(model)]
-    own = {weight.name: weight.value for weight in by_name.weights_of(model, program.model)}
+    program = contents.programs[model]
+    own = {weight.name: weight.value for weight in weights_of(model, program.model)}
     builds = {
         name: build
         for name, build in contents.builds.items()
         if name == model
         or (
             name not in contents.programs
-            and all(by_name.same_values(own.get(fqn), t) for fqn, t in build.weights.items())
+            and all(same_values(own.get(fqn), t) for fqn, t in build.weights.items())
         )
     }
     return Contents({model: program}, builds)
@@ -120,23 +140,23 @@ def _tensors_of(build: Build) -> list[tuple[str, Tensor]]:
 
 
 def _check_names(
-    weights: Mapping[str, list[by_name.Weight]],
+    weights: Mapping[str, list[Weight]],
     values: Mapping[str, Tensor],
     partial: bool,
     ignore_unknown: bool,
     label: str,
 ) -> None:
     def views(name: str) -> set[object]:
-        tensors = (w.value for w in weights[name] if isinstance(w.value, Tensor))
-        return {by_name.view_of(t) if t.storage else id(t) for t in tensors}
+        return {identity_of(weight.value) for weight in weights[name]}
 
     known = [name for name in values if name in weights]
     unknown = [name for name in values if name not in weights]
     if values and not known:
         problem = f"has none of the checkpoint's weights, such as {quote(unknown[0])}"
-        raise Pt2Error(f"{label}: {problem}. {_remedy_for_names(weights, unknown)}")
+        raise Pt2Error(f"{label}: {problem}.", _remedy_for_names(weights, unknown))
     if unknown and not ignore_unknown:
-        raise Pt2Error(f"{label}: has no weight {_some(unknown)}. Pass --ignore-unknown to skip.")
+        remedy = Remedy("Pass {ignore_unknown} to skip.", ignore_unknown=True)
+        raise Pt2Error(f"{label}: has no weight {_some(unknown)}.", remedy)
     given = set().union(*map(views, known))
     missing = [
         name
@@ -145,19 +165,18 @@ def _check_names(
         if name not in values and given.isdisjoint(views(name))
     ]
     if missing and not partial:
-        raise Pt2Error(
-            f"{label}: the checkpoint lacks {_some(missing)}. Pass --partial to leave them."
-        )
+        remedy = Remedy("Pass {partial} to leave them.", partial=True)
+        raise Pt2Error(f"{label}: the checkpoint lacks {_some(missing)}.", remedy)
 
 
-def _remedy_for_names(weights: Iterable[str], unknown: list[str]) -> str:
+def _remedy_for_names(weights: Iterable[str], unknown: list[str]) -> Remedy | str:
     names = list(weights)
     for name in unknown:
         if longer := next((other for other in names if other.endswith(f".{name}")), None):
-            return f"Pass --prefix {quote(longer.removesuffix(name))}."
+            return Remedy("Pass {prefix} to match them.", prefix=longer.removesuffix(name))
     if not names:
         return "It lists no weights. Those inside compiled code change only by compiling again."
-    return f"Its own are named like {quote(names[0])}."
+    return f"Rename them. Its own are named like {quote(names[0])}."
 
 
 def _some(names: list[str]) -> str:
@@ -166,21 +185,22 @@ def _some(names: list[str]) -> str:
 
 
 def _check_types(
-    weights: Mapping[str, list[by_name.Weight]], values: Mapping[str, Tensor], label: str
+    weights: Mapping[str, list[Weight]], values: Mapping[str, Tensor], label: str
 ) -> None:
     for name, new in values.items():
-        by_name.the_one(weights[name], label)
+        common_weight(weights[name], label)
         for old in (weight.value for weight in weights[name]):
-            reason = by_name.unplain_reason(old, needs_data=False)
+            reason = unplain_reason(old, needs_data=False)
             if reason or old.device.type == "meta":
                 raise UnsupportedError(
-                    f"{label}: cannot replace {quote(name)}, since {reason or 'it is on meta'}. "
-                    "Load the program, set the weight, and save it."
+                    f"{label}: cannot replace {quote(name)}, since {reason or 'it is on meta'}.",
+                    "Load the program, set the weight, and save it.",
                 )
             if (old.dtype, old.sizes) != (new.dtype, new.sizes):
                 raise Pt2Error(
                     f"{label}: {quote(name)} is {value_text(old)}, and the checkpoint has "
-                    f"{value_text(new)}. Convert the checkpoint, or export the model again."
+                    f"{value_text(new)}.",
+                    "Convert the checkpoint, or export the model again.",
                 )
 
 
@@ -188,11 +208,12 @@ def _refuse_stale(build: str, weight: str, is_dropped: bool, label: str) -> None
     if not is_dropped:
         raise UnsupportedError(
             f"{label}: the build {quote(build)} may have {quote(weight)} inside its compiled "
-            "code, where it would keep the old values. Pass --drop-builds, and compile it again."
+            "code, where it would keep the old values.",
+            Remedy("Pass {drop_builds}, and compile it again.", drop_builds=True),
         )
 
 
-class Assigner:
+class _Assigner:
     """A storage that must be pieced together goes to a temporary file, which `stack` keeps."""
 
     def __init__(self, stack: ExitStack) -> None:
@@ -230,8 +251,8 @@ class Assigner:
         size = max(old.size, first.extent)
         is_whole = (
             is_contiguous(first.sizes, first.strides)
-            and first.numel * first.dtype.itemsize == size
-            and all(view_of(tensor) == view_of(first) for _, tensor in given)
+            and first.nbytes == size
+            and all(tensor.view == first.view for _, tensor in given)
         )
         writes = [(tensor, dense(values[name])) for name, tensor in given]
         storage = Storage(writes[0][1] if is_whole else self._pieced(old, size, writes))
@@ -242,7 +263,8 @@ class Assigner:
                 sharing = quote(list(dict.fromkeys(name for name, _ in given)), 400)
                 raise Pt2Error(
                     f"The weights {sharing} share memory, and the checkpoint gives one element "
-                    f"two values (in {quote(name)}). Keep one of a tied pair, or make them agree."
+                    f"two values (in {quote(name)}).",
+                    "Keep one of a tied pair, or make them agree.",
                 )
 
     def _pieced(self, old: Payload, size: int, writes: list[tuple[Tensor, Payload]]) -> Payload:
@@ -256,4 +278,4 @@ class Assigner:
             for tensor, new in writes:
                 scatter(new, tensor, view)
         self._source.size = start + size
-        return Span(self._source, start, size)
+        return Window(self._source, start, size)

@@ -15,10 +15,10 @@ from typing import Any, Final, NoReturn
 
 import msgspec
 
-from pt2kit.container import File, atomic_output, read_all
+from pt2kit.container import File, Window, atomic_output, read_all, whole_file
 from pt2kit.container.files import is_url, path_of
-from pt2kit.container.opening import Span, whole_file
 from pt2kit.container.output import write_fully
+from pt2kit.container.sources import Source
 from pt2kit.errors import MissingFileError, Pt2Error, UnsupportedError, quote
 from pt2kit.limits import Limits, Progress
 from pt2kit.schema.dtypes import DTYPE_BY_NAME
@@ -28,20 +28,7 @@ from pt2kit.tools.dense import dense
 SINGLE: Final = "model.safetensors"
 _INDEX_SUFFIX: Final = ".index.json"
 _METADATA: Final = "__metadata__"
-_CODES: Final = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-}
-_DTYPES: Final = {code: DTYPE_BY_NAME[name] for name, code in _CODES.items()}
+_DTYPES: Final = {dtype.safetensors: dtype for dtype in DTYPE_BY_NAME.values() if dtype.safetensors}
 
 
 class _Entry(msgspec.Struct):
@@ -65,7 +52,7 @@ def read_checkpoint(f: File, stack: ExitStack, limits: Limits) -> dict[str, Tens
     file = stack.enter_context(whole_file(f))
     if path is None or not re.search(r"\.json(\?|$)", path):
         return _read_file(file, limits)
-    limits.enforce("json_bytes", file.size, file.source.label)
+    limits.enforce("json_bytes", file.size, file.label)
     tensors, shards = {}, dict[str, dict[str, Tensor]]()
     for name, shard in _decode(read_all(file), _Index, file).weight_map.items():
         if re.search(r"[/\\:]", shard) or shard in ("", ".", ".."):
@@ -91,20 +78,19 @@ def _read_folder(path: str, stack: ExitStack, limits: Limits) -> dict[str, Tenso
     if len(found) != 1:
         first, second = ("both", "and") if found else ("neither", "nor")
         raise Pt2Error(
-            f"{path}: holds {first} {SINGLE} {second} {SINGLE}{_INDEX_SUFFIX}. "
-            "Name the file or the index itself."
+            f"{path}: holds {first} {SINGLE} {second} {SINGLE}{_INDEX_SUFFIX}.",
+            "Name the file or the index itself.",
         )
     return read_checkpoint(join(path, found[0]), stack, limits)
 
 
-def _read_file(file: Span, limits: Limits) -> dict[str, Tensor]:
-    source = file.source
-    start = 8 + int.from_bytes(source.read(0, min(8, file.size)), "little")
+def _read_file(file: Source, limits: Limits) -> dict[str, Tensor]:
+    start = 8 + int.from_bytes(file.read(0, min(8, file.size)), "little")
     if start > file.size:
         _fail(file, "it does not begin with the length of a header")
-    limits.enforce("json_bytes", start, source.label)
+    limits.enforce("json_bytes", start, file.label)
     tensors = {}
-    for name, text in _decode(source.read(8, start - 8), dict[str, msgspec.Raw], file).items():
+    for name, text in _decode(file.read(8, start - 8), dict[str, msgspec.Raw], file).items():
         if name == _METADATA:
             continue
         entry = _decode(text, _Entry, file)
@@ -113,24 +99,24 @@ def _read_file(file: Span, limits: Limits) -> dict[str, Tensor]:
         (first, last), dtype, sizes = entry.data_offsets, _DTYPES[entry.dtype], entry.shape
         if len(sizes) > 64 or min(first, last, *sizes) < 0 or start + last > file.size:
             _fail(file, f"{quote(name)} lies outside the file")
-        data = Storage(Span(source, start + first, last - first))
+        data = Storage(Window(file, start + first, last - first))
         tensors[name] = Tensor(data, dtype, sizes, contiguous_strides(sizes))
-        if _size(tensors[name]) != last - first:
+        if tensors[name].nbytes != last - first:
             _fail(file, f"the shape of {quote(name)} does not fit its data")
     return tensors
 
 
-def _decode(text: bytes | msgspec.Raw, kind: Any, file: Span) -> Any:
+def _decode(text: bytes | msgspec.Raw, kind: Any, file: Source) -> Any:
     try:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         _fail(file, str(error))
 
 
-def _fail(file: Span, problem: str) -> NoReturn:
+def _fail(file: Source, problem: str) -> NoReturn:
     raise Pt2Error(
-        f"{file.source.label}: is not a sound safetensors checkpoint: {problem}. "
-        "Pass a .safetensors file, the index of its shards, or their folder."
+        f"{file.label}: is not a sound safetensors checkpoint: {problem}.",
+        "Pass a .safetensors file, the index of its shards, or their folder.",
     )
 
 
@@ -141,8 +127,8 @@ def _beside(path: str, name: str) -> str:
 
 
 def unfit_reason(tensor: Tensor) -> str | None:
-    name = tensor.dtype.name
-    return None if name in _CODES else f"pt2kit knows no safetensors form of {name}"
+    dtype = tensor.dtype
+    return None if dtype.safetensors else f"pt2kit knows no safetensors form of {dtype.name}"
 
 
 def write_checkpoint(
@@ -160,7 +146,7 @@ def write_checkpoint(
     for name, tensor in tensors.items():
         if reason := unfit_reason(tensor) or (name == _METADATA and "the name is reserved"):
             raise UnsupportedError(f"{quote(name)} cannot be written, since {reason}.")
-    done, total = 0, sum(map(_size, tensors.values()))
+    done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
     files, index = _plan_files(f, tensors, shard_bytes)
     with ExitStack() as stack:
         if index is not None:  # Entered first, so that it appears last.
@@ -189,13 +175,13 @@ def _plan_files(
         f = path = path + SINGLE if is_url(path) else os.path.join(path, SINGLE)
     shards, size = [dict[str, Tensor]()], 0
     for name, tensor in tensors.items():
-        if shard_bytes is not None and shards[-1] and size + _size(tensor) > shard_bytes:
+        if shard_bytes is not None and shards[-1] and size + tensor.nbytes > shard_bytes:
             shards, size = [*shards, {}], 0
-        shards[-1][name], size = tensor, size + _size(tensor)
+        shards[-1][name], size = tensor, size + tensor.nbytes
     if len(shards) == 1:
         return [(f, tensors)], None
     if path is None:
-        raise Pt2Error("Shards are several files, so they need a path or a folder. Pass one.")
+        raise Pt2Error("Shards are several files, so they need a path or a folder.", "Pass one.")
     stem = path.removesuffix(".safetensors")
     names = (f"{stem}-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards)))
     return list(zip(names, shards, strict=True)), f"{stem}.safetensors{_INDEX_SUFFIX}"
@@ -205,12 +191,9 @@ def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes
     entries: dict[str, object] = {_METADATA: {**metadata, "format": "pt"}}
     start = 0
     for name, tensor in tensors.items():
-        stop = start + _size(tensor)
-        entries[name], start = _Entry(_CODES[tensor.dtype.name], tensor.sizes, (start, stop)), stop
+        stop = start + tensor.nbytes
+        entries[name] = _Entry(tensor.dtype.safetensors or "", tensor.sizes, (start, stop))
+        start = stop
     text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.numel * tensor.dtype.itemsize

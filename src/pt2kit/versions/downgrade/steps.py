@@ -127,8 +127,9 @@ def _warn_of_bare_namedtuples(program: Json) -> None:
     if names and nearest_release(program["torch_version"]).number < (2, 4):
         warn(
             f"torch.export.load will find the namedtuples {quote(names)} only if they are "
-            "registered under exactly these names. To record the names that you use, register "
-            "them, then call pt2kit.load and pt2kit.save instead of converting."
+            "registered under exactly these names.",
+            "To record the names that you use, register them, then call pt2kit.load and "
+            "pt2kit.save instead of converting.",
         )
 
 

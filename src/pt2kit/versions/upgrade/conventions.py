@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Final
 
 from pt2kit.errors import UnsupportedError
-from pt2kit.schema.arguments import HIGHER_ORDER
+from pt2kit.schema.arguments import ATEN, HIGHER_ORDER
 from pt2kit.versions import json_graph as g
 from pt2kit.versions.json_graph import Json
 
-_ATEN: Final = "torch.ops.aten."
 _DEFINING_MODULES: Final = (
     "torch._higher_order_ops.",
     "torch._prims.rng_prims.",
@@ -43,7 +42,7 @@ def cpu_attention(program: Json) -> None:
     for graph in g.graphs(program):
         used = None
         for node in graph["nodes"]:
-            if node["target"] != f"{_ATEN}_scaled_dot_product_flash_attention.default":
+            if node["target"] != f"{ATEN}_scaled_dot_product_flash_attention.default":
                 continue
             results = [output["as_tensor"]["name"] for output in node["outputs"][:2]]
             if graph["tensor_values"][results[0]]["device"]["type"] != "cpu":
@@ -54,10 +53,11 @@ def cpu_attention(program: Json) -> None:
             dropped = {item[key] for item, key in g.references(node["outputs"][2:])}
             if dropped & used:
                 raise UnsupportedError(
-                    f"{g.describe(node)}: the program uses results that this operator no longer "
-                    "gives on the CPU. Export it again with a later torch."
+                    f"{g.label_of_json_node(node)}: the program uses results that this operator "
+                    "no longer gives on the CPU.",
+                    "Export it again with a later torch.",
                 )
-            node["target"] = f"{_ATEN}_scaled_dot_product_flash_attention_for_cpu.default"
+            node["target"] = f"{ATEN}_scaled_dot_product_flash_attention_for_cpu.default"
             node["inputs"] = [i for i in node["inputs"] if i["name"] != "return_debug_mask"]
             node["outputs"] = node["outputs"][:2]
             for name in dropped:
@@ -101,7 +101,7 @@ def tuple_results(program: Json) -> None:
         ]
         if not bare:
             continue
-        names, renamed = g.Names(graph), {}
+        names, renamed = g.fresh_names(graph), {}
         for node in bare:
             # The node keeps its name, so the element needs another.
             node["name"] = node["outputs"][0]["as_tensor"]["name"]
@@ -145,7 +145,7 @@ class _Rewriter:
     def __init__(self, graph: Json) -> None:
         self._graph = graph
         self._metas: Json = graph["tensor_values"]
-        self._names = g.Names(graph)
+        self._names = g.fresh_names(graph)
 
     def run(self) -> None:
         old, self._graph["nodes"] = self._graph["nodes"], []

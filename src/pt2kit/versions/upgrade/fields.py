@@ -2,20 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import keyword
-import math
 import re
 from collections.abc import Iterator
 from typing import Final
 
 from pt2kit.errors import UnsupportedError
-from pt2kit.versions.json_graph import VALUE_TABLES, Json, Names, graphs, nodes, objects, variant_of
+from pt2kit.limits import Limits
+from pt2kit.schema.arguments import json_float
+from pt2kit.syntax.sizes import parse_size, to_srepr
+from pt2kit.syntax.treespec import container_json
+from pt2kit.versions.json_graph import (
+    VALUE_TABLES,
+    Json,
+    fresh_names,
+    graphs,
+    nodes,
+    objects,
+    variant_of,
+)
 
 #: Old releases stood for "unbounded" with numbers near 2**63, and did arithmetic on them.
 _UNBOUNDED: Final = 1 << 62
 _LITERALS: Final = ("as_none", "as_int", "as_float", "as_string", "as_bool")
-_OLD_UNBACKED: Final = re.compile(r"\bi(?=\d+\b)")
+_OLD_UNBACKED: Final = re.compile(r"\b[if](?=\d+\b)")
+
+
+def srepr_sizes(program: Json, limits: Limits, where: str) -> None:
+    """Up to 2.5 sizes are infix text, which stock torch misreads.
+
+    Data-dependent integers were ``i<n>`` and floats ``f<n>``. They are now ``u`` and ``zuf``.
+    """
+
+    def renamed(text: str) -> str:
+        return _OLD_UNBACKED.sub(lambda found: "u" if found[0] == "i" else "zuf", text)
+
+    srepr = functools.cache(lambda text: to_srepr(parse_size(renamed(text), limits, where)))
+    for item in objects(program["graph_module"]["graph"]):
+        if isinstance(item.get("expr_str"), str):
+            item["expr_str"] = srepr(item["expr_str"])
+    ranges, program["range_constraints"] = program["range_constraints"], {}
+    for key, bounds in ranges.items():
+        tree = parse_size(renamed(key), limits, where)
+        program["range_constraints"][tree.args[0] if tree.op == "Symbol" else renamed(key)] = bounds
 
 
 def one_key_unions(program: Json) -> None:
@@ -37,7 +68,8 @@ def refuse_inline_objects(program: Json) -> None:
         if any("as_custom_obj" in item["arg"] for item in node["inputs"]):
             raise UnsupportedError(
                 "the program passes a torchbind object in the form of torch 2.1 or 2.2, which "
-                "does not record its class. Export it again with a later torch."
+                "does not record its class.",
+                "Export it again with a later torch.",
             )
 
 
@@ -46,15 +78,6 @@ def symbolic_offsets(program: Json) -> None:
         for meta in graph["tensor_values"].values():
             if isinstance(meta["storage_offset"], int):
                 meta["storage_offset"] = {"as_int": meta["storage_offset"]}
-
-
-def unbacked_prefix(program: Json) -> None:
-    """Data-dependent sizes were ``i<n>``. Later releases know them only by a ``u``."""
-    for item in objects(program["graph_module"]["graph"]):
-        if isinstance(item.get("expr_str"), str):
-            item["expr_str"] = _OLD_UNBACKED.sub("u", item["expr_str"])
-    ranges = program["range_constraints"]
-    program["range_constraints"] = {_OLD_UNBACKED.sub("u", k): v for k, v in ranges.items()}
 
 
 def named_optional_tensors(program: Json) -> None:
@@ -94,7 +117,7 @@ def constant_inputs(program: Json) -> None:
     """Give each literal input a `constant_input` spec, a usable name and its true type."""
     graph = program["graph_module"]["graph"]
     specs = program["graph_module"]["signature"]["input_specs"]
-    names = Names(graph, ("self", "torch"))
+    names = fresh_names(graph, ("self", "torch"))
     for index, spec in enumerate(specs):
         if "user_input" in spec and variant_of(spec["user_input"]["arg"]) in _LITERALS:
             spec["constant_input"] = {"name": "", "value": spec.pop("user_input")["arg"]}
@@ -116,9 +139,7 @@ def quoted_floats(program: Json) -> None:
 
 
 def _quoted(value: object) -> object:
-    if not isinstance(value, float) or math.isfinite(value):
-        return value
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return json_float(value) if isinstance(value, float) else value
 
 
 def empty_fields(program: Json) -> None:
@@ -132,17 +153,13 @@ def empty_fields(program: Json) -> None:
             graph.setdefault(table, {})
 
 
-def _branch(type_name: str, context: str, children: list[Json]) -> Json:
-    return {"type": f"builtins.{type_name}", "context": context, "children_spec": children}
-
-
 def root_call_signature(program: Json) -> None:
     """Move 2.1's ``call_spec`` into the call graph, always as ``(args, kwargs)``."""
     module = program["graph_module"]
     specs = module.pop("call_spec")
     protocol, tree = json.loads(specs["in_spec"])
     if not _has_keywords(tree):
-        tree = _branch("tuple", "null", [tree, _branch("dict", "[]", [])])
+        tree = container_json("tuple", [tree, container_json("dict")])
     signature = {
         "inputs": [],
         "outputs": [],

@@ -13,12 +13,6 @@ from pt2kit.versions.releases import Version, writer_of
 from pt2kit.versions.upgrade import conventions, fields, torch_2_1
 
 
-class Upgraded(NamedTuple):
-    program: Json
-    #: The ``torch.save`` data of the constants that 2.1 kept inside the JSON, by name.
-    literal_constants: dict[str, bytes]
-
-
 class _Upgrade(NamedTuple):
     before: Version  #: The first schema that does not need the step.
     apply: Callable[[Json], None]
@@ -35,7 +29,6 @@ STEPS: Final = (
     _Upgrade((2, 0), torch_2_1.module_stacks),
     _Upgrade((2, 0), fields.root_call_signature),
     _Upgrade((5, 0), fields.symbolic_offsets),
-    _Upgrade((5, 0), fields.unbacked_prefix),
     _Upgrade((5, 0), fields.persistent_buffers),
     _Upgrade((5, 3), fields.named_optional_tensors),
     _Upgrade((5, 3), fields.dataclass_contexts),
@@ -59,8 +52,12 @@ STEPS: Final = (
 _MALFORMED: Final = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
 
-def upgrade(document: Json, limits: Limits) -> Upgraded:
-    """Rewrite a parsed program in place. Its `schema_version` still says who wrote it."""
+def upgrade(document: Json, limits: Limits, where: str) -> tuple[Version, dict[str, bytes]]:
+    """Rewrite a parsed program in place.
+
+    Returns the schema that it was written in, and the ``torch.save`` data of the constants that
+    2.1 kept inside the JSON.
+    """
     doing = "schema_version"
     try:
         schema = _schema_of(document)
@@ -68,21 +65,23 @@ def upgrade(document: Json, limits: Limits) -> Upgraded:
         document.setdefault("torch_version", writer_of(None, schema).name)
         doing = "graphs"
         for depth, _ in graphs_by_depth(document):
-            limits.enforce("nesting", depth, "subgraphs")
+            limits.enforce("nesting", depth, f"{where}: subgraphs")
         for step in STEPS:
             if schema < step.before:
                 doing = step.apply.__name__.replace("_", " ")
                 step.apply(document)
+        doing = "sizes"
+        if schema < (8, 0):
+            fields.srepr_sizes(document, limits, where)
         doing = "literal tensors"
-        literals = torch_2_1.lift_literals(document, limits) if schema < (2, 0) else {}
+        return schema, torch_2_1.lift_literals(document, limits, where) if schema < (2, 0) else {}
     except (*_MALFORMED, NotAnArchiveError) as error:
         problem = "missing" if isinstance(error, KeyError) else "malformed:"
         detail = error.args[0] if isinstance(error, KeyError) else str(error)
         raise CorruptArchiveError(
-            f"the program does not follow the schema that it declares "
+            f"{where}: the program does not follow the schema that it declares "
             f"({doing}: {problem} {quote(detail)}). The file is damaged or was edited."
         ) from error
-    return Upgraded(document, literals)
 
 
 def _schema_of(document: Json) -> Version:

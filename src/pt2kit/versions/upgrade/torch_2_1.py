@@ -10,6 +10,7 @@ from typing import Final
 from pt2kit.container import open_container
 from pt2kit.errors import UnsupportedError
 from pt2kit.limits import Limits
+from pt2kit.schema.arguments import Names
 from pt2kit.schema.dtypes import STRIDED
 from pt2kit.schema.values import Storage, Tensor
 from pt2kit.syntax.pickle_reader import read_pickle
@@ -106,14 +107,11 @@ def module_stacks(program: Json) -> None:
             metadata["nn_module_stack"] = ";".join(e.replace(":(", ",", 1) for e in entries)
 
 
-_WHERE: Final = "a literal tensor"
-
-
-def lift_literals(program: Json, limits: Limits) -> dict[str, bytes]:
+def lift_literals(program: Json, limits: Limits, where: str) -> dict[str, bytes]:
     """Make the literal tensors of every graph inputs, and return their pickles by name."""
     module, blobs = program["graph_module"], dict[str, bytes]()
-    names = g.Names({"nodes": []}, (n for x in g.graphs(program) for n in x["tensor_values"]))
-    lifted = _lift(module["graph"], names, blobs, limits)
+    names = Names(name for graph in g.graphs(program) for name in graph["tensor_values"])
+    lifted = _lift(module["graph"], names, blobs, limits, where)
     specs = module["signature"]["input_specs"]
     at = next((i for i, spec in enumerate(specs) if "user_input" in spec), len(specs))
     module["graph"]["inputs"][at:at] = map(g.tensor, lifted)
@@ -125,32 +123,32 @@ def lift_literals(program: Json, limits: Limits) -> dict[str, bytes]:
     return {name[2:]: blob for name, blob in blobs.items()}
 
 
-def _lift(graph: Json, names: g.Names, blobs: dict[str, bytes], limits: Limits) -> Json:
+def _lift(graph: Json, names: Names, blobs: dict[str, bytes], limits: Limits, where: str) -> Json:
     """Describe the literals that `graph` and its subgraphs need, by their new names."""
     needed, renamed = {}, {}
     for old, text in graph.pop("constants", {}).items():
         name = renamed[old] = names.fresh("c_lifted_tensor")
         blobs[name] = base64.b64decode(text, validate=True)
-        needed[name] = _describe_literal(blobs[name], limits)
+        needed[name] = _describe_literal(blobs[name], limits, f"{where}: a literal tensor")
     for node in graph["nodes"]:
         for item, key in g.references(node["inputs"]) if renamed else ():
             item[key] = renamed.get(item[key], item[key])
         inner = {}
         for subgraph in g.subgraphs(node):
-            inner.update(_lift(subgraph, names, blobs, limits))
+            inner.update(_lift(subgraph, names, blobs, limits, where))
         if inner:
             _pass_in(node, inner)
             needed.update(inner)
     return needed
 
 
-def _describe_literal(blob: bytes, limits: Limits) -> Json:
+def _describe_literal(blob: bytes, limits: Limits, where: str) -> Json:
     """The graph has no description of a literal, so one is read from its pickle."""
     with open_container(io.BytesIO(blob), limits=limits) as container:
         parts = {name.partition("/")[2]: member for name, member in container.members.items()}
-        limits.enforce("json_bytes", parts["data.pkl"].size, _WHERE)
+        limits.enforce("json_bytes", parts["data.pkl"].size, where)
         data = parts["data.pkl"].read()
-        value = read_pickle(data, lambda key: Storage(parts[f"data/{key}"]), limits, _WHERE)
+        value = read_pickle(data, lambda key: Storage(parts[f"data/{key}"]), limits, where)
     if not isinstance(value, Tensor):
         raise ValueError("a literal is not a tensor")
     return {
@@ -168,8 +166,9 @@ def _pass_in(node: Json, literals: Json) -> None:
     """Hand literals to the subgraphs of a node. Both operators end with a list of extras."""
     if g.higher_order_name(node) not in ("cond", "map_impl") or len(node["inputs"]) > 4:
         raise UnsupportedError(
-            f"{g.describe(node)} has a literal tensor in its body, and takes no extra inputs. "
-            "Export the program again with a later torch."
+            f"{g.label_of_json_node(node)} has a literal tensor in its body, and takes no extra "
+            "inputs.",
+            "Export the program again with a later torch.",
         )
     extras = node["inputs"][-1]
     extras["arg"] = g.gather([*g.spread(extras["arg"]), *map(g.tensor, literals)])

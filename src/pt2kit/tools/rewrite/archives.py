@@ -1,0 +1,123 @@
+"""`convert` and `merge`: whole archives, written again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack
+from typing import TypeVar
+
+from pt2kit.archive import paths
+from pt2kit.archive.reader import Reader
+from pt2kit.container import File, atomic_output, same_bytes
+from pt2kit.container.files import is_url, label_of, path_of
+from pt2kit.errors import Pt2Error, Remedy, quote
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
+from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
+
+T = TypeVar("T")
+
+
+def convert(
+    src: File,
+    dst: File,
+    *,
+    target: str | None = None,
+    models: Collection[str] | None = None,
+    strip: bool = False,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> None:
+    """Write the archive `src` again as `dst`, which may be the same path. It needs no torch.
+
+    Args:
+        target: The torch release that must read `dst`. By default it is the one that wrote
+            `src`, or 2.9 if that is older than 2.6.
+        models: The names of the programs and compiled builds to keep. By default, all.
+        strip: Leave out stack traces and the values of the sample inputs.
+    """
+    with Reader(src, limits, Trust(trust)) as reader:
+        contents = read_contents(reader, models)
+        write_contents(contents, dst, target=target, strip=strip, progress=progress)
+
+
+def merge(
+    sources: Mapping[str, File] | Iterable[File | tuple[str, File]],
+    dst: File,
+    *,
+    target: str | None = None,
+    strip: bool = False,
+    prefix_extras: bool = False,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> None:
+    """Bundle archives as `dst`, with equal weights stored once. It needs no torch.
+
+    Args:
+        sources: Files, pairs of a name and a file, or a dict of files by name. A given name
+            becomes that of the archive's model or, if it has several, a prefix. Otherwise a
+            model keeps its name, unless that is ``model``, which becomes the name of its file.
+        prefix_extras: Put each archive's extra files in a folder of that name. Otherwise extra
+            files of one name must be equal.
+
+    `convert` describes the other options.
+    """
+    if isinstance(sources, (str, bytes, os.PathLike)) or hasattr(sources, "read"):
+        raise TypeError("sources must be a list or a dict of files, not one file")
+    if not (listed := list(sources.items() if isinstance(sources, Mapping) else sources)):
+        raise ValueError("There is nothing to merge: sources is empty")
+    merged = Contents()
+    with atomic_output(dst) as out, ExitStack() as readers:
+        for source in listed:
+            given, f = source if isinstance(source, tuple) else (None, source)
+            reader = readers.enter_context(Reader(f, limits, Trust(trust)))
+            contents, name = read_contents(reader), _stem(f) if given is None else given
+            names = _new_names(reader.select(None), name, is_given=given is not None)
+            _add_models(merged.programs, contents.programs, names, reader.label)
+            _add_models(merged.builds, contents.builds, names, reader.label)
+            _add_files(merged, contents, f"{name}/" if prefix_extras else "", reader.label)
+        write_contents(merged, out, target=target, strip=strip, progress=progress)
+
+
+def _stem(f: File) -> str:
+    if (path := path_of(f, "read")) is None:
+        return paths.DEFAULT_MODEL
+    path = label_of(path) if is_url(path) else os.path.abspath(path)
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def _new_names(names: list[str], new: str, is_given: bool) -> dict[str, str]:
+    if len(names) == 1 and (is_given or names[0] == paths.DEFAULT_MODEL):
+        return {names[0]: new}
+    return {name: f"{new}.{name}" if is_given else name for name in names}
+
+
+def _add_models(
+    merged: dict[str, T], models: dict[str, T], names: dict[str, str], label: str
+) -> None:
+    for name, model in models.items():
+        if names[name] in merged:
+            raise Pt2Error(
+                f"{label}: an earlier archive also gives a model named {quote(names[name])}.",
+                Remedy("Give each its own name, as in {sources}.", sources={"name": "file"}),
+            )
+        merged[names[name]] = model
+
+
+def _add_files(merged: Contents, contents: Contents, prefix: str, label: str) -> None:
+    for name, value in contents.extra_files.items():
+        # repr() tells 1 from True and 1.0.
+        if repr(merged.extra_files.setdefault(prefix + name, value)) != repr(value):
+            raise Pt2Error(
+                f"{label}: its extra file {quote(name)} differs from that of an earlier archive.",
+                Remedy("Pass {prefix_extras} to give each archive a folder.", prefix_extras=True),
+            )
+    for name, payload in contents.others.items():
+        first = merged.others.setdefault(name, payload)
+        if first is not payload and not same_bytes(first, payload):
+            raise Pt2Error(
+                f"{label}: {quote(name)} differs from that of an earlier archive.",
+                "Package one of them under another name.",
+            )

@@ -1,0 +1,80 @@
+"""Everything in an archive as checked records, to be changed and written again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from pt2kit.archive.reader import Reader
+from pt2kit.archive.writer import Writer
+from pt2kit.checks import Checked, check_model
+from pt2kit.container import File, Payload
+from pt2kit.errors import UnsupportedError, warn
+from pt2kit.limits import TRUST_ALL, Progress
+from pt2kit.schema.model import strip as strip_model
+from pt2kit.versions.releases import (
+    OLDEST_RAW,
+    default_target,
+    find_release,
+)
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.build import CheckedBuild
+
+
+class Contents(msgspec.Struct):
+    """Tensor data stays in the source until it is written, so that must stay open."""
+
+    programs: dict[str, Checked] = {}
+    builds: dict[str, CheckedBuild] = {}
+    extra_files: dict[str, Any] = {}
+    #: By member name: what pt2kit carries along without reading it.
+    others: dict[str, Payload] = {}
+
+
+def read_contents(reader: Reader, models: Iterable[str] | str | None = None) -> Contents:
+    """`models` picks programs and builds by name."""
+    names = reader.select(models)
+    return Contents(
+        {name: reader.program(name) for name in names if name in reader.program_names},
+        # A build is copied as it is. Whoever loads it trusts its native code, and so all of it.
+        {name: reader.build(name, TRUST_ALL) for name in names if name in reader.build_files},
+        reader.extra_files(),
+        dict(reader.carried_members),
+    )
+
+
+def write_contents(
+    contents: Contents,
+    f: File,
+    *,
+    target: str | None = None,
+    strip: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Programs and builds are written under their keys in `contents`."""
+    for name, checked in contents.programs.items() if strip else ():
+        strip_model(checked.model)
+        contents.programs[name] = check_model(checked.model, checked.limits, TRUST_ALL)
+    programs = [checked.model.program for checked in contents.programs.values()]
+    needs_folders = bool(programs[1:] or contents.builds or contents.others)
+    release = default_target(programs, needs_folders) if target is None else find_release(target)
+    try:
+        writer = _planned(contents, Writer(release, is_explicit=target is not None))
+    except UnsupportedError:
+        if target is not None or release.layout == "raw":
+            raise
+        # An old release may have written what it cannot read back.
+        writer = _planned(contents, Writer(OLDEST_RAW, is_explicit=False))
+        warn(f"The result is for torch {OLDEST_RAW.name}, since {release.name} cannot read it.")
+    writer.write(f, progress)
+
+
+def _planned(contents: Contents, writer: Writer) -> Writer:
+    writer.add_extra_files(contents.extra_files)
+    for name, payload in contents.others.items():
+        writer.add_file(name, payload)
+    writer.add_models(contents.programs, contents.builds)
+    return writer
