@@ -19,7 +19,7 @@ from rich.text import Text
 import pt2kit
 
 HERE = Path(__file__).resolve().parent
-sys.path += [str(HERE.parents[1] / folder) for folder in ("benchmarks", "tests/tools")]
+sys.path += [str(HERE.parents[1] / folder) for folder in ("benchmarks", "tests/tools/draw")]
 ARCHIVE = "distilgpt2.pt2"
 
 

@@ -100,7 +100,7 @@ def test_the_default_form_runs_in_stock_torch():
         runner, (args, kwargs) = torch._inductor.aoti_load_package(sys.argv[1]), net_inputs(9)
         torch.testing.assert_close(runner(*args, **kwargs)["y"], Net()(*args, **kwargs)["y"])
     """
-    run_python(code, net_package(), Path(__file__).parents[1])
+    run_python(code, net_package(), Path(__file__).parents[2])
 
 
 LOADER = r"""

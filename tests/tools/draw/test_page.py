@@ -7,7 +7,7 @@ import pytest
 import torch
 from cli.shell import AWKWARD, command, edited, with_awkward_names
 from support import export, saved
-from tools.browser import chromium
+from tools.draw.browser import chromium
 from torch.export import Dim
 
 from pt2kit.tools.display import printable

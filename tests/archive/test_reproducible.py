@@ -31,7 +31,7 @@ def print_digests():
 
 def test_another_process_writes_the_same_bytes(tmp_path):
     def digests(seed):
-        code = "from safety.test_reproducible import print_digests; print_digests()"
+        code = "from archive.test_reproducible import print_digests; print_digests()"
         path = os.pathsep.join([str(TESTS), *sys.path])
         variables = {**os.environ, "PYTHONHASHSEED": seed, "PYTHONPATH": path, "TZ": f"UTC+{seed}"}
         (folder := tmp_path / seed).mkdir()
