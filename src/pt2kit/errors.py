@@ -48,7 +48,8 @@ class _Explained(Exception):
         Exception.__init__(self, f"{problem} {self.remedy}".rstrip())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.problem, self.remedy), vars(self)
+        errno = {"errno": self.errno} if isinstance(self, OSError) else {}
+        return type(self), (self.problem, self.remedy), vars(self) | errno
 
 
 class Pt2Error(_Explained, RuntimeError):

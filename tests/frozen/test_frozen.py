@@ -113,6 +113,13 @@ def test_the_phrases_of_version_1_mean_the_codes_of_version_2(name):
     assert needs[0] == needs[1] and any(needs[0].values())
 
 
+def test_the_phrase_of_version_1_that_has_no_archive_is_known():
+    phrase = "updates to a storage that is shared by tensors that need a pickle"
+    document = {"format_version": 1, "programs": {"model": {"digest": "", "needs": [phrase]}}}
+    (feature,) = read_manifest(json.dumps(document).encode(), "here").programs["model"].needs
+    assert feature.code == "pickled_storage"
+
+
 @pytest.mark.parametrize("name", ["dtypes", "version_2/dtypes"])
 def test_stock_torch_refuses_a_critical_feature_with_our_words(name):
     with pytest.raises(KeyError, match="needs pt2kit: dtype bits8"):

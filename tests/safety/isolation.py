@@ -1,5 +1,6 @@
 """Running a function in a forked child, where caps and audit hooks cannot outlive it."""
 
+import gc
 import os
 import pickle
 import traceback
@@ -45,6 +46,7 @@ def _outcome(function, args, seconds, megabytes):
     import torch
 
     torch.set_num_threads(1)  # The parent's pool of threads did not come along.
+    gc.freeze()  # One pass over the parent's objects can take a second.
     in_use = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) << 10
     resource.setrlimit(resource.RLIMIT_DATA, (in_use + (megabytes << 20),) * 2)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)

@@ -51,7 +51,7 @@ class Planter:
     def plant(self, value, info, trail=(), is_made_up=False):
         """Yield the fields that lead to a place, its old text, and `value` with the marker there.
 
-        A field or an arm that the document lacks is made up, so a new one needs no example.
+        A field or a variant that the document lacks is made up, so a new one needs no example.
         """
         for option in _options(info):
             if isinstance(option, _RECORDS) and isinstance(value, dict):

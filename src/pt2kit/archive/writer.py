@@ -81,6 +81,9 @@ class Writer(Draft):
                 self._add_program_in_build(name, model, stored)
 
     def write(self, f: File, progress: Progress | None = None) -> None:
+        write_zip(f, self.members(), progress)
+
+    def members(self) -> list[Entry]:
         if self.is_flat:
             if not self.manifest.programs:
                 problem = f"A file for torch {self.release.name} must hold a program."
@@ -94,7 +97,7 @@ class Writer(Draft):
         entries = [Entry(name, Buffer(text.encode())) for name, text in header.items()]
         entries.append(Entry(paths.MANIFEST, Buffer(_encode(self.manifest))))
         entries += [*self.entries, *self.payloads.entries]
-        write_zip(f, [Entry(root + entry.name, entry.payload) for entry in entries], progress)
+        return [Entry(root + entry.name, entry.payload) for entry in entries]
 
     def _add_program(self, name: str, checked: Checked) -> None:
         program = checked.model.program

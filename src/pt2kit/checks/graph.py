@@ -55,7 +55,7 @@ class _GraphCheck:
     def place(self) -> str:
         if self.index is None:
             return "the graph's inputs and outputs"
-        return label_of_node(self.graph.nodes[self.index])
+        return label_of_node(self.graph.nodes[self.index], self.index)
 
     def run(self) -> set[str]:
         context, graph = self.context, self.graph

@@ -7,9 +7,9 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, cast
+from typing import IO, Any
 
 from pt2kit.container.files import File, access_error, is_url, label_of, path_of, position_of
 from pt2kit.errors import Pt2Error
@@ -23,15 +23,16 @@ _WINDOWS = sys.platform == "win32"
 
 
 @contextmanager
-def atomic_output(f: File) -> Iterator[IO[bytes]]:
+def atomic_output(f: File, sources: Iterable[File] = ()) -> Iterator[IO[bytes]]:
     """A binary file whose content becomes `f` only if the block ends without an error.
 
     File objects, FIFOs and devices cannot be replaced, and are written directly. A file object
     stays open. If it can seek, it is cut after the new content and rewound to where it stood.
+    If it is one of the `sources` that the block reads, it is written only after the block.
     """
     path = path_of(f, "write")
     if path is None:
-        label, output = label_of(f), _borrow(cast("IO[bytes]", f))
+        label, output = label_of(f), (_deferred if any(f is s for s in sources) else _borrow)(f)
     elif is_url(path):
         from pt2kit.container import remote
 
@@ -60,7 +61,7 @@ def write_fully(out: IO[bytes], data: bytes | memoryview) -> None:
 
 
 @contextmanager
-def _borrow(out: IO[bytes]) -> Iterator[IO[bytes]]:
+def _borrow(out: Any) -> Iterator[IO[bytes]]:
     start = position_of(out)
     yield out
     if hasattr(out, "flush"):
@@ -71,6 +72,18 @@ def _borrow(out: IO[bytes]) -> Iterator[IO[bytes]]:
             out.truncate()
         with suppress(OSError):  # A gzip file says that it can seek, but only goes forward.
             out.seek(start)
+
+
+@contextmanager
+def _deferred(out: Any) -> Iterator[IO[bytes]]:
+    import tempfile
+
+    with tempfile.TemporaryFile() as scratch:
+        yield scratch
+        scratch.seek(0)
+        with _borrow(out):
+            while chunk := scratch.read(1 << 20):
+                write_fully(out, chunk)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from pt2kit.container import zip_format as r
 from pt2kit.container.crc import crc32
@@ -88,18 +88,21 @@ class Zip:
         yield from index
         yield self._end
 
+    def write(self, out: IO[bytes], progress: Progress | None = None) -> None:
+        done = reported = 0
+        for chunk in self.chunks():
+            write_fully(out, chunk)
+            done += len(chunk)
+            if progress is not None and (done - reported >= _REPORT or done == self.size):
+                progress(done, self.size)
+                reported = done
+
 
 def write_zip(f: File, entries: Iterable[Entry], progress: Progress | None = None) -> None:
     """Write a zip file as `atomic_output` does, calling ``progress(done_bytes, total_bytes)``."""
     archive = Zip(entries)
-    done = reported = 0
     with atomic_output(f) as out:
-        for chunk in archive.chunks():
-            write_fully(out, chunk)
-            done += len(chunk)
-            if progress is not None and (done - reported >= _REPORT or done == archive.size):
-                progress(done, archive.size)
-                reported = done
+        archive.write(out, progress)
 
 
 def _gather(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:

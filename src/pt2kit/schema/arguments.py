@@ -189,16 +189,16 @@ def graphs_in(graph: Graph) -> Iterator[Graph]:
                 yield from graphs_in(subgraph.graph)
 
 
-def node_label(name: str | None, target: str) -> str:
-    """How every message names a node."""
+def node_label(name: str | int | None, target: str) -> str:
+    """How every message names a node: by its name, or else by its position if that is known."""
     call = quote(target)[1:-1]
-    return f"node {quote(name)} ({call})" if name else f"a call to {call}"
+    return f"a call to {call}" if name is None else f"node {quote(name)} ({call})"
 
 
-def label_of_node(node: Node) -> str:
+def label_of_node(node: Node, position: int | None = None) -> str:
     """Before torch 2.10 a node has no name but that of its first result."""
     first = node.outputs[0].get("as_tensor") if node.outputs else None
-    return node_label(node.name or (first.name if first else None), node.target)
+    return node_label(node.name or (first.name if first else position), node.target)
 
 
 class Names:

@@ -44,6 +44,14 @@ def test_it_has_torchs_methods(runner):
     assert {"scale", "last.bias", "calls", "offset"} <= set(runner.get_constant_fqns())
 
 
+def test_load_package_takes_torchs_parameters_in_their_order():
+    runner = pt2kit.load_package(net_package(), "model", False, 2, -1)
+    assert isinstance(runner, pt2kit.CompiledModel)
+    assert_runs_like(runner, Net())
+    with pytest.raises(pt2kit.Pt2Error, match="holds no compiled model 'other'"):
+        pt2kit.load_package(net_package(), model_name="other")
+
+
 def test_it_loads_from_a_file_object():
     assert_runs_like(pt2kit.aoti_load_package(io.BytesIO(net_package().read_bytes())), Net())
 

@@ -144,7 +144,7 @@ class CompiledWeights:
         if self._interface and name in self._interface.inside:
             raise UnsupportedError(
                 f"The weight {quote(name)} is inside the compiled code, where it cannot be "
-                f"replaced.",
+                "replaced.",
                 _AGAIN,
             )
         hint = "" if self._interface else " If it is small, it may be inside the code."

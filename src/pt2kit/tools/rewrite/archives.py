@@ -37,9 +37,9 @@ def convert(
         models: The names of the programs and compiled builds to keep. By default, all.
         strip: Leave out stack traces and the values of the sample inputs.
     """
-    with Reader(src, limits, Trust(trust)) as reader:
+    with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
         contents = read_contents(reader, models)
-        write_contents(contents, dst, target=target, strip=strip, progress=progress)
+        write_contents(contents, out, target=target, strip=strip, progress=progress)
 
 
 def merge(
@@ -68,10 +68,10 @@ def merge(
         raise TypeError("sources must be a list or a dict of files, not one file")
     if not (listed := list(sources.items() if isinstance(sources, Mapping) else sources)):
         raise ValueError("There is nothing to merge: sources is empty")
+    named = [source if isinstance(source, tuple) else (None, source) for source in listed]
     merged = Contents()
-    with atomic_output(dst) as out, ExitStack() as readers:
-        for source in listed:
-            given, f = source if isinstance(source, tuple) else (None, source)
+    with atomic_output(dst, (f for _, f in named)) as out, ExitStack() as readers:
+        for given, f in named:
             reader = readers.enter_context(Reader(f, limits, Trust(trust)))
             contents, name = read_contents(reader), _stem(f) if given is None else given
             names = _new_names(reader.select(None), name, is_given=given is not None)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import msgspec
 
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked, check_model
-from pt2kit.container import File, Payload
+from pt2kit.container import Payload, Zip
 from pt2kit.errors import UnsupportedError, warn
 from pt2kit.limits import TRUST_ALL, Progress
 from pt2kit.schema.model import strip as strip_model
@@ -48,7 +48,7 @@ def read_contents(reader: Reader, models: Iterable[str] | str | None = None) -> 
 
 def write_contents(
     contents: Contents,
-    f: File,
+    out: IO[bytes],
     *,
     target: str | None = None,
     strip: bool = False,
@@ -69,7 +69,7 @@ def write_contents(
         # An old release may have written what it cannot read back.
         writer = _planned(contents, Writer(OLDEST_RAW, is_explicit=False))
         warn(f"The result is for torch {OLDEST_RAW.name}, since {release.name} cannot read it.")
-    writer.write(f, progress)
+    Zip(writer.members()).write(out, progress)
 
 
 def _planned(contents: Contents, writer: Writer) -> Writer:

@@ -19,9 +19,9 @@ from pt2kit.container import (
     File,
     Member,
     Payload,
+    Zip,
     atomic_output,
     read_all,
-    write_zip,
 )
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
@@ -82,7 +82,7 @@ def put_extra(
 ) -> None:
     """The file keeps the type that it loads as, unless `kinds` gives it another."""
     # The source closes first, since Windows cannot replace an open file.
-    with atomic_output(dst) as out, Reader(src, limits) as reader:
+    with atomic_output(dst, [src]) as out, Reader(src, limits) as reader:
         directory, members = reader.directory, dict[str, Payload](reader.container.members)
         marker = paths.FLAT_PROGRAM if directory.is_flat else paths.FORMAT
         root = directory.members[marker].name.removesuffix(marker)
@@ -98,7 +98,7 @@ def put_extra(
         members[member] = content
         # An unpacked folder may be the root itself, which a zip file must name.
         prefix = "" if root or directory.is_flat else f"{paths.ROOT}/"
-        write_zip(out, [Entry(prefix + path, data) for path, data in members.items()], progress)
+        Zip(Entry(prefix + path, data) for path, data in members.items()).write(out, progress)
 
 
 def _manifest_with(directory: Directory, name: str, kind: ExtraKind) -> Payload:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
+from pt2kit.container.files import path_of
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.schema.values import Tensor
@@ -40,6 +42,10 @@ def export_weights(
             first, and the file's metadata maps the others to that.
         shard_bytes: Split into shards of at most this size, with an index.
     """
+    if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes < 0):
+        raise ValueError(f"shard_bytes must be a number of bytes, not {quote(shard_bytes)}")
+    if _is_same_file(src, dst):
+        raise ValueError("The weights would replace the archive. Choose another destination.")
     patterns = [exclude] if isinstance(exclude, str) else exclude
     with Reader(src, limits, TRUST_ALL) as reader:
         contents = read_contents(reader, model)
@@ -72,3 +78,10 @@ def export_weights(
             else:
                 tied[short] = first
         write_checkpoint(dst, tensors, tied, shard_bytes=shard_bytes, progress=progress)
+
+
+def _is_same_file(src: File, dst: File) -> bool:
+    read, written = path_of(src, "read"), path_of(dst, "write")
+    if read is None or written is None:
+        return src is dst
+    return os.path.realpath(read) == os.path.realpath(written)

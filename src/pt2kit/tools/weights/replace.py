@@ -69,7 +69,7 @@ def replace_weights(
         ignore_unknown: Skip the tensors that the archive lacks.
         drop_builds: Leave out each compiled build that cannot take the new values.
     """
-    with atomic_output(dst) as out, ExitStack() as stack:
+    with atomic_output(dst, [src, checkpoint]) as out, ExitStack() as stack:
         reader = stack.enter_context(Reader(src, limits, Trust(trust)))
         contents = read_contents(reader)
         chosen = (
