@@ -109,8 +109,8 @@ def kept(write):
 
     @functools.cache
     def package():
-        sources = [Path(__file__), Path(inspect.getfile(torchbind_library))]
-        if "pt2kit" in write.__code__.co_names:
+        sources = [Path(__file__), *map(Path, map(inspect.getfile, (write, torchbind_library)))]
+        if {"pt2kit", "_compile"} & set(write.__code__.co_names):
             sources += sorted(Path(pt2kit.__file__).parent.rglob("*.py"))
         key = hashlib.sha256(f"{torch.__version__}{torch.__file__}".encode())
         key.update(b"".join(source.read_bytes() for source in sources))

@@ -11,8 +11,8 @@ from pt2kit import cli, errors
 PINNED = set(Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines())
 #: Callers make these. They only receive the other classes.
 CONSTRUCTED = ("Archive", "Limits", "NamedTupleAdapter", "PT2ArchiveContents")
-#: Methods that other modules of pt2kit call.
-INTERNAL = ("enforce", "require_weights")
+#: Methods that only pt2kit or torch calls.
+INTERNAL = ("enforce", "extra_repr")
 ERRORS = {
     name: cls
     for name, cls in inspect.getmembers(errors, inspect.isclass)

@@ -30,6 +30,8 @@ __all__ = [
     "Replacement",
     "Report",
     "Requirement",
+    "Session",
+    "StateInfo",
     "ValueInfo",
     "WeightInfo",
     "aoti_compile_and_package",
@@ -44,6 +46,7 @@ __all__ = [
     "is_pt2_package",
     "load",
     "load_module",
+    "load_modules",
     "load_package",
     "load_pt2",
     "merge",
@@ -62,12 +65,13 @@ _WITH_TORCH = {
     "api.aoti": "aoti_compile_and_package aoti_load_package load_package package_aoti",
     "api.export_for_training": "export_for_training",
     "api.load": "PT2ArchiveContents load load_pt2",
-    "api.load_module": "load_module",
+    "api.load_module": "load_module load_modules",
     "api.save": "package_pt2 save",
     "objects.operators": "register_extension",
     "objects.stand_ins": "NamedTupleAdapter",
     "runtime.aoti.runner": "CompiledModel",
     "runtime.module": "ProgramModule",
+    "runtime.session": "Session",
 }
 _WITHOUT_TORCH = {
     "api.fingerprint": "canonical_form fingerprint",
@@ -76,7 +80,7 @@ _WITHOUT_TORCH = {
     "tools.diff.difference": "Deviation Difference",
     "tools.draw.render": "draw",
     "tools.inspect.overview": "Archive is_pt2_package open",
-    "tools.inspect.summary": "BuildInfo ProgramInfo RangeInfo ValueInfo WeightInfo",
+    "tools.inspect.summary": "BuildInfo ProgramInfo RangeInfo StateInfo ValueInfo WeightInfo",
     "tools.rewrite.archives": "convert merge",
     "tools.rewrite.extra": "set_extra",
     "tools.verify.findings": "Finding Report verify",
@@ -117,13 +121,14 @@ if TYPE_CHECKING:
     from pt2kit.api.export_for_training import export_for_training
     from pt2kit.api.fingerprint import canonical_form, fingerprint
     from pt2kit.api.load import PT2ArchiveContents, load, load_pt2
-    from pt2kit.api.load_module import load_module
+    from pt2kit.api.load_module import load_module, load_modules
     from pt2kit.api.save import package_pt2, save
     from pt2kit.limits import Limits
     from pt2kit.objects.operators import register_extension
     from pt2kit.objects.stand_ins import NamedTupleAdapter
     from pt2kit.runtime.aoti.runner import CompiledModel
     from pt2kit.runtime.module import ProgramModule
+    from pt2kit.runtime.session import Session
     from pt2kit.tools.diff.archives import diff
     from pt2kit.tools.diff.difference import Deviation, Difference
     from pt2kit.tools.draw.render import draw
@@ -132,6 +137,7 @@ if TYPE_CHECKING:
         BuildInfo,
         ProgramInfo,
         RangeInfo,
+        StateInfo,
         ValueInfo,
         WeightInfo,
     )

@@ -104,6 +104,10 @@ class UnsupportedError(Pt2Error):
     """Something cannot be represented exactly by this pt2kit, this torch or the target."""
 
 
+class ModeError(UnsupportedError, NotImplementedError):
+    """``train()`` or ``eval()`` asked for a mode that a node of the graph contradicts."""
+
+
 class InputError(Pt2Error, ValueError, AssertionError):
     """A program was called with inputs that it was not exported for.
 

@@ -207,9 +207,15 @@ STRANGERS = (
 def test_a_pickled_name_is_neither_imported_nor_called(place):
     archives = [PICKLES[place](name) for name in STRANGERS]
     for data in archives:
-        with pytest.raises(UntrustedError, match="trust="):
-            s.load(data)
-    assert in_child(lambda: [*map(Watch().use, archives)]) == [(False, [])] * len(archives)
+        if "samples" in place:
+            with pytest.warns(pt2kit.Pt2Warning, match="sample inputs are left out.*trust="):
+                assert s.load(data).example_inputs is None
+        else:
+            with pytest.raises(UntrustedError, match="trust="):
+                s.load(data)
+    outcomes = in_child(lambda: [*map(Watch().use, archives)])
+    assert [signs for _, signs in outcomes] == [[]] * len(archives)
+    assert "samples" in place or not any(is_loaded for is_loaded, _ in outcomes)
 
 
 def test_trust_imports_and_calls_what_it_names(tmp_path, monkeypatch):

@@ -34,7 +34,8 @@ def without_program(path, inside=()):
     with Reader(net_package()) as reader:
         builds = {name: reader.build(name) for name in reader.build_files}
         builds["model"].interface.inside += inside
-        write_contents(Contents(builds=builds), path)
+        with open(path, "wb") as out:
+            write_contents(Contents(builds=builds), out)
     return path
 
 

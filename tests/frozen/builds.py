@@ -22,7 +22,8 @@ def compile_without_code(path, programs, options):
         for build in contents.builds.values():
             kept = {name: data for name, data in build.files.items() if "metadata" in name}
             build.files = kept | {build.library: Buffer(b"The code was left out.")}
-        write_contents(contents, path)
+        with open(path, "wb") as out:
+            write_contents(contents, out)
 
 
 def observe_builds(f):

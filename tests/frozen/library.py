@@ -83,3 +83,43 @@ _define("total(Tensor x, int[][] rows) -> Tensor", lambda x, rows: x + sum(map(s
 _define("laid_out(Tensor x, Layout layout) -> Tensor", lambda x, layout: x + 1)
 _define("flagged(Tensor x) -> (Tensor, bool)", lambda x: (x + 1, True))
 _define("halves(Tensor x) -> (Tensor, Tensor[])", lambda x: (x + 1, [x * 2, x * 3]))
+
+
+@dataclasses.dataclass
+class Answer(dict):
+    """Like a transformers ``ModelOutput``: a dict of those of its fields that are set."""
+
+    best: torch.Tensor = None
+    spare: torch.Tensor = None
+
+    def __post_init__(self):
+        self.update({name: value for name, value in vars(self).items() if value is not None})
+
+
+pytree.register_pytree_node(
+    Answer,
+    lambda answer: (list(answer.values()), list(answer)),
+    lambda values, keys: Answer(**dict(zip(keys, values, strict=True))),
+    serialized_type_name="frozen.Answer",
+    flatten_with_keys_fn=lambda a: ([(pytree.MappingKey(k), v) for k, v in a.items()], list(a)),
+)
+
+
+class Backwards:
+    """It gives its tensors in another order than it pickles them in."""
+
+    def __init__(self, second, first):
+        self.first, self.second = first, second
+
+
+pytree.register_pytree_node(
+    Backwards,
+    lambda item: ([item.second, item.first], None),
+    lambda values, _: Backwards(*values),
+    serialized_type_name="frozen.Backwards",
+    flatten_with_keys_fn=lambda item: (
+        [(pytree.GetAttrKey(name), getattr(item, name)) for name in ("second", "first")],
+        None,
+    ),
+)
+torch.fx._pytree.register_pytree_flatten_spec(Backwards, lambda item, _: [item.second, item.first])

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from frozen.library import Gain, Labelled, Mode, Pair, Scaled
+from frozen.library import Answer, Backwards, Gain, Labelled, Mode, Pair, Scaled
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.utils import _pytree as pytree
@@ -273,6 +273,16 @@ def local_container():
     return export(lambda m, x: x.values.reshape(2, -1), Batch(ramp(8)), [{0: Dim.AUTO}])
 
 
+@recipe(lambda program: (Backwards(ramp(1), ramp() * 2),))
+def fields_and_sample_order():
+    return export(lambda m, x: Answer(best=x.first - x.second), Backwards(ramp(1), ramp() + 1))
+
+
+@recipe()
+def custom_operator():
+    return export(lambda m, x: OPS.laid_out(x * m.w, torch.strided), w=torch.nn.Parameter(ramp()))
+
+
 # Compiled builds.
 
 
@@ -299,3 +309,14 @@ def builds_that_share():
         "add": export(lambda m, x: x + m.w, ramp(16), w=shared),
         "multiply": export(lambda m, x: x * m.w, ramp(16), w=shared),
     }
+
+
+@recipe(None, is_compiled=True)
+def builds_with_state():
+    def step(amount):
+        net = Net(lambda m, x: torch.nn.functional.dropout(m.total.add_(amount) * x, 0.5, False))
+        net.register_buffer("total", total)
+        return torch.export.export(net, (ramp(16),))
+
+    total = torch.zeros(16)
+    return {"one": step(1), "ten": step(10)}

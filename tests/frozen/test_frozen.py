@@ -15,6 +15,7 @@ from frozen.recipes import RECIPES
 from support import TORCH, members, rezipped
 
 import pt2kit
+from pt2kit.archive.reader import Reader
 from pt2kit.errors import UnsupportedError
 from pt2kit.versions.documents import read_manifest
 
@@ -81,6 +82,22 @@ def test_it_runs_as_a_module(name):
         assert results(module, inputs(program)) == observed[model]["results"]
 
 
+def test_state_is_shared_as_it_was_saved():
+    path = path_of("version_2/builds_with_state")
+    modules = pt2kit.load_modules(path)
+    assert [modules[name](torch.ones(16))[0] for name in ("one", "ten", "one")] == [1, 11, 12]
+    with Reader(path) as reader:
+        builds = {name: reader.build(name) for name in ("one", "ten")}
+        reader.join({}, builds)
+    assert builds["one"].weights["total"].storage is builds["ten"].weights["total"].storage
+    assert builds["ten"].written == {"total"} and list(builds["ten"].interface.modes) == ["train"]
+
+
+def test_samples_come_in_the_recorded_order():
+    ((sample,), _) = pt2kit.load(path_of("fields_and_sample_order")).example_inputs
+    assert (len(sample.first), len(sample.second)) == (4, 1)
+
+
 def test_every_extension_has_an_archive():
     used = set().union(*(extensions.used_by(path) for path in FOLDER.rglob("*.pt2")))
     assert not extensions.ALL - used, "Add a recipe that uses these, and run make.py."
@@ -102,7 +119,9 @@ def test_a_critical_feature_of_a_later_pt2kit_is_refused_by_name(name, feature):
         pt2kit.load(rezipped(files))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("version_2/")])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name.startswith("version_2/") and Path(name).name in NAMES]
+)
 def test_the_phrases_of_version_1_mean_the_codes_of_version_2(name):
     old, new = (
         read_manifest(members(path_of(n).read_bytes())["pt2kit/manifest.json"], n)

@@ -28,7 +28,6 @@ NEEDS_THE_PROGRAM = {
     "after_decompose_offset_input",
     "after_decompose_unbacked",
     "after_decompose_while_loop",
-    "after_export_again",
     "after_move_to_device",
 }
 #: Whether stock torch passes the `check_api` of these is a matter of timing.
@@ -84,7 +83,7 @@ def call(module, args, kwargs):
     return results, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def load_with_direct_module(file, **options):
+def load_with_our_module(file, **options):
     """The loaded program, but its `module()` is the one that `load_module` gives."""
     program = pt2kit.load(file, **options)
     if hasattr(file, "seek"):
@@ -98,7 +97,7 @@ APIS = {
     "load": pt2kit,
     "load_module": types.SimpleNamespace(
         save=pt2kit.save,
-        load=load_with_direct_module,
+        load=load_with_our_module,
         package_pt2=pt2kit.package_pt2,
         load_pt2=pt2kit.load_pt2,
     ),

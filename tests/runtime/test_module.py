@@ -1,226 +1,238 @@
-"""`load_module` behaves like ``load(f).module()``."""
+"""Devices, dtypes, modes and the kinds of state. `test_conformance` runs each runtime."""
 
 import copy
+import gc
+import inspect
 import io
+import pickle
 import weakref
 
 import pytest
 import torch
-from support import export, mlp, run_python, saved
-from torch.export import Dim
-from torch.nn import Parameter
-from versions.corpus import all_cases, cases
+from support import export, mlp, saved
+from torchbind_library import torchbind_library  # noqa: F401
 
 import pt2kit
+from pt2kit.errors import ModeError
+
+X, F = torch.ones(3, 4), torch.nn.functional
+pytestmark = pytest.mark.filterwarnings("ignore:The models .* share state")
 
 
-def both(program):
-    data = saved(program)
-    return pt2kit.load_module(io.BytesIO(data)), pt2kit.load(io.BytesIO(data)).module()
+def loaded(program, **options):
+    return pt2kit.load_module(io.BytesIO(saved(program)), **options)
 
 
-def is_direct(module):
-    return not isinstance(module, torch.fx.GraphModule)
+def session_of(**programs):
+    return pt2kit.load_modules(io.BytesIO(saved(programs)))
 
 
-class Everything(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.norm = torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)
-        self.head = torch.nn.Linear(3, 3)
-        self.head.weight = self.embed.weight
-        self.register_buffer("temporary", torch.ones(3), persistent=False)
-        self.constant = torch.full((3,), 2.0)
+def test_to_moves_the_devices_in_the_graph_and_the_constants():
+    def function(m, x):
+        with torch.no_grad():
+            return x + torch.arange(4, device=x.device) + m.constant
 
-    def forward(self, x):
-        y = self.head(self.norm(self.embed(x))) * self.temporary
-        return torch.cond(y.sum() > 0, lambda t: t * self.constant, lambda t: t - 1, (y,))
-
-
-@pytest.fixture(scope="module")
-def everything():
-    torch.manual_seed(0)
-    return torch.export.export(Everything(), (torch.randn(4, 3),))
+    module = loaded(export(function, X, constant=torch.ones(4)))
+    twin = copy.deepcopy(module)
+    assert module.to("meta")(X.to("meta")).is_meta and module.constant.is_meta
+    assert pickle.loads(pickle.dumps(module))(X.to("meta")).is_meta
+    assert torch.compile(module, fullgraph=True, backend="eager")(X.to("meta")).is_meta
+    assert twin(X).equal(X + torch.arange(4) + 1)
 
 
-def test_weights_have_their_own_names(everything):
-    ours, theirs = both(everything)
-    assert is_direct(ours)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-    for names in ("named_parameters", "named_buffers"):
-        assert (
-            dict(getattr(ours, names)(remove_duplicate=False)).keys()
-            == dict(getattr(theirs, names)(remove_duplicate=False)).keys()
-        )
-    assert ours.head.weight is ours.embed.weight
-    assert torch.equal(ours.constant, theirs.constant)
+def test_a_device_that_no_input_was_on_stays():
+    program = export(lambda m, x: (x + torch.ones(4), torch.ones(2, device="meta")), X)
+    module = loaded(program)
+    module._apply(lambda tensor: tensor.to("cpu") if tensor.is_cpu else 1 / 0)
+    assert module(X)[1].is_meta
 
 
-@pytest.mark.parametrize("decomposed", [False, True])
-def test_gradients_and_buffer_updates_match(everything, decomposed):
-    modules = both(everything.run_decompositions() if decomposed else everything)
-    x = torch.randn(4, 3)
-    for module in modules:
-        loss = module(x).square().sum()
-        if not decomposed:  # Decomposed, batch norm overwrites a buffer that backward needs.
-            loss.backward()
-    torch.testing.assert_close(*(module.state_dict() for module in modules))
-    torch.testing.assert_close(
-        *({n: p.grad for n, p in m.named_parameters(remove_duplicate=False)} for m in modules)
-    )
-    assert modules[0].norm.num_batches_tracked == 1
+def test_to_casts_parameters_and_buffers_and_no_constant():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.frequencies = (
+                torch.nn.Linear(4, 4),
+                torch.tensor([1, 0.7499, 0.56, 0.42]),
+            )
+            self.register_buffer("shift", torch.rand(4))
+            self.register_buffer("count", torch.ones(4, dtype=torch.int64))
+
+        def forward(self, x):
+            return self.layer(x) + self.shift + self.count + torch.cos(4000 * self.frequencies)
+
+    net = Net()
+    module = loaded(torch.export.export(net, (X,)))
+    weight = module.layer.weight
+    parent = torch.nn.Sequential(module).to(torch.bfloat16)
+    assert parent(X.bfloat16()).equal(net.to(torch.bfloat16)(X.bfloat16()))
+    assert module.layer.weight is weight and module.frequencies.dtype == torch.float32
 
 
-@pytest.mark.parametrize("assign", [False, True])
-def test_new_weights_are_used(assign):
-    (ours, _), other, x = both(mlp()), mlp(seed=1), torch.randn(5, 4)
-    twin = copy.deepcopy(ours)
-    ours.load_state_dict(other.state_dict, assign=assign)
-    assert torch.equal(ours(x), other.module()(x))
-    assert torch.equal(twin(x), mlp().module()(x))
-    assert torch.equal(torch.func.functional_call(twin, dict(other.state_dict), x), ours(x))
+def test_weights_left_on_meta_can_be_assigned():
+    net = torch.nn.Linear(4, 4)
+    program = export(lambda m, x: m.net(x) + torch.arange(4), X, net=net)
+    module = loaded(program, map_location="meta")
+    module.load_state_dict(program.state_dict, assign=True)
+    assert module(X).equal(program.module()(X))
 
 
-def test_to_moves_constants_too(everything):
-    ours, _ = both(everything)
-    assert ours.to(torch.float64)(torch.randn(4, 3, dtype=torch.float64)).dtype == torch.float64
-    assert ours.to("meta").constant.is_meta
+def with_mode(layer, is_training, x=X):
+    return torch.export.export(layer.train(is_training), (x,))
 
 
-def test_the_mode_cannot_be_changed():
-    for module in both(mlp()):
-        with pytest.raises(NotImplementedError):
-            module.eval()
+LAYERS = {
+    "dropout": (torch.nn.Dropout, X),
+    "batch norm": (lambda: torch.nn.BatchNorm1d(4), X),
+    "instance norm": (lambda: torch.nn.InstanceNorm1d(3, track_running_stats=True), X[None]),
+    "rrelu": (torch.nn.RReLU, X),
+    "lstm": (lambda: torch.nn.LSTM(4, 2, 2, dropout=0.5), X),
+}
 
 
-class Strict(torch.nn.Module):
-    def forward(self, x, pair, mode, *, count):
-        if pair["b"].shape[0] % 3 == 0:
-            x = x + 1
-        return x[::2] + pair["a"][1:, None], pair["b"].repeat(count), mode
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_only_the_exported_mode_is_taken(name, is_training):
+    make, x = LAYERS[name]
+    module = loaded(with_mode(make(), is_training, x))
+    assert module.train(is_training).training == is_training
+    with pytest.raises(ModeError, match="node '") as caught:
+        module.train(not is_training)
+    assert isinstance(caught.value, NotImplementedError) and module.training == is_training
 
 
-@pytest.fixture(scope="module")
-def strict():
-    rows = Dim("rows", min=3, max=10)
-    shapes = (
-        {0: 2 * rows},
-        {"a": {0: rows + 1}, "b": {0: Dim.DYNAMIC}},
-        None,
-        Dim.DYNAMIC(min=3, max=9),
-    )
-    args, kwargs = call()
-    return both(torch.export.export(Strict(), args, kwargs, dynamic_shapes=shapes))
+@pytest.mark.parametrize("is_training", [False, True])
+def test_the_mode_shows_after_decomposing_and_in_subgraphs(is_training):
+    def function(m, x):
+        with torch.no_grad():
+            return F.dropout(x, 0.5, is_training)
+
+    decomposed = with_mode(torch.nn.BatchNorm1d(4), is_training).run_decompositions()
+    for program in (decomposed, export(function, X)):
+        with pytest.raises(ModeError):
+            loaded(program).train(not is_training)
 
 
-def call(x=(8, 2), a=5, b=6, mode="fast", count=4):
-    return (torch.ones(x), {"a": torch.ones(a), "b": torch.ones(b)}, mode), {"count": count}
+def test_either_mode_is_taken_where_it_changes_nothing():
+    def function(m, x):
+        x = F.batch_norm(F.dropout(x, 0.0, True), None, None, training=True)
+        return F.scaled_dot_product_attention(x, x, x)
+
+    assert loaded(export(function, X)).eval().train().training
+    with pytest.raises(ModeError, match="attention"):
+        loaded(
+            export(lambda m, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), X)
+        ).eval()
 
 
-def test_other_sizes_in_range_are_taken(strict):
-    args, kwargs = call(x=(20, 2), a=11, b=9, count=9)
-    assert repr(strict[0](*args, **kwargs)) == repr(strict[1](*args, **kwargs))
+def test_the_items_of_star_parameters_are_parameters():
+    class Net(torch.nn.Module):
+        def forward(self, *tensors, **others):
+            return tensors[0] - tensors[1] + others["shift"]
+
+    module = loaded(torch.export.export(Net(), (X + 2, X + 1), {"shift": X}))
+    assert str(inspect.signature(module.forward)) == "(tensors_0, tensors_1, shift)"
+    assert module(X * 3, shift=X, tensors_1=X).equal(3 * X)
+
+
+def test_a_quantised_state_dict_loads():
+    quantization = pytest.importorskip("torchao.quantization")
+    nets = [torch.nn.Sequential(torch.nn.Linear(32, 32)) for _ in range(2)]
+    for net in nets:
+        quantization.quantize_(net, quantization.Int8WeightOnlyConfig())
+    x = torch.randn(3, 32)
+    for assign in (False, True):
+        module = loaded(torch.export.export(nets[0], (x,)))
+        twins = copy.deepcopy(module), pickle.loads(pickle.dumps(module))
+        module.load_state_dict(nets[1].state_dict(), assign=assign)
+        assert module(x).equal(nets[1](x)) and all(twin(x).equal(nets[0](x)) for twin in twins)
+
+
+def views_of_one_storage():
+    whole = torch.zeros(8)
+    writer = export(lambda m, x: m.part.add_(x) + 0, torch.ones(4), buffers={"part": whole[2:6]})
+    reader = export(lambda m, x: m.whole + x, torch.zeros(8), buffers={"whole": whole})
+    return session_of(writer=writer, reader=reader)
 
 
 @pytest.mark.parametrize(
-    ("inputs", "message"),
+    "change",
     [
-        (call(x=(8, 3)), r"x.shape\[1\] must be 2, not 3"),
-        (call(x=(8,)), "x must have 2 dimensions"),
-        (call(x=(22, 2), a=12), r"x.shape\[0\] is 22, but 2\*rows must be at most 20"),
-        (call(x=(4, 2), a=3), r"2\*rows must be at least 6"),
-        (call(a=6), r"pair\['a'\].shape\[0\] \(rows \+ 1\) is 6, which does not fit x.shape\[0\]"),
-        (call(x=(9, 2)), r"not of the form 2\*rows"),
-        (call(b=7), r"assumes .*pair\['b'\].shape\[0\] % 3.* is 7"),
-        (call(mode="slow"), "mode must be 'fast', not 'slow'"),
-        (call(count=10), "count is 10, but .* at most 9"),
-        ((call()[0], {}), r"\['count'\] by keyword"),
-        ((call()[0][:2], call()[1]), "by position"),
-        (
-            ((torch.ones(8, 2), {"a": torch.ones(5)}, "fast"), call()[1]),
-            r"pair must be a dict with \['a', 'b'\]",
-        ),
-        (((3, *call()[0][1:]), call()[1]), "x must be a tensor, not int"),
+        lambda session: session,
+        lambda session: session.new_session(),
+        lambda session: session.to(torch.float64),
+        lambda session: pickle.loads(pickle.dumps(session)).new_session(),
+        lambda session: pickle.loads(pickle.dumps(dict(session))),
+        lambda session: copy.deepcopy(dict(session)),
     ],
 )
-def test_what_torch_refuses_is_refused_with_a_clear_message(strict, inputs, message):
-    (ours, theirs), (args, kwargs) = strict, inputs
-    with pytest.raises((AssertionError, RuntimeError, ValueError, IndexError, AttributeError)):
-        theirs(*args, **kwargs)
-    with pytest.raises(pt2kit.Pt2Error, match=message):
-        ours(*args, **kwargs)
+def test_a_program_that_only_reads_sees_writes_through_another_view(change):
+    session = change(views_of_one_storage())
+    session["writer"](torch.ones(4))
+    assert session["reader"](torch.zeros(8)).tolist() == [0, 0, 1, 1, 1, 1, 0, 0]
 
 
-ALIVE = []
+@pytest.mark.parametrize("mmap", [False, True])
+def test_state_that_was_only_equal_stays_apart(mmap, tmp_path):
+    def counter():
+        return export(lambda m, x: m.n.add_(x) + 0, torch.ones(4), buffers={"n": torch.zeros(4)})
 
-
-@torch.library.custom_op("pt2kit_test::count_alive", mutates_args=())
-def count_alive(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    results = x * 0 + sum(ref() is not None for ref in ALIVE), x + 1
-    ALIVE.extend(weakref.ref(result) for result in results)
-    return results
-
-
-count_alive.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
-
-
-def test_values_are_freed_after_their_last_use():
-    def function(module, x):
-        for _ in range(10):
-            x, _ = count_alive(x)
-        return x
-
-    ours, _ = both(export(function, torch.ones(1)))
-    assert ours(torch.ones(1)).item() == 1  # Only its own argument.
-
-
-def test_an_unknown_higher_order_operator_falls_back_to_torchs_module():
-    from torch.nn.attention.flex_attention import flex_attention
-
-    x = torch.randn(1, 1, 8, 16)
-    ours, theirs = both(export(lambda m, x: flex_attention(x, x, x), x))
-    assert not is_direct(ours)
-    assert torch.equal(ours(x), theirs(x))
-
-
-def test_nothing_heavy_is_imported(everything, tmp_path):
-    loop = export(
-        lambda m, x: torch.while_loop(lambda t: t.sum() < 99, lambda t: (t * 2,), (x,)),
-        torch.ones(4, 3),
-        dynamic=[{0: Dim("n")}],
+    path = pt2kit.package_pt2(
+        tmp_path / "a.pt2", exported_programs={"a": counter(), "b": counter()}
     )
-    (tmp_path / "m.pt2").write_bytes(saved({"a": everything, "b": loop}))
-    code = """
-        import sys, torch, pt2kit
-        for name in "ab":
-            pt2kit.load_module(sys.argv[1], model=name, mmap=True)(torch.ones(4, 3))
-        print([name for name in ("sympy", "torch._dynamo") if name in sys.modules])
-    """
-    assert run_python(code, tmp_path / "m.pt2") == "[]"
+    session = pt2kit.load_modules(path, mmap=mmap)
+    assert [session[name](torch.ones(4))[0] for name in "aab"] == [1, 2, 1]
 
 
-def test_a_complex_argument_keeps_the_sign_of_its_zero():
-    program = export(lambda m: torch.full((1,), complex(-4.0, -0.0)).sqrt())
-    assert pt2kit.load_module(io.BytesIO(saved(program)))().item() == -2j
+def test_a_parameter_can_be_state():
+    def step(m, x):
+        with torch.no_grad():
+            m.w.add_(x)
+        return m.w * 1
+
+    session = session_of(model=export(step, torch.ones(4), w=torch.nn.Parameter(torch.zeros(4))))
+    other = session.new_session()
+    assert [s["model"](torch.ones(4))[0] for s in (session, session, other)] == [1, 2, 1]
+    assert isinstance(other["model"].w, torch.nn.Parameter) and other["model"].w.requires_grad
 
 
-def test_map_location_meta():
-    data = saved(export(lambda m, x: x * m.w, torch.ones(2), w=Parameter(torch.ones(2))))
-    assert pt2kit.load_module(io.BytesIO(data), map_location="meta")(
-        torch.ones(2, device="meta")
-    ).is_meta
+@torch.library.custom_op("pt2kit_state::accumulate", mutates_args=["total"])
+def accumulate(total: torch.Tensor, step: torch.Tensor) -> None:
+    total.add_(step)
 
 
-def test_the_corpus_gives_its_recorded_results_on_the_direct_path():
-    direct = []
-    for case in all_cases():
-        module = pt2kit.load_module(case.path, model=case.model)
-        direct.append(is_direct(module))
-        (record,) = (p for p in case.record["programs"] if p["model"] == case.model)
-        for entry in record["calls"]:
-            args, kwargs = cases.decode(entry["args"]), cases.decode(entry["kwargs"])
-            with torch.no_grad():
-                cases._compare(module(*args, **kwargs), cases.decode(entry["output"]), str(case))
-            cases._compare(args, cases.decode(entry.get("args_after", entry["args"])), str(case))
-    assert len(direct) == 813
-    assert all(direct)
+def test_only_what_a_custom_operator_declares_is_state():
+    buffers = {"total": torch.zeros(4), "step": torch.ones(4)}
+    program = export(lambda m, x: (accumulate(m.total, m.step), m.total + x)[1], X, buffers=buffers)
+    pt2kit.convert(io.BytesIO(saved(program)), file := io.BytesIO())
+    assert [one.names for one in pt2kit.open(file).state] == [("total",)]
+    one = pt2kit.load_modules(file)
+    two = one.new_session()
+    assert one["model"].step is two["model"].step
+    assert [session["model"](X)[0, 0] for session in (one, one, two)] == [2, 3, 2]
+
+
+@pytest.mark.usefixtures("torchbind_library")
+def test_a_torchbind_object_is_state():
+    scaler, x = torch.classes.pt2kit_test.Scaler(torch.arange(3.0), 2), torch.ones(3)
+    programs = {name: export(lambda m, x: m.scaler.apply(x), x, scaler=scaler) for name in "ab"}
+    session = session_of(**programs)
+    other, before = session.new_session(), session["a"].scaler
+    assert before is session["b"].scaler and before is not other["a"].scaler is other["b"].scaler
+    session.reset()
+    assert before is not session["a"].scaler is session["b"].scaler
+    assert other["b"](x).equal(scaler.apply(x)) and session["a"](x).equal(scaler.apply(x))
+
+
+@pytest.mark.parametrize("load", [pt2kit.load_module, lambda f: pt2kit.load_modules(f)["model"]])
+def test_a_dropped_module_frees_its_weights_at_once(load):
+    module = load(io.BytesIO(saved(mlp())))
+    module(torch.ones(5, 4))
+    weight = weakref.ref(module.get_parameter("0.weight").untyped_storage())
+    gc.disable()
+    try:
+        del module
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -171,3 +171,32 @@ def test_none_of_these_needs_torch(paths, tmp_path):
     """
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert output.split() == ["4", "digraph", "True"]
+
+
+def test_mistakes_are_named(paths, tmp_path):
+    a, b = paths
+    with pt2kit.open(a) as archive:
+        with pytest.raises(TypeError, match="not Archive"):
+            pt2kit.verify(archive)
+        with pytest.raises(pt2kit.Pt2Error, match="Pass 'models/model.json'"):
+            archive.read("model.json")
+    with pytest.raises(pt2kit.errors.BadNameError):
+        pt2kit.merge({"a/b": a}, b)
+    with pytest.raises(TypeError, match="not its path"):
+        pt2kit.package_pt2(b, executorch_files={"a.pte": "a.pte"})
+    with pytest.warns(pt2kit.Pt2Warning, match="no weight matches 'nope"):
+        pt2kit.export_weights(a, io.BytesIO(), exclude=["nope*"])
+    torch.save({}, tmp_path / "state.pt")
+    with pytest.raises(pt2kit.Pt2Error, match="as torch.save writes"):
+        pt2kit.replace_weights(a, tmp_path / "state.pt", b)
+    assert pt2kit.is_pt2_package(bytearray(a.read_bytes()))
+
+
+def test_a_checkpoint_of_one_model_of_two_names_that_model(paths, tmp_path):
+    head = torch.export.export(torch.nn.Linear(4, 2), (X,))
+    both = written(tmp_path / "both.pt2", {"net": mlp(1), "head": head})
+    pt2kit.export_weights(paths[0], checkpoint := tmp_path / "net.safetensors")
+    with pytest.raises(pt2kit.Pt2Error, match="belong to 'head'") as caught:
+        pt2kit.replace_weights(both, checkpoint, both)
+    pt2kit.replace_weights(both, checkpoint, both, **caught.value.remedy.options)
+    assert answers(both, model="net").equal(answers(paths[0]))

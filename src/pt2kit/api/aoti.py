@@ -7,14 +7,16 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pt2kit.archive.paths import DEFAULT_MODEL
+from pt2kit.archive.sharing import sharing_groups, state_of
 from pt2kit.container import File
 from pt2kit.container.files import path_of
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading, RunnerOptions
-from pt2kit.runtime.aoti.loader import load_runner
 from pt2kit.runtime.aoti.runner import CompiledModel
+from pt2kit.runtime.loader import modules_of
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -48,7 +50,7 @@ def aoti_compile_and_package(
             takes a second copy of the weights.
     """
     from pt2kit.fx.encode.program import ProgramEncoder
-    from pt2kit.fx.saving import new_writer, programs_by_name
+    from pt2kit.fx.saving import new_writer, programs_by_name, warn_of_loading
     from pt2kit.runtime.aoti.compile import compile_program, linked_builds
 
     programs, configs = programs_by_name(exported_program), inductor_configs or {}
@@ -73,13 +75,21 @@ def aoti_compile_and_package(
             if include_program:  # Otherwise the build's source will have to describe it.
                 raise
     with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as scratch:
+        # With no program to take it from, state inside a library could not be shared.
+        is_outside = share_weights or (
+            not include_program and bool(sharing_groups(state_of(encoded, {})))
+        )
         files = {}
         for name, program in programs.items():
             # In one folder, models that differ only in their weights overwrite each other's files.
             own = {**configs, _OUTPUT_PATH: tempfile.mkdtemp(dir=scratch)}
-            files[name] = compile_program(program, own, share_weights, f"Program {quote(name)}")
-        builds = linked_builds(files, encoded, share_weights, configs)
+            written = encoded[name].written if name in encoded else ()
+            files[name] = compile_program(
+                program, written, own, is_outside, f"Program {quote(name)}"
+            )
+        builds = linked_builds(files, encoded, encoder.value_encoder(), share_weights, configs)
         writer.add_models(encoded if include_program else {}, builds)
+        warn_of_loading(writer, encoded if include_program else {})
         if package_path is None:
             package_path = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
         writer.write(package_path, progress)
@@ -136,7 +146,10 @@ def aoti_load_package(
     options = RunnerOptions(run_single_threaded, num_runners, device_index, use_stream_affinity)
     loading = Loading(path, map_location, mmap, prefetch, verify, trust, limits, progress)
     with loading.reader as reader:
-        return load_runner(loading, reader.select_one(model, "build"), options)
+        (runner,) = modules_of(
+            loading, [reader.select_one(model, "build")], "aoti", options
+        ).values()
+    return runner
 
 
 def load_package(
@@ -145,8 +158,10 @@ def load_package(
     run_single_threaded: bool = False,
     num_runners: int = 1,
     device_index: int = -1,
+    **options: Any,
 ) -> CompiledModel:
-    """`aoti_load_package` with the parameters of ``torch._inductor.package.load_package``."""
+    """`aoti_load_package` with the parameters of ``torch._inductor.package.load_package`` first."""
+    options.setdefault("model", None if model_name == DEFAULT_MODEL else model_name)
     return aoti_load_package(
-        path, run_single_threaded, device_index, model=model_name, num_runners=num_runners
+        path, run_single_threaded, device_index, num_runners=num_runners, **options
     )

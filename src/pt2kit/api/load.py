@@ -65,7 +65,8 @@ def load(
         f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
     )
     with loading.reader as reader:
-        (program,) = load_programs(loading, [reader.select_one(model)]).values()
+        loading.warn_of_parted_state(names := [reader.select_one(model)])
+        (program,) = load_programs(loading, names).values()
         if extra_files is not None:
             extra_files.update(reader.extra_files())
     return program
@@ -102,10 +103,11 @@ def load_pt2(
     with contextlib.ExitStack() as opened:
         reader = opened.enter_context(loading.reader)
         names = reader.select(None if model is None else [model])
+        loading.warn_of_parted_state(names)
         programs = load_programs(loading, [name for name in names if name in reader.program_names])
         contents = PT2ArchiveContents(programs, {}, reader.extra_files())
         if builds := [name for name in names if name in reader.build_files]:
-            from pt2kit.runtime.aoti.loader import Runners
+            from pt2kit.runtime.loader import Runners
 
             contents.aoti_runners = Runners(loading, builds, options)
             opened.pop_all()

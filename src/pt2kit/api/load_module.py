@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-import torch
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 from pt2kit.container import File
-from pt2kit.errors import quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading
-from pt2kit.runtime.choose import RUNTIMES, module_of
+from pt2kit.runtime.loader import modules_of, wanted_by
+from pt2kit.runtime.module import ProgramModule
+
+if TYPE_CHECKING:
+    from pt2kit.runtime.session import Session
 
 
 def load_module(
@@ -27,7 +29,7 @@ def load_module(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
-) -> torch.nn.Module:
+) -> ProgramModule:
     """A module that behaves like ``load(f).module()`` and is ready much sooner.
 
     Args:
@@ -38,10 +40,42 @@ def load_module(
 
     `load` describes the other options.
     """
-    if runtime not in RUNTIMES:
-        raise ValueError(f"runtime must be one of {tuple(RUNTIMES)}, not {quote(runtime)}")
+    wanted = wanted_by(runtime)
     loading = Loading(
         f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
     )
-    with loading.reader:
-        return module_of(loading, runtime, model)
+    with loading.reader as reader:
+        (module,) = modules_of(loading, [reader.select_one(model, wanted)], runtime).values()
+    return module
+
+
+def load_modules(
+    f: File,
+    runtime: str = "python",
+    *,
+    expected_opset_version: Mapping[str, int] | None = None,
+    model: str | Collection[str] | None = None,
+    map_location: MapLocation = None,
+    mmap: bool = False,
+    prefetch: bool = False,
+    verify: bool = True,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+) -> Session:
+    """A module for each model, with the weights once and the state shared as it was when saved.
+
+    `model` names one or several. By default it is all that `runtime` can run. `load_module`
+    describes the other options.
+    """
+    from pt2kit.runtime.session import first_session
+
+    wanted = wanted_by(runtime)
+    loading = Loading(
+        f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
+    )
+    with loading.reader as reader:
+        names = list(dict.fromkeys(reader.select(model, wanted))) or [
+            reader.select_one(None, wanted)
+        ]
+        return first_session(modules_of(loading, names, runtime))

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from pt2kit.container import File
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
-from pt2kit.fx.saving import new_writer, not_a_program, programs_by_name
+from pt2kit.fx.saving import new_writer, not_a_program, programs_by_name, warn_of_loading
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Progress, check_opset_argument, check_progress_argument
 
@@ -81,12 +81,15 @@ def package_pt2(
     check_progress_argument(progress)
     writer = new_writer(target, extra_files, pickle_protocol, executorch_files)
     with paused_gc():
-        encode, builds = ProgramEncoder().encode, {}
-        checked = {name: encode(name, ep, opset_version, strip) for name, ep in programs.items()}
+        encoder, builds = ProgramEncoder(), {}
+        checked = {
+            name: encoder.encode(name, ep, opset_version, strip) for name, ep in programs.items()
+        }
         if aoti_files is not None:
             from pt2kit.runtime.aoti.compile import linked_builds
 
-            builds = linked_builds(aoti_files, checked, share_weights)
+            builds = linked_builds(aoti_files, checked, encoder.value_encoder(), share_weights)
         writer.add_models(checked, builds)
+    warn_of_loading(writer, checked)
     writer.write(f, progress)
     return f

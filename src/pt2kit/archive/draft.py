@@ -25,6 +25,8 @@ class Draft:
         self.is_flat = release.layout == "flat"
         self.manifest, self.payloads = Manifest(FORMAT_VERSIONS[0]), Payloads()
         self.entries: list[Entry] = []
+        #: The file in which builds have each storage, as each dtype.
+        self.pickled_weights: dict[tuple[Storage, DType], str] = {}
 
     def add_file(self, name: str, data: Payload | bytes) -> None:
         self.entries.append(Entry(name, Buffer(data) if isinstance(data, bytes) else data))
@@ -56,13 +58,13 @@ class Payloads:
         #: For this program's entry in the manifest.
         self.same_storage: dict[str, tuple[str, str]] = {}
 
-    def place(self, payload: Payload, stem: str) -> str:
+    def place(self, payload: Payload, stem: str, is_private: bool = False) -> str:
         """The member for `payload`: `stem` and a number, unless another program has these bytes."""
-        if (name := self._earlier[stem].claim(payload)) is None:
+        if (name := None if is_private else self._earlier[stem].claim(payload)) is None:
             name = f"{stem}{self._counts[stem]}"
             self._counts[stem] += 1
             self.entries.append(Entry(name, payload))
-        self._used.append((stem, Entry(name, payload)))
+        self._used += [] if is_private else [(stem, Entry(name, payload))]
         return name
 
     def raw(self, storage: Storage | None, stem: str, dtype: DType | None = None) -> str:

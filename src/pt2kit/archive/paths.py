@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from typing import Final
 
-from pt2kit.errors import quote
+from pt2kit.errors import BadNameError, quote
 
 ROOT: Final = "archive"
 DEFAULT_MODEL: Final = "model"
+#: In the folder of a build whose weights are pickled.
+WEIGHTS_CONFIG: Final = "weights_config.json"
 
 FORMAT: Final = "archive_format"
 ARCHIVE_VERSION: Final = "archive_version"
@@ -79,7 +81,7 @@ def check_model_name(name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"The name of a model must be a str, not {quote(name)}")
     if not name.isprintable() or name in ("", ".", "..") or "/" in name or "\\" in name:
-        raise ValueError(
-            f"{quote(name)} cannot name a model, since it becomes part of a file name. "
-            "Choose one without slashes or control characters."
+        raise BadNameError(
+            f"{quote(name)} cannot name a model, since it becomes part of a file name.",
+            "Choose one without slashes or control characters.",
         )

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, Literal
 
-from pt2kit.archive import paths
+from pt2kit.archive import paths, sharing
 from pt2kit.archive.critical import IN_BUILD, refuse_unknown_features
 from pt2kit.archive.directory import Directory
 from pt2kit.archive.extra_files import decode_extra
 from pt2kit.archive.layouts import pickled, raw
+from pt2kit.archive.sharing import Builds, Programs
 from pt2kit.archive.stock_form import refine
 from pt2kit.archive.storages import Known, Storages
 from pt2kit.checks.program import Checked, check_model
 from pt2kit.container import File, Member, open_container
 from pt2kit.errors import CorruptArchiveError, Pt2Error, Remedy, quote, warn
-from pt2kit.limits import DEFAULT_LIMITS, TRUST_NOTHING, Limits, Trust, within_stack
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, TRUST_NOTHING, Limits, Trust, within_stack
 from pt2kit.schema import json_io
 from pt2kit.schema.manifest import (
     FORMAT_VERSIONS,
@@ -137,13 +140,43 @@ class Reader:
                 model = self._stock_model(name, member, texts, entry, storages)
                 model.samples = self._samples(model, storages) if samples else None
         _tie(model, entry, directory.where(paths.MANIFEST))
+        model.writes = entry.writes
         return check_model(model, self.limits, self.trust)
 
     def build(self, name: str, trust: Trust | None = None) -> CheckedBuild:
         from pt2kit.archive.builds.read import read_build
 
         files, entry = self.build_files[name], self.manifest.builds.get(name)
-        return read_build(name, files, entry, self.directory, trust or self.trust)
+        return read_build(name, files, entry, self.directory, trust or self.trust, self._storages)
+
+    def join(self, programs: Programs, builds: Builds) -> None:
+        """Give these models the storages and objects in common that they had when saved."""
+        if len(programs) + len(builds) > 1:
+            sharing.join(self.manifest.same_weights, programs, builds)
+
+    def state(self, names: Collection[str], known: Programs) -> list[sharing.State]:
+        """Of these models. Those that are not `known` are read and trusted, as none is loaded."""
+        trusting = copy.copy(self)
+        trusting.trust, trusting._warn = TRUST_ALL, lambda *_: None
+        programs = {
+            n: known.get(n) or trusting.program(n, samples=False)
+            for n in self.program_names
+            if n in names
+        }
+        builds = {name: trusting.build(name) for name in self.build_files if name in names}
+        self.join(programs, builds)
+        return sharing.state_of(programs, builds)
+
+    def sharing_groups(self) -> list[list[str]]:
+        """The sets of models that share state."""
+        if self.manifest.sharing is not None:
+            return self.manifest.sharing
+        has_links = any(entry.same_storage for entry in self.manifest.programs.values())
+        has_pickles = sum(paths.WEIGHTS_CONFIG in files for files in self.build_files.values()) > 1
+        if len(self.select(None)) > 1 and (has_links or has_pickles):
+            with suppress(Pt2Error):  # A fault in another model is no reason to refuse this one.
+                return sharing.sharing_groups(self.state(self.select(None), {}))
+        return []
 
     @property
     def extra_members(self) -> dict[str, Member]:

@@ -16,12 +16,14 @@ from pt2kit.archive.extra_files import encode_extra
 from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.layouts.torch_save import write_saved
 from pt2kit.archive.paths import check_model_name
+from pt2kit.archive.sharing import same_weights, sharing_groups, state_of
 from pt2kit.archive.stock_form import lower
 from pt2kit.checks.program import Checked
 from pt2kit.container import Buffer, Entry, File, write_zip
 from pt2kit.errors import Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import Progress
 from pt2kit.schema import json_io
+from pt2kit.schema.arguments import ATEN, HIGHER_ORDER
 from pt2kit.schema.manifest import (
     FORMAT_VERSIONS,
     TABLES,
@@ -79,6 +81,14 @@ class Writer(Draft):
             stored = add_build(self, name, builds[name], model)
             if model is not None:
                 self._add_program_in_build(name, model, stored)
+        for name, checked in programs.items():  # It also lists them in the caller's order.
+            stored_name = paths.DEFAULT_MODEL if self.is_flat else name
+            entry = self.manifest.programs[stored_name] = self.manifest.programs.pop(stored_name)
+            entry.writes = _writes(checked)
+        if len(programs) + len(builds) > 1:
+            self.manifest.same_weights = same_weights(programs, builds)
+        if len({*programs, *builds}) > 1:
+            self.manifest.sharing = sharing_groups(state_of(programs, builds))
 
     def write(self, f: File, progress: Progress | None = None) -> None:
         write_zip(f, self.members(), progress)
@@ -92,7 +102,8 @@ class Writer(Draft):
         else:
             root, header = f"{paths.ROOT}/", {paths.FORMAT: "pt2", paths.ARCHIVE_VERSION: "0"}
             header |= {".data/version": "6\n", paths.BYTE_ORDER: "little"}
-        if any(entry.needs for entry in self.manifest.programs.values()):
+        is_shared = bool(self.manifest.sharing and self.manifest.same_weights)
+        if is_shared or any(entry.needs for entry in self.manifest.programs.values()):
             self.manifest.format_version = FORMAT_VERSIONS[1]
         entries = [Entry(name, Buffer(text.encode())) for name, text in header.items()]
         entries.append(Entry(paths.MANIFEST, Buffer(_encode(self.manifest))))
@@ -174,6 +185,15 @@ class Writer(Draft):
         }
         whole = WholeProgram(model.program, tables, to_tagged(model.samples, sample))
         self.add_file(paths.whole_program(model.name), _encode(whole))
+
+
+def _writes(checked: Checked) -> list[str] | None:
+    if checked.schemas is None:
+        return checked.model.writes
+    is_custom = (
+        not t.startswith((ATEN, HIGHER_ORDER)) for t, schema in checked.schemas.items() if schema
+    )
+    return sorted(checked.written) if any(is_custom) else None
 
 
 def _tied_groups(model: Model) -> list[list[tuple[Table, str]]]:

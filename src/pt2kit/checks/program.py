@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
@@ -31,6 +31,8 @@ from pt2kit.syntax.guards import parse_guard
 from pt2kit.syntax.sizes import integer
 from pt2kit.syntax.treespec import Tree, parameters_of
 from pt2kit.versions.newer import blaming_newer_format
+
+SAMPLES: Final = "the sample inputs"
 
 
 class Bounds(NamedTuple):
@@ -94,7 +96,6 @@ def check_model(
     with within_stack(model.where), blaming_newer_format(program):
         for _, name, value in model.entries():
             check_value(context, value, f"weight {name!r}")
-        check_value(context, model.samples, "the sample inputs")
         names = check_graph(context, program.graph_module.graph)
         inputs = resolve_inputs(context, names)
         check_paths(context)
@@ -108,8 +109,10 @@ def check_model(
         where = context.where("guards_code")
         guards = [parse_guard(text, parameters, limits, where) for text in program.guards_code]
         _check_metadata(context)
+        ranges = _check_ranges(context)
+        check_value(context, model.samples, SAMPLES)  # Last, so usage shows what only they need.
         resolved = inputs, outputs, given, call, calls, parameters, labels
-        sizes = context.sizes, _check_ranges(context), guards
+        sizes = context.sizes, ranges, guards
     return Checked(model, context.usage, limits, schemas, *resolved, *sizes)
 
 

@@ -35,11 +35,15 @@ _PASS_OPERANDS: Final = re.compile(
 def written_weights(
     model: Model, inputs: list[Input], outputs: list[Output], schemas: Mapping[str, Any]
 ) -> frozenset[str]:
+    if model.writes is not None:
+        return frozenset(model.writes)
     flow = _Flow(model.program.graph_module.graph, schemas)
     written = [inputs[position] for position in flow.written]
     written += [output.updates for output in outputs if output.updates is not None]
     names, weights = {given.target for given in written if given.target}, model.weights()
-    storages = {tensor.storage for name in names for tensor in tensors_in(weights[name])} - {None}
+    storages = {tensor.storage for name in names for tensor in tensors_in(weights.get(name))} - {
+        None
+    }
     for name, value in weights.items() if storages else ():
         if any(tensor.storage in storages for tensor in tensors_in(value)):
             names.add(name)

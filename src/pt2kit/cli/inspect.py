@@ -79,6 +79,18 @@ def say_summary(found: Overview, in_full: bool) -> None:
         is_alone = all(program.name != build.name for program in found.programs)
         inputs = build.inputs if is_alone and build.inputs else ()
         say_groups({"inputs": list(map(_value_row, inputs)), **_build_rows(build)})
+    if found.state:
+        _say_heading("State", bytes_text(sum(one.bytes for one in found.state)))
+        by_models: dict[str, list[Row]] = {}
+        for one in found.state:
+            label = f"{'shared by' if one.models[1:] else 'of'} {', '.join(one.models)}"
+            row = [
+                ", ".join(one.names),
+                bytes_text(one.bytes),
+                f"written by {', '.join(one.writers)}",
+            ]
+            by_models.setdefault(label, []).append(row)
+        say_groups(by_models)
     if found.extra_files:
         say()
         extras = found.extra_files

@@ -17,8 +17,8 @@ from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.loading import Loading
-from pt2kit.runtime.choose import RUNTIMES, module_of
 from pt2kit.runtime.inputs import require_dtype
+from pt2kit.runtime.loader import RUNTIMES, modules_of
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
 
@@ -47,7 +47,7 @@ def run_once(
             args, kwargs = _positional_call(given, device), {}
         else:
             args, kwargs = _call(checked, loading.with_new_memory(), given)
-        module = module_of(loading, runtime, name)
+        module = modules_of(loading, [name], runtime)[name]
     if seed is not None:
         torch.manual_seed(seed)
     try:
@@ -77,7 +77,7 @@ def _positional_call(given: Given, device: str | None) -> list[Any]:
 def _call(checked: Checked, loading: Loading, given: Given) -> Any:
     """``(args, kwargs)``, with a sample for each input that was not given."""
     decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
-    spec = decode_tree(checked.call.inputs, decoder, checked.model.where)
+    spec = decode_tree(checked.call.inputs, decoder, checked.model)
     chosen, samples = _assigned(given, checked.user_inputs), None
     if checked.model.samples is not None and len(chosen) < len(checked.user_inputs):
         samples = pytree.tree_leaves(decode_samples(checked, spec, decoder))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+
+M = TypeVar("M", bound=torch.nn.Module)
 
 
 @contextlib.contextmanager
@@ -119,12 +121,32 @@ def submodules_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def weight_table(kind: str) -> str:
+    """The name of the dict in which a module holds a weight of this kind."""
+    return {"parameter": "_parameters", "buffer": "_buffers"}.get(kind, "__dict__")
+
+
 def attach(
     module: torch.nn.Module, name: str, value: Any, kind: str, persistent: bool = True
-) -> str:
-    """Put a weight on a module unchecked, and return the name of the dict that holds it."""
-    table = {"parameter": "_parameters", "buffer": "_buffers"}.get(kind, "__dict__")
+) -> None:
+    """Put a weight on a module unchecked."""
     if not persistent:
         module._non_persistent_buffers_set.add(name)
-    getattr(module, table)[name] = value
-    return table
+    getattr(module, weight_table(kind))[name] = value
+
+
+def shallow_copy(module: M) -> M:
+    """With tables and hooks of its own, which hold what the original's do."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
+    vars(twin).pop("_compiled_call_impl", None)  # It would call the original.
+    return twin
+
+
+def apply_to_weights(module: torch.nn.Module, function: Any) -> None:
+    torch.nn.Module._apply(module, function)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

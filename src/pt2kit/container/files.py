@@ -46,6 +46,10 @@ def is_url(path: str) -> bool:
     return _URL.match(path) is not None
 
 
+class NotAFile:
+    """For a class of ours that has a ``read`` method and would otherwise pass for a file."""
+
+
 def path_of(f: object, method: str) -> str | None:
     """The path or URL in `f`, or None if it is a binary file object that has `method`."""
     if isinstance(f, str | os.PathLike):
@@ -55,9 +59,9 @@ def path_of(f: object, method: str) -> str | None:
             return path[1:] if os.name == "nt" and path[2:3] == ":" else path
         return path
     if isinstance(f, bytes | bytearray | memoryview):
-        raise TypeError("f must be a path or a binary file, not bytes. Wrap it in io.BytesIO.")
-    if not callable(getattr(f, method, None)):
-        raise TypeError(f"f must be a path, a URL or a binary file, not {type(f).__name__}.")
+        raise TypeError("A file must be a path or a binary file, not bytes. Wrap it in io.BytesIO.")
+    if isinstance(f, NotAFile) or not callable(getattr(f, method, None)):
+        raise TypeError(f"A file must be a path, a URL or a binary file, not {type(f).__name__}.")
     # Temporary files wrap their stream, so the class alone does not tell.
     if isinstance(f, io.TextIOBase) or isinstance(getattr(f, "encoding", None), str):
         raise TypeError(f"f is open in text mode. Open it with mode '{method[0]}b'.")

@@ -3,40 +3,65 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, SupportsIndex
 
 from pt2kit.checks import Checked
 from pt2kit.compat import running_release
+from pt2kit.compat.pytrees import tree_children
+from pt2kit.errors import quote, warn
+from pt2kit.objects.decode.containers import guards_by_leaf, leaf_paths
+from pt2kit.objects.stand_ins import saved_name
 from pt2kit.syntax.escaping import InertText, safe_path
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.guards import InputPath, guard_text, input_text
-from pt2kit.syntax.treespec import Tree, has_fields
+from pt2kit.syntax.guards import (
+    InputPath,
+    below_parameter,
+    guard_text,
+    input_text,
+    is_literal_step,
+    paths_in,
+)
+from pt2kit.syntax.treespec import trees_in
+
+_BUILT_IN = ("builtins.", "collections.")
 
 
-def guard_code(checked: Checked) -> list[str]:
-    """A program's guards as the text that the running torch turns into checks."""
-    if running_release().has("guards through *args") or not checked.guards:
-        return [guard_text(guard) for guard in checked.guards]
-    trees = dict(checked.parameters)
-    paths = [path for name, tree in trees.items() for path in _paths(tree, (("index", name),))]
+def guard_code(checked: Checked, in_spec: Any) -> list[str]:
+    """A program's guards as the text that the running torch turns into checks.
 
-    def by_parameter(node: Expr) -> str | None:
-        """``L['args'][0]`` and ``L['flat_args'][0]`` become ``L['args_0']``."""
-        if node.op != "input" or node.args[1] is None or node.args[0][0][1] in trees:
+    torch finds an input by matching the way to it as text, so that must be spelled as the
+    containers of this process spell it. A stand-in may do so otherwise than the real class.
+    """
+    if not checked.guards:
+        return []
+    specs = [spec for group in tree_children(in_spec) for spec in tree_children(group)]
+    paths: list[tuple[str, InputPath | None]] = []
+    for (name, tree), spec in zip(checked.parameters, specs, strict=True):
+        is_plain = all(t.kind == "leaf" or t.type.startswith(_BUILT_IN) for t in trees_in(tree))
+        paths += [(name, path) for path in (paths_in(tree) if is_plain else leaf_paths(tree, spec))]
+    sees_through_stars = running_release().has("guards through *args")
+
+    def respelled(node: Expr) -> str | None:
+        """For torch 2.9, ``L['args'][0]`` and ``L['flat_args'][0]`` also become ``L['args_0']``."""
+        if node.op == "input" and node.args[1] is None and _has_stand_in(in_spec):
+            problem = f"module() will fail at the guard on {quote(input_text(node))}"
+            warn(f"{checked.model.where}: {problem}.", "Import and register its class first.")
+        if node.op != "input" or node.args[1] is None:
             return None
-        path = paths[node.args[1]]
-        is_literal = all(type(key) in (int, str) for _, key in path)
-        return input_text(Expr("input", (path,))) if is_literal else None
+        (name, path), written = paths[node.args[1]], node.args[0]
+        rest = below_parameter(written, name)
+        if path is None or not all(map(is_literal_step, path)):
+            return None
+        if (sees_through_stars or written[0][1] == name) and rest in (None, path):
+            return None
+        return input_text(Expr("input", ((("index", name), *path),)))
 
-    return [guard_text(guard, by_parameter) for guard in checked.guards]
+    return [guard_text(guard, respelled) for guard in guards_by_leaf(checked, in_spec)]
 
 
-def _paths(tree: Tree, path: InputPath) -> Iterator[InputPath]:
-    if tree.kind == "leaf":
-        yield path
-    for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
-        yield from _paths(child, (*path, ("attr" if has_fields(tree) else "index", key)))
+def _has_stand_in(spec: Any) -> bool:
+    return bool(saved_name(spec.type)) or any(map(_has_stand_in, tree_children(spec)))
 
 
 class _GuardedPath(str):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch.export import ExportedProgram
 from pt2kit.archive import paths
 from pt2kit.archive.paths import check_model_name
 from pt2kit.archive.writer import Writer
+from pt2kit.checks.program import SAMPLES, Checked
 from pt2kit.compat import running_release
 from pt2kit.container import Buffer
-from pt2kit.errors import quote
+from pt2kit.errors import Remedy, quote, warn
+from pt2kit.objects.classes import needs_trust
 from pt2kit.versions.releases import find_release
 
 
@@ -24,6 +27,8 @@ def new_writer(
     writer = Writer(release, is_explicit=target is not None, protocol=protocol)
     writer.add_extra_files(_mapping("extra_files", extra_files))
     for name, content in _mapping("executorch_files", executorch_files).items():
+        if isinstance(content, str | os.PathLike):
+            raise TypeError(f"executorch_files[{name!r}] must be a file's bytes, not its path")
         writer.add_file(paths.EXECUTORCH + name, Buffer(content))
     return writer
 
@@ -53,3 +58,28 @@ def not_a_program(name: str, value: object) -> str:
         else "The program comes first and the file second in save(ep, f)"
     )
     return f"{name} must be an ExportedProgram, not {type(value).__name__}. {remedy}"
+
+
+def warn_of_loading(writer: Writer, programs: Mapping[str, Checked]) -> None:
+    """Say what whoever loads the archive will have to do."""
+    names = sorted({name for checked in programs.values() for name in _needs_trust(checked)})
+    if names:
+        remedy = Remedy("Pass {trust} when loading.", trust=set(names))
+        warn(f"Loading this archive will need trust in {', '.join(map(repr, names))}.", remedy)
+    if writer.manifest.programs or not writer.pickled_weights:  # Else stock torch shares it too.
+        for group in writer.manifest.sharing or ():
+            warn(
+                f"The models {quote(group, 400)} share state, and stock torch will not share it.",
+                "Load them with pt2kit.load_modules.",
+            )
+
+
+def _needs_trust(checked: Checked) -> Iterator[str]:
+    """In a process with this one's imports. Sample inputs never block a load."""
+    for name, (_, where) in checked.usage.trust.items():
+        if not where.endswith(SAMPLES):
+            yield name
+    for name, place in checked.usage.classes.items():
+        is_torchbind = name.startswith("__torch__.")
+        if place != SAMPLES and not is_torchbind and needs_trust(name):
+            yield name

@@ -77,6 +77,17 @@ def resolve(name: Global, trust: Trust, where: str) -> Any:
     return found
 
 
+def needs_trust(dotted: str) -> bool:
+    """Whether `resolve` would refuse this ``module.Name`` here."""
+    parts = dotted.split(".")
+    for name in (Global(".".join(parts[:at]), ".".join(parts[at:])) for at in range(1, len(parts))):
+        if name.module in sys.modules:
+            found = find_imported(name)
+            if is_permitted(_find_unreachable(name) if found is None else found):
+                return False
+    return True
+
+
 def is_permitted(thing: Any) -> bool:
     if isinstance(thing, enum.Enum) or any(thing is safe for safe in _safe_globals()):
         return True

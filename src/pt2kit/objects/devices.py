@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Final, TypeAlias
 
 import torch
@@ -55,11 +55,36 @@ class Placement:
             )
         self._rule = map_location
         self._devices: dict[Device, torch.device] = {}
+        self._moved_kinds: dict[str, str] = {}
 
     def __call__(self, saved: Device) -> torch.device:
         if saved not in self._devices:
             self._devices[saved] = self._choose(device_text(saved))
         return self._devices[saved]
+
+    def so_far(self) -> Placement:
+        """The devices that have been chosen, without the rule, which may not pickle."""
+        fixed = Placement()
+        fixed._devices, fixed._moved_kinds = dict(self._devices), self._moved_kinds
+        return fixed
+
+    def moved(
+        self, move: Callable[[torch.device], torch.device], kinds: Collection[str]
+    ) -> Placement:
+        """With `move` applied to the saved devices of these `kinds`, or to all if there is none."""
+        fixed = Placement()
+        for saved, device in self._devices.items():
+            fixed._devices[saved] = move(device) if not kinds or saved.type in kinds else device
+        fixed._moved_kinds = {
+            saved.type: device.type
+            for saved, device in fixed._devices.items()
+            if saved.type in kinds and device.type != "meta"
+        }
+        return self if fixed._devices == self._devices else fixed
+
+    def autocast_kind(self, saved: str) -> str:
+        """An autocast region follows a module that ``to`` has moved."""
+        return self._moved_kinds.get(saved, saved)
 
     def _choose(self, location: str) -> torch.device:
         rule = self._rule

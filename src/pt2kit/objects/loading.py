@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from pt2kit.checks import Checked
 from pt2kit.container import File
 from pt2kit.errors import (
     UnsupportedError,
+    UntrustedError,
     quote,
     warn,
 )
@@ -75,7 +76,27 @@ class Loading:
         return ValueDecoder(self.memory, self.placement, reader.trust, reader.limits, make_fake)
 
     def program(self, name: str, *, samples: bool = True) -> Checked:
-        return self.with_expected_opsets(self.reader.program(name, samples=samples))
+        try:
+            checked = self.reader.program(name, samples=samples)
+        except UntrustedError as error:
+            if not samples:
+                raise
+            checked = self.reader.program(name, samples=False)
+            warn(f"The sample inputs are left out. {error.problem}", error.remedy)
+        return self.with_expected_opsets(checked)
+
+    def warn_of_parted_state(self, names: Collection[str]) -> None:
+        """For loading only these models."""
+        for group in (
+            self.reader.sharing_groups() if set(self.reader.select(None)) - {*names} else ()
+        ):
+            taken, left = ([n for n in group if (n in names) == is_in] for is_in in (True, False))
+            if taken and left:
+                warn(
+                    f"{self.reader.label}: {quote(taken)} shares state with {quote(left)}, and "
+                    "gets its own copy when it is loaded apart.",
+                    "Load them together with pt2kit.load_modules.",
+                )
 
     def with_expected_opsets(self, checked: Checked) -> Checked:
         saved, where = checked.model.program.opset_version, checked.model.where

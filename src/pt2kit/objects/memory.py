@@ -112,19 +112,26 @@ class Memory:
     def _map(self, members: dict[Storage, Member]) -> dict[Storage, Member]:
         """Map what can be mapped, and return the rest.
 
-        Each call maps the file anew, so one program's writes never reach another's pages.
+        Each call maps the file anew, so a write to one storage never reaches an equal one.
         """
         file = map_file(next(iter(members.values())).container)
         if file is None:
             return members
-        views = {s: view for s, member in members.items() if (view := file.view(member))}
+        views, repeats, starts = {}, {}, set()
+        for storage, member in members.items():
+            if (view := file.view(member)) and member.start() in starts:
+                repeats[storage] = member
+            elif view:
+                views[storage] = view
+                starts.add(member.start())
         mapped = [members[storage] for storage in views]
         if self.prefetch:
             file.prefetch(mapped)
         file.check(mapped, self._advance)
         for storage, view in views.items():
             self._flat[storage, CPU] = torch.frombuffer(view, dtype=torch.uint8)
-        return {storage: member for storage, member in members.items() if storage not in views}
+        rest = {s: member for s, member in members.items() if s not in views and s not in repeats}
+        return rest | (self._map(repeats) if repeats else {})
 
     def _copy(self, members: dict[Storage, Member]) -> None:
         jobs, repeats = [], []

@@ -8,19 +8,32 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.export import FlatArgsAdapter
 
-from pt2kit.compat.pytrees import is_namedtuple_spec, pytree, register_container, tree_children
+from pt2kit.compat.pytrees import (
+    container_functions,
+    is_namedtuple_spec,
+    pytree,
+    register_container,
+    tree_children,
+)
 from pt2kit.errors import Pt2Error
 from pt2kit.syntax.treespec import NAMEDTUPLE, Tree
 
 _CLASSES: dict[tuple[Any, ...], type] = {}
 _SAVED_NAMES: dict[type, str] = {}
 _LOCK = threading.Lock()
+#: Stock torch does not record the unset fields of a ``ModelOutput``.
+_USUAL_FIELDS = (
+    *("loss", "logits", "pooler_output", "last_hidden_state", "past_key_values"),
+    *("hidden_states", "attentions", "cross_attentions", "encoder_last_hidden_state"),
+    *("encoder_hidden_states", "encoder_attentions", "decoder_hidden_states", "decoder_attentions"),
+)
 
 
 def saved_name(cls: Any) -> str | None:
@@ -28,22 +41,61 @@ def saved_name(cls: Any) -> str | None:
     return _SAVED_NAMES.get(cls) if isinstance(cls, type) else None
 
 
-def stand_in(tree: Tree) -> type:
+def field_names(cls: Any) -> list[str]:
+    """Of a mapping that has fields and holds only those that are set, as a ``ModelOutput`` does."""
+    if not (isinstance(cls, type) and issubclass(cls, dict)):
+        return []
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return list(cls._field_names) if issubclass(cls, _Record) else []
+
+
+def stand_in(tree: Tree, known_fields: Mapping[str, Sequence[str]]) -> type:
     name = tree.context if tree.type == NAMEDTUPLE else tree.type
     fields: tuple[str, ...] = ()
     if tree.kind == "namedtuple":
         fields = tree.keys or tuple(f"item{index}" for index in range(len(tree.children)))
     elif tree.kind == "dataclass":
         fields = (*tree.context[0], *tree.context[1])
-    key = (name, tree.kind, frozenset(fields) if tree.kind == "dataclass" else fields)
+    cls = _class_for(name, tree.kind, fields)
+    if issubclass(cls, _Record):
+        usual = _USUAL_FIELDS if name.startswith("transformers.") else ()
+        cls._field_names = tuple(dict.fromkeys((*known_fields.get(name, usual), *cls._field_names)))
+    return cls
+
+
+def _class_for(name: str, kind: str, fields: tuple[str, ...]) -> type:
+    key = (name, kind, frozenset(fields) if kind == "dataclass" else fields)
     with _LOCK:
         if key not in _CLASSES:
-            cls = _CLASSES[key] = _MAKERS[tree.kind](fields)
+            cls = _CLASSES[key] = _MAKERS[kind](fields)
+            cls.__reduce__ = functools.partialmethod(_pickled, name, kind, fields)  # type: ignore[assignment, method-assign]
             module, _, short = name.rpartition(".")
             if all(part.isidentifier() for part in name.replace("<locals>", "_").split(".")):
                 cls.__module__, cls.__name__, cls.__qualname__ = module or __name__, short, short
             _SAVED_NAMES[cls] = name
         return _CLASSES[key]
+
+
+def _pickled(value: Any, name: str, kind: str, fields: tuple[str, ...]) -> tuple[Any, ...]:
+    """No process can import a stand-in, so the other one makes its own."""
+    if kind == "namedtuple":
+        return _unpickled, (name, kind, fields, tuple(value), None, ())
+    children, context = container_functions(type(value)).flatten_fn(value)
+    return _unpickled, (name, kind, fields, children, context, field_names(type(value)))
+
+
+def _unpickled(
+    name: str, kind: str, fields: tuple[str, ...], children: Any, context: Any, unset: Sequence[str]
+) -> Any:
+    cls: Any = _class_for(name, kind, fields)
+    if unset:
+        cls._field_names = tuple(dict.fromkeys((*unset, *cls._field_names)))
+    return (
+        cls(*children)
+        if kind == "namedtuple"
+        else container_functions(cls).unflatten_fn(children, context)
+    )
 
 
 class _SameFields(type):
@@ -78,10 +130,12 @@ def _dataclass(fields: Sequence[str]) -> type:
 class _Record(collections.OrderedDict[str, Any]):
     """Like a transformers ``ModelOutput``: its items answer to key, attribute and position."""
 
+    _field_names: tuple[str, ...] = ()
+
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
+        if name not in self and name not in self._field_names:
             raise AttributeError(name)
-        return self[name]
+        return self.get(name)
 
     def __getitem__(self, key: Any) -> Any:
         return self.to_tuple()[key] if isinstance(key, (int, slice)) else super().__getitem__(key)

@@ -84,7 +84,7 @@ def _call_method(target: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(target, method)(*args, **kwargs)
 
 
-def _with_effects(token: Any, op: _Subgraph, /, *args: Any, **kwargs: Any) -> Any:
+def with_effects(token: Any, op: _Subgraph, /, *args: Any, **kwargs: Any) -> Any:
     """Running nodes in order is all that a token asks for."""
     is_method = getattr(op, "__name__", "") == "call_torchbind"
     result = (_call_method if is_method else op)(*args, **kwargs)
@@ -102,6 +102,6 @@ _BY_NAME: Final[dict[str, tuple[_Subgraph, int | None]]] = {
     "wrap_with_autocast": (_with_autocast, None),
     "invoke_subgraph": (_invoke_subgraph, None),
     "call_torchbind": (_call_method, None),
-    "with_effects": (_with_effects, None),
+    "with_effects": (with_effects, None),
 }
 IMPLEMENTATIONS: Final = {HIGHER_ORDER + name: entry for name, entry in _BY_NAME.items()}

@@ -9,10 +9,10 @@ import torch
 
 from pt2kit.checks import Checked
 from pt2kit.compat.pytrees import container_functions, container_type, tree_children
-from pt2kit.errors import InputError, quote
+from pt2kit.errors import InputError, NotRegisteredError, quote
 from pt2kit.objects.classes import module_weights, weight_names
 from pt2kit.objects.decode.arguments import constant_input
-from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.decode.containers import decode_tree, guards_by_leaf
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.stand_ins import saved_name
 from pt2kit.schema.program import SymInt, TensorMeta
@@ -46,12 +46,26 @@ class InputChecker:
         self, checked: Checked, decoder: ValueDecoder, compiled: Iterable[CompiledInput] = ()
     ) -> None:
         """`compiled` says how a compiler has narrowed the sizes of each tensor."""
-        self.tree, self.guards = checked.call.inputs, checked.guards
-        self.spec = decode_tree(self.tree, decoder, checked.model.where)
-        self.parameters = checked.parameter_names
+        self.tree = checked.call.inputs
+        self.spec = decode_tree(self.tree, decoder, checked.model)
+        self.guards = guards_by_leaf(checked, self.spec)
+        for guard in self.guards:
+            if lost := [node for node in guards.inputs_in(guard) if node.args[1] is None]:
+                raise NotRegisteredError(
+                    f"{checked.model.where}: a guard is on {quote(guards.input_text(lost[0]))}, "
+                    "which only the class of its container can find.",
+                    "Import and register that class first.",
+                )
         self.labels = [given.label for given in checked.user_inputs]
         args, kwargs = self.tree.children
-        self._is_flat = not kwargs.children and all(child.kind == "leaf" for child in args.children)
+        #: Each parameter of ``forward``: those that were exported by position, then the others.
+        self.names: list[Any] = [
+            *checked.parameter_names[: len(args.children)],
+            *(kwargs.keys or ()),
+        ]
+        self._trees = [*args.children, *kwargs.children]
+        self._specs = [spec for group in tree_children(self.spec) for spec in tree_children(group)]
+        self._is_flat = all(tree.kind == "leaf" for tree in self._trees)
         self._tensors: list[tuple[int, int, list[tuple[int, int]]]] = []
         self._constants: list[tuple[int, Any]] = []
         self._dynamic: list[_Dynamic] = []
@@ -86,9 +100,6 @@ class InputChecker:
                 self._expect_dynamic(leaf, dim, checked.size_of(size), *bounds)
         self._tensors.append((leaf, len(meta.sizes), fixed))
 
-    def __deepcopy__(self, memo: Any) -> InputChecker:
-        return self
-
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         """The flattened inputs. Raises `InputError` unless the program can take them."""
         leaves = self.flatten(args, kwargs)
@@ -116,21 +127,21 @@ class InputChecker:
         return leaves
 
     def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        positional, keywords = self.tree.children
-        if len(args) != len(positional.children) or kwargs.keys() != set(keywords.keys or ()):
-            count = len(positional.children)
-            refuse_input(
-                f"The program takes {self.parameters[:count]} by position and "
-                f"{list(keywords.keys or ())} by keyword, but was given {len(args)} by position "
-                f"and {list(kwargs)} by keyword"
-            )
+        values = list(args)
+        if kwargs or len(args) != len(self.names):
+            rest = self.names[len(args) :]
+            if len(args) > len(self.names) or set(kwargs) != set(rest):
+                refuse_input(
+                    f"The program takes {self.names}, but was given {len(args)} by position and "
+                    f"{list(kwargs)} by keyword"
+                )
+            values += [kwargs[name] for name in rest]
         if self._is_flat:
-            return list(args)
+            return values
         leaves: list[Any] = []
-        values = (*args, *(kwargs[key] for key in keywords.keys or ()))
-        specs = [spec for group in tree_children(self.spec) for spec in tree_children(group)]
-        trees = (*positional.children, *keywords.children)
-        for value, spec, tree, name in zip(values, specs, trees, self.parameters, strict=True):
+        for value, spec, tree, name in zip(
+            values, self._specs, self._trees, self.names, strict=True
+        ):
             _flatten(value, spec, tree, name, leaves)
         return leaves
 
@@ -210,13 +221,6 @@ class InputChecker:
         refuse_input(
             f"The program assumes {text}" + (f", but {found}" if found else ", which is false")
         )
-
-
-def can_check(checked: Checked) -> bool:
-    """False if a guard reaches into a container whose keys only its own class knows."""
-    return all(
-        node.args[1] is not None for guard in checked.guards for node in guards.inputs_in(guard)
-    )
 
 
 def require_dtype(label: str, value: Any, dtype: torch.dtype) -> None:

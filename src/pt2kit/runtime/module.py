@@ -1,149 +1,168 @@
-"""A module that runs a checked program with no FX, fake tensors, sympy or dynamo."""
+"""The one module class. It owns the weights, the state and the checks, whatever runs it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import functools
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
-from pt2kit.checks import Checked
-from pt2kit.checks.signature import Input
-from pt2kit.compat.eager import attach, ordinary_tensors, submodules_of
-from pt2kit.objects.decode.arguments import Operators
-from pt2kit.objects.decode.containers import decode_tree
-from pt2kit.objects.decode.values import ValueDecoder
-from pt2kit.objects.loading import Loading, Weights, decode_weights
-from pt2kit.runtime.inputs import InputChecker, can_check
-from pt2kit.runtime.interpreter import NeedsGraphModule, Routine
-from pt2kit.schema.arguments import NONE, value_name
-from pt2kit.syntax.escaping import safe_path
-from pt2kit.versions.newer import blaming_older_torch
+from pt2kit.compat.eager import ordinary_tensors, shallow_copy
+from pt2kit.compat.tracing_state import is_traced, outside_jit_trace
+from pt2kit.errors import ModeError
+from pt2kit.objects.views import PickledView, is_ordinary
+from pt2kit.runtime.base import Runtime
+from pt2kit.runtime.family import Convert, Family, FamilyMember
+from pt2kit.runtime.module_signature import ModuleSignature
+from pt2kit.runtime.weight_slots import WeightSlots
 
-#: Makes the function from a program's inputs, weights included, to its outputs.
-Prepare = Callable[[Checked, ValueDecoder], Callable[..., Any]]
-#: For a constant that the graph does not take.
-_NOT_TAKEN = Input("tensor_constant", -1, NONE, "")
+M = TypeVar("M", bound="ProgramModule")
 
 
-def _routine(checked: Checked, decoder: ValueDecoder) -> Routine:
-    return Routine(checked.graph, Operators(checked, decoder))
-
-
-def program_module(
-    checked: Checked, loading: Loading, prepare: Prepare = _routine
-) -> ProgramModule | None:
-    """None if the program needs torch's own module."""
-    if not can_check(checked):
-        return None
-    with ordinary_tensors(), blaming_older_torch(checked.model.program, torch.__version__):
-        decoder = loading.decoder(_refuse_fake)
-        try:
-            plan = _Plan(checked, decoder, prepare)
-            return ProgramModule(plan, decode_weights(checked.model, decoder))
-        except NeedsGraphModule:
-            return None
-
-
-def _refuse_fake(_: object) -> NoReturn:
-    raise NeedsGraphModule("fake weights")
-
-
-class _Plan:
-    """All that a call needs but the weights. It never changes, so copies of a module share it."""
-
-    def __init__(self, checked: Checked, decoder: ValueDecoder, prepare: Prepare) -> None:
-        self.run = prepare(checked, decoder)
-        self.check_inputs = InputChecker(checked, decoder)
-        self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model.where)
-        self.inputs = checked.inputs
-        self.user_inputs = [given.position for given in checked.user_inputs]
-        #: Each input that an output is copied into, and that output.
-        self.updates = [(o.updates.position, o.position) for o in checked.outputs if o.updates]
-        updated = {value_name(o.arg): o.updates.position for o in checked.outputs if o.updates}
-        #: Whether each result is an input (one that was updated to it), and its position.
-        self.results = [
-            ((name := value_name(output.arg)) in updated, updated.get(name, output.position))
-            for output in checked.outputs
-            if output.updates is None and output.kind != "token"
-        ]
-
-    def __deepcopy__(self, memo: Any) -> _Plan:
-        return self
-
-
-class ProgramModule(torch.nn.Module):
+class ProgramModule(FamilyMember):
     """What `pt2kit.load_module` returns. Weights are looked up on each call, as in any module."""
 
-    runtime = "python"
+    _signature: ModuleSignature
+    #: The weights, and those of them that are state, while a state dict is being assigned.
+    _before_assigning: tuple[list[Any], dict[int, Any]] | None = None
 
-    def __init__(self, plan: _Plan, weights: Weights) -> None:
-        super().__init__()
-        self._plan = plan
-        #: Each submodule as its parent's number and its name; each weight as its owner's.
-        self._tree: list[tuple[int, str]] = []
-        self._slots: list[tuple[int, str, str, int]] = []
-        modules: list[torch.nn.Module] = [self]
-        numbers = {"": 0}
-
-        def owner(path: str) -> int:
-            if path not in numbers:
-                parent, _, name = path.rpartition(".")
-                self._tree.append((above := owner(parent), name))
-                numbers[path] = len(modules)
-                modules.append(torch.nn.Module())
-                submodules_of(modules[above])[name] = modules[-1]
-            return numbers[path]
-
-        taken = [(safe_path(given.target), given) for given in plan.inputs if given.target]
-        listed = dict(taken)
-        for path, given in taken + [(p, _NOT_TAKEN) for p in weights.constants if p not in listed]:
-            prefix, _, name = path.rpartition(".")
-            is_state = given.kind == "parameter" or bool(given.persistent)
-            number, value = owner(prefix), (weights.state if is_state else weights.constants)[path]
-            if given.kind == "tensor_constant" and getattr(value, "requires_grad", False):
-                value = value.detach()
-            table = attach(modules[number], name, value, given.kind, given.persistent is not False)
-            self._slots.append((number, table, name, given.position))
+    @property
+    def runtime(self) -> str:
+        """What runs it: ``python``, ``aoti`` or ``native``."""
+        return self._runtime.name
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        plan = self._plan
-        inputs = self._weights(len(plan.inputs) + 1)
-        inputs.pop()  # Where the constants that the graph does not take were put.
-        for place, leaf in zip(plan.user_inputs, plan.check_inputs(args, kwargs), strict=True):
-            inputs[place] = leaf
-        outputs = plan.run(*inputs)
-        for target, place in plan.updates:
-            inputs[target].copy_(outputs[place])
-        results = [(inputs if is_input else outputs)[place] for is_input, place in plan.results]
-        return plan.out_spec.unflatten(results)
+        signature, runtime, weights = self._signature, self._runtime, self._slots.read(self)
+        if is_traced():
+            results = runtime.traced(weights, _checked_while_traced(signature, args, kwargs))
+            return signature.out_spec.unflatten(results)
+        leaves = signature.check(args, kwargs)
+        results = runtime(weights, leaves)
+        if not runtime.is_differentiable and torch.is_grad_enabled():
+            results = _without_backward(runtime, results, (*weights, *leaves))
+        return signature.out_spec.unflatten(results)
 
-    def _owners(self) -> list[torch.nn.Module]:
-        modules: list[Any] = [self]
-        for parent, name in self._tree:
-            modules.append(submodules_of(modules[parent])[name])
-        return modules
+    def train(self: M, mode: bool = True) -> M:
+        """It changes no result, so it refuses a mode that the graph was not exported in."""
+        wanted, other = ("train", "eval") if mode else ("eval", "train")
+        if isinstance(mode, bool) and (node := self._runtime.mode_conflicts.get(wanted)):
+            raise ModeError(
+                f"{self._runtime.where}: {node} was exported in {other} mode, and stays in it.",
+                f"Call {wanted}() on the model, and export it again.",
+            )
+        return super().train(mode)
 
-    def _weights(self, count: int) -> list[Any]:
-        modules, values = self._owners(), [None] * count
-        for number, table, name, place in self._slots:
-            try:
-                values[place] = getattr(modules[number], table)[name]
-            except KeyError:  # Pruning or a parametrization has replaced it.
-                values[place] = getattr(modules[number], name)
-        return values
+    def extra_repr(self) -> str:
+        return f"runtime={self.runtime!r}"
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        """``to`` and its relatives also take along the constants, which the graph needs."""
-        modules = self._owners()
-        for number, table, name, _ in self._slots:
-            attributes = vars(modules[number])
-            if table == "__dict__" and isinstance(attributes.get(name), torch.Tensor):
-                attributes[name] = fn(attributes[name])
-        return super()._apply(fn, *args, **kwargs)
+    def _apply(self: M, fn: Convert, recurse: bool = True) -> M:
+        with ordinary_tensors(), torch.no_grad():
+            self._family.convert(fn)
+        return self
 
-    def train(self, mode: bool = True) -> NoReturn:
-        raise NotImplementedError(
-            "A program stays in the mode in which it was exported. "
-            "Call train() or eval() on the model before exporting it."
-        )
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, metadata: Any, *args: Any
+    ) -> None:
+        if metadata.get("assign_to_params_buffers"):
+            self._before_assigning = self._slots.read(self), self._family.state_of(self)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+
+    def __copy__(self: M) -> M:
+        self._family.add(twin := shallow_copy(self))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self._family.state_of(self).items()
+        views = {slot: PickledView(value) for slot, value in state if is_ordinary(value)}
+        own = vars(self._slots.copy_with(self, views))
+        return _blank, (type(self).__base__, self._signature), own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._family.add(self)
+
+
+def new_module(
+    base: type[M],
+    signature: ModuleSignature,
+    runtime: Runtime,
+    slots: WeightSlots,
+    values: Iterable[Any],
+    family: Family,
+) -> M:
+    module = _blank(base, signature)
+    torch.nn.Module.__init__(module)
+    slots.fill(module, values)
+    module._signature, module._runtime = signature, runtime
+    module._slots, module._family = slots, family
+    module.register_load_state_dict_post_hook(_share_assigned)
+    family.add(module)
+    return module
+
+
+def _blank(base: type[M], signature: ModuleSignature) -> M:
+    """Each program gets a class, whose ``forward`` shows its parameters.
+
+    That also has a code object of its own, since dynamo compiles each only so many times.
+    """
+    code = ProgramModule.forward.__code__.replace()
+    forward: Any = types.FunctionType(code, globals(), "forward")
+    forward.__signature__ = signature.for_inspection()
+    members = {"forward": forward, "__module__": base.__module__, "__doc__": base.__doc__}
+    return object.__new__(type(base.__name__, (base,), members))
+
+
+def _checked_while_traced(signature: ModuleSignature, args: Any, kwargs: Any) -> list[Any]:
+    if torch.compiler.is_dynamo_compiling():
+        return signature.check(args, kwargs)
+    with outside_jit_trace():
+        return signature.check(args, kwargs)
+
+
+def _share_assigned(module: ProgramModule, incompatible: Any) -> None:
+    """``assign=True`` has put new tensors into one module, and the others need them too."""
+    before, module._before_assigning = module._before_assigning, None
+    if before is None:
+        return
+    (values, state), family, new = before, module._family, []
+    for slot, (old, given) in enumerate(zip(values, module._slots.read(module), strict=True)):
+        if old is None or given is old:
+            continue
+        if slot in state and not old.is_meta:  # Other weights may be views of it.
+            with torch.no_grad():
+                module._slots.write(module, {slot: old.copy_(given)})
+            continue
+        new.append((old, given))
+        if old.is_meta and not given.is_meta:
+            family.move_graphs(functools.partial(_off_meta, given.device))
+    family.substitute(new, family.members())
+
+
+def _off_meta(to: torch.device, device: torch.device) -> torch.device:
+    return to if device.type == "meta" else device
+
+
+def _without_backward(runtime: Runtime, results: list[Any], sources: Iterable[Any]) -> list[Any]:
+    """Otherwise what came before the module would silently get no gradient."""
+    source = next((s for s in sources if getattr(s, "requires_grad", False)), None)
+    if source is None:
+        return results
+    return [
+        _NoBackward.apply(runtime, source, result)
+        if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex())
+        else result
+        for result in results
+    ]
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, runtime: Runtime, source: torch.Tensor, result: torch.Tensor) -> Any:
+        ctx.runtime = runtime
+        return result.clone() if result.is_inference() else result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        ctx.runtime.refuse("compute gradients")

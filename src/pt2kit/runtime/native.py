@@ -25,8 +25,9 @@ from pt2kit.compat.inductor import has_native_runtime, load_native
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
 from pt2kit.limits import TRUST_ALL
 from pt2kit.objects.decode.arguments import Operators
-from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import stored_device
+from pt2kit.runtime.base import RUN_IN_PYTHON, Runtime
+from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.interpreter import Routine
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import (
@@ -44,7 +45,6 @@ from pt2kit.schema.model import Model
 from pt2kit.schema.program import POSITIONAL, Argument, Device, Graph, NamedArgument, Node, Program
 from pt2kit.syntax.treespec import flat_specs
 
-RUN_IN_PYTHON: Final = Remedy("Run it with {runtime}.", runtime="python")
 _ZERO: Final = schema.SymInt(None, 0)
 _KNOWN_HIGHER_ORDER: Final = (
     "cond",
@@ -61,20 +61,27 @@ _NOT_ON_CPU: Final = schema.TensorMeta(
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-def require_native_runtime() -> None:
-    if not has_native_runtime():
-        raise UnsupportedError(
-            f"torch {torch.__version__} has no native runtime: only 2.9, 2.10 and 2.11 ship it.",
-            Remedy("Install one of those, or run it with {runtime}.", runtime="python"),
-        )
+class NativeRuntime(GraphRuntime):
+    name = "native"
+    is_differentiable = False
+    traced = Runtime.traced
+
+    def _prepare(self) -> Callable[..., Any]:
+        if not has_native_runtime():
+            raise UnsupportedError(
+                f"torch {torch.__version__} has no native runtime: "
+                "only 2.9, 2.10 and 2.11 ship it.",
+                Remedy("Install one of those, or run it with {runtime}.", runtime="python"),
+            )
+        return _NativeGraph(self._checked, self._operators)
 
 
-class NativeGraph:
+class _NativeGraph:
     """A function from a graph's flat inputs to its flat outputs, as a `Routine` is."""
 
-    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
+    def __init__(self, checked: Checked, calls: Operators) -> None:
         program, self._where = checked.model.program, checked.model.where
-        graph, calls = program.graph_module.graph, Operators(checked, decoder)
+        graph, decoder = program.graph_module.graph, calls.decoder
         for inner in graphs_in(graph):
             for node in inner.nodes:
                 calls.binding(node)  # The runtime would pass over an argument it does not know.
@@ -102,7 +109,7 @@ class NativeGraph:
 def _load(program: Program, original: Checked) -> Callable[..., Any]:
     """The runtime reads only a path, and checks nothing. It is given a file of our own making."""
     where, name, release = original.model.where, paths.DEFAULT_MODEL, running_release()
-    model = Model(name, program, objects=original.model.objects, where=where)
+    model = Model(name, program, objects=dict.fromkeys(original.model.objects), where=where)
     checked = check_model(model, original.limits, TRUST_ALL, schemas={})
     lacking = critical_features(checked, lower(checked, program, release), release)
     for feature, gap in lacking.items():

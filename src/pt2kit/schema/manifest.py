@@ -20,10 +20,12 @@ from pt2kit.schema.program import (
     Tagged,
 )
 
-#: Version 2 gave critical features codes. An archive that has none is still of version 1.
+#: Version 2 has codes for critical features, and builds that share state. Others are of version 1.
 FORMAT_VERSIONS: Final = (1, 2)
 
 Table = Literal["state", "constants", "objects"]
+#: A weight: what has it, the name of that model, and its own name.
+Holder = tuple[Literal["program", "build"], str, str]
 TABLES: Final[tuple[Table, ...]] = ("state", "constants", "objects")
 
 
@@ -68,6 +70,8 @@ class ProgramEntry(Sparse):
     tied: list[list[tuple[Table, str]]] = []
     #: A payload, to the program and payload with which it was one storage when saved.
     same_storage: dict[str, tuple[str, str]] = {}
+    #: The weights that it writes to, if only the schemas of its custom operators can tell.
+    writes: list[str] | None = None
 
 
 class Manifest(Sparse):
@@ -77,6 +81,10 @@ class Manifest(Sparse):
     extra_files: dict[str, Literal["bytes", "json"]] = {}
     #: By the name of the compiled model.
     builds: dict[str, Any] = {}
+    #: Groups of weights that were one storage or object, beyond what `same_storage` says.
+    same_weights: list[list[Holder]] = []
+    #: Groups of models that share state. Loading one model reads no other to learn this.
+    sharing: list[list[str]] | None = None
 
 
 def digest(texts: Sequence[bytes]) -> str:

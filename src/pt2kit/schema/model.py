@@ -29,6 +29,8 @@ class Model(msgspec.Struct):
     needs: list[Feature] = []
     #: Where its graph lies, for messages.
     where: str = ""
+    #: The weights that it writes to, if its archive records them.
+    writes: list[str] | None = None
 
     def table(self, table: Table) -> dict[str, Value]:
         return getattr(self, table)

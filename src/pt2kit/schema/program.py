@@ -359,6 +359,10 @@ class ProgramNotes(Sparse):
     values: dict[str, Tagged] = {}
     #: A tree spec as torch's JSON has it, to the same tree with its exact contexts.
     trees: dict[str, str] = {}
+    #: All the fields of each container type that leaves out the unset ones, as `ModelOutput` does.
+    fields: dict[str, list[str]] = {}
+    #: For each leaf of the sample inputs, its place among their tensors in pickled order, or -1.
+    sample_order: list[int] = []
 
 
 class Program(Sparse):

@@ -223,3 +223,25 @@ def type_of(value: Value) -> tuple[str, tuple[int | None, ...]] | None:
 def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
     """The elements of a storage from a view's first to its last."""
     return sum(map(mul, sizes, strides)) - sum(strides) + 1
+
+
+def part_name(name: str, number: int) -> str:
+    """What the compiler calls an inner tensor of a subclass, which it takes apart."""
+    owner, dot, leaf = name.rpartition(".")
+    return f"{owner}{dot}parametrizations.{leaf}.original{number}"
+
+
+def plain_parts(name: str, value: Value) -> Iterator[tuple[str, Value]]:
+    """A weight as compiled code has it: itself, or the inner tensors of a subclass."""
+
+    def leaves(whole: Value) -> list[Value]:
+        is_whole = isinstance(whole, Wrapper)
+        return (
+            [leaf for part in whole.parts.values() for leaf in leaves(part)]
+            if is_whole
+            else [whole]
+        )
+
+    if not isinstance(value, Wrapper):
+        return iter([(name, value)])
+    return ((part_name(name, number), part) for number, part in enumerate(leaves(value)))

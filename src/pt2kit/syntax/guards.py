@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, NoReturn
 
 from pt2kit.errors import quote
 from pt2kit.limits import Limits
 from pt2kit.syntax.escaping import inert, is_field
 from pt2kit.syntax.expressions import COMPARISONS, Expr, parse, refuse
-from pt2kit.syntax.treespec import Tree
+from pt2kit.syntax.treespec import Tree, has_fields
 
 #: A step is ``("index", key)`` or ``("attr", name)``.
 InputPath = tuple[tuple[str, Any], ...]
@@ -110,6 +110,39 @@ def inputs_in(tree: Expr) -> list[Expr]:
     if tree.op == "input":
         return [tree]
     return [found for arg in tree.args if isinstance(arg, Expr) for found in inputs_in(arg)]
+
+
+def with_leaves(tree: Expr, leaf_of: Callable[[InputPath], int | None]) -> Expr:
+    """With `leaf_of` asked for each input whose leaf is not known."""
+    if tree.op == "input":
+        return (
+            tree
+            if tree.args[1] is not None
+            else Expr("input", (tree.args[0], leaf_of(tree.args[0])))
+        )
+    return Expr(
+        tree.op, tuple(with_leaves(a, leaf_of) if isinstance(a, Expr) else a for a in tree.args)
+    )
+
+
+def paths_in(tree: Tree, path: InputPath = ()) -> Iterator[InputPath]:
+    """The way to each leaf, by position where the keys are not known."""
+    if tree.kind == "leaf":
+        yield path
+    for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+        yield from paths_in(child, (*path, ("attr" if has_fields(tree) else "index", key)))
+
+
+def below_parameter(path: InputPath, name: str) -> InputPath | None:
+    """The rest of `path`, if it starts at this parameter, even as an item of ``*args``."""
+    first, *others = (key for _, key in path[:2])
+    if first == name:
+        return path[1:]
+    return path[2:] if others and name in (f"{first}_{others[0]}", others[0]) else None
+
+
+def is_literal_step(step: tuple[str, Any]) -> bool:
+    return is_field(step[1]) if step[0] == "attr" else type(step[1]) in (int, str)
 
 
 def evaluate(tree: Expr, leaves: Sequence[Any]) -> Any:

@@ -17,7 +17,6 @@ from pt2kit.schema.program import Program, Sparse, Tagged
 from pt2kit.schema.values import Storage, Tensor
 
 OBJECTS_CONFIG: Final = "custom_objs_config.json"
-WEIGHTS_CONFIG: Final = "weights_config.json"
 OBJECT_STEM: Final = "custom_obj_"
 METADATA_SUFFIX: Final = "_metadata.json"
 BLOB_SUFFIX: Final = ".blob"
@@ -72,6 +71,10 @@ class Interface(Sparse):
     optional: list[str] = []
     #: Whether it is known that the code never writes to a parameter.
     keeps_parameters: bool = False
+    #: The weights of the code that it may write to.
+    writes: list[str] | None = None
+    #: For ``train`` and for ``eval``, a node of the program that contradicts it.
+    modes: dict[str, str] = {}
 
 
 class Build(msgspec.Struct):
@@ -109,6 +112,19 @@ class Build(msgspec.Struct):
         known = self.interface
         return fqn in self.weights or (
             known is not None and (known.aliases.get(fqn) in self.weights or fqn in known.unused)
+        )
+
+    @property
+    def written(self) -> frozenset[str]:
+        """The weights that the code may write to. Unless that is recorded, all but parameters."""
+        known = self.interface
+        if known is not None and known.writes is not None:
+            return frozenset(known.writes)
+        if self.code is None:
+            return frozenset(self.weights)
+        keeps_parameters = known is None or known.keeps_parameters
+        return frozenset(
+            c.fqn for c in self.code.constants if not (keeps_parameters and c.is_parameter)
         )
 
     @property

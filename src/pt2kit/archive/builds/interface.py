@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import Interface
 from pt2kit.archive.builds.generated_cpp import CompiledInput, GeneratedCode, Size
+from pt2kit.checks.modes import mode_conflicts
 from pt2kit.checks.program import Checked
 from pt2kit.errors import Pt2Error
 from pt2kit.limits import DEFAULT_LIMITS
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import NONE, leaves_of, value_name, value_tables, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
-from pt2kit.schema.values import identity_of
+from pt2kit.schema.values import Tensor, identity_of, plain_parts
 from pt2kit.syntax.sizes import parse_size
 
 _NUMBERS = ("as_int", "as_float", "as_bool", "as_sym_int", "as_sym_float", "as_sym_bool")
@@ -37,6 +38,7 @@ def interface_of(checked: Checked, code: GeneratedCode) -> Interface | None:
         return None
     interface = Interface(_signature(checked, len(outputs)))
     interface.numbers = [at for at, arg in enumerate(outputs) if variant(arg)[0] in _NUMBERS]
+    interface.modes = mode_conflicts(checked.graph)
     _relate_weights(interface, checked, {constant.fqn for constant in code.constants})
     return interface
 
@@ -82,11 +84,14 @@ def _signature(checked: Checked, output_count: int) -> schema.Program:
 def _relate_weights(interface: Interface, checked: Checked, known: set[str]) -> None:
     model, graph = checked.model, checked.graph
     # The compiler takes tied weights for one.
-    ties = {name: identity_of(value) for name, value in model.weights().items()}
+    parts = {name: dict(plain_parts(name, value)) for name, value in model.weights().items()}
+    ties = {name: identity_of(part) for whole in parts.values() for name, part in whole.items()}
+    state = {name for whole in model.state for name in parts[whole]}
     compiled = {tie: name for name, tie in ties.items() if name in known}
     arguments = [named.arg for node in graph.nodes for named in node.inputs] + graph.outputs
     read = {value_name(leaf) for arg in arguments for leaf in leaves_of(arg)}
-    used = {ties[name] for name, given in checked.weight_inputs.items() if given.name in read}
+    inputs = (whole for whole, given in checked.weight_inputs.items() if given.name in read)
+    used = {ties[name] for whole in inputs for name in parts[whole]}
     for name, tie in ties.items():
         if name in known:
             continue
@@ -94,9 +99,14 @@ def _relate_weights(interface: Interface, checked: Checked, known: set[str]) -> 
             interface.aliases[name] = compiled[tie]
         elif tie not in used:
             interface.unused.append(name)
-        elif name in model.state:
+        elif name in state:
             interface.inside.append(name)
-    interface.optional = sorted(known - {interface.aliases.get(name, name) for name in model.state})
+    interface.optional = sorted(known - {interface.aliases.get(name, name) for name in state})
+    changed = (item for whole in checked.written & parts.keys() for item in parts[whole].items())
+    written = {interface.aliases.get(n, n) for n, part in changed if isinstance(part, Tensor)}
+    # The compiler numbers a plain attribute, so a write to one may be a write to any such.
+    is_lost = not written <= {*known, *interface.unused}
+    interface.writes = sorted((written & known) | (known - ties.keys() if is_lost else set()))
 
 
 class Inferred:

@@ -16,7 +16,6 @@ from pt2kit.archive.builds.build import (
     METADATA_SUFFIX,
     OBJECTS_CONFIG,
     PACKAGE_AGAIN,
-    WEIGHTS_CONFIG,
     Build,
     BuildEntry,
     CheckedBuild,
@@ -27,7 +26,7 @@ from pt2kit.archive.builds.build import (
 from pt2kit.archive.builds.generated_cpp import read_generated_code
 from pt2kit.archive.builds.weights import split_blob
 from pt2kit.archive.directory import Directory
-from pt2kit.archive.storages import Storages
+from pt2kit.archive.storages import Known, Storages
 from pt2kit.container import Buffer, Payload, read_all, same_bytes
 from pt2kit.container.files import access_error
 from pt2kit.errors import CorruptArchiveError, quote
@@ -44,14 +43,21 @@ _READ_WHOLE = 16 << 20
 
 
 def read_build(
-    name: str, files: Mapping[str, Payload], entry: Any, directory: Directory, trust: Trust
+    name: str,
+    files: Mapping[str, Payload],
+    entry: Any,
+    directory: Directory,
+    trust: Trust,
+    known: Known,
 ) -> CheckedBuild:
     """`entry` is the manifest's, if it has one."""
     where, limits = directory.where(paths.BUILDS + name), directory.limits
-    build, storages = _from_files(dict(files), limits, where), Storages(directory, name, {}, {})
+    build = _from_files(dict(files), limits, where)
+    # Stock torch puts the weights of two builds in one member only if they were one storage.
+    storages = Storages(directory, paths.BUILDS + ("" if entry is None else name), {}, known)
     for argument, file in _take_objects(build, limits, where).items():
         build.objects[argument] = directory.member(paths.CONSTANTS + file)
-    if config := build.files.pop(WEIGHTS_CONFIG, None):
+    if config := build.files.pop(paths.WEIGHTS_CONFIG, None):
         listing = _decode_file(config, _Pickled, limits, where)
         for fqn, (file, sizes, strides, offset) in listing.items():
             view = storages.saved(paths.WEIGHTS + file)

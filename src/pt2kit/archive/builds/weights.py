@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import BLOB_SUFFIX, NUMBERED_WEIGHT, Blob, Build, storage_of
 from pt2kit.archive.builds.generated_cpp import CompiledWeight
+from pt2kit.archive.sharing import plain_weights
 from pt2kit.container import Member, Payload, Window, same_bytes
 from pt2kit.container.payloads import resized
 from pt2kit.errors import CorruptArchiveError, quote
@@ -82,7 +83,7 @@ def unify_storages(build: Build, model: Model) -> list[str]:
 def _plain_weights(model: Model) -> dict[str, Tensor]:
     return {
         name: replace(value, requires_grad=False, is_parameter=False)
-        for name, value in model.weights().items()
+        for name, value in plain_weights(model)
         if isinstance(value, Tensor) and value.is_plain and value.storage is not None
     }
 

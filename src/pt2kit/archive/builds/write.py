@@ -11,7 +11,6 @@ from pt2kit.archive import paths
 from pt2kit.archive.builds.build import (
     OBJECT_STEM,
     OBJECTS_CONFIG,
-    WEIGHTS_CONFIG,
     Blob,
     Build,
     BuildEntry,
@@ -60,7 +59,7 @@ def add_build(
         files[build.blob.file] = Joined(part for _, part in parts)
         entry.holds_program = program is not None
     elif build.weights:
-        files[WEIGHTS_CONFIG] = _json(_pickle(draft, build.weights))
+        files[paths.WEIGHTS_CONFIG] = _json(_pickle(draft, build))
     if build.objects:
         stem = paths.CONSTANTS + OBJECT_STEM
         members = {key: draft.payloads.place(file, stem) for key, file in build.objects.items()}
@@ -138,17 +137,21 @@ def _lay_out(
     return tagged, parts
 
 
-def _pickle(draft: Draft, weights: Mapping[str, Tensor]) -> dict[str, object]:
-    """Place a ``torch.save`` file for each storage, and return the config that lists them."""
+def _pickle(draft: Draft, build: Build) -> dict[str, object]:
+    """Place a ``torch.save`` file for each storage, and return the config that lists them.
+
+    Stock torch loads a file as one storage for all builds, so state that is only equal stays apart.
+    """
     config: dict[str, object] = {}
-    files: dict[object, str] = {}
-    for fqn, tensor in weights.items():
+    files, written = draft.pickled_weights, build.written
+    for fqn, tensor in build.weights.items():
         storage, dtype = storage_of(tensor), tensor.dtype
         if (storage, dtype) not in files:
             count = storage.data.size // dtype.itemsize
             data = Storage(Window(storage.data, 0, count * dtype.itemsize))
             whole = replace(tensor, storage=data, sizes=(count,), strides=(1,), offset=0)
-            member = draft.payloads.place(write_saved(whole, draft.protocol)[0], _WEIGHT_STEM)
+            file = write_saved(whole, draft.protocol)[0]
+            member = draft.payloads.place(file, _WEIGHT_STEM, is_private=fqn in written)
             files[storage, dtype] = member.removeprefix(paths.WEIGHTS)
         config[fqn] = (files[storage, dtype], tensor.sizes, tensor.strides, tensor.offset)
     return config

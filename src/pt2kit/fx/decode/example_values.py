@@ -23,7 +23,6 @@ from pt2kit.compat.tracing import (
     without_guards,
 )
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
-from pt2kit.fx.codegen_quirks import guard_code
 from pt2kit.objects.devices import META, Placement, torch_dtype
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, STRIDED
@@ -38,6 +37,8 @@ class ExampleDecoder:
     """Nothing is imported or built until the first value is asked for."""
 
     def __init__(self, checked: Checked, placement: Placement) -> None:
+        #: For the shape environment, so that a program derived from this one keeps them.
+        self.guards: list[str] = []
         self.checked, self.placement = checked, placement
         self._numbers: dict[Any, Any] = {}
         self._templates: dict[TensorMeta, torch.Tensor] = {}
@@ -137,7 +138,7 @@ class ExampleDecoder:
             )
         counts = (max(numbers[prefix], default=-1) + 1 for prefix in ("u", "zuf"))
         reserve_symbol_numbers(shape_env, numbers["s"], *counts)
-        for index, guard in enumerate(guard_code(self.checked)):
+        for index, guard in enumerate(self.guards):
             marker = symbols.sympy.Symbol(f"guard{index}", integer=True)
             keep_guard(shape_env, marker, guard)
 

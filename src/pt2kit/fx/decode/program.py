@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.export import graph_signature as specs
 from pt2kit.checks import Checked
 from pt2kit.checks.signature import CallTrees, Input, Output
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.compat.tracing import assemble_program, find_verifier
+from pt2kit.compat.tracing import assemble_program, find_verifier, generate_code
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote
 from pt2kit.fx.codegen_quirks import guard_code
 from pt2kit.fx.decode.example_values import ExampleDecoder
@@ -24,7 +25,7 @@ from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.loading import Loading, decode_weights, placed_storages
 from pt2kit.schema import program as schema
-from pt2kit.schema.arguments import value_name, variant
+from pt2kit.schema.arguments import HIGHER_ORDER, value_name, variant
 from pt2kit.schema.program import DIM_NAMES, Argument
 from pt2kit.syntax.escaping import inert, safe_path
 from pt2kit.versions.newer import blaming_older_torch
@@ -47,9 +48,30 @@ def decode_program(checked: Checked, loading: Loading) -> ExportedProgram:
         return _Decoder(checked, loading).program()
 
 
+def decode_function(
+    checked: Checked, operators: Operators, with_effects: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The graph as FX's generated code, with every weight among its arguments.
+
+    Its nodes get no metadata, which a call never reads and a tracer makes anew.
+    `with_effects` takes the place of the operator of that name, since no tracer passes tokens.
+    """
+    names = {given.position: given.name for given in checked.user_inputs}
+    graph = GraphDecoder(checked.graph, operators, Filler(lambda: None), names)
+    effects = operators.operators.get(f"{HIGHER_ORDER}with_effects")
+    for module in graph.module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if node.target is effects:
+                node.target = with_effects
+        if isinstance(module, torch.fx.GraphModule):
+            generate_code(module)
+    return graph.module.forward
+
+
 def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:
     with paused_gc():
         programs = {name: loading.program(name) for name in names}
+        loading.reader.join(programs, {})
         # Progress needs the total before the first program is read.
         for checked in programs.values() if len(programs) > 1 else ():
             placed = placed_storages(checked.model, loading.placement)
@@ -76,11 +98,12 @@ class _Decoder:
         checked, module = self.checked, self.stored.graph_module
         entries = zip(module.module_call_graph, checked.calls, strict=True)
         calls = [self.call_entry(entry, call) for entry, call in entries]
+        self.examples.guards = guard_code(checked, calls[0].signature.in_spec)
         self.graph.module.meta = self.graph_metadata()
         self.decode_exact_metadata(self.graph)
         program = assemble_program(
             self.graph.module,
-            guard_code(checked),
+            list(self.examples.guards),
             graph_signature=specs.ExportGraphSignature(
                 list(map(self.input_spec, checked.inputs)),
                 list(map(self.output_spec, checked.outputs)),
@@ -175,7 +198,7 @@ class _Decoder:
             signature = ModuleCallSignature(
                 list(map(self.argument_spec, stored.inputs)),
                 list(map(self.argument_spec, stored.outputs)),
-                *(decode_tree(tree, self.decoder, self.where) for tree in call),
+                *(decode_tree(tree, self.decoder, self.model) for tree in call),
                 stored.forward_arg_names or None,
             )
         # torch finds a signature by a node's module stack, and any other entry by attribute names.

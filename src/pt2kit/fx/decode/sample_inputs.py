@@ -11,8 +11,9 @@ import torch
 from pt2kit.checks import Checked
 from pt2kit.checks.signature import Input
 from pt2kit.compat.pytrees import ModulePrototype, container_functions, pytree, tree_children
-from pt2kit.errors import CorruptArchiveError, quote
+from pt2kit.errors import CorruptArchiveError, NotRegisteredError, UntrustedError, quote, warn
 from pt2kit.objects.classes import find_module_class, stored_weight, weight_names, weights_only
+from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import find_container
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import META, torch_dtype
@@ -27,19 +28,41 @@ from pt2kit.syntax.treespec import Tree, trees_in
 def decode_samples(checked: Checked, in_spec: Any, decoder: ValueDecoder) -> Any:
     """``(args, kwargs)``, or None if there are none and nothing depends on them."""
     samples, where = checked.model.samples, f"{checked.model.where}: the sample inputs"
-    if samples is not None:
-        leaves = _leaves(samples, checked.call.inputs, decoder, where)
-    elif checked.guards or any(map(find_module_class, trees_in(checked.call.inputs))):
+    leaves = None if samples is None else _in_recorded_order(checked, decoder, where)
+    if samples is not None and leaves is None:
+        try:
+            leaves = _leaves(samples, checked.call.inputs, decoder, where)
+        except (UntrustedError, NotRegisteredError) as error:
+            warn(f"The sample inputs are left out. {error.problem}", error.remedy)
+    if leaves is None:
+        if not (checked.guards or any(map(find_module_class, trees_in(checked.call.inputs)))):
+            return None
         # torch handles both only if there are samples, of which it reads just the structure.
         leaves = list(map(_placeholder, checked.user_inputs))
-    else:
-        return None
     try:
         return _assemble(in_spec, iter(leaves))
     except Exception as error:  # The application's containers may raise anything.
         raise CorruptArchiveError(
             f"{where}: do not fit the program's inputs ({error!r}).", "Save the program again."
         ) from error
+
+
+def _in_recorded_order(checked: Checked, decoder: ValueDecoder, where: str) -> list[Any] | None:
+    """The leaves without building their containers, if the manifest says which tensor is which."""
+    notes, inputs = checked.model.program.notes, checked.user_inputs
+    if notes is None or len(notes.sample_order) != len(inputs) or not inputs:
+        return None
+    tensors, leaves = tensors_in(checked.model.samples), []
+    for place, given in zip(notes.sample_order, inputs, strict=True):
+        if not isinstance(meta := given.description, TensorMeta):
+            leaves.append(
+                _placeholder(given) if meta else constant_input(given.arg, decoder, where)
+            )
+        elif 0 <= place < len(tensors) and len(tensors[place].sizes) == len(meta.sizes):
+            leaves.append(decoder(tensors[place], where))
+        else:
+            return None
+    return leaves
 
 
 def _leaves(value: Value, tree: Tree, decoder: ValueDecoder, where: str) -> list[Any]:
@@ -53,6 +76,9 @@ def _leaves(value: Value, tree: Tree, decoder: ValueDecoder, where: str) -> list
     elif not tree.leaf_count:
         return []
     elif find_container(tree.type) is None and len(tensors := tensors_in(value)) == tree.leaf_count:
+        if len({(tensor.dtype, tensor.sizes) for tensor in tensors}) < len(tensors):
+            problem = f"{where}: the tensors of the {quote(tree.type)} may be in another order."
+            warn(problem, "Import and register that class first.")
         return decoder(tensors, where)
     elif len(leaves := pytree.tree_leaves(decoder(value, where))) == tree.leaf_count:
         return leaves

@@ -26,7 +26,6 @@ from pt2kit.schema.manifest import Feature
 from pt2kit.schema.model import Model
 from pt2kit.schema.model import strip as strip_model
 from pt2kit.schema.program import DIM_NAMES, Argument, Name
-from pt2kit.schema.values import Storage
 
 _INPUTS: dict[str, tuple[str, Any]] = {
     "PARAMETER": ("parameter", schema.ParameterValue),
@@ -45,7 +44,11 @@ class ProgramEncoder:
     """One for each archive, so that a storage which two programs share is known as one."""
 
     def __init__(self) -> None:
-        self._storages: dict[int, Storage] = {}
+        self._storages: dict[Any, Any] = {}
+
+    def value_encoder(self) -> ValueEncoder:
+        """For other weights of the archive."""
+        return ValueEncoder(ExampleEncoder().tensor, self._storages)
 
     def encode(
         self,
@@ -64,7 +67,7 @@ class ProgramEncoder:
 
 
 class _Encoder:
-    def __init__(self, program: ExportedProgram, storages: dict[int, Storage]) -> None:
+    def __init__(self, program: ExportedProgram, storages: dict[Any, Any]) -> None:
         self.program = program
         self.examples = ExampleEncoder()
         self.encoder = ValueEncoder(self.examples.tensor, storages)
@@ -83,7 +86,10 @@ class _Encoder:
         model.objects = self.encoding.objects
         if program.example_inputs is not None:
             apart = ValueEncoder(self.examples.tensor)  # Samples never alias the weights.
-            model.samples, is_typed = encode_samples(program.example_inputs, apart)
+            model.samples, is_typed, order = encode_samples(program.example_inputs, apart)
+            if order:
+                model.program.notes = model.program.notes or schema.ProgramNotes()
+                model.program.notes.sample_order = order
             if model.program.guards_code and not is_typed:
                 model.needs.append(Feature("untyped_guards"))
         return model
@@ -95,7 +101,9 @@ class _Encoder:
         calls = [self.call_entry(entry) for entry in program.module_call_graph]
         custom = {"custom": meta["custom"]} if "custom" in meta else {}
         metadata, exact = self.encoding.metadata(custom, "")
-        notes = schema.ProgramNotes(self.dim_names(), dict(exact), self.trees.exact)
+        notes = schema.ProgramNotes(
+            self.dim_names(), dict(exact), self.trees.exact, self.trees.fields
+        )
         return schema.Program(
             schema.GraphModule(
                 graph, self.signature(graph), calls, metadata, self.trees.namedtuples

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from pt2kit.compat.pytrees import pytree, tree_children
+from pt2kit.compat.pytrees import is_namedtuple_spec, pytree, tree_children
 from pt2kit.container import Window
 from pt2kit.errors import UnsupportedError
 from pt2kit.objects.classes import find_imported
@@ -18,8 +19,8 @@ from pt2kit.schema.values import Global, Storage, Tensor, Value, is_importable, 
 _SLACK_BYTES = 4096
 
 
-def encode_samples(samples: Any, encoder: ValueEncoder) -> tuple[Value, bool]:
-    """The samples, and whether their containers kept their types."""
+def encode_samples(samples: Any, encoder: ValueEncoder) -> tuple[Value, bool, list[int]]:
+    """The samples, whether their containers kept their types, and `ProgramNotes.sample_order`."""
     where = "The sample inputs"
     leaves, spec = pytree.tree_flatten(samples)
     described = [encoder(leaf, where) for leaf in leaves]
@@ -34,7 +35,23 @@ def encode_samples(samples: Any, encoder: ValueEncoder) -> tuple[Value, bool]:
     except UnsupportedError:
         value, is_typed = _in_plain_containers(spec, iter(described)), False
     _trim(value, {id(r): leaf for r, leaf in zip(described, leaves, strict=True)}, encoder)
-    return value, is_typed
+    # Without its class, nothing else tells in which order such a container gives its tensors.
+    if not (is_typed and any(map(_is_opaque, _specs_in(spec)))):
+        return value, is_typed, []
+    places = {id(tensor): place for place, tensor in enumerate(tensors_in(value))}
+    return value, is_typed, [places.get(id(record), -1) for record in described]
+
+
+def _specs_in(spec: Any) -> Iterator[Any]:
+    yield spec
+    for child in tree_children(spec):
+        yield from _specs_in(child)
+
+
+def _is_opaque(spec: Any) -> bool:
+    if spec.is_leaf() or is_namedtuple_spec(spec) or dataclasses.is_dataclass(spec.type):
+        return False
+    return spec.type.__module__ not in ("builtins", "collections") and spec.num_leaves > 1
 
 
 def _plain_attributes(tensor: torch.Tensor, encoder: ValueEncoder) -> Value:

@@ -18,6 +18,7 @@ from pt2kit.schema.program import Argument, Node, NodeReference, ObjectReference
 
 #: torch's JSON has no tuples, and these refuse lists.
 _TAKE_TUPLES = (f"{HIGHER_ORDER}while_loop", f"{HIGHER_ORDER}while_loop_stack_output")
+_TAKE_DEVICE_KIND = (f"{HIGHER_ORDER}wrap_with_autocast", "torch.amp.autocast_mode._enter_autocast")
 
 
 class Operators:
@@ -75,6 +76,8 @@ class ArgumentDecoder(ABC):
                 inputs.append(_DECODERS[key](self, value))
         if node.target in _TAKE_TUPLES:
             inputs = [tuple(item) if isinstance(item, list) else item for item in inputs]
+        elif node.target in _TAKE_DEVICE_KIND and inputs and isinstance(inputs[0], str):
+            inputs[0] = self.calls.decoder.placement.autocast_kind(inputs[0])
         positional, keywords, is_direct = self.calls.binding(node)
         if is_direct:
             return tuple(inputs), {}

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
+from pt2kit.checks import Checked
 from pt2kit.compat.pytrees import (
     ModulePrototype,
     container_types,
@@ -12,6 +16,7 @@ from pt2kit.compat.pytrees import (
     leaf_spec,
     pytree,
     serialized_type,
+    tree_children,
 )
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.objects.classes import (
@@ -22,15 +27,19 @@ from pt2kit.objects.classes import (
 )
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.stand_ins import saved_name, stand_in
+from pt2kit.schema.model import Model
+from pt2kit.syntax.expressions import Expr
+from pt2kit.syntax.guards import InputPath, below_parameter, is_literal_step, paths_in, with_leaves
 from pt2kit.syntax.treespec import DEFAULTDICT, NAMEDTUPLE, Tree
 
 
-def decode_tree(tree: Tree, decoder: ValueDecoder, where: str) -> Any:
+def decode_tree(tree: Tree, decoder: ValueDecoder, model: Model) -> Any:
+    where, fields = model.where, model.program.notes.fields if model.program.notes else {}
     if tree.kind == "leaf":
         return leaf_spec()
-    children = [decode_tree(child, decoder, where) for child in tree.children]
+    children = [decode_tree(child, decoder, model) for child in tree.children]
     if tree.kind == "namedtuple":
-        cls = _find_namedtuple(tree) or stand_in(tree)
+        cls = _find_namedtuple(tree) or stand_in(tree, fields)
         # torch flattens a registered namedtuple under its own class or under `namedtuple`.
         probe = pytree.tree_structure(tuple.__new__(cls, range(len(children))))
         return pytree.TreeSpec(probe.type, probe.context, children)
@@ -53,7 +62,52 @@ def decode_tree(tree: Tree, decoder: ValueDecoder, where: str) -> Any:
             ) from error
     else:
         context = decoder(tree.context, where)
-    return pytree.TreeSpec(cls or stand_in(tree), context, children)
+    return pytree.TreeSpec(cls or stand_in(tree, fields), context, children)
+
+
+def leaf_paths(tree: Tree, spec: Any) -> list[InputPath | None]:
+    """The way to each leaf as this process's containers spell it, if a guard could say it."""
+    steps = {
+        pytree.MappingKey: ("index", "key"),
+        pytree.SequenceKey: ("index", "idx"),
+        pytree.GetAttrKey: ("attr", "name"),
+    }
+    try:
+        whole = spec.unflatten([torch.empty(0, device="meta") for _ in range(tree.leaf_count)])
+        paths = [path for path, _ in pytree.tree_flatten_with_path(whole)[0]]
+        found = [
+            tuple((steps[type(k)][0], getattr(k, steps[type(k)][1])) for k in path)
+            for path in paths
+        ]
+    except Exception:  # The application's containers may raise anything.
+        found = []
+    if len(found) != tree.leaf_count:
+        return [None] * tree.leaf_count
+    return [path if all(map(is_literal_step, path)) else None for path in found]
+
+
+def guards_by_leaf(checked: Checked, in_spec: Any) -> list[Expr]:
+    """The guards, with the leaves found below containers whose keys only their classes know."""
+    specs = [spec for group in tree_children(in_spec) for spec in tree_children(group)]
+
+    def leaf_of(path: InputPath) -> int | None:
+        start = 0
+        for (name, tree), spec in zip(checked.parameters, specs, strict=True):
+            if (rest := below_parameter(path, name)) is not None:
+                keys, leaves = [key for _, key in rest], range(start, start + tree.leaf_count)
+                for leaf, own in zip(leaves, leaf_paths(tree, spec), strict=True):
+                    if own is not None and [key for _, key in own] == keys:
+                        return leaf
+                # torch names each input of a graph after the keys that lead to it.
+                spelled = re.sub(r"[^a-z0-9]", "_", "_".join(map(str, (name, *keys))).lower())
+                named = [leaf for leaf in leaves if checked.user_inputs[leaf].name == spelled]
+                # A program that was saved again with a stand-in has the stand-in's spelling.
+                named += [at for at, own in zip(leaves, paths_in(tree), strict=True) if own == rest]
+                return named[0] if named else start if tree.leaf_count == 1 else None
+            start += tree.leaf_count
+        return None
+
+    return [with_leaves(guard, leaf_of) for guard in checked.guards]
 
 
 def find_container(name: str) -> Any:

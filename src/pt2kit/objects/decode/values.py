@@ -212,6 +212,15 @@ class ValueDecoder:
         return made
 
 
+def decoder_without_data(placement: Placement, trust: Trust, limits: Limits) -> ValueDecoder:
+    """For a program's arguments and containers, which hold no tensor. It keeps no weight alive."""
+    return ValueDecoder(Memory(), placement, trust, limits, _no_tensor)
+
+
+def _no_tensor(meta: TensorMeta) -> torch.Tensor:
+    raise ValueError("a tensor cannot stand here")
+
+
 def _enum_member(cls: enum.EnumMeta, args: tuple[Any, ...], record: Object) -> Any:
     """Members belong to the whole process, and a call with more arguments would make a class."""
     if len(args) != 1 or record.uses_new or record.items or record.entries or record.state:

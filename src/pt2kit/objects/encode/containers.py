@@ -14,7 +14,7 @@ from pt2kit.objects.classes import (
     is_module_class,
 )
 from pt2kit.objects.encode.values import ValueEncoder
-from pt2kit.objects.stand_ins import saved_name
+from pt2kit.objects.stand_ins import field_names, saved_name
 from pt2kit.schema.json_io import is_json
 from pt2kit.schema.program import NamedTupleFields
 from pt2kit.schema.tagged import to_tagged
@@ -30,6 +30,8 @@ class TreeEncoder:
         self.namedtuples: dict[str, NamedTupleFields] = {}
         #: For `ProgramNotes.trees`.
         self.exact: dict[str, str] = {}
+        #: For `ProgramNotes.fields`.
+        self.fields: dict[str, list[str]] = {}
 
     def text(self, spec: Any, *, is_output: bool = False) -> str:
         """A type's own unflatten takes a list for a tuple, so outputs can stay in torch's form."""
@@ -48,6 +50,8 @@ class TreeEncoder:
             name, dumped, context = self.namedtuple(spec)
         else:
             name, dumped, context = *self.container(spec, lenient), spec.context
+            if fields := field_names(spec.type):
+                self.fields[name] = fields
         children = [self.node(child, lenient) for child in tree_children(spec)]
         if dumped is not _INEXACT:
             return {"type": name, "context": dumped, "children_spec": children}

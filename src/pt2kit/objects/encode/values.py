@@ -50,10 +50,11 @@ class ValueEncoder:
     def __init__(
         self,
         tensor_meta: Callable[[torch.Tensor], TensorMeta],
-        storages: dict[int, Storage] | None = None,
+        storages: dict[Any, Any] | None = None,
     ) -> None:
         self.tensor_meta = tensor_meta
         self._records: dict[int, tuple[Any, Value]] = {}
+        #: Storages and torchbind objects, which several programs may have in common.
         self._storages = {} if storages is None else storages
         self._open: set[int] = set()
 
@@ -123,12 +124,15 @@ class ValueEncoder:
         return self.reduced(thing)
 
     def script_object(self, thing: torch.ScriptObject) -> ScriptObject:
+        if (key := ("object", id(thing))) in self._storages:
+            return self._storages[key][1]
         name = script_class_name(thing)
         try:
             state, _ = thing.__getstate__()
         except RuntimeError as error:
             raise TypeError(f"the class {name} has no def_pickle") from error
-        return ScriptObject(name, self.value(state))
+        self._storages[key] = thing, ScriptObject(name, self.value(state))
+        return self._storages[key][1]
 
     def reduced(self, thing: Any) -> Value:
         reducer = copyreg.dispatch_table.get(type(thing))

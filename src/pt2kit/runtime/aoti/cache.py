@@ -8,23 +8,77 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import hashlib
+import mmap
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
+
+import torch
 
 from pt2kit.archive import paths
-from pt2kit.container import Entry, Payload, Zip
+from pt2kit.compat.inductor import LoadedCode, load_code
+from pt2kit.container import Buffer, Entry, Payload, Zip, read_all
 from pt2kit.container.files import access_error
-from pt2kit.errors import CorruptArchiveError, quote, warn
+from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote, warn
+from pt2kit.objects.loading import RunnerOptions
 
 MODEL: Final = paths.DEFAULT_MODEL
 _FOLDER: Final = f"{paths.ROOT}/{paths.BUILDS}{MODEL}/"
+COMPILE_HERE: Final = (
+    "Compile the program again on this machine, or run it with pt2kit.load_module."
+)
+_WORTH_MAPPING: Final = 64 << 10
 _REMEDY: Final = "Set PT2KIT_CACHE to a folder of your own that has room."
+
+
+class Library:
+    """A build's files, which can be loaded again after the archive is closed."""
+
+    def __init__(
+        self, files: Mapping[str, Payload], library: str | None, options: RunnerOptions, where: str
+    ) -> None:
+        self._library, self._options, self._where = library, options, where
+        # Mappings cost no memory of their own, and outlive the deletion of the cache.
+        self._folder: str | None = extract(files)
+        self._files = {name: _mapped(Path(self._folder, _FOLDER, name)) for name in files}
+
+    def load(self) -> LoadedCode:
+        folder, self._folder = self._folder, None  # Later, the files must be compared again.
+        # torch compiles a package of sources where it finds them, which must not be in the cache.
+        code = self._library and self._load(folder or extract(self._files))
+        return code or self._load(extract_zipped(self._files))
+
+    def _load(self, path: str) -> Any:
+        try:
+            return load_code(path, MODEL, *dataclasses.astuple(self._options))
+        except RuntimeError as error:
+            raise UnsupportedError(
+                f"{self._where}: torch {torch.__version__} cannot load it "
+                f"({quote(str(error), 600)}).",
+                "If it uses custom operators or torchbind classes, load their library first. "
+                f"Otherwise: {COMPILE_HERE}",
+            ) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        files = {name: read_all(payload) for name, payload in self._files.items()}
+        return _library_of, (files, self._library, self._options, self._where)
+
+
+def _library_of(files: Mapping[str, bytes], *others: Any) -> Library:
+    return Library({name: Buffer(data) for name, data in files.items()}, *others)
+
+
+def _mapped(path: Path) -> Payload:
+    if path.stat().st_size < _WORTH_MAPPING:
+        return Buffer(path.read_bytes())
+    with open(path, "rb") as file:
+        return Buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def extract(files: Mapping[str, Payload]) -> str:

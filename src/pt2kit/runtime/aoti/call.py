@@ -1,21 +1,20 @@
-"""A call's arguments to the tensors that compiled code takes, and its tensors to results."""
+"""A call's flat inputs to the tensors that compiled code takes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
 
-from pt2kit.archive.builds.build import Build, CheckedBuild
+from pt2kit.archive.builds.build import CheckedBuild
 from pt2kit.archive.builds.interface import Inferred, signature_of
 from pt2kit.checks import Checked
 from pt2kit.checks.program import check_model
 from pt2kit.errors import InputError, warn
-from pt2kit.objects.decode.containers import decode_tree
-from pt2kit.objects.decode.values import ValueDecoder
+from pt2kit.limits import Limits, Trust
 from pt2kit.runtime.aoti.tensor_layout import Repair, TensorLayouts, restrided, same_bits
-from pt2kit.runtime.inputs import InputChecker
+from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import TensorMeta
 from pt2kit.syntax.treespec import flat_specs, parse_tree
@@ -23,55 +22,58 @@ from pt2kit.syntax.treespec import flat_specs, parse_tree
 Run = Callable[[list[torch.Tensor]], list[Any]]
 
 _MOST_REMEMBERED: Final = 1024
-_PLAIN_TYPES: Final = (type(None), bool, int, float, str)
 
 
 class CompiledCall:
     """For a signature that says which leaves are tensors, and what they must be like."""
 
-    def __init__(
-        self, checked: Checked, build: Build, decoder: ValueDecoder, device: torch.device, run: Run
-    ) -> None:
-        compiled = build.code.inputs if build.code else None
-        self.check_inputs, self.run = InputChecker(checked, decoder, compiled or ()), run
-        self.layouts = TensorLayouts(checked, device)
-        self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model.where)
-        self.numbers = set(build.interface.numbers if build.interface else ())
+    def __init__(self, checked: Checked, device: torch.device) -> None:
+        self._layouts = TensorLayouts(checked, device)
         self._passed: dict[object, list[Repair]] = {}
 
-    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        leaves = self.check_inputs.flatten(args, kwargs)
-        tensors, key = [leaves[place] for place in self.layouts.places], _call_key(leaves)
-        if (repairs := self._passed.get(key)) is None:
-            self.check_inputs(args, kwargs)
-            repairs = self.layouts.repairs(tensors)
+    def __call__(self, run: Run, leaves: list[Any]) -> list[Any]:
+        tensors = [leaves[place] for place in self._layouts.places]
+        if (repairs := self._passed.get(key := _call_key(tensors))) is None:
+            repairs = self._layouts.repairs(tensors)
             if len(self._passed) >= _MOST_REMEMBERED:
                 self._passed.clear()
             if key is not None:
                 self._passed[key] = repairs
-        outputs = _run_on_copies(self.run, tensors, repairs) if repairs else self.run(tensors)
-        if self.numbers:
-            outputs = [out.item() if at in self.numbers else out for at, out in enumerate(outputs)]
-        return self.out_spec.unflatten(outputs)
+        return _run_on_copies(run, tensors, repairs) if repairs else run(tensors)
 
 
-def _call_key(leaves: list[Any]) -> object:
-    """All that the checks look at, so that they run once for each kind of call. Or None."""
+class CallByType:
+    """For a build whose source does not say which of the leaves are the tensors."""
+
+    def __init__(self, tensors: tuple[ModuleSignature, CompiledCall] | None) -> None:
+        self._tensors = tensors
+
+    def __call__(self, run: Run, leaves: list[Any]) -> list[Any]:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if self._tensors is None:
+            dense = [(at, t.contiguous().stride()) for at, t in enumerate(tensors)]
+            repairs = [(at, strides) for at, strides in dense if not tensors[at].is_contiguous()]
+            return _run_on_copies(run, tensors, repairs)
+        signature, call = self._tensors
+        if len(tensors) != (count := len(signature.check.names)):
+            raise InputError(
+                f"The compiled code takes {count} tensors, but was given {len(tensors)}.",
+                "Pass inputs like those it was compiled for.",
+            )
+        return call(run, signature.check(tuple(tensors), {}))
+
+
+def _call_key(tensors: list[Any]) -> object:
+    """All that the checks of layout look at, so that they run once for each kind of call."""
     key: list[object] = []
-    for x in leaves:
-        if type(x) in _PLAIN_TYPES:
-            key += type(x), x
-        elif type(x) is torch.Tensor and x.layout is torch.strided and not x.is_nested:
-            key += x.dtype, x.device, x.shape, x.stride(), x.storage_offset()
-            key += x.is_conj(), x.is_neg()
-        else:
+    for x in tensors:
+        if type(x) is not torch.Tensor or x.layout is not torch.strided or x.is_nested:
             return None
+        key += x.dtype, x.device, x.shape, x.stride(), x.is_conj(), x.is_neg()
     return tuple(key)
 
 
-def _run_on_copies(
-    run: Run, tensors: list[torch.Tensor], repairs: Sequence[tuple[int, Sequence[int]]]
-) -> list[Any]:
+def _run_on_copies(run: Run, tensors: list[torch.Tensor], repairs: Sequence[Repair]) -> list[Any]:
     copies = {at: restrided(tensors[at], strides, tensors[at].device) for at, strides in repairs}
     outputs = run([copies.get(place, tensor) for place, tensor in enumerate(tensors)])
     for place, copy in copies.items():
@@ -80,47 +82,33 @@ def _run_on_copies(
     return outputs
 
 
-def inferred_call(
-    build: CheckedBuild,
-    specs: Sequence[str],
-    decoder: ValueDecoder,
-    device: torch.device,
-    run: Run,
-) -> Callable[[tuple[Any, ...], Mapping[str, Any]], Any]:
-    """For a build that came without its program. `specs` are the library's own two trees."""
+def how_to_call(
+    build: CheckedBuild, specs: Sequence[str], device: torch.device, limits: Limits, trust: Trust
+) -> tuple[ModuleSignature, CompiledCall | CallByType]:
+    """`specs` are the library's own two trees, which serve if it came without its program."""
     code, where = build.code, build.where
+
+    def typed(checked: Checked) -> tuple[ModuleSignature, CompiledCall]:
+        signature = ModuleSignature(checked, trust, (code and code.inputs) or ())
+        return signature, CompiledCall(checked, device)
+
+    if build.signature is not None:
+        return typed(build.signature)
     inferred = Inferred(code.inputs, device.type) if code and code.inputs is not None else None
     metas = inferred.metas if inferred else []
     if code and not all(specs):  # It was compiled from a bare graph.
         specs = flat_specs(len(metas), code.output_count)
-    inputs, outputs = (parse_tree(text, {}, decoder.limits, where).leaf_count for text in specs)
+    inputs, outputs = (parse_tree(text, {}, limits, where).leaf_count for text in specs)
 
-    def call(leaves: Sequence[TensorMeta | None], trees: Sequence[str], run: Run) -> CompiledCall:
+    def checked(leaves: Sequence[TensorMeta | None], trees: Sequence[str]) -> Checked:
         model = Model("", signature_of(leaves, trees[0], trees[1], outputs), where=where)
-        checked = check_model(model, decoder.limits, decoder.trust)
-        return CompiledCall(checked, build, decoder, device, run)
+        return check_model(model, limits, trust)
 
     _warn_of_gaps(inferred, inputs, where)
     if inferred and inputs == len(metas):
-        return call(metas, specs, run)
-    # The source does not say which of the leaves are the tensors.
-    whole = call([None] * inputs, specs, run)
-    flat = call(metas, flat_specs(len(metas), outputs), run) if inferred else None
-
-    def by_type(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        tensors = [x for x in whole.check_inputs(args, kwargs) if isinstance(x, torch.Tensor)]
-        if flat is None:
-            dense = [(at, t.contiguous().stride()) for at, t in enumerate(tensors)]
-            repairs = [(at, strides) for at, strides in dense if not tensors[at].is_contiguous()]
-            return whole.out_spec.unflatten(_run_on_copies(run, tensors, repairs))
-        if len(tensors) != len(metas):
-            raise InputError(
-                f"The compiled code takes {len(metas)} tensors, but was given {len(tensors)}.",
-                "Pass inputs like those it was compiled for.",
-            )
-        return whole.out_spec.unflatten(flat(tuple(tensors), {}))
-
-    return by_type
+        return typed(checked(metas, specs))
+    tensors = typed(checked(metas, flat_specs(len(metas), outputs))) if inferred else None
+    return ModuleSignature(checked([None] * inputs, specs), trust), CallByType(tensors)
 
 
 def _warn_of_gaps(inferred: Inferred | None, leaf_count: int, where: str) -> None:

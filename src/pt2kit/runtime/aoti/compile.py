@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
@@ -17,18 +20,20 @@ from pt2kit.archive.builds.interface import interface_of
 from pt2kit.archive.builds.read import build_from_files
 from pt2kit.archive.builds.weights import borrow_weights, unify_storages
 from pt2kit.archive.paths import check_model_name
+from pt2kit.archive.sharing import plain_weights
 from pt2kit.checks.program import Checked
 from pt2kit.compat import inductor
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.pytrees import pytree
 from pt2kit.compat.tracing import symbolic_parts
+from pt2kit.container import same_bytes
 from pt2kit.errors import UnsupportedError, quote, warn
-from pt2kit.fx.encode.example_values import ExampleEncoder
 from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.values import ValueEncoder
+from pt2kit.objects.views import View, is_ordinary, memory_of
 from pt2kit.runtime.aoti.host import record_host
 from pt2kit.schema.model import Model
-from pt2kit.schema.values import Tensor
+from pt2kit.schema.values import Storage, Tensor
 
 #: What torch's export calls a tensor that was written as a literal.
 _LITERAL = "lifted_tensor_"
@@ -37,18 +42,25 @@ _FOLDING_OPTIONS = {"always_keep_tensor_constants", "joint_graph_constant_foldin
 
 
 def compile_program(
-    program: ExportedProgram, configs: Mapping[str, Any], share_weights: bool, where: str
+    program: ExportedProgram,
+    written: Collection[str],
+    configs: Mapping[str, Any],
+    share_weights: bool,
+    where: str,
 ) -> list[Any]:
-    """The list that ``package_pt2`` takes as `aoti_files`."""
+    """The list that ``package_pt2`` takes as `aoti_files`. `written` names the state."""
     samples = _samples(program, where)
     module = program.module(check_guards=False)
     attributes = {
         name: value
         for name, value in program.constants.items()
-        if isinstance(value, torch.Tensor) and not name.rpartition(".")[2].startswith(_LITERAL)
+        if isinstance(value, torch.Tensor)
+        # The compiler can write only to a buffer. transformers' static cache passes for a literal.
+        if name in written or not name.rpartition(".")[2].startswith(_LITERAL)
     }
     for name in attributes:
         _make_buffer(module, name)
+    _drop_aliases(module, written)
     options = {"always_keep_tensor_constants": True}
     if any(t.numel() == 1 for t in (*program.state_dict.values(), *attributes.values())):
         options["joint_graph_constant_folding"] = False  # It would fold such a weight's value in.
@@ -73,6 +85,23 @@ def _make_buffer(module: torch.nn.Module, name: str) -> None:
         return  # The graph does not use it.
     if isinstance(vars(owner).get(leaf), torch.Tensor):
         owner.register_buffer(leaf, vars(owner).pop(leaf))
+
+
+def _drop_aliases(module: torch.fx.GraphModule, written: Collection[str]) -> None:
+    """The compiler refuses state under two names, even if the graph uses only one."""
+    first: dict[object, str] = {}
+    for node in module.graph.find_nodes(op="get_attr") if written else ():
+        if node.target in written and not node.users:
+            module.graph.erase_node(node)
+        elif node.target in written and is_ordinary(value := attrgetter(node.target)(module)):
+            view = *memory_of(value), View.of(value)[:5]
+            node.target = first.setdefault(view, node.target)
+    used = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    for path, _, name in (name.rpartition(".") for name in written if name not in used):
+        with contextlib.suppress(AttributeError):  # torch has left it out already.
+            delattr(module.get_submodule(path), name)
+    if written:
+        module.recompile()
 
 
 def _samples(program: ExportedProgram, where: str) -> Any:
@@ -101,6 +130,7 @@ def _samples(program: ExportedProgram, where: str) -> Any:
 def linked_builds(
     aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]],
     programs: Mapping[str, Checked],
+    encoder: ValueEncoder,
     share_weights: bool,
     compiled_with: Mapping[str, Any] | None = None,
 ) -> dict[str, CheckedBuild]:
@@ -108,13 +138,13 @@ def linked_builds(
 
     `compiled_with` has the caller's options, if it was pt2kit that ran the compiler.
     """
-    encoder, builds = ValueEncoder(ExampleEncoder().tensor), {}
+    builds, originals = {}, dict[object, Storage]()
     is_named = isinstance(aoti_files, Mapping)
     named: Any = aoti_files if is_named else {paths.DEFAULT_MODEL: aoti_files}
     for name, files in named.items():
         check_model_name(name)
         where = f"aoti_files[{name!r}]" if is_named else "aoti_files"
-        build = _gather_build(files, encoder, where)
+        build = _gather_build(files, encoder, originals, where)
         build.shares_weights, build.holds_program = share_weights, compiled_with is not None
         if name in programs:
             _link(build, programs[name], compiled_with)
@@ -123,8 +153,14 @@ def linked_builds(
     return builds
 
 
-def _gather_build(files: Sequence[Any], encoder: ValueEncoder, where: str) -> Build:
-    """`files` are paths, and at most one of torch's ``Weights``."""
+def _gather_build(
+    files: Sequence[Any], encoder: ValueEncoder, originals: dict[object, Storage], where: str
+) -> Build:
+    """`files` are paths, and at most one of torch's ``Weights``.
+
+    The compiler hands over a copy of a weight that is written to, with the address of the
+    original. `originals` has the storages of earlier builds by those addresses.
+    """
     if not isinstance(files, (list, tuple)) or not all(
         isinstance(item, (str, os.PathLike, Mapping)) for item in files
     ):
@@ -136,7 +172,7 @@ def _gather_build(files: Sequence[Any], encoder: ValueEncoder, where: str) -> Bu
     if not build.files:
         raise ValueError(f"{where} lists no file of compiled code")
     for weights in (item for item in files if isinstance(item, Mapping)):
-        for fqn, (tensor, _) in weights.items():
+        for fqn, (tensor, properties) in weights.items():
             with ordinary_tensors():
                 weight = encoder(tensor.detach(), f"{where}: weight {fqn!r}")
             if not isinstance(weight, Tensor) or not weight.is_plain or weight.storage is None:
@@ -144,7 +180,10 @@ def _gather_build(files: Sequence[Any], encoder: ValueEncoder, where: str) -> Bu
                     f"{where}: the weight {quote(fqn)} is not a plain tensor with data.",
                     "Compile the model with its weights in the library or in a blob.",
                 )
-            build.weights[fqn] = weight
+            address = getattr(properties, "storage_ptr", None) or weight.storage
+            first = originals.setdefault(address, weight.storage)
+            is_copy = first is not weight.storage and same_bytes(first.data, weight.storage.data)
+            build.weights[fqn] = replace(weight, storage=first) if is_copy else weight
     record_host(build)
     return build
 
@@ -177,11 +216,9 @@ def _link(build: Build, checked: Checked, compiled_with: Mapping[str, Any] | Non
 
 
 def _has_original_names(code: GeneratedCode, model: Model) -> bool:
-    """Freezing, or taking a tensor subclass apart, leaves weights under new names."""
-    return all(
-        c.fqn in model.state or c.fqn in model.constants or c.fqn.startswith(NUMBERED_WEIGHT)
-        for c in code.constants
-    )
+    """Freezing leaves weights under new names."""
+    names = dict(plain_weights(model))
+    return all(c.fqn in names or c.fqn.startswith(NUMBERED_WEIGHT) for c in code.constants)
 
 
 def _warn_if_unshared(name: str, build: Build) -> None:

@@ -1,158 +1,255 @@
-"""An open archive's builds, as runners. Whatever can refuse a build comes before its code loads."""
+"""A build of an open archive as a module. Whatever can refuse it comes before its code loads."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
+from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import (
     OBJECT_STEM,
     OBJECTS_CONFIG,
     PACKAGE_AGAIN,
-    Build,
     CheckedBuild,
     check_build,
     storage_of,
 )
+from pt2kit.archive.builds.generated_cpp import CompiledWeight
 from pt2kit.archive.builds.interface import interface_of
 from pt2kit.archive.builds.weights import borrow_weights
+from pt2kit.archive.sharing import Programs, state_of
+from pt2kit.checks.program import Checked
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.compat.inductor import LoadedCode, load_code
 from pt2kit.container import Buffer, Payload, read_all
-from pt2kit.errors import (
-    CorruptArchiveError,
-    InputError,
-    NotRegisteredError,
-    UnsupportedError,
-    UntrustedError,
-    quote,
-)
-from pt2kit.gc_pause import paused_gc
+from pt2kit.errors import CorruptArchiveError, InputError, UnsupportedError, quote, warn
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.objects.loading import Loading, RunnerOptions
-from pt2kit.runtime.aoti import cache, host
-from pt2kit.runtime.aoti.call import CompiledCall, inferred_call
-from pt2kit.runtime.aoti.runner import CompiledModel, CompiledWeights
-from pt2kit.runtime.inputs import can_check
+from pt2kit.objects.views import is_ordinary, named_inner_tensors
+from pt2kit.runtime.aoti import host
+from pt2kit.runtime.aoti.cache import COMPILE_HERE, Library
+from pt2kit.runtime.aoti.call import how_to_call
+from pt2kit.runtime.aoti.compiled_runtime import BuildFacts, CompiledRuntime
+from pt2kit.runtime.aoti.runner import CompiledModel
+from pt2kit.runtime.family import Family
+from pt2kit.runtime.module import new_module
+from pt2kit.runtime.weight_slots import Slot, WeightSlots
+from pt2kit.schema.model import Model
 from pt2kit.schema.program import Device
-from pt2kit.schema.values import Storage
+from pt2kit.schema.values import Tensor, Value, Wrapper, plain_parts
 
-#: Parameters that the runners of one archive have in common, by their payload.
-_Shared = dict[tuple[Payload, torch.device], torch.UntypedStorage]
-
-_COMPILE = "Compile the program again on this machine, or run it with pt2kit.load_module."
 _HELD_WHOLE = 16 << 20
 
 
-_DEFAULT_OPTIONS = RunnerOptions()
-
-
-class Runners(Mapping[str, CompiledModel]):
-    """Each is loaded when it is first taken out. Until all are, the archive stays open."""
-
-    def __init__(self, loading: Loading, names: list[str], options: RunnerOptions) -> None:
-        self._loading, self._names, self._options = loading.with_new_memory(), names, options
-        self._loaded: dict[str, CompiledModel] = {}
-        self._shared: _Shared = {}
-        self._lock = threading.Lock()
-
-    def __getitem__(self, name: str) -> CompiledModel:
-        if name not in self._names:
-            raise KeyError(name)
-        with self._lock:
-            if name not in self._loaded:
-                loading = self._loading.with_new_memory()
-                self._loaded[name] = load_runner(loading, name, self._options, self._shared)
-                if len(self._loaded) == len(self._names):
-                    loading.reader.container.close()
-                    self._shared.clear()
-            return self._loaded[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __repr__(self) -> str:
-        return f"<runners {self._names}, of which {len(self._loaded)} loaded>"
-
-
-def load_runner(
-    loading: Loading,
-    name: str,
-    options: RunnerOptions = _DEFAULT_OPTIONS,
-    shared: _Shared | None = None,
-) -> CompiledModel:
+class BuildLoader:
     """Raises `UnsupportedError` if the build cannot run here."""
-    with paused_gc():
-        build = _with_facts_of_program(loading.reader.build(name), loading, name)
-        if build.signature is not None:
-            loading.with_expected_opsets(build.signature)
-        runner = _open(build, options, loading.decoder(_no_fake), {} if shared is None else shared)
-    loading.memory.finish()
-    return runner
 
-
-def _with_facts_of_program(build: CheckedBuild, loading: Loading, name: str) -> CheckedBuild:
-    """Stock torch records nothing of a build's guards, but may have stored its program."""
-    reader = loading.reader
-    if name in reader.program_names and (build.interface is None or build.lacks_weights):
-        # The build may well run where the program cannot be loaded.
-        with contextlib.suppress(NotRegisteredError, UnsupportedError, UntrustedError):
-            checked = loading.program(name, samples=False)
-            if build.code is not None and (interface := interface_of(checked, build.code)):
-                build.interface = build.interface or interface
-                borrow_weights(build, checked.model)
-                return check_build(build, build.where, reader.limits, reader.trust)
-    return build
-
-
-def _open(
-    build: CheckedBuild, options: RunnerOptions, decoder: ValueDecoder, shared: _Shared
-) -> CompiledModel:
-    device = _device(build, options, decoder)
-    if device.type != "cpu":
-        options = dataclasses.replace(options, device_index=device.index)
-    if build.signature is not None and not can_check(build.signature):
-        raise UnsupportedError(
-            f"{build.where}: has guards on a container that only torch's own module can look into.",
-            "Run the program with pt2kit.load_module, or export it with plainer inputs.",
+    def __init__(
+        self,
+        loading: Loading,
+        name: str,
+        programs: Programs,
+        builds: Mapping[str, CheckedBuild],
+        options: RunnerOptions,
+    ) -> None:
+        self._loading, self._name, self._build = loading, name, builds[name]
+        #: The program of the same name, if the code was plainly compiled from it.
+        self.program = self._learn_from(programs[name]) if name in programs else None
+        if self._build.signature is not None:
+            loading.with_expected_opsets(self._build.signature)
+        self._device = _device(self._build, options, loading)
+        is_cpu = self._device.type == "cpu"
+        self._options = (
+            options if is_cpu else dataclasses.replace(options, device_index=self._device.index)
         )
-    with ordinary_tensors():
-        tensors = _read_weights(build, device, decoder, shared)
-    code = _load_code(build, options)
-    weights = CompiledWeights(code, build, device)
-    try:
-        weights.load(tensors, is_full=False, in_place=True, may_move=False)
-    except InputError as error:
-        problem = f"{build.where}: its weights do not fit its code. {error.problem}"
-        raise CorruptArchiveError(problem, PACKAGE_AGAIN) from error
-    if build.signature is None:
-        call = inferred_call(build, code.call_specs(), decoder, device, code.run)
-    else:
-        call = CompiledCall(build.signature, build, decoder, device, code.run)
-    return CompiledModel(code, call, weights)
+        state = state_of(programs, builds) if self.program else []
+        #: Each weight of the program that is state, to whether another model has it too.
+        self._state = {
+            w: bool(one.models[1:]) for one in state for m, w in one.weights if m == name
+        }
+
+    def _learn_from(self, checked: Checked) -> Checked | None:
+        """Stock torch records nothing of a build's guards, and older pt2kit none of its writes."""
+        build, reader = self._build, self._loading.reader
+        if build.code is None:
+            return None
+        if build.interface is None or build.interface.writes is None or build.lacks_weights:
+            if (found := interface_of(checked, build.code)) is None:
+                return None
+            known = replace(build.interface or found, writes=found.writes, modes=found.modes)
+            build = replace(build, interface=known, weights=dict(build.weights))
+            borrow_weights(build, checked.model)
+            self._build = check_build(build, build.where, reader.limits, reader.trust)
+        return checked
+
+    def check_state(self, has_other_way: bool) -> None:
+        """Refuse state that other models have too, and that the code keeps to itself."""
+        build, known = self._build, self._build.interface
+        if self.program is None or build.code is None or known is None:
+            return
+        reachable = {*(c.fqn for c in build.code.constants), *known.aliases, *known.unused}
+        for name, value in self.program.model.weights().items():
+            if self._state.get(name) and not reachable >= dict(plain_parts(name, value)).keys():
+                problem = f"{build.where}: the code cannot share {quote(name)} with other models."
+                if isinstance(value, Tensor | Wrapper):
+                    raise UnsupportedError(
+                        problem, "Compile it with pt2kit.aoti_compile_and_package."
+                    )
+                if has_other_way:
+                    raise UnsupportedError(problem, "")
+                warn(problem, 'If they change it, load them with runtime="python".')
+
+    def on_own_weights(self, model: Model) -> Model:
+        """The program with the build's values, so that no weight but state is read twice."""
+        weights, known = self._build.weights, self._build.interface
+        aliases = known.aliases if known else {}
+
+        def swapped(value: Value, parts: Any) -> Value:
+            if isinstance(value, Wrapper):
+                return replace(value, parts={k: swapped(v, parts) for k, v in value.parts.items()})
+            name, _ = next(parts)
+            own = weights.get(aliases.get(name, name))
+            if not (own and isinstance(value, Tensor) and own.view[1:3] == value.view[1:3]):
+                return value
+            if own.view == value.view:
+                return value
+            return replace(value, storage=own.storage, strides=own.strides, offset=own.offset)
+
+        state, constants = (
+            {n: v if n in self._state else swapped(v, plain_parts(n, v)) for n, v in table.items()}
+            for table in (model.state, model.constants)
+        )
+        return replace(model, state=state, constants=constants)
+
+    def module(
+        self, known: dict[Slot, Any], decoder: ValueDecoder, family: Family, needs_weights: bool
+    ) -> CompiledModel:
+        """`known` has the program's weights, if it could be loaded. The build's join them."""
+        build, reader = self._build, self._loading.reader
+        library = Library(_files_of(build), build.library, self._options, build.where)
+        expected = self._expected()
+        with ordinary_tensors():
+            sources = _sources_among(known, expected)
+            own = self._read([fqn for fqn in build.weights if fqn not in sources], decoder)
+        code = library.load()
+        if build.code is None:
+            expected = {**dict.fromkeys(code.weight_names()), **expected}
+        weights, values = list(known), list(known.values())
+        for fqn, weight, value in self._own_weights(
+            expected.keys() - sources.keys(), expected, own, not known
+        ):
+            sources.setdefault(fqn, (len(weights), None))
+            weights.append(weight)
+            values.append(value)
+        signature, call = how_to_call(
+            build, code.call_specs(), self._device, reader.limits, reader.trust
+        )
+        is_inside = build.has_opaque_blob or (
+            build.code.has_weights if build.code else not build.weights
+        )
+        written = {weights[sources[fqn][0]].name for fqn in build.written & sources.keys()}
+        hidden = (fqn for fqn in build.written & sources.keys() if values[sources[fqn][0]] is None)
+        facts = BuildFacts(
+            build.where,
+            library,
+            self._device,
+            call,
+            expected,
+            sources,
+            built_in=frozenset(expected.keys() - build.weights.keys() if is_inside else ()),
+            numbers=frozenset(build.interface.numbers if build.interface else ()),
+            written=frozenset(written),
+            mode_conflicts=build.interface.modes if build.interface else {},
+            has_hidden_state=bool(build.objects or (is_inside and any(hidden))),
+        )
+        runtime = CompiledRuntime(facts, code)
+        if needs_weights:
+            runtime.require(values)
+        try:
+            runtime.start(
+                values, {at for at, w in enumerate(weights) if w.name in {*self._state, *written}}
+            )
+        except InputError as error:
+            problem = f"{build.where}: its weights do not fit its code. {error.problem}"
+            raise CorruptArchiveError(problem, PACKAGE_AGAIN) from error
+        module = new_module(CompiledModel, signature, runtime, WeightSlots(weights), values, family)
+        module._interface = build.interface
+        return module
+
+    def _expected(self) -> dict[str, CompiledWeight | None]:
+        if (code := self._build.code) is not None:
+            return {constant.fqn: constant for constant in code.constants}
+        return {
+            fqn: CompiledWeight(
+                fqn, w.dtype, w.sizes, w.strides, w.offset, 0, w.device.type, True, False
+            )
+            for fqn, w in self._build.weights.items()
+        }
+
+    def _own_weights(
+        self,
+        fqns: set[str],
+        expected: Mapping[str, CompiledWeight | None],
+        tensors: Mapping[str, torch.Tensor],
+        are_listed: bool,
+    ) -> list[tuple[str, Slot, Any]]:
+        """Those that no program gives. Beside a program's, they stay out of the state dict."""
+        known, found = self._build.interface, []
+        for fqn in (fqn for fqn in expected if fqn in fqns):
+            layout, value = expected[fqn], tensors.get(fqn)
+            kind = "buffer" if layout and layout.is_buffer else "tensor_constant"
+            kind = "parameter" if layout is None or layout.is_parameter else kind
+            if not are_listed or (known and fqn in known.optional):
+                kind = "tensor_constant"
+            if kind == "parameter" and value is not None:
+                value = torch.nn.Parameter(value, requires_grad=False)
+            tied = (
+                [a for a, to in known.aliases.items() if to == fqn] if known and are_listed else []
+            )
+            found += [(fqn, Slot(name, kind), value) for name in (fqn, *tied)]
+        return found
+
+    def _read(self, fqns: list[str], decoder: ValueDecoder) -> dict[str, torch.Tensor]:
+        weights, memory = {fqn: self._build.weights[fqn] for fqn in fqns}, decoder.memory
+        places = {
+            storage_of(w): CPU if w.device.type == "cpu" else self._device for w in weights.values()
+        }
+        memory.expect(places)
+        memory.read(storage for storage, device in places.items() if device == CPU)
+        tensors = {}
+        for fqn, weight in weights.items():
+            storage = memory.storage(storage_of(weight), places[storage_of(weight)])
+            empty = torch.empty(0, dtype=torch_dtype(weight.dtype), device=storage.device)
+            tensors[fqn] = empty.set_(storage, weight.offset, weight.sizes, weight.strides)
+        return tensors
 
 
-def _device(build: CheckedBuild, options: RunnerOptions, decoder: ValueDecoder) -> torch.device:
+def _sources_among(
+    known: Mapping[Slot, Any], expected: Mapping[str, CompiledWeight | None]
+) -> dict[str, tuple[int, int | None]]:
+    sources: dict[str, tuple[int, int | None]] = {}
+    for slot, (weight, value) in enumerate(known.items()):
+        for part, (fqn, tensor) in enumerate(named_inner_tensors(weight.name, value).items()):
+            layout = expected.get(fqn)
+            if not (layout and layout.dtype and is_ordinary(tensor)) or tensor.is_meta:
+                continue
+            if (tensor.dtype, tensor.shape) == (torch_dtype(layout.dtype), layout.sizes):
+                sources[fqn] = slot, None if tensor is value else part
+    return sources
+
+
+def _device(build: CheckedBuild, options: RunnerOptions, loading: Loading) -> torch.device:
     def refuse(reason: str) -> NoReturn:
-        raise UnsupportedError(f"{build.where}: {reason}.", _COMPILE)
+        raise UnsupportedError(f"{build.where}: {reason}.", COMPILE_HERE)
 
     if reason := host.misfit(build, options.device_index):
         refuse(reason)
     kind = build.origin.device or "cpu"
-    placed = decoder.placement(Device(kind, None if kind == "cpu" else 0))
+    placed = loading.placement(Device(kind, None if kind == "cpu" else 0))
     if placed.type != kind:
         refuse(f"was compiled for {kind}, and map_location asks for {placed}")
     if kind == "cpu":
@@ -164,73 +261,15 @@ def _device(build: CheckedBuild, options: RunnerOptions, decoder: ValueDecoder) 
     return torch.device(kind, placed.index or torch.accelerator.current_device_index())
 
 
-def _read_weights(
-    build: Build, device: torch.device, decoder: ValueDecoder, shared: _Shared
-) -> dict[str, torch.Tensor]:
-    places = {
-        storage_of(weight): CPU if weight.device.type == "cpu" else device
-        for weight in build.weights.values()
-    }
-    common = _unwritten(build)
-    found = {
-        s: shared[s.data, to] for s, to in places.items() if s in common and (s.data, to) in shared
-    }
-    decoder.memory.expect(storage for storage in places if storage not in found)
-    decoder.memory.read(s for s, to in places.items() if to == CPU and s not in found)
-    for storage, to in places.items():
-        if storage not in found:
-            found[storage] = decoder.memory.storage(storage, to)
-        if storage in common:
-            shared[storage.data, to] = found[storage]
-    tensors = {}
-    for fqn, weight in build.weights.items():
-        memory = found[storage_of(weight)]
-        empty = torch.empty(0, dtype=torch_dtype(weight.dtype), device=memory.device)
-        tensors[fqn] = empty.set_(memory, weight.offset, weight.sizes, weight.strides)
-    return tensors
-
-
-def _unwritten(build: Build) -> set[Storage | None]:
-    """The storages that may serve several runners."""
-    # Pickled weights lie in one member only if they were one storage.
-    is_safe = build.interface.keeps_parameters if build.interface else not build.shares_weights
-    if build.code is None or not is_safe:
-        return set()
-    parameters = {constant.fqn for constant in build.code.constants if constant.is_parameter}
-    others = {weight.storage for fqn, weight in build.weights.items() if fqn not in parameters}
-    return {weight.storage for weight in build.weights.values()} - others
-
-
-def _load_code(build: CheckedBuild, options: RunnerOptions) -> LoadedCode:
+def _files_of(build: CheckedBuild) -> dict[str, Payload]:
     files = {name: _held(payload) for name, payload in build.files.items()}
     if build.objects:
         names = {argument: f"{OBJECT_STEM}{n}" for n, argument in enumerate(build.objects)}
         files |= {names[argument]: _held(file) for argument, file in build.objects.items()}
         files[OBJECTS_CONFIG] = Buffer(json.dumps(names).encode())
-    files = dict(sorted(files.items(), key=lambda item: (item[0] == build.library, item[0])))
-
-    def load(path: str) -> Any:
-        try:
-            return load_code(path, cache.MODEL, *dataclasses.astuple(options))
-        except RuntimeError as error:
-            raise UnsupportedError(
-                f"{build.where}: torch {torch.__version__} cannot load it "
-                f"({quote(str(error), 600)}).",
-                "If it uses custom operators or torchbind classes, load their library first. "
-                f"Otherwise: {_COMPILE}",
-            ) from error
-
-    # torch compiles a package of sources where it finds them, which must not be in the cache.
-    code = None if build.library is None else load(cache.extract(files))
-    return code or load(cache.extract_zipped(files))
+    return dict(sorted(files.items(), key=lambda item: (item[0] == build.library, item[0])))
 
 
 def _held(payload: Payload) -> Payload:
     """The cache goes through a file twice, and the archive may be far away."""
     return Buffer(read_all(payload)) if payload.size <= _HELD_WHOLE else payload
-
-
-def _no_fake(_: object) -> NoReturn:
-    raise UnsupportedError(
-        "A compiled model cannot take a fake tensor.", "Export it with real ones."
-    )

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from pt2kit.checks import Checked
-from pt2kit.compat.eager import has_own_dispatch
 from pt2kit.errors import UnsupportedError
 from pt2kit.objects.devices import CPU, torch_dtype
+from pt2kit.objects.views import is_ordinary
 from pt2kit.runtime.inputs import refuse_input, require_dtype
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
@@ -95,12 +95,6 @@ def _stride(tree: Expr, values: dict[Expr, int], label: str) -> int:
             "worked out for this call.",
             "Export the program with contiguous sample inputs.",
         ) from None
-
-
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether its sizes and strides lead to its values."""
-    is_strided = tensor.layout == torch.strided and not tensor.is_nested
-    return is_strided and not has_own_dispatch(tensor)
 
 
 def has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:

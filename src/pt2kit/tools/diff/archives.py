@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from pt2kit.archive.reader import Reader
+from pt2kit.archive.sharing import Programs
+from pt2kit.checks import Checked
 from pt2kit.container import File, Payload
+from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.tools.diff.difference import Difference, DifferenceKind, compare_tables
@@ -27,7 +31,7 @@ def diff(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
 ) -> list[Difference]:
-    """What changed in signatures, ranges, graphs, weights, compiled builds and extra files.
+    """What changed in signatures, ranges, graphs, weights, state, builds and extra files.
 
     The list is empty if nothing did. The names of nodes and symbols, node metadata, sample
     inputs and the format's version do not count.
@@ -39,17 +43,28 @@ def diff(
     with Reader(a, limits, TRUST_ALL) as first, Reader(b, limits, TRUST_ALL) as second:
         found: list[Difference] = []
         tables: list[tuple[str, WeightTable, WeightTable]] = []
-        for old, new in _program_names(first, second, model):
+        pairs, programs = (
+            _program_names(first, second, model),
+            (dict[str, Checked](), dict[str, Checked]()),
+        )
+        for old, new in pairs:
             if old is None or new is None:
                 found.append(_only_in_one("program", old or new or "", is_new=old is None))
                 continue
             with paused_gc():
                 before = Canonical(first.program(old, samples=False))
                 after = Canonical(second.program(new, samples=False))
+            programs[0][old], programs[1][new] = before.checked, after.checked
             found += _of_model(old, _compare_programs(before, after))
             tables.append((old, before.weights(), after.weights()))
         if model is None:
             found += _compare_builds(first, second, tables)
+        builds = [
+            (name, name)
+            for name in first.build_files
+            if name in second.build_files and model is None
+        ]
+        found += _compare_state((first, second), [*pairs, *builds], programs)
         on_bytes = _counter(progress, tables) if weights else None
         for name, *pair in tables:
             found += _of_model(name, compare_weights(pair[0], pair[1], on_bytes))
@@ -94,6 +109,33 @@ def _compare_programs(a: Canonical, b: Canonical) -> Iterator[Difference]:
     guards = [dict.fromkeys(form.guards(), "checked") for form in (a_sizes, b_sizes)]
     yield from compare_tables("guard", *guards)
     yield from compare_graphs(a.body, b.body)
+
+
+def _compare_state(
+    readers: Sequence[Reader], pairs: list[tuple[Any, Any]], programs: Sequence[Programs]
+) -> Iterator[Difference]:
+    """Which other weights a write to each one reaches, among the models that both have."""
+    pairs = [pair for pair in dict.fromkeys(pairs) if None not in pair]
+    everywhere = set(readers[0].select(None)) & set(readers[1].select(None))
+    sharers: list[dict[tuple[str, str], set[tuple[str, str]]]] = [{}, {}]
+    for side, reader in enumerate(readers):
+        partners = (
+            name for group in reader.sharing_groups() for name in group if name in everywhere
+        )
+        names = {**{name: name for name in partners}, **{pair[side]: pair[0] for pair in pairs}}
+        for one in reader.state(names, programs[side]):
+            weights = {(names[model], name) for model, name in one.weights}
+            for weight in weights:
+                sharers[side].setdefault(weight, set()).update(weights - {weight})
+    compared = {old for old, _ in pairs}
+    for model, name in sorted(sharers[0].keys() | sharers[1].keys()):
+        texts = [
+            ", ".join(f"{quote(n)} of {quote(m)}" for m, n in sorted(table.get((model, name), ())))
+            for table in sharers
+        ]
+        if model in compared and texts[0] != texts[1]:
+            before, after = (f"shared with {text}" if text else "not shared" for text in texts)
+            yield Difference("state", name, before, after, model)
 
 
 def _by_place(form: Canonical) -> Canonical:

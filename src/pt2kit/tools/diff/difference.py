@@ -14,7 +14,7 @@ from pt2kit.schema.values import Tensor, contiguous_strides
 from pt2kit.tools.dense import blocks, dense
 
 DifferenceKind = Literal[
-    "program", "signature", "range", "guard", "graph", "weight", "extra", "build"
+    "program", "signature", "range", "guard", "graph", "weight", "state", "extra", "build"
 ]
 
 

@@ -11,6 +11,7 @@ import msgspec
 from pt2kit.archive.directory import Directory
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, open_container
+from pt2kit.container.files import NotAFile
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
@@ -18,15 +19,17 @@ from pt2kit.schema.values import tensors_in
 from pt2kit.tools.inspect.summary import (
     BuildInfo,
     ProgramInfo,
+    StateInfo,
     summarise,
     summarise_build,
+    summarise_state,
 )
 from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.code import code_of_program
 from pt2kit.tools.rewrite.extra import ExtraInfo, list_extras
 
 
-class Archive:
+class Archive(NotAFile):
     """An open archive. Each part is read when it is asked for, so keep it open until then."""
 
     def __init__(self, f: File, *, limits: Limits = DEFAULT_LIMITS) -> None:
@@ -59,6 +62,12 @@ class Archive:
         return [summarise_build(self._reader, name) for name in self._reader.build_files]
 
     @property
+    def state(self) -> list[StateInfo]:
+        """What the models write to, and which of them share it."""
+        with paused_gc():
+            return summarise_state(self._reader.state(self._reader.select(None), {}))
+
+    @property
     def extra_files(self) -> dict[str, Any]:
         """Each as it was saved: text, bytes or a JSON value."""
         return self._reader.extra_files()
@@ -77,7 +86,10 @@ class Archive:
         """The bytes of one of `members`, such as ``data/executorch/model.pte``."""
         if (found := self._reader.directory.members.get(member)) is None:
             problem = f"{self._reader.label}: has no member {quote(member)}."
-            raise Pt2Error(problem, "Choose one of the archive's members.")
+            longer = [name for name in self.members if name.endswith(f"/{member}")]
+            raise Pt2Error(
+                problem, f"Pass {quote(longer[0])}." if longer else "Choose one of its .members."
+            )
         return found.read()
 
 
@@ -91,7 +103,8 @@ def is_pt2_package(serialized_model: bytes | File) -> bool:
 
     As with torch's function, a file that cannot be read gives False. Nothing is verified.
     """
-    f = io.BytesIO(serialized_model) if isinstance(serialized_model, bytes) else serialized_model
+    f: Any = serialized_model
+    f = io.BytesIO(f) if isinstance(f, bytes | bytearray | memoryview) else f
     with suppress(Pt2Error), open_container(f) as container:
         return not Directory(container, DEFAULT_LIMITS).is_flat
     return False
@@ -110,6 +123,7 @@ class Overview(msgspec.Struct, omit_defaults=True):
     builds: list[BuildInfo]
     extra_files: list[ExtraInfo]
     members: dict[str, int]
+    state: list[StateInfo]
     code: dict[str, str] = {}
     canonical: dict[str, str] = {}
 
@@ -117,11 +131,12 @@ class Overview(msgspec.Struct, omit_defaults=True):
 def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: bool) -> Overview:
     names, size, extras = reader.select(model), reader.container.size, list_extras(reader)
     builds = [summarise_build(reader, name) for name in names if name in reader.build_files]
-    found = Overview(reader.label, size, [], 0, builds, extras, members_of(reader))
+    found = Overview(reader.label, size, [], 0, builds, extras, members_of(reader), [])
     seen: set[object] = set()
+    programs = {}
     with paused_gc():
         for name in (name for name in names if name in reader.program_names):
-            checked = reader.program(name)
+            checked = programs[name] = reader.program(name)
             found.programs.append(summarise(checked))
             tensors = (t for _, _, value in checked.model.entries() for t in tensors_in(value))
             payloads = {tensor.storage.data for tensor in tensors if tensor.storage}
@@ -131,4 +146,10 @@ def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: boo
                 found.code[name] = code_of_program(checked)
             if canonical:
                 found.canonical[name] = Canonical(checked).text().removesuffix("\n")
+        # Another model is read only if it shares state with these.
+        partners = (
+            name for group in reader.sharing_groups() if {*group} & {*names} for name in group
+        )
+        state = reader.state([*names, *partners], programs)
+    found.state = summarise_state(one for one in state if {*one.models} & {*names})
     return found

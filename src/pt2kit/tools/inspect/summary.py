@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from pt2kit.archive.reader import Reader
+from pt2kit.archive.sharing import State
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, device_text
@@ -95,6 +96,29 @@ class BuildInfo(msgspec.Struct, frozen=True):
     needs_pt2kit: bool
     """Whether it shares its weights, which stock torch cannot load."""
     inputs: tuple[ValueInfo, ...] | None
+
+
+class StateInfo(msgspec.Struct, frozen=True):
+    """A storage or an object that some program or build writes to."""
+
+    names: tuple[str, ...]
+    """The weights that lie in it."""
+    bytes: int
+    models: tuple[str, ...]
+    """Those that have it. Several share it."""
+    writers: tuple[str, ...]
+
+
+def summarise_state(state: Iterable[State]) -> list[StateInfo]:
+    return [
+        StateInfo(
+            tuple(dict.fromkeys(n for _, n in one.weights)),
+            one.size,
+            tuple(one.models),
+            tuple(one.writers),
+        )
+        for one in state
+    ]
 
 
 def summarise(checked: Checked) -> ProgramInfo:

@@ -101,7 +101,7 @@ def _add_models(
         if names[name] in merged:
             raise Pt2Error(
                 f"{label}: an earlier archive also gives a model named {quote(names[name])}.",
-                Remedy("Give each its own name, as in {sources}.", sources={"name": "file"}),
+                Remedy("Give each its own name with {sources}.", sources=None),
             )
         merged[names[name]] = model
 

@@ -37,13 +37,15 @@ class Contents(msgspec.Struct):
 def read_contents(reader: Reader, models: Iterable[str] | str | None = None) -> Contents:
     """`models` picks programs and builds by name."""
     names = reader.select(models)
-    return Contents(
+    contents = Contents(
         {name: reader.program(name) for name in names if name in reader.program_names},
         # A build is copied as it is. Whoever loads it trusts its native code, and so all of it.
         {name: reader.build(name, TRUST_ALL) for name in names if name in reader.build_files},
         reader.extra_files(),
         dict(reader.carried_members),
     )
+    reader.join(contents.programs, contents.builds)
+    return contents
 
 
 def write_contents(

@@ -55,10 +55,13 @@ def export_weights(
                 if not contents.programs:
                     raise UnsupportedError(f"{problem}.", "Export them from its exported program.")
                 warn(f"{problem}, so any that are inside its code are left out.")
+        weights = weights_by_name(contents)
+        for pattern in (p for p in patterns if not any(fnmatchcase(name, p) for name in weights)):
+            warn(f"{reader.label}: no weight matches {quote(pattern)}, so it excludes nothing.")
         tensors: dict[str, Tensor] = {}
         tied: dict[str, str] = {}
         first_names: dict[object, str] = {}
-        for name, namesakes in weights_by_name(contents).items():
+        for name, namesakes in weights.items():
             is_excluded = any(fnmatchcase(name, pattern) for pattern in patterns)
             if is_excluded or not (constants or any(weight.is_state for weight in namesakes)):
                 continue

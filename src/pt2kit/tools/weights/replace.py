@@ -103,9 +103,8 @@ def replace_weights(
             if stale := sorted([*stale, *baked.intersection(_inside(build))]):
                 _refuse_stale(name, stale[0], drop_builds, reader.label)
                 dropped.append(name)
-        for name, build in chosen.builds.items():
-            if name not in dropped:
-                changed |= assigner.assign(_tensors_of(build), values)
+        kept = (build for name, build in chosen.builds.items() if name not in dropped)
+        changed |= assigner.assign([t for build in kept for t in _tensors_of(build)], values)
         contents.builds = {n: build for n, build in contents.builds.items() if n not in dropped}
         write_contents(contents, out, target=target, progress=progress)
     return Replacement(tuple(name for name in weights if name in changed), tuple(dropped))
@@ -166,6 +165,13 @@ def _check_names(
     ]
     if missing and not partial:
         remedy = Remedy("Pass {partial} to leave them.", partial=True)
+        lacking = {weight.owner for name in missing for weight in weights[name]}
+        if whole := sorted({weight.owner for name in known for weight in weights[name]} - lacking):
+            remedy = Remedy(
+                "They belong to {}. Pass {model} to leave that.",
+                _some(sorted(lacking)),
+                model=whole[0],
+            )
         raise Pt2Error(f"{label}: the checkpoint lacks {_some(missing)}.", remedy)
 
 

@@ -87,7 +87,9 @@ def _read_folder(path: str, stack: ExitStack, limits: Limits) -> dict[str, Tenso
 def _read_file(file: Source, limits: Limits) -> dict[str, Tensor]:
     start = 8 + int.from_bytes(file.read(0, min(8, file.size)), "little")
     if start > file.size:
-        _fail(file, "it does not begin with the length of a header")
+        is_zip = file.read(0, min(2, file.size)) == b"PK"
+        found = "it is a zip file, as torch.save writes" if is_zip else "it has no header"
+        _fail(file, found)
     limits.enforce("json_bytes", start, file.label)
     tensors = {}
     for name, text in _decode(file.read(8, start - 8), dict[str, msgspec.Raw], file).items():

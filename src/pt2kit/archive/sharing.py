@@ -1,0 +1,128 @@
+"""What the models of an archive have in common, and which of that is state.
+
+State is whatever some program or build writes to, through any alias or view.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from pt2kit.checks.program import Checked
+from pt2kit.schema.manifest import Holder
+from pt2kit.schema.model import Model
+from pt2kit.schema.values import Object, ScriptObject, Tensor, Value, plain_parts, tensors_in
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.build import Build
+
+Programs = Mapping[str, Checked]
+Builds = Mapping[str, "Build"]
+
+
+class State(NamedTuple):
+    """One storage or object that is written to."""
+
+    #: The weights that lie in it, each as the model's name and its own.
+    weights: list[tuple[str, str]]
+    writers: list[str]
+    size: int
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(model for model, _ in self.weights))
+
+
+def state_of(programs: Programs, builds: Builds) -> list[State]:
+    written = {name: (c.model.weights(), c.written) for name, c in programs.items()}
+    tables = [*written.items()]
+    tables += [(n, (dict(b.weights), b.written)) for n, b in builds.items() if n not in programs]
+    found: dict[object, State] = {}
+    for model, (weights, names) in tables:
+        for value in (value for name, value in weights.items() if name in names):
+            for key, size in _memory_of(value).items():
+                writers = found.setdefault(key, State([], [], size)).writers
+                writers += [] if model in writers else [model]
+    for model, (weights, _) in tables if found else ():
+        for name, value in weights.items():
+            for key in _memory_of(value).keys() & found.keys():
+                found[key].weights.append((model, name))
+    return list(found.values())
+
+
+def sharing_groups(state: Iterable[State]) -> list[list[str]]:
+    """The sets of models that state connects."""
+    groups: list[set[str]] = []
+    for models in (set(one.models) for one in state if one.models[1:]):
+        apart = [group for group in groups if group.isdisjoint(models)]
+        groups = [*apart, models.union(*(group for group in groups if group not in apart))]
+    return sorted(map(sorted, groups))
+
+
+def same_weights(programs: Programs, builds: Builds) -> list[list[Holder]]:
+    """The weights that are one storage or object, beyond what `same_storage` can say."""
+    groups: dict[object, list[Holder]] = {}
+    for holder, value in _holdings(programs, builds).items():
+        if isinstance(value, ScriptObject):
+            groups.setdefault(value, []).append(holder)
+        elif builds and isinstance(value, Tensor) and value.storage is not None:
+            groups.setdefault(value.storage, []).append(holder)
+    return [group for group in groups.values() if len({holder[:2] for holder in group}) > 1]
+
+
+def join(groups: Iterable[list[Holder]], programs: Programs, builds: Builds) -> None:
+    """Make one again what was one when it was saved, among the models that were read."""
+    held = _holdings(programs, builds) if groups else {}
+    for group in groups:
+        first, *others = [holder for holder in group if holder in held] or [group[0]]
+        for kind, model, name in others:
+            ours, theirs = held[kind, model, name], held[first]
+            if isinstance(ours, ScriptObject) and isinstance(theirs, ScriptObject):
+                programs[model].model.constants[name] = theirs
+            elif _has_room(theirs, ours):
+                ours.storage = theirs.storage
+    _join_state_by_name(programs, builds)
+
+
+def _join_state_by_name(programs: Programs, builds: Builds) -> None:
+    """A build has the state of the program that it is named after, whatever the manifest says."""
+    paired = {name: build for name, build in builds.items() if name in programs and build.weights}
+    state = state_of(programs, {}) if paired else []
+    names = {weight for one in state for weight in one.weights}
+    for model, build in paired.items():
+        for name, value in programs[model].model.weights().items():
+            for fqn, theirs in plain_parts(name, value) if (model, name) in names else ():
+                ours = build.weights.get(fqn)
+                if ours and isinstance(theirs, Tensor) and ours.view[1:4] == theirs.view[1:4]:
+                    ours.storage, ours.offset = theirs.storage or ours.storage, theirs.offset
+
+
+def _has_room(holder: Value, view: Value) -> bool:
+    if not (isinstance(holder, Tensor) and isinstance(view, Tensor) and holder.storage):
+        return False
+    return view.storage is not None and view.extent <= holder.storage.data.size
+
+
+def _holdings(programs: Programs, builds: Builds) -> dict[Holder, Value]:
+    """Programs come first, since a build's copy of a storage may be padded."""
+    held: dict[Holder, Value] = {}
+    for model, checked in programs.items():
+        held.update((("program", model, n), part) for n, part in plain_weights(checked.model))
+    for model, build in builds.items():
+        held.update((("build", model, fqn), weight) for fqn, weight in build.weights.items())
+    return held
+
+
+def plain_weights(model: Model) -> Iterator[tuple[str, Value]]:
+    return (part for name, value in model.weights().items() for part in plain_parts(name, value))
+
+
+def _memory_of(value: Value) -> dict[object, int]:
+    """The storages or the object that a write to a weight changes, with their sizes."""
+    sizes: dict[object, int] = {
+        t.storage: t.storage.data.size for t in tensors_in(value) if t.storage
+    }
+    is_object = isinstance(value, ScriptObject) or (
+        not sizes and isinstance(value, Tensor | Object)
+    )
+    return {value: sum(sizes.values())} if is_object else sizes

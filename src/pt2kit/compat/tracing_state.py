@@ -1,0 +1,40 @@
+"""Whether torch is tracing a call, and how to behave then. It imports no tracer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_MODES = torch._C._TorchDispatchModeKey
+
+
+def is_traced() -> bool:
+    """By this thread's ``compile``, ``export``, ``jit.trace``, ``vmap`` or the like."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(_MODES.FAKE) is not None
+        or torch._C._get_dispatch_mode(_MODES.PROXY) is not None
+    )
+
+
+def run_at_trace_time(function: Callable[[], None]) -> Callable[[], None]:
+    """dynamo calls it rather than tracing it. torch's own decorator would import dynamo."""
+    marked: Any = function
+    marked._dynamo_marked_constant = True
+    return function
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """``jit.trace`` makes tensors of sizes, and warns of every comparison of them."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)

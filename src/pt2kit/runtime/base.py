@@ -1,0 +1,65 @@
+"""What a module asks of whatever runs it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from pt2kit.errors import Remedy, UnsupportedError
+
+RUN_IN_PYTHON = Remedy("Run it with {runtime}.", runtime="python")
+
+
+class Runtime(ABC):
+    """A function from a module's weights and flat inputs to its flat outputs. It owns neither."""
+
+    name: str
+    #: What messages call the program.
+    where: str
+    is_differentiable = False
+    #: Whether it changes something that the module cannot reach, so that a copy needs its own.
+    has_hidden_state = False
+
+    @abstractmethod
+    def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]: ...
+
+    @property
+    @abstractmethod
+    def written(self) -> Collection[str]:
+        """The weights that a call may write to."""
+
+    @property
+    @abstractmethod
+    def mode_conflicts(self) -> Mapping[str, str]:
+        """For ``train`` and for ``eval``, a node that contradicts it."""
+
+    @abstractmethod
+    def fork(self) -> Runtime:
+        """For a copy of the module, which may run at the same time with other weights."""
+
+    @abstractmethod
+    def moved(self, move: Callable[[torch.device], torch.device]) -> Runtime:
+        """The same on other devices."""
+
+    def check_dtypes(self, cast: Callable[[torch.dtype], torch.dtype]) -> None:  # noqa: B027
+        """Refuse a change of the weights' dtypes that it could not follow."""
+
+    def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        """The call as operators that torch's tracers and transforms can see."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.outside_graph(weights, leaves)
+        self.refuse("be traced, exported or transformed")
+
+    def outside_graph(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        reason = f"the {self.name} runtime cannot be compiled; use runtime='python' for one graph"
+        return torch.compiler.disable(self.__call__, reason=reason)(weights, leaves)
+
+    def refuse(self, action: str) -> NoReturn:
+        problem = f"{self.where}: a module on the {self.name} runtime cannot {action}."
+        raise UnsupportedError(problem, RUN_IN_PYTHON)
+
+    def __deepcopy__(self, memo: Any) -> Runtime:
+        return self.fork()

@@ -1,0 +1,132 @@
+"""The runtimes that run a program's graph: our interpreter, and torch's native one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from pt2kit.checks import Checked
+from pt2kit.compat.tracing_state import run_at_trace_time
+from pt2kit.limits import Trust
+from pt2kit.objects.decode.arguments import Operators
+from pt2kit.objects.decode.values import decoder_without_data
+from pt2kit.objects.devices import Placement
+from pt2kit.objects.operators import operator_schema
+from pt2kit.runtime.base import Runtime
+from pt2kit.runtime.control_flow import with_effects
+from pt2kit.runtime.interpreter import NeedsGraphModule, Routine
+from pt2kit.schema.arguments import value_name
+from pt2kit.schema.program import TensorMeta
+
+
+class GraphRuntime(Runtime):
+    """`checked` has no weights, and its objects are live. `weights` names those of each call."""
+
+    name = "python"
+    is_differentiable = True
+
+    def __init__(
+        self, checked: Checked, weights: Sequence[str], placement: Placement, trust: Trust
+    ) -> None:
+        self.where, self._checked, self._weights = checked.model.where, checked, weights
+        self._trust = trust
+        self._operators = Operators(checked, decoder_without_data(placement, trust, checked.limits))
+        self.has_hidden_state = bool(checked.model.objects or checked.model.constants)
+        # A call's values are its weights, its leaves, and None for the tokens.
+        slots = {name: slot for slot, name in enumerate(weights)}
+        leaves = {given.position: len(weights) + at for at, given in enumerate(checked.user_inputs)}
+        self._sources = [
+            leaves.get(given.position, -1) if given.target is None else slots[given.target]
+            for given in checked.inputs
+        ]
+        updates = [output for output in checked.outputs if output.updates]
+        #: Each input that an output is copied into, and that output.
+        self._updates = [(o.updates.position, o.position) for o in updates if o.updates]
+        updated = {value_name(o.arg): o.updates.position for o in updates if o.updates}
+        #: Whether each result is an input (one that was updated to it), and its position.
+        self._results = [
+            ((name := value_name(output.arg)) in updated, updated.get(name, output.position))
+            for output in checked.outputs
+            if output.updates is None and output.kind != "token"
+        ]
+        #: It gets the graph as FX when something first traces it.
+        self._fx = _LazyGraph(checked, self._operators)
+        self._run = self._prepare()
+        for meta in self._input_tensors():
+            placement(meta.device)
+        self._placement = self._operators.decoder.placement = placement.so_far()
+
+    def _prepare(self) -> Callable[..., Any]:
+        try:
+            return Routine(self._checked.graph, self._operators)
+        except NeedsGraphModule:
+            self._fx.make()
+            return self._fx.functions[0]
+
+    def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        return self._call(self._run, weights, leaves)
+
+    def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        self._fx.make()
+        return self._call(self._fx.functions[0], weights, leaves)
+
+    def _call(self, run: Callable[..., Any], weights: list[Any], leaves: list[Any]) -> list[Any]:
+        values: list[Any] = [*weights, *leaves, None]
+        inputs = [values[source] for source in self._sources]
+        outputs = run(*inputs)
+        for target, place in self._updates:
+            inputs[target].copy_(outputs[place])
+        return [(inputs if is_input else outputs)[place] for is_input, place in self._results]
+
+    @cached_property
+    def written(self) -> Collection[str]:
+        operators = self._operators.operators.items()
+        schemas = {name: operator_schema(operator) for name, operator in operators}
+        return replace(self._checked, schemas=schemas).written
+
+    @cached_property
+    def mode_conflicts(self) -> Mapping[str, str]:
+        from pt2kit.checks.modes import mode_conflicts
+
+        return mode_conflicts(self._checked.graph)
+
+    def fork(self) -> Runtime:
+        if not self.has_hidden_state:
+            return self
+        model = self._checked.model
+        objects, constants = copy.deepcopy((model.objects, model.constants))
+        checked = replace(self._checked, model=replace(model, objects=objects, constants=constants))
+        return type(self)(checked, self._weights, self._placement, self._trust)
+
+    def moved(self, move: Callable[[torch.device], torch.device]) -> Runtime:
+        """A device that no input or weight was on is there on purpose, as in ``x.cpu()``."""
+        kinds = {meta.device.type for meta in self._input_tensors()}
+        placement = self._placement.moved(move, kinds)
+        if placement is self._placement:
+            return self
+        return type(self)(self._checked, self._weights, placement, self._trust)
+
+    def _input_tensors(self) -> list[TensorMeta]:
+        described = (given.description for given in self._checked.inputs)
+        return [meta for meta in described if isinstance(meta, TensorMeta)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._checked, self._weights, self._placement, self._trust)
+
+
+class _LazyGraph:
+    def __init__(self, checked: Checked, operators: Operators) -> None:
+        functions = self.functions = list[Callable[..., Any]]()
+
+        def make() -> None:
+            if not functions:
+                from pt2kit.fx.decode.program import decode_function
+
+                functions.append(decode_function(checked, operators, with_effects))
+
+        self.make = run_at_trace_time(make)

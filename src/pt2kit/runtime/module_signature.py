@@ -1,0 +1,48 @@
+"""How a module is called: its parameters, the checks on them, and the form of its results."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pt2kit.checks import Checked
+from pt2kit.limits import Trust
+from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.decode.values import decoder_without_data
+from pt2kit.objects.devices import Placement
+from pt2kit.runtime.inputs import InputChecker
+from pt2kit.syntax.escaping import is_variable
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.generated_cpp import CompiledInput
+
+
+class ModuleSignature:
+    """`checked` has no weights. `compiled` says how a compiler has narrowed each tensor's sizes."""
+
+    def __init__(
+        self, checked: Checked, trust: Trust, compiled: Sequence[CompiledInput] = ()
+    ) -> None:
+        self._made_from = checked, trust, compiled
+        decoder = decoder_without_data(Placement(), trust, checked.limits)
+        self.check = InputChecker(checked, decoder, compiled)
+        self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model)
+
+    def for_inspection(self) -> inspect.Signature:
+        """Of ``forward``, with its ``self``. A keyword that is no identifier goes to ``**``."""
+        names, parameter = self.check.names, inspect.Parameter
+        count = next((at for at, name in enumerate(names) if not is_variable(name)), len(names))
+        unused = "_" * max(map(len, names), default=0)
+        parameters = [parameter(f"self{unused}", parameter.POSITIONAL_ONLY)]
+        parameters += [parameter(name, parameter.POSITIONAL_OR_KEYWORD) for name in names[:count]]
+        if count < len(names):
+            rest = f"kwargs{unused}" if "kwargs" in names else "kwargs"
+            parameters.append(parameter(rest, parameter.VAR_KEYWORD))
+        return inspect.Signature(parameters)
+
+    def __deepcopy__(self, memo: Any) -> ModuleSignature:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleSignature, self._made_from
