@@ -43,7 +43,7 @@ class WithCache(torch.nn.Module):
 def export(model, context=CONTEXT):
     """Two programs of one module, so they have the same weights and the same cache."""
     module = WithCache(model, context).eval()
-    length = torch.export.Dim("length", max=context - 1)
+    length = torch.export.Dim("length", min=1, max=context - 1)
     prompt, token = torch.ones(1, 8, dtype=torch.int64), torch.ones(1, 1, dtype=torch.int64)
     with torch.no_grad():
         programs = {
@@ -54,7 +54,7 @@ def export(model, context=CONTEXT):
     return programs
 
 
-def package(path):
+def package(path, compiled=False):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -66,7 +66,11 @@ def package(path):
         "context": CONTEXT,
     }
     files = {"tokenizer.json": tokenizer.backend_tokenizer.to_str(), "settings.json": settings}
-    pt2kit.package_pt2(path, exported_programs=export(model), extra_files=files, strip=True)
+    if compiled:
+        options = {"package_path": path, "extra_files": files, "share_weights": True}
+        pt2kit.aoti_compile_and_package(export(model), **options)
+    else:
+        pt2kit.package_pt2(path, exported_programs=export(model), extra_files=files, strip=True)
 
 
 @torch.no_grad()
@@ -105,9 +109,10 @@ if __name__ == "__main__":
     parser.add_argument("path")
     parser.add_argument("prompts", nargs="*", default=["Tell me about the Moon."])
     parser.add_argument("--tokens", type=int, default=30)
+    parser.add_argument("--compile", action="store_true", help="also package AOTInductor builds")
     options = parser.parse_args()
     if options.action == "package":
-        package(options.path)
+        package(options.path, options.compile)
     else:
         for _, text in run(options.path, options.prompts, options.tokens):
             print(text)

@@ -115,7 +115,7 @@ def test_whisper_transcribes_as_an_encoder_and_a_cached_decoder(tmp_path):
     start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     start, end = processor.tokenizer.convert_tokens_to_ids(start), model.config.eos_token_id
     for sentence, word in (
-        ("The weather is nice today.", "today"),
+        ("Hello, how are you today?", "today"),
         ("Please open the door.", "door"),
     ):
         sound = spoken(sentence, tmp_path / "a.wav").numpy()

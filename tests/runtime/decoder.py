@@ -62,6 +62,12 @@ def generate(modules, prompt, count=6, scale=None):
     return torch.stack(steps)
 
 
+def serve(modules):
+    """For a worker, whose exit code tells."""
+    want = generate(dict.fromkeys(modules, Decoder()), [1, 2, 3])
+    torch.testing.assert_close(generate(modules, [1, 2, 3]), want)
+
+
 def _compile(path, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The models .* share state")

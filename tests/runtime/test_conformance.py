@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from compiled_models import needs_compiler
-from runtime.decoder import WIDTH, Decoder, generate, package, programs_of, shared_package
+from runtime.decoder import WIDTH, Decoder, generate, package, programs_of, serve, shared_package
 from support import TORCH, saved
 
 import pt2kit
@@ -110,14 +110,14 @@ def test_a_session_starts_from_the_saved_values_and_reset_returns_to_them(load, 
 
 
 def test_sessions_run_in_threads(modules):
-    def serve(prompt):
+    def converse(prompt):
         session = modules.new_session()
         for _ in range(20):
             session.reset()
             assert_generates(session, prompt)
 
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(serve, PROMPTS))
+        list(threads.map(converse, PROMPTS))
 
 
 def test_state_has_no_history_after_a_reset(modules):
@@ -214,9 +214,10 @@ def test_a_copy_carries_on_by_itself(modules, copied):
 
 
 def test_a_spawned_worker_has_a_state_of_its_own(modules):
-    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
-        found = pool.apply(generate, (modules, PROMPTS[0]))
-    torch.testing.assert_close(found, eager(PROMPTS[0]))
+    worker = torch.multiprocessing.get_context("spawn").Process(target=serve, args=(modules,))
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
     assert_generates(modules)
 
 

@@ -185,6 +185,13 @@ def test_state_that_was_only_equal_stays_apart(mmap, tmp_path):
     assert [session[name](torch.ones(4))[0] for name in "aab"] == [1, 2, 1]
 
 
+def test_a_module_is_saved_beside_its_state_dict():
+    module = views_of_one_storage()["writer"]
+    torch.save([module, module.state_dict()], file := io.BytesIO())
+    twin, state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert twin.part.equal(state["part"])
+
+
 def test_a_parameter_can_be_state():
     def step(m, x):
         with torch.no_grad():

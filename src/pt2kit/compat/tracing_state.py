@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+
+from pt2kit.compat.eager import ordinary_tensors
 
 _MODES = torch._C._TorchDispatchModeKey
 
@@ -38,3 +40,18 @@ def outside_jit_trace() -> Iterator[None]:
         yield
     finally:
         torch._C._set_tracing_state(state)
+
+
+@contextlib.contextmanager
+def keeping_constants(values: Iterable[Any]) -> Iterator[None]:
+    """Tracing with fake tensors really runs an update of a real tensor of one element."""
+    is_fake = torch._C._get_dispatch_mode(_MODES.FAKE) is not None
+    with ordinary_tensors():
+        real = (value for value in values if is_fake and type(value) is torch.Tensor)
+        saved = [(tensor.data, tensor.data.clone()) for tensor in real if tensor.numel() == 1]
+    try:
+        yield
+    finally:
+        with ordinary_tensors():
+            for tensor, value in saved:
+                tensor.copy_(value)

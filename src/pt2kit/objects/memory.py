@@ -101,6 +101,7 @@ class Memory:
         return self._flat[storage, device].untyped_storage()
 
     def finish(self) -> None:
+        self._copies.clear()  # The caller may now write to them, so they can stand for no other.
         if self.progress is not None and (self._done < self._total or not self._total):
             self.progress(self._total, self._total)
 

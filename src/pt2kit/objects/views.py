@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
@@ -140,8 +141,19 @@ class _PickledStorage:
         self._memory = whole_storage(tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # multiprocessing would share the memory itself with the other process.
+        # torch.save refuses one storage as two dtypes, and it may meet this one as a tensor too.
         return torch.Tensor.detach, (self._memory.clone(),)
+
+    def by_value(self) -> tuple[Any, ...]:
+        """For multiprocessing, which would share a tensor's memory with the other process."""
+        return _memory_from, (self._memory.cpu().numpy(), self._memory.device)
+
+
+def _memory_from(array: Any, device: torch.device) -> torch.Tensor:
+    return torch.tensor(array, device=device)
+
+
+ForkingPickler.register(_PickledStorage, _PickledStorage.by_value)
 
 
 class PickledView:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pt2kit.checks import Checked
 from pt2kit.compat.tracing_state import run_at_trace_time
+from pt2kit.errors import InputError
 from pt2kit.limits import Trust
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.values import decoder_without_data
@@ -69,7 +70,15 @@ class GraphRuntime(Runtime):
             return self._fx.functions[0]
 
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
-        return self._call(self._run, weights, leaves)
+        try:
+            return self._call(self._run, weights, leaves)
+        except RuntimeError as error:
+            if not str(error).startswith("Tensor dtype mismatch"):
+                raise
+            raise InputError(
+                f"{self.where}: a cast in the graph holds only for the exported dtypes. {error}.",
+                "Export the model in the dtype that its weights and inputs are to have.",
+            ) from error
 
     def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         self._fx.make()

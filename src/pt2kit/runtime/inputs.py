@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -43,7 +43,7 @@ class InputChecker:
     """It refuses what ``ExportedProgram.module()`` refuses, and needs neither sympy nor dynamo."""
 
     def __init__(
-        self, checked: Checked, decoder: ValueDecoder, compiled: Iterable[CompiledInput] = ()
+        self, checked: Checked, decoder: ValueDecoder, compiled: Sequence[CompiledInput] = ()
     ) -> None:
         """`compiled` says how a compiler has narrowed the sizes of each tensor."""
         self.tree = checked.call.inputs
@@ -75,7 +75,7 @@ class InputChecker:
             for key, name in (notes.dim_names if notes else {}).items()
         }
         self._ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
-        narrowed = iter(compiled)
+        narrowed, self._is_compiled = iter(compiled), bool(compiled)
         for leaf, given in enumerate(checked.user_inputs):
             if given.kind == "constant_input":
                 value = constant_input(given.arg, decoder, checked.model.where)
@@ -131,9 +131,10 @@ class InputChecker:
         if kwargs or len(args) != len(self.names):
             rest = self.names[len(args) :]
             if len(args) > len(self.names) or set(kwargs) != set(rest):
-                refuse_input(
+                raise InputError(
                     f"The program takes {self.names}, but was given {len(args)} by position and "
-                    f"{list(kwargs)} by keyword"
+                    f"{list(kwargs)} by keyword.",
+                    "Pass each of them once.",
                 )
             values += [kwargs[name] for name in rest]
         if self._is_flat:
@@ -156,7 +157,9 @@ class InputChecker:
         """`low` and `high` narrow the program's own range."""
         tree = normal_form(size)
         line, declared = linear_form(tree), self._ranges.get(tree, (None, None))
-        low = enforced_minimum(max(low or 0, declared[0] or 0))
+        least = max(low or 0, declared[0] or 0)
+        # Compiled code may divide by a size, so it is held to a minimum of 1 that torch ignores.
+        low = 1 if self._is_compiled and declared[0] == 1 and least < 3 else enforced_minimum(least)
         high = min((bound for bound in (high, declared[1]) if bound is not None), default=None)
         roots = {node.args[0]: name for node, name in self._names.items() if node.op == "Symbol"}
         name = self._names.get(tree) or to_infix(tree, roots)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from pt2kit.compat.eager import ordinary_tensors, shallow_copy
-from pt2kit.compat.tracing_state import is_traced, outside_jit_trace
+from pt2kit.compat.tracing_state import is_traced, keeping_constants, outside_jit_trace
 from pt2kit.errors import ModeError
 from pt2kit.objects.views import PickledView, is_ordinary
 from pt2kit.runtime.base import Runtime
@@ -36,8 +36,7 @@ class ProgramModule(FamilyMember):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         signature, runtime, weights = self._signature, self._runtime, self._slots.read(self)
         if is_traced():
-            results = runtime.traced(weights, _checked_while_traced(signature, args, kwargs))
-            return signature.out_spec.unflatten(results)
+            return signature.out_spec.unflatten(_traced(signature, runtime, weights, args, kwargs))
         leaves = signature.check(args, kwargs)
         results = runtime(weights, leaves)
         if not runtime.is_differentiable and torch.is_grad_enabled():
@@ -114,11 +113,15 @@ def _blank(base: type[M], signature: ModuleSignature) -> M:
     return object.__new__(type(base.__name__, (base,), members))
 
 
-def _checked_while_traced(signature: ModuleSignature, args: Any, kwargs: Any) -> list[Any]:
+def _traced(
+    signature: ModuleSignature, runtime: Runtime, weights: list[Any], args: Any, kwargs: Any
+) -> list[Any]:
     if torch.compiler.is_dynamo_compiling():
-        return signature.check(args, kwargs)
+        return runtime.traced(weights, signature.check(args, kwargs))
     with outside_jit_trace():
-        return signature.check(args, kwargs)
+        leaves = signature.check(args, kwargs)
+    with keeping_constants(weights):
+        return runtime.traced(weights, leaves)
 
 
 def _share_assigned(module: ProgramModule, incompatible: Any) -> None:

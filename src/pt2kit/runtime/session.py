@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.errors import quote
 from pt2kit.objects.views import Cloner, View, is_ordinary, memory_of, whole_storage
 from pt2kit.runtime.family import state_among, written_memory
 from pt2kit.runtime.module import ProgramModule
@@ -54,6 +55,8 @@ class Session(Mapping[str, ProgramModule]):
         return state_among(self._saved.values(), written_memory(self._saved.values()))
 
     def __getitem__(self, name: str) -> ProgramModule:
+        if name not in self._modules:
+            raise KeyError(f"{quote(name)} is none of {list(self)}")
         return self._modules[name]
 
     def __iter__(self) -> Iterator[str]:

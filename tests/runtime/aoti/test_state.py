@@ -169,3 +169,21 @@ def test_a_quantised_build_takes_a_state_dict(update):
     twin = copy.deepcopy(module)
     update(module, new.state_dict())
     torch.testing.assert_close((twin(x), module(x)), (old(x), new(x)), atol=1e-4, rtol=1e-4)
+
+
+@kept
+def counters_package(path):
+    x = torch.ones(3, 4)
+    programs = {
+        name: export(lambda m, x: m.total.add_(x) * 1, x, buffers={"total": torch.zeros(3, 4)})
+        for name in "ab"
+    }
+    pt2kit.aoti_compile_and_package(
+        programs, package_path=path, inductor_configs=QUICK, share_weights=True
+    )
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_runner_taken_later_never_sees_writes_to_state_that_was_only_equal(mmap):
+    runners = pt2kit.load_pt2(counters_package(), mmap=mmap).aoti_runners
+    assert [runners[name](torch.ones(3, 4))[0, 0] for name in "aaba"] == [1, 2, 1, 3]

@@ -90,7 +90,7 @@ class Build(msgspec.Struct):
     #: How to store `weights` for torch's loaders. Without one, they are pickled.
     blob: Blob | None = None
     interface: Interface | None = None
-    #: Whether the program of the same name keeps its weights in this build's blob.
+    #: Whether it has the very weights of the program of its name, which then lie in any blob of it.
     holds_program: bool = False
     code: GeneratedCode | None = None
     #: torch's description of the build, with the entries that its author added.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import BLOB_SUFFIX, NUMBERED_WEIGHT, Blob, Build, storage_of
@@ -63,17 +65,18 @@ def borrow_weights(build: Build, model: Model) -> None:
                 build.weights[constant.fqn] = fitting[0]
 
 
-def unify_storages(build: Build, model: Model) -> list[str]:
+def unify_storages(build: Build, model: Model, state: Collection[str]) -> list[str]:
     """Put weights on the program's storages where those hold the same, so views stay views.
 
-    Returns the parameters for which the two have different values.
+    `state` goes there whatever the compiler has left in it. Returns the parameters for which the
+    two have different values.
     """
     named, different = _plain_weights(model), []
     for constant in build.code.constants if build.code else ():
         ours, theirs = build.weights.get(constant.fqn), named.get(constant.fqn)
         if not (ours and theirs and _fits(theirs, constant) and ours.offset == theirs.offset):
             continue
-        if same_bytes(_used_bytes(ours), _used_bytes(theirs)):
+        if constant.fqn in state or same_bytes(_used_bytes(ours), _used_bytes(theirs)):
             build.weights[constant.fqn] = theirs
         elif constant.is_parameter and ours.extent == ours.nbytes:
             different.append(constant.fqn)  # A view's bytes may differ where it has no element.

@@ -60,6 +60,8 @@ def add_build(
         entry.holds_program = program is not None
     elif build.weights:
         files[paths.WEIGHTS_CONFIG] = _json(_pickle(draft, build))
+    else:
+        entry.holds_program = build.holds_program
     if build.objects:
         stem = paths.CONSTANTS + OBJECT_STEM
         members = {key: draft.payloads.place(file, stem) for key, file in build.objects.items()}

@@ -30,7 +30,7 @@ from pt2kit.container import same_bytes
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.values import ValueEncoder
-from pt2kit.objects.views import View, is_ordinary, memory_of
+from pt2kit.objects.views import Cloner, View, is_ordinary, memory_of
 from pt2kit.runtime.aoti.host import record_host
 from pt2kit.schema.model import Model
 from pt2kit.schema.values import Storage, Tensor
@@ -61,6 +61,7 @@ def compile_program(
     for name in attributes:
         _make_buffer(module, name)
     _drop_aliases(module, written)
+    _copy_state(module, written)
     options = {"always_keep_tensor_constants": True}
     if any(t.numel() == 1 for t in (*program.state_dict.values(), *attributes.values())):
         options["joint_graph_constant_folding"] = False  # It would fold such a weight's value in.
@@ -102,6 +103,18 @@ def _drop_aliases(module: torch.fx.GraphModule, written: Collection[str]) -> Non
             delattr(module.get_submodule(path), name)
     if written:
         module.recompile()
+
+
+def _copy_state(module: torch.nn.Module, written: Collection[str]) -> None:
+    """The compiler really runs an update that needs no input, such as that of a counter."""
+    clone = Cloner()
+    weights = (
+        module.named_parameters(remove_duplicate=False),
+        module.named_buffers(remove_duplicate=False),
+    )
+    for name, value in [item for items in weights for item in items if item[0] in written]:
+        path, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(path), leaf, clone(value))
 
 
 def _samples(program: ExportedProgram, where: str) -> Any:
@@ -206,7 +219,7 @@ def _link(build: Build, checked: Checked, compiled_with: Mapping[str, Any] | Non
         known.unused, known.inside = known.unused + known.inside, []  # It was dead code.
     if build.shares_weights:
         borrow_weights(build, model)
-    if different := unify_storages(build, model):
+    if different := unify_storages(build, model, () if compiled_with is None else build.written):
         warn(
             f"The build {quote(model.name)} and the program of that name have different values "
             f"for {quote(different, 300)}, so their results will differ.",

@@ -61,6 +61,7 @@ class CompiledRuntime(Runtime):
         self._held: dict[str, torch.Tensor] = {}
         #: Each weight's address and count of writes, when the code last had its values.
         self._seen: list[Any] = [None] * len(facts.sources)
+        self._marked: list[Any] = []  # Kept alive, so that no other tensor gets such an address.
 
     @property
     def code(self) -> LoadedCode:
@@ -95,11 +96,12 @@ class CompiledRuntime(Runtime):
             problem = f"The package has no values for {quote(sorted(missing), 400)}."
             raise UnsupportedError(problem, "Pass them to load_constants first.")
 
-    def start(self, weights: list[Any], state: Collection[int]) -> None:
-        """Leave the library its own values until the module's change, but for those of `state`."""
-        marks = zip(self.facts.sources.items(), _marks(self.tensors(weights)), strict=True)
+    def start(self, weights: list[Any], bound: Collection[int]) -> None:
+        """Leave the library its own values until the module's change, but for the `bound` slots."""
+        self._marked = self.tensors(weights)
+        marks = zip(self.facts.sources.items(), _marks(self._marked), strict=True)
         self._seen = [
-            mark if fqn in self.facts.built_in and slot not in state else None
+            mark if fqn in self.facts.built_in and slot not in bound else None
             for (fqn, (slot, _)), mark in marks
         ]
         if not self.missing(weights):
@@ -122,7 +124,7 @@ class CompiledRuntime(Runtime):
             if ready:
                 code.use_weights(ready)
             self._held.update(ready)
-            self._seen = marks
+            self._seen, self._marked = marks, tensors
 
     def _bound(self, fqn: str, tensor: torch.Tensor) -> torch.Tensor:
         expected = self.facts.expected[fqn]

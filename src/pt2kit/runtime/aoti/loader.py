@@ -166,12 +166,17 @@ class BuildLoader:
             mode_conflicts=build.interface.modes if build.interface else {},
             has_hidden_state=bool(build.objects or (is_inside and any(hidden))),
         )
+        if not known and facts.has_hidden_state and any(self._state.values()):
+            problem = "its library holds state that it can share only through its program"
+            raise UnsupportedError(f"{build.where}: {problem}.", "Import what that needs first.")
         runtime = CompiledRuntime(facts, code)
         if needs_weights:
             runtime.require(values)
+        # A library's own values may differ from those of a program that was only packaged with it.
+        is_same, state = build.holds_program, {*self._state, *written}
         try:
             runtime.start(
-                values, {at for at, w in enumerate(weights) if w.name in {*self._state, *written}}
+                values, {at for at, w in enumerate(weights) if is_same or w.name in state}
             )
         except InputError as error:
             problem = f"{build.where}: its weights do not fit its code. {error.problem}"
