@@ -10,6 +10,7 @@ import textwrap
 import warnings
 import zipfile
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -193,3 +194,12 @@ def run_python(code, *args):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout.strip()
+
+
+def import_or_skip(name):
+    """torchao, which transformers imports, fails on a torch that is older than it supports."""
+    pytest.importorskip(_WORKING_PART[name], exc_type=ImportError)
+    return sys.modules[name]
+
+
+_WORKING_PART = {"transformers": "transformers.modeling_utils", "torchao": "torchao.quantization"}

@@ -5,13 +5,13 @@ import warnings
 
 import pytest
 import torch
-from support import run_python, saved, stock_saved
+from support import import_or_skip, run_python, saved, stock_saved
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import pt2kit
 
-transformers = pytest.importorskip("transformers")
+transformers = import_or_skip("transformers")
 
 
 def cache_of(length):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run_python
+from support import import_or_skip, run_python
 
 import pt2kit
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The models .* share state")]
-transformers = pytest.importorskip("transformers")
+transformers = import_or_skip("transformers")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 PROMPTS = ["Tell me about the Moon.", "Explain rain.", "Describe Paris.", "Write a long poem."]

@@ -229,9 +229,12 @@ def test_a_mode_is_refused_only_by_a_node_that_contradicts_it(modules):
     assert_generates(modules)
 
 
-def test_it_differentiates_or_says_that_it_cannot(modules):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_it_differentiates_or_says_that_it_cannot(modules, is_compiled):
     scale, theirs = (SCALE.clone().requires_grad_() for _ in range(2))
-    loss = modules["decode"](TOKENS[:1], scale).sum() + scale.sum()
+    torch._dynamo.reset()
+    decode = torch.compile(modules["decode"], backend="eager") if is_compiled else modules["decode"]
+    loss = decode(TOKENS[:1], scale).sum() + scale.sum()
     if modules["decode"].runtime != "python":
         with pytest.raises(UnsupportedError, match="cannot compute gradients.*python"):
             loss.backward()

@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from support import export, mlp, saved
+from support import export, import_or_skip, mlp, saved
 from torchbind_library import torchbind_library  # noqa: F401
 
 import pt2kit
@@ -81,16 +81,21 @@ def with_mode(layer, is_training, x=X):
     return torch.export.export(layer.train(is_training), (x,))
 
 
+class Recurrent(torch.nn.Module):
+    def forward(self, x):
+        weights, hidden = [torch.ones(4, 4)] * 4, torch.zeros(2, 3, 4)
+        return torch.rnn_tanh(x, hidden, weights, False, 2, 0.5, self.training, False, False)
+
+
 LAYERS = {
     "dropout": (torch.nn.Dropout, X),
     "batch norm": (lambda: torch.nn.BatchNorm1d(4), X),
     "instance norm": (lambda: torch.nn.InstanceNorm1d(3, track_running_stats=True), X[None]),
     "rrelu": (torch.nn.RReLU, X),
-    "lstm": (lambda: torch.nn.LSTM(4, 2, 2, dropout=0.5), X),
+    "recurrent": (Recurrent, X[None]),
 }
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attributes")
 @pytest.mark.parametrize("is_training", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_only_the_exported_mode_is_taken(name, is_training):
@@ -137,7 +142,7 @@ def test_the_items_of_star_parameters_are_parameters():
 
 
 def test_a_quantised_state_dict_loads():
-    quantization = pytest.importorskip("torchao.quantization")
+    quantization = import_or_skip("torchao").quantization
     nets = [torch.nn.Sequential(torch.nn.Linear(32, 32)) for _ in range(2)]
     for net in nets:
         quantization.quantize_(net, quantization.Int8WeightOnlyConfig())

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from compiled_models import QUICK, needs_compiler
-from support import TORCH
+from support import TORCH, import_or_skip
 
 import pt2kit
 
-transformers = pytest.importorskip("transformers")
+transformers = import_or_skip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:The models .* share state")
 TOKENS = torch.tensor([[5, 6, 7, 8, 9]])
 

@@ -26,6 +26,16 @@ class Runtime(ABC):
     @abstractmethod
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]: ...
 
+    def run(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        """The call. Without a backward, what came before it must not silently get no gradient."""
+        results = self(weights, leaves)
+        if self.is_differentiable or not torch.is_grad_enabled():
+            return results
+        source = next((s for s in (*leaves, *weights) if getattr(s, "requires_grad", False)), None)
+        if source is None:
+            return results
+        return [_NoBackward.apply(self, source, r) if _is_inexact(r) else r for r in results]
+
     @property
     @abstractmethod
     def written(self) -> Collection[str]:
@@ -55,7 +65,7 @@ class Runtime(ABC):
 
     def outside_graph(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         reason = f"the {self.name} runtime cannot be compiled; use runtime='python' for one graph"
-        return torch.compiler.disable(self.__call__, reason=reason)(weights, leaves)
+        return torch.compiler.disable(self.run, reason=reason)(weights, leaves)
 
     def refuse(self, action: str) -> NoReturn:
         problem = f"{self.where}: a module on the {self.name} runtime cannot {action}."
@@ -63,3 +73,18 @@ class Runtime(ABC):
 
     def __deepcopy__(self, memo: Any) -> Runtime:
         return self.fork()
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, runtime: Runtime, source: torch.Tensor, result: torch.Tensor) -> Any:
+        ctx.runtime = runtime
+        return result.clone() if result.is_inference() else result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        ctx.runtime.refuse("compute gradients")

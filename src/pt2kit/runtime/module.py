@@ -37,11 +37,7 @@ class ProgramModule(FamilyMember):
         signature, runtime, weights = self._signature, self._runtime, self._slots.read(self)
         if is_traced():
             return signature.out_spec.unflatten(_traced(signature, runtime, weights, args, kwargs))
-        leaves = signature.check(args, kwargs)
-        results = runtime(weights, leaves)
-        if not runtime.is_differentiable and torch.is_grad_enabled():
-            results = _without_backward(runtime, results, (*weights, *leaves))
-        return signature.out_spec.unflatten(results)
+        return signature.out_spec.unflatten(runtime.run(weights, signature.check(args, kwargs)))
 
     def train(self: M, mode: bool = True) -> M:
         """It changes no result, so it refuses a mode that the graph was not exported in."""
@@ -145,27 +141,3 @@ def _share_assigned(module: ProgramModule, incompatible: Any) -> None:
 
 def _off_meta(to: torch.device, device: torch.device) -> torch.device:
     return to if device.type == "meta" else device
-
-
-def _without_backward(runtime: Runtime, results: list[Any], sources: Iterable[Any]) -> list[Any]:
-    """Otherwise what came before the module would silently get no gradient."""
-    source = next((s for s in sources if getattr(s, "requires_grad", False)), None)
-    if source is None:
-        return results
-    return [
-        _NoBackward.apply(runtime, source, result)
-        if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex())
-        else result
-        for result in results
-    ]
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, runtime: Runtime, source: torch.Tensor, result: torch.Tensor) -> Any:
-        ctx.runtime = runtime
-        return result.clone() if result.is_inference() else result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        ctx.runtime.refuse("compute gradients")

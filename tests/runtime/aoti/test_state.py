@@ -18,7 +18,7 @@ from compiled_models import (
     stock_compile,
 )
 from runtime.decoder import Decoder, generate, package, shared_package
-from support import TORCH, export
+from support import TORCH, export, import_or_skip
 from torchbind_library import torchbind_library  # noqa: F401
 
 import pt2kit
@@ -162,7 +162,7 @@ def quantised_package(path):
 )
 @torch.no_grad()
 def test_a_quantised_build_takes_a_state_dict(update):
-    pytest.importorskip("torchao")
+    import_or_skip("torchao")
     old, new, x = quantised(0), quantised(1), torch.randn(3, 32)
     module = pt2kit.load_module(quantised_package(), "aoti")
     assert type(module.state_dict()["0.weight"]) is type(old.state_dict()["0.weight"])
