@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pt2kit.errors import Pt2Error, Pt2Warning
+from pt2kit.gc_pause import paused_gc
 
 __version__ = "0.1.0"
 
@@ -103,7 +104,8 @@ def _import_name(name: str) -> Any:
                 raise
             message = f'pt2kit.{name} needs torch. Install it with: pip install "pt2kit[torch]"'
             raise ModuleNotFoundError(message, name="torch") from None
-    globals()[name] = getattr(importlib.import_module(f"pt2kit.{home}"), name)
+    with paused_gc():  # Else our imports may set off a pass over all of torch's objects.
+        globals()[name] = getattr(importlib.import_module(f"pt2kit.{home}"), name)
     return globals()[name]
 
 
