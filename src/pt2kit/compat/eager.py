@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -148,5 +149,4 @@ def apply_to_weights(module: torch.nn.Module, function: Any) -> None:
     torch.nn.Module._apply(module, function)
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+write_count = operator.attrgetter("_version")

@@ -190,7 +190,14 @@ def has_strides_of(tensor: torch.Tensor, expected: CompiledWeight) -> bool:
 
 
 def _marks(tensors: list[Any]) -> list[Any]:
-    return [None if t is None else (t.data_ptr(), write_count(t)) for t in tensors]
+    try:
+        return list(
+            zip(map(torch.Tensor.data_ptr, tensors), map(write_count, tensors), strict=True)
+        )
+    except (TypeError, RuntimeError):  # One is absent, or is an inference tensor, with no count.
+        return [
+            t if t is None else (t.data_ptr(), t.is_inference() or write_count(t)) for t in tensors
+        ]
 
 
 def refuse_weight(name: str, problem: str) -> NoReturn:
