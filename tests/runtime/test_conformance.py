@@ -260,7 +260,7 @@ def test_it_moves_and_casts_or_says_that_it_cannot(modules):
         torch.testing.assert_close(found.float(), eager(PROMPTS[0]))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @torch.no_grad()
 def test_it_is_traced_or_says_that_it_cannot(modules):
     module, args = modules["decode"], (TOKENS[:1], SCALE)
@@ -270,7 +270,7 @@ def test_it_is_traced_or_says_that_it_cannot(modules):
         return
     for trace in (
         lambda: torch.export.export(module, args),
-        lambda: torch.jit.trace(module, args),
+        *[lambda: torch.jit.trace(module, args)] * hasattr(torch.jit, "trace"),
         lambda: torch.vmap(module, (None, 0))(args[0], torch.ones(2, WIDTH)),
     ):
         with pytest.raises(UnsupportedError, match="cannot be traced"):

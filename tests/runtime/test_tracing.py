@@ -83,7 +83,7 @@ def test_it_works_wherever_torchs_own_module_does(name, trace):
     try:
         want = TRACERS[trace](pt2kit.load(io.BytesIO(data)).module())
     except Exception:
-        assert name != "layers"
+        assert name != "layers" or not hasattr(torch.jit, "trace")
         pytest.skip("torch's own module cannot do this")
     assert_same_values(TRACERS[trace](pt2kit.load_module(io.BytesIO(data))), want)
 

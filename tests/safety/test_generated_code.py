@@ -199,6 +199,7 @@ def test_no_weight_or_subgraph_can_take_the_place_of_a_part_of_its_module():
     parts = {
         name for name in dir(torch.nn.Module()) if name[:3] != "___"
     } - casts  # Dynamo's marks.
+    parts -= {"smart_apply"}  # transformers adds it to every module.
     assert [name for name in parts if safe_path(f"a.{name}") == f"a.{name}"] == []
     own = {"inner", "calls", "true_graph_0", "false_graph_0", *casts}
     for module in (program.graph_module, program.module()):
