@@ -196,12 +196,10 @@ def test_names_that_no_value_may_have(name):
 def test_no_weight_or_subgraph_can_take_the_place_of_a_part_of_its_module():
     program = s.load(s.saved(s.varied()))
     casts = {"half", "float", "double", "bfloat16", "type"}
-    parts = {
-        name for name in dir(torch.nn.Module()) if name[:3] != "___"
-    } - casts  # Dynamo's marks.
-    parts -= {"smart_apply"}  # transformers adds it to every module.
+    added = {"smart_apply"}  # transformers adds it to every module, as Dynamo does its `___` marks.
+    parts = {name for name in dir(torch.nn.Module()) if name[:3] != "___"} - casts - added
     assert [name for name in parts if safe_path(f"a.{name}") == f"a.{name}"] == []
-    own = {"inner", "calls", "true_graph_0", "false_graph_0", *casts}
+    own = {"inner", "calls", "true_graph_0", "false_graph_0", *casts, *added}
     for module in (program.graph_module, program.module()):
         methods = {name for name in dir(module) if callable(getattr(module, name, None))}
         assert {name for name in methods - own if safe_path(name) == name} == set()
