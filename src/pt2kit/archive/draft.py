@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from pt2kit.archive import paths
+from pt2kit.archive.finder import Finder
 from pt2kit.container import Buffer, Entry, Payload
-from pt2kit.container.payloads import Finder, resized
+from pt2kit.container.payloads import resized
 from pt2kit.schema.dtypes import DType
 from pt2kit.schema.manifest import FORMAT_VERSIONS, Manifest
 from pt2kit.schema.values import Storage, Tensor, Value

@@ -7,8 +7,6 @@ from typing import Any, Protocol
 
 # Small enough that the copy made for each comparison stays in the processor's cache.
 _COMPARE_STEP = 256 << 10
-#: torch pads each storage in a blob to a multiple of this, with zeros.
-_ALIGNMENT = 64
 
 
 class Payload(Protocol):
@@ -127,36 +125,3 @@ def resized(payload: Payload, size: int) -> Payload:
     if size > payload.size:
         return Joined([payload, Buffer(bytes(size - payload.size))])
     return payload if size == payload.size else Window(payload, 0, size)
-
-
-class Finder:
-    """Stored payloads by their content. Each is found once, so two storages stay two."""
-
-    def __init__(self, stored: Iterable[tuple[str, Payload]] = ()) -> None:
-        self._alike: dict[tuple[int, bytes], dict[str, Payload]] = {}
-        self.add(stored)
-
-    def add(self, stored: Iterable[tuple[str, Payload]]) -> None:
-        for location, payload in stored:
-            self._alike.setdefault(_likeness(payload), {})[location] = payload
-
-    def claim(self, payload: Payload, needed: int | None = None) -> str | None:
-        """Where `payload` is stored, or else its first `needed` bytes, whatever follows them."""
-        candidates = self._alike.get(_likeness(payload), {}) if self._alike else {}
-        for location, other in candidates.items():
-            if needed is None:
-                is_found = other is payload or same_bytes(other, payload)
-            else:
-                is_found = other is payload or (
-                    other.size >= needed
-                    and same_bytes(resized(other, needed), resized(payload, needed))
-                )
-            if is_found:
-                del candidates[location]
-                return location
-        return None
-
-
-def _likeness(payload: Payload) -> tuple[int, bytes]:
-    """What a payload has in common with its padded copy."""
-    return -(-payload.size // _ALIGNMENT), read_all(resized(payload, _ALIGNMENT))

@@ -20,9 +20,10 @@ from pt2kit.archive.builds.build import (
 )
 from pt2kit.archive.builds.read import with_device_key
 from pt2kit.archive.draft import Draft
+from pt2kit.archive.finder import Finder
 from pt2kit.archive.layouts.torch_save import write_saved
 from pt2kit.container import Buffer, Payload, Window
-from pt2kit.container.payloads import Finder, Joined, resized
+from pt2kit.container.payloads import Joined, resized
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import UNLIMITED
 from pt2kit.schema import json_io

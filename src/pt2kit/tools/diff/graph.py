@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise, zip_longest
+from operator import attrgetter
 
+from pt2kit.tools.diff.alignment import equal_pairs
 from pt2kit.tools.diff.difference import Difference
 from pt2kit.tools.listing.graph import Body, Ref, Step, Term, call_text, subgraphs, term_text
 
+#: Looking through added and removed steps stops here, and their users then count as changed.
+_VISITS_PER_STEP = 20
+
 
 def compare_graphs(a: Body, b: Body, place: str = "") -> Iterator[Difference]:
-    wiring = _Wiring()
-    pairs = list(_pairs(a.steps, b.steps))
+    pairs = list(_pairs(a.steps, b.steps, (_key, attrgetter("target"))))
+    wiring = _Wiring(_VISITS_PER_STEP * len(pairs))
     for old, new in pairs:
         wiring.note(old, new)
     for old, new in pairs:
@@ -47,7 +51,8 @@ def _compare_steps(old: Step, new: Step, wiring: _Wiring, place: str) -> Iterato
 class _Wiring:
     """Which value of the second graph stands for which of the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, visits: int) -> None:
+        self.visits = visits
         self.twins: dict[Ref, Ref] = {}
         #: The results of an added or removed step, to the values that it takes.
         self.through: dict[Ref, list[Ref]] = {}
@@ -70,6 +75,8 @@ class _Wiring:
 
     def _same_value(self, old: Ref, new: Ref) -> bool:
         """A step that was spliced into an edge is reported itself, and not again by its user."""
+        if self.twins.get(old) is new:
+            return True
         others = self._sources(new)
         inputs = {ref.id for ref in others if ref not in self.results}
         return any(
@@ -79,41 +86,30 @@ class _Wiring:
 
     def _sources(self, ref: Ref) -> set[Ref]:
         found, waiting = {ref}, [ref]
-        while waiting:
+        while waiting and self.visits > 0:
             fresh = set(self.through.get(waiting.pop(), ())) - found
             found |= fresh
             waiting += fresh
+            self.visits -= len(fresh)
         return found
 
 
-def _pairs(a: Sequence[Step], b: Sequence[Step]) -> Iterator[tuple[Step | None, Step | None]]:
-    """Equal calls are paired first, then calls of one operator, then what faces each other."""
-    for old, new, is_equal in _runs(a, b, [_key(s) for s in a], [_key(s) for s in b]):
-        if is_equal:
-            yield from zip(old, new, strict=True)
-            continue
-        for left, right, _ in _runs(old, new, [s.target for s in old], [s.target for s in new]):
-            if len(left) == len(right):
-                yield from zip(left, right, strict=True)
-            else:
-                yield from ((step, None) for step in left)
-                yield from ((None, step) for step in right)
-
-
-def _runs(
-    a: Sequence[Step], b: Sequence[Step], a_keys: list[str], b_keys: list[str]
-) -> Iterator[tuple[Sequence[Step], Sequence[Step], bool]]:
-    # The matcher is quadratic, and in a repetitive graph it may pair one layer with another.
-    head, tail, shortest = 0, 0, min(len(a), len(b))
-    while head < shortest and a_keys[head] == b_keys[head]:
-        head += 1
-    while tail < shortest - head and a_keys[-1 - tail] == b_keys[-1 - tail]:
-        tail += 1
-    yield a[:head], b[:head], True
-    middles = a_keys[head : len(a) - tail], b_keys[head : len(b) - tail]
-    for tag, i, j, k, m in difflib.SequenceMatcher(None, *middles, autojunk=False).get_opcodes():
-        yield a[head + i : head + j], b[head + k : head + m], tag == "equal"
-    yield a[len(a) - tail :], b[len(b) - tail :], True
+def _pairs(
+    a: Sequence[Step], b: Sequence[Step], keys: Sequence[Callable[[Step], str]]
+) -> Iterator[tuple[Step | None, Step | None]]:
+    """Steps are paired by the first of `keys`, the rest by the next, then what faces each other."""
+    if not (keys and a and b):
+        if len(a) == len(b):
+            yield from zip(a, b, strict=True)
+        else:
+            yield from ((step, None) for step in a)
+            yield from ((None, step) for step in b)
+        return
+    equal = equal_pairs(list(map(keys[0], a)), list(map(keys[0], b)))
+    for (i, j), (k, m) in pairwise([(-1, -1), *equal, (len(a), len(b))]):
+        yield from _pairs(a[i + 1 : k], b[j + 1 : m], keys[1:])
+        if k < len(a):
+            yield a[k], b[m]
 
 
 def _key(step: Step) -> str:

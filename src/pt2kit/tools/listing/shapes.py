@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -102,6 +103,7 @@ def canonical_symbols(checked: Checked, body: Body) -> dict[str, SymbolOrigin]:
     """
     origins: dict[str, SymbolOrigin] = {}
     taken: set[int] = set()
+    beyond = itertools.count(100)
     places = [
         (checked.sizes[number.as_expr.expr_str], source, place)
         for given in checked.user_inputs
@@ -113,16 +115,16 @@ def canonical_symbols(checked: Checked, body: Body) -> dict[str, SymbolOrigin]:
         for symbol in symbols_in(tree):
             if symbol not in origins:
                 number = int(hashlib.sha256(source.encode()).hexdigest(), 16) % 100
-                while number in taken:
+                while number in taken and number < 100:
                     number += 1
-                taken.add(number)
+                taken.add(number := number if number < 100 else next(beyond))
                 origins[symbol] = SymbolOrigin(f"{symbol_prefix(symbol)}{number}", place)
-    counts: Counter[str] = Counter()
+    counts, of_inputs = Counter[str](), {origin.name for origin in origins.values()}
     for symbol, ref in _defined_symbols(checked, body):
         if symbol not in origins:
             prefix = symbol_prefix(symbol) if is_unbacked(symbol) else "w"
             name = f"{prefix}{counts[prefix]}"
-            while any(origin.name == name for origin in origins.values()):
+            while name in of_inputs:
                 name += "_"  # An input can carry a data-dependent size too.
             origins[symbol] = SymbolOrigin(name, ref.name)
             counts[prefix] += 1

@@ -1,0 +1,88 @@
+"""The search for equal weights, so that each is stored once."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+from pt2kit.container import Payload, read_all, same_bytes
+from pt2kit.container.crc import crc32
+from pt2kit.container.payloads import resized
+
+#: torch pads each storage in a blob to a multiple of this, with zeros.
+_ALIGNMENT = 64
+#: Up to this many candidates are compared directly, which stops at the first difference.
+_FEW = 4
+
+_Stored = tuple[str, Payload]
+
+
+class Finder:
+    """Stored payloads by their content. Each is found once, so two storages stay two."""
+
+    def __init__(self, stored: Iterable[_Stored] = ()) -> None:
+        self._alike: defaultdict[tuple[int, bytes], _Candidates] = defaultdict(_Candidates)
+        self.add(stored)
+
+    def add(self, stored: Iterable[_Stored]) -> None:
+        for location, payload in stored:
+            self._alike[_likeness(payload)].add(location, payload)
+
+    def claim(self, payload: Payload, needed: int | None = None) -> str | None:
+        """Where `payload` is stored, or else its first `needed` bytes, whatever follows them."""
+        candidates = self._alike.get(_likeness(payload)) if self._alike else None
+        return None if candidates is None else candidates.claim(payload, needed)
+
+
+class _Candidates:
+    """Payloads of one size that start alike, as many fine-tunes of one embedding do."""
+
+    def __init__(self) -> None:
+        self._free: dict[str, Payload] = {}
+        self._added: list[_Stored] = []
+        #: For each `needed`: how many of `_added` are listed, and their locations by digest.
+        self._listed: dict[int | None, int] = {}
+        self._by_digest: defaultdict[object, deque[str]] = defaultdict(deque)
+        self._digests: dict[tuple[Payload, int | None], object] = {}
+
+    def add(self, location: str, payload: Payload) -> None:
+        self._free[location] = payload
+        self._added.append((location, payload))
+
+    def claim(self, payload: Payload, needed: int | None) -> str | None:
+        is_crowded = len(self._free) > _FEW
+        for location in self._with_digest_of(payload, needed) if is_crowded else self._free:
+            other = self._free.get(location)
+            if other is not None and _matches(other, payload, needed):
+                del self._free[location]
+                return location
+        return None
+
+    def _with_digest_of(self, payload: Payload, needed: int | None) -> deque[str]:
+        for location, other in self._added[self._listed.get(needed, 0) :]:
+            if location in self._free:
+                self._by_digest[self._digest(other, needed)].append(location)
+        self._listed[needed] = len(self._added)
+        locations = self._by_digest[self._digest(payload, needed)]
+        while locations and locations[0] not in self._free:
+            locations.popleft()
+        return locations
+
+    def _digest(self, payload: Payload, needed: int | None) -> object:
+        if (payload, needed) not in self._digests:
+            value = 0
+            for chunk in (payload if needed is None else resized(payload, needed)).chunks():
+                value = crc32(chunk, value)
+            self._digests[payload, needed] = needed, value
+        return self._digests[payload, needed]
+
+
+def _matches(stored: Payload, payload: Payload, needed: int | None) -> bool:
+    if stored is payload or needed is None:
+        return stored is payload or same_bytes(stored, payload)
+    return stored.size >= needed and same_bytes(resized(stored, needed), resized(payload, needed))
+
+
+def _likeness(payload: Payload) -> tuple[int, bytes]:
+    """What a payload has in common with its padded copy."""
+    return -(-payload.size // _ALIGNMENT), read_all(resized(payload, _ALIGNMENT))
