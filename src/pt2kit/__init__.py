@@ -69,7 +69,7 @@ _WITH_TORCH = {
     "api.load_module": "load_module load_modules",
     "api.save": "package_pt2 save",
     "objects.operators": "register_extension",
-    "objects.stand_ins": "NamedTupleAdapter",
+    "objects.namedtuple_adapter": "NamedTupleAdapter",
     "runtime.aoti.runner": "CompiledModel",
     "runtime.module": "ProgramModule",
     "runtime.session": "Session",
@@ -126,8 +126,8 @@ if TYPE_CHECKING:
     from pt2kit.api.load_module import load_module, load_modules
     from pt2kit.api.save import package_pt2, save
     from pt2kit.limits import Limits
+    from pt2kit.objects.namedtuple_adapter import NamedTupleAdapter
     from pt2kit.objects.operators import register_extension
-    from pt2kit.objects.stand_ins import NamedTupleAdapter
     from pt2kit.runtime.aoti.runner import CompiledModel
     from pt2kit.runtime.module import ProgramModule
     from pt2kit.runtime.session import Session

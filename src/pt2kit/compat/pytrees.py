@@ -24,7 +24,7 @@ def leaf_spec() -> Any:
 
 def container_types() -> list[Any]:
     """Every registered one, newest first."""
-    return list(reversed(pytree.SUPPORTED_NODES))
+    return list(pytree.SUPPORTED_NODES)[::-1]
 
 
 def container_functions(cls: Any) -> Any:
@@ -65,6 +65,13 @@ def register_container(
         cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys
     )
     fx_pytree.register_pytree_flatten_spec(cls, lambda value, _: flatten(value)[0])
+
+
+def deregister_container(cls: type) -> None:
+    """torch's own function fails for the second type that has no name to be saved under."""
+    fx_pytree._deregister_pytree_flatten_spec(cls)
+    with pytree._NODE_REGISTRY_LOCK:
+        del pytree.SUPPORTED_NODES[cls], pytree.SUPPORTED_SERIALIZED_TYPES[cls]
 
 
 class ModulePrototype:

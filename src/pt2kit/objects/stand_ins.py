@@ -1,7 +1,7 @@
-"""Stand-ins for the container types that this process lacks, and `NamedTupleAdapter`.
+"""Stand-ins for the container types that this process lacks.
 
-torch finds container types in one registry for the process, so a stand-in lives as long as the
-process does. It is not registered under the saved name, which the real class may yet claim.
+torch finds container types in one registry for the process. A stand-in is not registered there
+under the saved name, which the real class may yet claim, and is taken out once nothing uses it.
 """
 
 from __future__ import annotations
@@ -9,25 +9,24 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import threading
+import gc
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch.export import FlatArgsAdapter
-
 from pt2kit.compat.pytrees import (
     container_functions,
-    is_namedtuple_spec,
+    deregister_container,
     pytree,
     register_container,
-    tree_children,
 )
-from pt2kit.errors import Pt2Error
+from pt2kit.locks import ForkSafeLock
 from pt2kit.syntax.treespec import NAMEDTUPLE, Tree
 
-_CLASSES: dict[tuple[Any, ...], type] = {}
-_SAVED_NAMES: dict[type, str] = {}
-_LOCK = threading.Lock()
+#: Held from when a class is looked up until a tree spec or an instance shows that it is in use.
+_LOCK = ForkSafeLock()
+#: How many stand-ins may gather before the unused ones are looked for, which scans the heap.
+_SPARE = 64
 #: Stock torch does not record the unset fields of a ``ModelOutput``.
 _USUAL_FIELDS = (
     *("loss", "logits", "pooler_output", "last_hidden_state", "past_key_values"),
@@ -38,7 +37,7 @@ _USUAL_FIELDS = (
 
 def saved_name(cls: Any) -> str | None:
     """The name that `cls` stands in for, if it is a stand-in."""
-    return _SAVED_NAMES.get(cls) if isinstance(cls, type) else None
+    return vars(cls).get("__saved_name__") if isinstance(cls, type) else None
 
 
 def field_names(cls: Any) -> list[str]:
@@ -50,6 +49,13 @@ def field_names(cls: Any) -> list[str]:
     return list(cls._field_names) if issubclass(cls, _Record) else []
 
 
+def spec_with_stand_in(
+    tree: Tree, known_fields: Mapping[str, Sequence[str]], context: Any, children: list[Any]
+) -> Any:
+    with _LOCK():
+        return pytree.TreeSpec(stand_in(tree, known_fields), context, children)
+
+
 def stand_in(tree: Tree, known_fields: Mapping[str, Sequence[str]]) -> type:
     name = tree.context if tree.type == NAMEDTUPLE else tree.type
     fields: tuple[str, ...] = ()
@@ -57,24 +63,69 @@ def stand_in(tree: Tree, known_fields: Mapping[str, Sequence[str]]) -> type:
         fields = tree.keys or tuple(f"item{index}" for index in range(len(tree.children)))
     elif tree.kind == "dataclass":
         fields = (*tree.context[0], *tree.context[1])
-    cls = _class_for(name, tree.kind, fields)
+    cls = _CLASSES.get(name, tree.kind, fields)
     if issubclass(cls, _Record):
         usual = _USUAL_FIELDS if name.startswith("transformers.") else ()
         cls._field_names = tuple(dict.fromkeys((*known_fields.get(name, usual), *cls._field_names)))
     return cls
 
 
-def _class_for(name: str, kind: str, fields: tuple[str, ...]) -> type:
-    key = (name, kind, frozenset(fields) if kind == "dataclass" else fields)
-    with _LOCK:
-        if key not in _CLASSES:
-            cls = _CLASSES[key] = _MAKERS[kind](fields)
-            cls.__reduce__ = functools.partialmethod(_pickled, name, kind, fields)  # type: ignore[assignment, method-assign]
-            module, _, short = name.rpartition(".")
-            if all(part.isidentifier() for part in name.replace("<locals>", "_").split(".")):
-                cls.__module__, cls.__name__, cls.__qualname__ = module or __name__, short, short
-            _SAVED_NAMES[cls] = name
-        return _CLASSES[key]
+class _Classes:
+    """One class for each saved type, for as long as it is in use."""
+
+    def __init__(self) -> None:
+        self._by_key = weakref.WeakValueDictionary[tuple[Any, ...], type]()
+        #: Those that torch's registry keeps alive, which is all but the namedtuples.
+        self._registered: dict[type, tuple[Any, ...]] = {}
+        self._room = _SPARE
+
+    def get(self, name: str, kind: str, fields: tuple[str, ...]) -> type:
+        key = (name, kind, frozenset(fields) if kind == "dataclass" else fields)
+        with _LOCK():
+            if (cls := self._by_key.get(key)) is None:
+                if len(self._registered) >= self._room:
+                    self._release_unused()
+                cls = self._by_key[key] = _new_class(name, kind, fields)
+                if kind != "namedtuple":
+                    self._registered[cls] = key
+            return cls
+
+    def _release_unused(self) -> None:
+        gc.collect()
+        # The first scan is cheap, and leaves the second few classes to look for.
+        for cls in _unused(_without_spec(list(self._registered))):
+            del self._by_key[self._registered.pop(cls)]
+            deregister_container(cls)
+        self._room = 2 * len(self._registered) + _SPARE
+
+
+_CLASSES = _Classes()
+
+
+def _without_spec(classes: list[type], holders: list[Any] | None = None) -> list[type]:
+    holders = gc.get_referrers(pytree.TreeSpec) if holders is None else holders
+    specs = (holder for holder in holders if type(holder) is pytree.TreeSpec)
+    used = {id(getattr(spec, "type", None)) for spec in specs}
+    return [cls for cls in classes if id(cls) not in used]
+
+
+def _unused(classes: list[type]) -> list[type]:
+    """Those with no tree spec and no instance. It is one scan, since either can make the other."""
+    holders = gc.get_referrers(pytree.TreeSpec, *classes)
+    seen, with_instances = set(map(id, holders)), {id(type(holder)) for holder in holders}
+    # gc.freeze() hides the users of a class from the scan, but then it hides the class too.
+    visible = [cls for cls in classes if id(cls.__mro__) in seen]
+    return [cls for cls in _without_spec(visible, holders) if id(cls) not in with_instances]
+
+
+def _new_class(name: str, kind: str, fields: tuple[str, ...]) -> type:
+    cls: Any = _MAKERS[kind](fields)
+    cls.__reduce__ = functools.partialmethod(_pickled, name, kind, fields)
+    cls.__saved_name__ = name
+    module, _, short = name.rpartition(".")
+    if all(part.isidentifier() for part in name.replace("<locals>", "_").split(".")):
+        cls.__module__, cls.__name__, cls.__qualname__ = module or __name__, short, short
+    return cls
 
 
 def _pickled(value: Any, name: str, kind: str, fields: tuple[str, ...]) -> tuple[Any, ...]:
@@ -88,14 +139,13 @@ def _pickled(value: Any, name: str, kind: str, fields: tuple[str, ...]) -> tuple
 def _unpickled(
     name: str, kind: str, fields: tuple[str, ...], children: Any, context: Any, unset: Sequence[str]
 ) -> Any:
-    cls: Any = _class_for(name, kind, fields)
-    if unset:
-        cls._field_names = tuple(dict.fromkeys((*unset, *cls._field_names)))
-    return (
-        cls(*children)
-        if kind == "namedtuple"
-        else container_functions(cls).unflatten_fn(children, context)
-    )
+    with _LOCK():
+        cls: Any = _CLASSES.get(name, kind, fields)
+        if unset:
+            cls._field_names = tuple(dict.fromkeys((*unset, *cls._field_names)))
+        if kind == "namedtuple":
+            return cls(*children)
+        return container_functions(cls).unflatten_fn(children, context)
 
 
 class _SameFields(type):
@@ -176,55 +226,3 @@ def _other(_: Sequence[str]) -> type:
 
 
 _MAKERS = {"namedtuple": _namedtuple, "dataclass": _dataclass, "mapping": _mapping, "other": _other}
-
-
-class NamedTupleAdapter(FlatArgsAdapter):
-    """For ``torch.export.unflatten(program, NamedTupleAdapter())``.
-
-    Namedtuples are matched by field name. A field that the program does not know is dropped,
-    and one that it needs and does not get is named in a `Pt2Error`.
-    """
-
-    def adapt(
-        self,
-        target_spec: Any,
-        input_spec: Any,
-        input_args: list[Any],
-        metadata: dict[str, Any] | None = None,
-        obj: Any = None,
-    ) -> list[Any]:
-        return _select(target_spec, input_spec, list(input_args), "inputs")
-
-
-def _labels(spec: Any) -> list[Any]:
-    if is_namedtuple_spec(spec):
-        return list(spec.context._fields)
-    is_mapping = isinstance(spec.type, type) and issubclass(spec.type, dict)
-    has_keys = is_mapping and len(spec.context) == spec.num_children
-    return list(spec.context) if has_keys else list(range(spec.num_children))
-
-
-def _select(wanted: Any, given: Any, leaves: list[Any], path: str) -> list[Any]:
-    if wanted.is_leaf() and given.is_leaf():
-        return leaves
-    are_namedtuples = is_namedtuple_spec(wanted) and is_namedtuple_spec(given)
-    if not are_namedtuples and (wanted.type, wanted.num_children) != (
-        given.type,
-        given.num_children,
-    ):
-        problem = f"{path}: the program takes {wanted}, but was given {given}."
-        raise Pt2Error(problem, "Pass inputs of the same structure.")
-    parts, start = {}, 0
-    for label, child in zip(_labels(given), tree_children(given), strict=True):
-        parts[label] = child, leaves[start : start + child.num_leaves]
-        start += child.num_leaves
-    selected = []
-    for label, child in zip(_labels(wanted), tree_children(wanted), strict=True):
-        if label not in parts:
-            raise Pt2Error(
-                f"{path}: the program needs the field {label!r}, but was given only {list(parts)}.",
-                "Add it.",
-            )
-        step = f".{label}" if are_namedtuples else f"[{label!r}]"
-        selected += _select(child, *parts[label], path + step)
-    return selected

@@ -26,7 +26,7 @@ from pt2kit.objects.classes import (
     weight_names,
 )
 from pt2kit.objects.decode.values import ValueDecoder
-from pt2kit.objects.stand_ins import saved_name, stand_in
+from pt2kit.objects.stand_ins import saved_name, spec_with_stand_in, stand_in
 from pt2kit.schema.model import Model
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import InputPath, below_parameter, is_literal_step, paths_in, with_leaves
@@ -62,7 +62,9 @@ def decode_tree(tree: Tree, decoder: ValueDecoder, model: Model) -> Any:
             ) from error
     else:
         context = decoder(tree.context, where)
-    return pytree.TreeSpec(cls or stand_in(tree, fields), context, children)
+    if cls is None:
+        return spec_with_stand_in(tree, fields, context, children)
+    return pytree.TreeSpec(cls, context, children)
 
 
 def leaf_paths(tree: Tree, spec: Any) -> list[InputPath | None]:
