@@ -63,7 +63,7 @@ def test_programs_store_equal_weights_once_and_keep_their_writes(tmp_path, mmap)
     before = path.read_bytes()
     assert len(payloads(before)) == 2
     a, b = pt2kit.load_pt2(path, mmap=mmap).exported_programs.values()
-    assert mmap or address(a.state_dict["total"]) == address(b.state_dict["total"])
+    assert address(a.state_dict["total"]) != address(b.state_dict["total"])
     a.module()(torch.ones(1000))
     assert (a.state_dict["total"].sum(), b.state_dict["total"].sum()) == (1000, 0)
     assert path.read_bytes() == before

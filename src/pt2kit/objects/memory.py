@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pt2kit.compat.eager import lazy_clone, storage_address
+from pt2kit.compat.eager import storage_address
 from pt2kit.container import Buffer, Member, Payload, read_all
 from pt2kit.container.bulk import read_into
 from pt2kit.container.mapping import map_file
@@ -144,8 +144,8 @@ class Memory:
                 jobs.append((member, host_bytes(flat)))
         read_into(jobs, self._advance)
         for storage, member in repeats:
-            # Equal bytes of separate storages share memory until one of them is written.
-            self._flat[storage, CPU] = lazy_clone(self._copies[member])
+            # torch's copy-on-write storages would save the copy, but are not safe in threads.
+            self._flat[storage, CPU] = self._copies[member].clone()
             self._advance(member.size)
 
 
