@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Final
 
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Limits
 from pt2kit.schema import json_io
 from pt2kit.schema.manifest import FORMAT_VERSIONS, Feature, Manifest
@@ -37,6 +38,7 @@ _PHRASES_OF_VERSION_1: Final = {
 }
 
 
+@paused_gc()
 def read_program(text: bytes, limits: Limits, where: str) -> tuple[Program, dict[str, bytes]]:
     """The program, and the ``torch.save`` files that torch 2.1 kept inside its JSON."""
     program = json_io.try_decode(text, Program)

@@ -9,6 +9,7 @@ from typing import Any, Final, TypeAlias
 import msgspec
 
 from pt2kit.checks import Checked
+from pt2kit.gc_pause import paused_gc
 from pt2kit.schema.arguments import (
     ASSERT_SCALAR,
     HIGHER_ORDER,
@@ -66,6 +67,7 @@ Token: TypeAlias = "str | Ref | Body"
 Term: TypeAlias = "list[Token]"
 
 
+@paused_gc()
 def listing(checked: Checked) -> Body:
     weights = {given.position: given.target for given in checked.inputs if given.target}
     return _Lister(checked, checked.graph).body("forward", weights)
