@@ -24,6 +24,7 @@ from pt2kit.schema.values import (
 )
 from pt2kit.syntax.escaping import is_field, is_plain_text
 from pt2kit.syntax.pickle_calls import FROM_TYPE, PLAIN_TENSOR, TORCHBIND, rebuilder
+from pt2kit.syntax.subclass_pickles import is_state
 
 
 def _globals(module: str, names: str) -> list[Global]:
@@ -99,6 +100,8 @@ def check_value(context: Context, value: Value, place: str) -> None:
             context.tensor_meta(part.meta, place)
             if isinstance(part, Wrapper) and not all(map(is_field, part.parts)):
                 context.fail(place, "an inner tensor must be named by an identifier")
+            if isinstance(part, Wrapper) and not is_state(part.attributes):
+                context.fail(place, "the attributes of a tensor subclass must be a dict")
         elif isinstance(part, ScriptObject):
             if not (part.class_name.startswith(TORCHBIND) and part.class_name.isprintable()):
                 context.fail(place, f"{quote(part.class_name)} is not a torchbind class")

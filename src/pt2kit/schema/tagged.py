@@ -13,7 +13,7 @@ from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.limits import Limits
 from pt2kit.schema.arguments import json_float
 from pt2kit.schema.dtypes import DTYPE_BY_NAME
-from pt2kit.schema.program import Device, Record, Sparse, Tagged, TensorMeta
+from pt2kit.schema.program import Device, Sparse, Tagged, TensorMeta
 from pt2kit.schema.values import (
     Fake,
     Global,
@@ -50,12 +50,13 @@ class _Object(Sparse):
     entries: list[tuple[Tagged, Tagged]] = []
 
 
-class _Wrapper(Record):
+class _Wrapper(Sparse):
     cls: Global
     parts: dict[str, Tagged]
     context: Tagged
     meta: TensorMeta
     is_parameter: bool
+    attributes: Tagged = None
 
 
 def _no_storage(_: object) -> NoReturn:
@@ -91,8 +92,8 @@ def to_tagged(value: Value, locate: Callable[[Storage], str] = _no_storage) -> T
             return "script_object", [value.class_name, convert(value.state)]
         if isinstance(value, Wrapper):
             parts = {name: convert(part) for name, part in value.parts.items()}
-            context = convert(value.context)
-            return "wrapper", _Wrapper(value.cls, parts, context, value.meta, value.is_parameter)
+            rest = convert(value.context), value.meta, value.is_parameter, convert(value.attributes)
+            return "wrapper", _Wrapper(value.cls, parts, *rest)
         if isinstance(value, Object):
             return "object", _Object(
                 value.factory,
@@ -163,8 +164,8 @@ class _Reader:
         if tag == "wrapper":
             wrapper = msgspec.convert(body, _Wrapper)
             parts = {name: self.read(part, depth) for name, part in wrapper.parts.items()}
-            context = self.read(wrapper.context, depth)
-            return Wrapper(wrapper.cls, parts, context, wrapper.meta, wrapper.is_parameter)
+            context, state = (self.read(v, depth) for v in (wrapper.context, wrapper.attributes))
+            return Wrapper(wrapper.cls, parts, context, wrapper.meta, wrapper.is_parameter, state)
         if tag == "object":
             found = msgspec.convert(body, _Object)
             return Object(

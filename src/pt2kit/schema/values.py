@@ -115,6 +115,8 @@ class Wrapper(msgspec.Struct, eq=False):
     context: Value
     meta: TensorMeta
     is_parameter: bool = False
+    #: Its state as pickle has it, with None for each of `parts`. Stock torch loads it from that.
+    attributes: Value = None
 
 
 _PACKED: Final = {"quint4x2": 2, "quint2x4": 4}
@@ -132,7 +134,7 @@ def children(value: Value) -> list[Value]:
     if isinstance(value, Tensor):
         return [] if value.is_plain else [value.cls, value.quantizer, value.attributes]
     if isinstance(value, Wrapper):
-        return [value.cls, value.parts, value.context]
+        return [value.cls, value.parts, value.context, value.attributes]
     if isinstance(value, ScriptObject):
         return [value.state]
     return []

@@ -6,12 +6,12 @@ ValueError or TypeError.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any, Final
 
 import msgspec
 
+from pt2kit.schema.devices import parse_device
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, DType
 from pt2kit.schema.program import Device, TensorMeta
 from pt2kit.schema.values import Fake, Global, Object, ScriptObject, Storage, Tensor, Value
@@ -31,7 +31,6 @@ _STORAGE_DTYPES: Final = {
     **{Global("torch", d.storage): d for d in DTYPE_BY_NAME.values() if d.storage},
     UNTYPED_STORAGE: DTYPE_BY_NAME["uint8"],
 }
-_LOCATION: Final = re.compile(r"(\w+)(?::([0-9]{1,3}))?")
 
 
 class StorageUse(msgspec.Struct, eq=False):
@@ -50,8 +49,7 @@ def rebuilder(name: str) -> Global:
 def storage_use(key: Any, find: Callable[[str], Storage]) -> StorageUse:
     match key:
         case ("storage", Global() as kind, str(name), str(location), int(count), *_):
-            if place := _LOCATION.fullmatch(location):
-                device = Device(place[1], None if place[2] is None else int(place[2]))
+            if device := parse_device(location):
                 return StorageUse(find(name), _STORAGE_DTYPES[kind], device, count)
     raise ValueError("a persistent id does not name a storage")
 
@@ -104,6 +102,8 @@ def call(
         ):
             tensor = None if inner == FROM_TYPE else call(inner, inner_args, None)
             if isinstance(tensor, Tensor):
+                if isinstance(state, dict) and state.get("requires_grad") is True:
+                    tensor.requires_grad = state.pop("requires_grad")
                 tensor.cls, tensor.attributes = None if cls == PLAIN_TENSOR else cls, state or None
                 return tensor
     return Object(function, args)

@@ -24,6 +24,7 @@ from pt2kit.schema.values import (
 )
 from pt2kit.syntax import pickle_calls as recipes
 from pt2kit.syntax.pickle_calls import rebuilder
+from pt2kit.syntax.subclass_pickles import stock_pickle
 
 _NO_HOOKS = Object(ORDERED_DICT)
 #: The format before zip has no untyped storages.
@@ -160,25 +161,23 @@ class _Writer:
                 recipes.SCRIPT_OBJECT, uses_new=True, state=(value.state, value.class_name)
             )
         if isinstance(value, Wrapper):
-            return _wrapper(value)
+            return _by_unflattening(value) if value.attributes is None else stock_pickle(value)
         return self.tensor(value)
 
     def tensor(self, tensor: Tensor) -> Object:
         as_parameter = tensor.is_parameter and tensor.cls is None
-        data = self.view(tensor, tensor.requires_grad and not as_parameter and not tensor.cls)
-        if tensor.cls and tensor.requires_grad:
-            # torch would cast the tensor, which autograd records, so it would be no leaf.
-            data = Object(recipes.MAKE_SUBCLASS, (tensor.cls, data, True))
+        # torch casts a subclass, and if autograd saw that it would be no leaf. So it is told later.
+        is_late = tensor.cls and tensor.requires_grad and isinstance(tensor.attributes or {}, dict)
+        data = self.view(tensor, tensor.requires_grad and not as_parameter and not is_late)
         if as_parameter:
             args = (data, tensor.requires_grad, _NO_HOOKS)
             if tensor.attributes:
                 return Object(rebuilder("parameter_with_state"), (*args, tensor.attributes))
             return Object(rebuilder("parameter"), args)
         if tensor.cls or tensor.attributes:
-            cls = tensor.cls or recipes.PLAIN_TENSOR
-            return Object(
-                recipes.FROM_TYPE, (data.factory, cls, data.args, tensor.attributes or {})
-            )
+            cls, state = tensor.cls or recipes.PLAIN_TENSOR, tensor.attributes or {}
+            state = state | {"requires_grad": True} if is_late else state
+            return Object(recipes.FROM_TYPE, (data.factory, cls, data.args, state))
         return data
 
     def view(self, tensor: Tensor, requires_grad: bool) -> Object:
@@ -215,7 +214,8 @@ def _old_storage_file(fields: tuple[Value, ...], key: str, count: int) -> bytes:
     return b"".join(write_pickle(part)[0] for part in parts) + struct.pack("<q", count)
 
 
-def _wrapper(wrapper: Wrapper) -> Object:
+def _by_unflattening(wrapper: Wrapper) -> Object:
+    """For a subclass whose attributes are not known, or cannot be pickled."""
     meta, cls = wrapper.meta, wrapper.cls
     sizes, strides = (tuple(n.as_int for n in numbers) for numbers in (meta.sizes, meta.strides))
     tensor = Object(

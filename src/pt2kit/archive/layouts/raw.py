@@ -18,6 +18,7 @@ from pt2kit.schema.model import Model
 from pt2kit.schema.program import PayloadConfig, PayloadEntry, SymInt, TensorMeta
 from pt2kit.schema.tagged import from_tagged, to_tagged
 from pt2kit.schema.values import Fake, Object, ScriptObject, Storage, Tensor, Value, Wrapper
+from pt2kit.syntax.subclass_pickles import with_attributes, without_attributes
 from pt2kit.versions.releases import Release
 
 STOCK_TABLES: Final[tuple[Table, ...]] = ("state", "constants")
@@ -35,7 +36,8 @@ def read_config(
     for name, payload in json_io.decode(text, PayloadConfig, where).config.items():
         member = paths.folder(table) + payload.path_name
         if name in subclasses:
-            values[name] = from_tagged(subclasses[name], directory.limits, where, storages.at)
+            flattened = from_tagged(subclasses[name], directory.limits, where, storages.at)
+            values[name] = with_attributes(flattened, storages.saved(member))
         elif payload.path_name.startswith(_OPAQUE):
             values[name] = read_bare(
                 directory.member(member), directory.limits, directory.where(member)
@@ -96,7 +98,8 @@ def write_config(table: Table, model: Model, draft: Draft, entry: ProgramEntry) 
         elif (member := pickled.get(id(value), "")) == "":
             member = pickled[id(value)] = _write_pickled(value, table, stem, payloads, protocol)
         if isinstance(value, Wrapper):
-            entry.subclasses.setdefault(table, {})[name] = to_tagged(value, payloads.location)
+            flattened = to_tagged(without_attributes(value), payloads.location)
+            entry.subclasses.setdefault(table, {})[name] = flattened
         is_parameter = getattr(value, "is_parameter", False)
         file = member.removeprefix(paths.folder(table))
         config[name] = PayloadEntry(file, is_parameter, not is_raw, _describe(value))

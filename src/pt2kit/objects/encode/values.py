@@ -7,6 +7,7 @@ import enum
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -35,10 +36,13 @@ from pt2kit.schema.values import (
     Tensor,
     Value,
     Wrapper,
+    is_importable,
+    tensors_in,
     walk,
 )
 from pt2kit.syntax.escaping import InertText
-from pt2kit.syntax.pickle_calls import rebuilder
+from pt2kit.syntax.pickle_calls import FROM_TYPE, rebuilder
+from pt2kit.syntax.subclass_pickles import EMPTY_WRAPPER, entries_in, is_state, map_state
 
 _TORCH_CONSTANTS = (torch.dtype, torch.memory_format, torch.qscheme)
 _BASES = (bool, int, float, str, bytes)
@@ -51,8 +55,11 @@ class ValueEncoder:
         self,
         tensor_meta: Callable[[torch.Tensor], TensorMeta],
         storages: dict[Any, Any] | None = None,
+        *,
+        is_for_pickle: bool = False,
     ) -> None:
-        self.tensor_meta = tensor_meta
+        """A pickle gives an enum's member by its value, since naming one takes ``getattr``."""
+        self.tensor_meta, self._is_for_pickle = tensor_meta, is_for_pickle
         self._records: dict[int, tuple[Any, Value]] = {}
         #: Storages and torchbind objects, which several programs may have in common.
         self._storages = {} if storages is None else storages
@@ -61,7 +68,9 @@ class ValueEncoder:
     def __call__(self, thing: Any, where: str) -> Value:
         try:
             return self.value(thing)
-        except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        except (MemoryError, RecursionError):
+            raise
+        except Exception as error:  # The application's classes may raise anything.
             raise UnsupportedError(
                 f"{where}: cannot save {quote(type(thing).__name__)}: {error}.",
                 "Replace it with tensors or plain data.",
@@ -105,7 +114,8 @@ class ValueEncoder:
             return Object(Global("torch.serialization", "_get_layout"), (str(thing),))
         if isinstance(thing, enum.Enum):
             cls = global_of(type(thing))
-            if (thing.name or "").isidentifier():
+            is_by_value = self._is_for_pickle and type(thing.value) in _BASES
+            if (thing.name or "").isidentifier() and not is_by_value:
                 return Global(cls.module, f"{cls.name}.{thing.name}")
             return Object(cls, (self.value(thing.value),))
         if numpy is not None and isinstance(thing, (numpy.number, numpy.bool_)):
@@ -161,10 +171,7 @@ class ValueEncoder:
             if isinstance(tensor, FakeTensor):
                 return Fake(self.tensor_meta(tensor), is_parameter)
             if hasattr(kind, "__tensor_flatten__"):
-                names, context = tensor.__tensor_flatten__()
-                parts = {name: self.value(getattr(tensor, name)) for name in names}
-                meta = self.tensor_meta(tensor)
-                return Wrapper(global_of(kind), parts, self.value(context), meta, is_parameter)
+                return self.wrapper(tensor, is_parameter)
             if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
                 return self.reduced(tensor)
         if tensor.layout is not torch.strided or tensor.is_nested:
@@ -175,6 +182,37 @@ class ValueEncoder:
         if kind is not torch.Tensor and kind is not torch.nn.Parameter:
             record.cls, record.attributes = global_of(kind), self.value(vars(tensor)) or None
         return record
+
+    def wrapper(self, tensor: torch.Tensor, is_parameter: bool) -> Wrapper:
+        names, context = tensor.__tensor_flatten__()
+        parts = {name: self.value(getattr(tensor, name)) for name in names}
+        cls, meta = global_of(type(tensor)), self.tensor_meta(tensor)
+        record = Wrapper(cls, parts, self.value(context), meta, is_parameter)
+        if tensors_in(parts):  # An example value has only fakes, and is never pickled.
+            with suppress(UnsupportedError):
+                record.attributes = self.attributes(tensor, record)
+        return record
+
+    def attributes(self, tensor: torch.Tensor, record: Wrapper) -> Value:
+        """For `Wrapper.attributes`. None if they would ask more of a loader than the rest does."""
+        try:
+            rebuild, (make_empty, _, _, state) = tensor.__reduce_ex__(2)
+            is_usual = (global_of(rebuild), global_of(make_empty)) == (FROM_TYPE, EMPTY_WRAPPER)
+        except Exception:  # The application's classes may raise anything.
+            return None
+        if not (is_usual and is_state(state) and record.parts.keys() <= entries_in(state).keys()):
+            return None
+        encoder = ValueEncoder(self.tensor_meta, self._storages, is_for_pickle=True)
+        encoder._open = self._open
+        found = encoder(map_state(state, lambda k, v: None if k in record.parts else v), "")
+        known = {part for part in walk(record) if isinstance(part, Global)}
+        names = {part for part in walk(found) if isinstance(part, Global)} - known
+        is_whole = not any(isinstance(part, Fake) for part in walk(found))
+        return (
+            found
+            if is_whole and all(map(is_importable, names)) and is_plain_data([*names])
+            else None
+        )
 
     def view(self, tensor: torch.Tensor, is_parameter: bool) -> Tensor:
         storage = None

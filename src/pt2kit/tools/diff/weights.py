@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
 
 from pt2kit.container import Payload, read_all, same_bytes
-from pt2kit.schema.values import Tensor, Value, tensors_in
+from pt2kit.schema.values import Tensor, Value, Wrapper, tensors_in
+from pt2kit.syntax.subclass_pickles import subclass_view, without_attributes
 from pt2kit.tools.diff.difference import (
     Difference,
     DifferenceKind,
@@ -26,7 +27,7 @@ def compare_weights(
     a: WeightTable, b: WeightTable, on_bytes: Callable[[int], object] | None
 ) -> Iterator[Difference]:
     """Values are compared only if there is an `on_bytes` to tell of the reading."""
-    a, b = _with_parts(a), _with_parts(b)
+    a, b = _with_parts(a, b), _with_parts(b, a)
     for name in {**a, **b}:
         before, after = (_described(*table[name]) if name in table else None for table in (a, b))
         found = None
@@ -42,11 +43,14 @@ def compare_weights(
     yield from compare_tables("weight", _sharing(a, common), _sharing(b, common))
 
 
-def _with_parts(table: WeightTable) -> WeightTable:
+def _with_parts(table: WeightTable, other: WeightTable) -> WeightTable:
     """A tensor subclass is followed by its inner tensors, which have the numbers."""
     found = {}
     for name, (role, value) in table.items():
-        found[name] = role, value
+        twin = other[name][1] if name in other else None
+        if isinstance(twin, Wrapper) and twin.attributes is None:
+            value = without_attributes(value)  # The other file did not record them.
+        found[name] = role, subclass_view(value) or value
         found |= {path: ("inner tensor", part) for path, part in named_parts(name, value).items()}
     return found
 

@@ -8,6 +8,7 @@ import json
 from pt2kit.container import Payload
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.values import Fake, Object, ScriptObject, Tensor, Value, Wrapper
+from pt2kit.syntax.subclass_pickles import stock_pickle, subclass_view
 from pt2kit.syntax.treespec import Tree, has_fields
 from pt2kit.tools.dense import dense
 
@@ -33,6 +34,8 @@ def value_text(value: Value, with_data: bool = False) -> str:
         return f"{{{', '.join(f'{text(key)}: {text(item)}' for key, item in value.items())}}}"
     if isinstance(value, Tensor):
         return _tensor_text(value, with_data)
+    if isinstance(value, Wrapper) and value.attributes is not None:
+        return text(stock_pickle(value))  # All that a file of stock torch has.
     if isinstance(value, (Fake, Wrapper)):
         sizes = ["?" if size.as_int is None else str(size.as_int) for size in value.meta.sizes]
         shape = f"{DTYPE_BY_CODE[value.meta.dtype].name}[{', '.join(sizes)}]"
@@ -50,7 +53,7 @@ def value_text(value: Value, with_data: bool = False) -> str:
 def named_parts(name: str, value: Value) -> dict[str, Value]:
     """What a tensor subclass holds, at any depth, as ``name.part``. Empty for other values."""
     found: dict[str, Value] = {}
-    for key, part in value.parts.items() if isinstance(value, Wrapper) else ():
+    for key, part in view.parts.items() if (view := subclass_view(value)) else ():
         found |= named_parts(f"{name}.{key}", part) or {f"{name}.{key}": part}
     return found
 
