@@ -102,7 +102,7 @@ def size_expression(data: bytes) -> None:
 
 
 def guard(data: bytes) -> None:
-    tree = guards.parse_guard(data.decode(errors="replace"), PARAMETERS, LIMITS, WHERE)
+    (tree,) = guards.parse_guards([data.decode(errors="replace")], PARAMETERS, LIMITS, WHERE)
     text = guards.guard_text(tree)
     # torch repeats the text inside a double-quoted message.
     assert text.isprintable() and '"' not in text and "\\" not in text
@@ -110,7 +110,7 @@ def guard(data: bytes) -> None:
         assert not isinstance(node, ast.Name) or node.id in _GUARD_NAMES
         assert not isinstance(node, ast.Attribute) or not node.attr.startswith("__")
     try:
-        again = guards.parse_guard(text, PARAMETERS, LIMITS, WHERE)
+        (again,) = guards.parse_guards([text], PARAMETERS, LIMITS, WHERE)
     except LimitError:
         return
     except Pt2Error as error:

@@ -11,6 +11,8 @@ from typing import Any
 def _as_parameter(name: str, value: Any) -> str:
     if name == "limits":
         return f"limits=pt2kit.Limits({min(value)}=...)"
+    if isinstance(value, set):  # Whole, since it is there to be copied.
+        return f"{name}={{{', '.join(map(repr, sorted(value)))}}}"
     shown = f'"{value}"' if isinstance(value, str) else "" if value is None else quote(value)
     return f"{name}={shown}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -12,6 +13,8 @@ from pt2kit.errors import LimitError, Remedy, UntrustedError, quote
 #: Called with the bytes done so far and the total.
 Progress = Callable[[int, int], object]
 TrustArgument = bool | Collection[str]
+#: What needs trust, each with the reason and the first place.
+Needs = Mapping[str, tuple[str, str]]
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,7 +25,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     json_bytes: int = 1 << 30
     """Bytes in one JSON document, zip index or pickle stream."""
     nesting: int = 100
-    """Depth of subgraphs, arguments, tree specs, expressions and pickled values."""
+    """Depth of modules, subgraphs, arguments, tree specs, expressions and pickled values."""
     expression_chars: int = 100_000
     """Characters in one size expression or guard."""
     inflation_ratio: int = 200
@@ -57,10 +60,14 @@ def within_stack(where: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise LimitError(
-            f"{where}: is past the limit on nesting that Python's stack sets.",
-            "If the file is sound, raise it with sys.setrecursionlimit.",
-        ) from None
+        raise past_stack(where) from None
+
+
+def past_stack(where: str) -> LimitError:
+    return LimitError(
+        f"{where}: is past the limit on nesting that Python's stack sets.",
+        "If the file is sound, raise it with sys.setrecursionlimit.",
+    )
 
 
 class Trust:
@@ -83,9 +90,33 @@ class Trust:
 
     def require(self, item: str, reason: str, where: str) -> None:
         """Raise `UntrustedError` unless `item` is allowed. `reason` continues its name."""
-        if not self.allows(item):
-            remedy = Remedy("If you trust this file, pass {trust}.", trust={item})
-            raise UntrustedError(f"{where}: {quote(item)} {reason}.", remedy)
+        self.require_all({item: (reason, where)})
+
+    def require_all(self, needs: Needs) -> None:
+        """One refusal for all. Its remedy takes the place of the caller's argument."""
+        if refused := [item for item in needs if not self.allows(item)]:
+            reason, where = needs[refused[0]]
+            problem = f"{where}: {quote(refused[0])} {reason}.{_others(refused[1:], needs)}"
+            remedy = Remedy("If you trust this file, pass {trust}.", trust=set(needs))
+            raise UntrustedError(problem, remedy)
+
+    @contextmanager
+    def refusing_all(self, survey: Callable[[], Needs]) -> Iterator[None]:
+        """Add to a refusal all else that `survey` finds, so that following its remedy works."""
+        try:
+            yield
+        except UntrustedError as error:
+            named, needs = error.remedy.options.get("trust", ()), survey()
+            more = [item for item in needs if item not in named and not self.allows(item)]
+            if needs.keys() <= set(named):
+                raise
+            remedy = copy.copy(error.remedy)
+            remedy.options = {"trust": {*named, *needs}}
+            raise type(error)(error.problem + _others(more, needs), remedy) from None
+
+
+def _others(items: list[str], needs: Needs) -> str:
+    return "".join(f" Also, {quote(item)} {needs[item][0]}." for item in items)
 
 
 #: For a program that comes from the caller, and for tools that run and write nothing.

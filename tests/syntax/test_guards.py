@@ -9,7 +9,7 @@ from safety.fuzzing import targets
 
 from pt2kit.errors import CorruptArchiveError
 from pt2kit.limits import DEFAULT_LIMITS
-from pt2kit.syntax.guards import evaluate, guard_text, inputs_in, parse_guard
+from pt2kit.syntax.guards import evaluate, guard_text, inputs_in, parse_guards
 
 LEAVES = [torch.empty(6, 4), torch.empty(3, 5).t(), 9, 2, torch.empty(8)[1:]]
 L = {
@@ -41,7 +41,7 @@ GUARDS = st.recursive(
 
 
 def parsed(text):
-    return parse_guard(text, targets.PARAMETERS, DEFAULT_LIMITS, "here")
+    return parse_guards([text], targets.PARAMETERS, DEFAULT_LIMITS, "here")[0]
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)

@@ -50,7 +50,7 @@ def aoti_compile_and_package(
             takes a second copy of the weights.
     """
     from pt2kit.fx.encode.program import ProgramEncoder
-    from pt2kit.fx.saving import new_writer, programs_by_name, warn_of_loading
+    from pt2kit.fx.saving import new_writer, portable_programs, programs_by_name, warn_of_loading
     from pt2kit.runtime.aoti.compile import compile_program, linked_builds
 
     programs, configs = programs_by_name(exported_program), inductor_configs or {}
@@ -88,8 +88,9 @@ def aoti_compile_and_package(
                 program, written, own, is_outside, f"Program {quote(name)}"
             )
         builds = linked_builds(files, encoded, encoder.value_encoder(), share_weights, configs)
-        writer.add_models(encoded if include_program else {}, builds)
-        warn_of_loading(writer, encoded if include_program else {})
+        included = portable_programs(encoded) if include_program else {}
+        writer.add_models(included, builds)
+        warn_of_loading(writer, included)
         if package_path is None:
             package_path = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
         writer.write(package_path, progress)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
-from pt2kit.tools.listing.canonical import Canonical, key_of
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
+from pt2kit.tools.listing.canonical import key_of, text_for_key
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -44,8 +44,8 @@ def canonical_form(
     """
     is_path = isinstance(program_or_file, (str, bytes, os.PathLike))
     if is_path or hasattr(program_or_file, "read"):
-        with Reader(program_or_file, limits, TRUST_ALL) as reader, paused_gc():
-            return Canonical(reader.program(reader.select_one(model), samples=False)).text(weights)
+        with Reader(program_or_file, limits, TRUST_ALL) as reader:
+            return text_for_key(reader.program(reader.select_one(model), samples=False), weights)
     export = sys.modules.get("torch.export")
     if export is None or not isinstance(program_or_file, export.ExportedProgram):
         kind = type(program_or_file).__name__
@@ -54,5 +54,5 @@ def canonical_form(
         raise TypeError("model= picks a program from an archive. Leave it out for a program.")
     from pt2kit.fx.encode.program import ProgramEncoder
 
-    with paused_gc():
-        return Canonical(ProgramEncoder().encode("model", program_or_file)).text(weights)
+    with paused_gc(), within_stack("The program"):
+        return text_for_key(ProgramEncoder().encode("model", program_or_file), weights)

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
 
+from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.container import File
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
 from pt2kit.fx.saving import new_writer, not_a_program, programs_by_name, warn_of_loading
 from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import Progress, check_opset_argument, check_progress_argument
+from pt2kit.limits import Progress, check_opset_argument, check_progress_argument, within_stack
 
 F = TypeVar("F", bound=File)
 
@@ -80,11 +81,13 @@ def package_pt2(
         raise ValueError(f"pickle_protocol must be from 0 to 5, not {quote(pickle_protocol)}")
     check_progress_argument(progress)
     writer = new_writer(target, extra_files, pickle_protocol, executorch_files)
-    with paused_gc():
+    with paused_gc(), within_stack("The archive"):
         encoder, builds = ProgramEncoder(), {}
         checked = {
             name: encoder.encode(name, ep, opset_version, strip) for name, ep in programs.items()
         }
+        for program in checked.values():
+            refuse_process_indices(program)
         if aoti_files is not None:
             from pt2kit.runtime.aoti.compile import linked_builds
 

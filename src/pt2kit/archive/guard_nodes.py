@@ -33,7 +33,7 @@ from pt2kit.schema.program import (
     TensorMeta,
 )
 from pt2kit.syntax.expressions import COMPARISONS, Expr
-from pt2kit.syntax.guards import guard_text
+from pt2kit.syntax.guards import guard_text, regrouped
 from pt2kit.syntax.sizes import (
     enforced_minimum,
     integer,
@@ -84,7 +84,7 @@ def with_guard_nodes(checked: Checked, release: Release) -> Program:
     for guard in (*_implied(checked, release), *checked.guards):
         text = guard_text(guard)
         try:
-            assertions.add(guard, text)
+            assertions.add(regrouped(guard), text)
         except _NoAssertionError:
             problem = "cannot read guards, and this one cannot become an assertion in the graph"
             raise refusal(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, Literal
@@ -19,7 +19,16 @@ from pt2kit.archive.storages import Known, Storages
 from pt2kit.checks.program import Checked, check_model
 from pt2kit.container import File, Member, open_container
 from pt2kit.errors import CorruptArchiveError, Pt2Error, Remedy, quote, warn
-from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, TRUST_NOTHING, Limits, Trust, within_stack
+from pt2kit.gc_pause import paused_gc
+from pt2kit.limits import (
+    DEFAULT_LIMITS,
+    TRUST_ALL,
+    TRUST_NOTHING,
+    Limits,
+    Trust,
+    past_stack,
+    within_stack,
+)
 from pt2kit.schema import json_io
 from pt2kit.schema.manifest import (
     FORMAT_VERSIONS,
@@ -75,8 +84,10 @@ class Reader:
     def __enter__(self) -> Reader:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.container.close()
+        if isinstance(error, RecursionError):
+            raise past_stack(self.label) from None
 
     @cached_property
     def program_names(self) -> list[str]:
@@ -156,8 +167,7 @@ class Reader:
 
     def state(self, names: Collection[str], known: Programs) -> list[sharing.State]:
         """Of these models. Those that are not `known` are read and trusted, as none is loaded."""
-        trusting = copy.copy(self)
-        trusting.trust, trusting._warn = TRUST_ALL, lambda *_: None
+        trusting = self._trusting()
         programs = {
             n: known.get(n) or trusting.program(n, samples=False)
             for n in self.program_names
@@ -166,6 +176,12 @@ class Reader:
         builds = {name: trusting.build(name) for name in self.build_files if name in names}
         self.join(programs, builds)
         return sharing.state_of(programs, builds)
+
+    def survey(self, names: Iterable[str], *, samples: bool) -> Iterator[Checked]:
+        """The programs among `names` that can be read at all, whatever trust they need."""
+        for name in (name for name in names if name in self.program_names):
+            with suppress(Pt2Error):
+                yield self._trusting().program(name, samples=samples)
 
     def sharing_groups(self) -> list[list[str]]:
         """The sets of models that share state."""
@@ -178,7 +194,7 @@ class Reader:
                 return sharing.sharing_groups(self.state(self.select(None), {}))
         return []
 
-    @property
+    @cached_property
     def extra_members(self) -> dict[str, Member]:
         folder = paths.FLAT_EXTRA if self.directory.is_flat else paths.EXTRA
         return {**self.directory.under(folder), **self.directory.under(paths.BINARY_EXTRA)}
@@ -197,6 +213,11 @@ class Reader:
         if kind == "json":
             self.limits.enforce("json_bytes", member.size, where)
         return decode_extra(member.read(), kind, where)
+
+    def _trusting(self) -> Reader:
+        trusting = copy.copy(self)
+        trusting.trust, trusting._warn = TRUST_ALL, lambda *_: None
+        return trusting
 
     def _no_such_model(self, name: str | None, held: list[str], wanted: Wanted) -> Pt2Error:
         builds, remedy = list(self.build_files), Remedy()
@@ -282,7 +303,9 @@ class Reader:
         member = paths.whole_program(name)
         where = self.directory.where(member)
         refuse_unknown_features(entry.needs, where)
-        whole = json_io.decode(self.directory.text(member), WholeProgram, where)
+        text = self.directory.text(member)
+        with paused_gc():
+            whole = json_io.decode(text, WholeProgram, where)
         # Where the weights lie is a matter of this archive, and no part of the model.
         needs = [feature for feature in entry.needs if feature != IN_BUILD]
         model = Model(name, whole.program, needs=needs, where=where)

@@ -78,7 +78,7 @@ NEEDS_TRUST: Final = {
     **dict.fromkeys(
         _named(
             "higher_order::",
-            """inline_asm_elementwise aoti_call_delegate executorch_call_delegate
+            """inline_asm_elementwise aoti_call_delegate
             triton_kernel_wrapper_functional triton_kernel_wrapper_mutation
             inductor_compiled_code invoke_leaf_function""",
         ),
@@ -110,8 +110,23 @@ def trust_name(target: str) -> str:
     return target if parts is None else f"{parts[0]}::{parts[1]}"
 
 
+def refuse_executorch(target: str, where: str) -> None:
+    if target.startswith("executorch."):
+        problem = "is an operator of ExecuTorch's Edge dialect"
+    elif target == f"{HIGHER_ORDER}executorch_call_delegate":
+        problem = "calls a module that ExecuTorch has lowered"
+    else:
+        return
+    raise UnsupportedError(
+        f"{where}: {problem}, which pt2kit does not support.",
+        "Save and load such a program with executorch.exir. An archive can hold the program from "
+        "before to_edge, and a .pte file among its executorch_files.",
+    )
+
+
 def check_target(context: Context, target: str, place: str) -> None:
     context.usage.targets[target] = place
+    refuse_executorch(target, context.where(place))
     name, parts = trust_name(target), split_operator(target)
     reason = NEEDS_TRUST.get(name) or (parts and NEEDS_TRUST.get(f"{parts[0]}::"))
     if reason:
@@ -122,6 +137,12 @@ def check_target(context: Context, target: str, place: str) -> None:
                 f"{context.where(place)}: {quote(target)} is not an operator.",
                 "Wrap it with torch.library.custom_op, or give its type to "
                 "pt2kit.register_extension.",
+            )
+        if dialects := set(context.model.program.verifiers) - {"ATEN", "TRAINING"}:
+            raise UnsupportedError(
+                f"{context.where(place)}: {quote(target)} is no operator of torch's, and pt2kit "
+                f"does not know those of the dialect {quote(min(dialects))}.",
+                "Load the file with the package that wrote it.",
             )
         if not target.startswith(("torch.", "_operator.", "math.")):
             context.fail(place, f"{quote(target)} is not an operator")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote
-from pt2kit.limits import Limits, Trust
+from pt2kit.limits import Limits
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS
 from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import Device, SymBool, SymFloat, SymInt, TensorMeta
@@ -19,8 +19,8 @@ _MAX_RANK = 64
 
 
 class Context:
-    def __init__(self, model: Model, limits: Limits, trust: Trust, is_saving: bool) -> None:
-        self.model, self.limits, self.trust, self.is_saving = model, limits, trust, is_saving
+    def __init__(self, model: Model, limits: Limits, is_saving: bool) -> None:
+        self.model, self.limits, self.is_saving = model, limits, is_saving
         self.usage = Usage()
         self.sizes: dict[str, Expr] = {}
         self._metas: set[TensorMeta] = set()
@@ -38,8 +38,8 @@ class Context:
         raise unknown(f"{self.where(place)}: {thing}", program.torch_version, schema_of(program))
 
     def require_trust(self, item: str, reason: str, place: str) -> None:
+        """`check_model` asks for it at the end, so that one refusal names all that needs it."""
         self.usage.trust.setdefault(item, (reason, self.where(place)))
-        self.trust.require(item, reason, self.where(place))
 
     def size(self, text: str, place: str) -> Expr:
         if text not in self.sizes:
@@ -69,6 +69,7 @@ class Context:
         is_named = device.type.isascii() and device.type.isidentifier()
         if not is_named or not 0 <= (device.index or 0) < 128:
             self.fail(place, f"{quote(device)} is not a device")
+        self.usage.devices.add(device)
 
     def tensor_meta(self, meta: TensorMeta, name: str) -> None:
         if meta in self._metas:

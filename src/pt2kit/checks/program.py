@@ -22,12 +22,13 @@ from pt2kit.checks.signature import (
     resolve_outputs,
 )
 from pt2kit.errors import quote
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Limits, Trust, within_stack
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import Graph, SymInt
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.guards import parse_guard
+from pt2kit.syntax.guards import parse_guards
 from pt2kit.syntax.sizes import integer
 from pt2kit.syntax.treespec import Tree, parameters_of
 from pt2kit.versions.newer import blaming_newer_format
@@ -92,8 +93,8 @@ def check_model(
 
     A model that is being saved comes with the `schemas` of its operators.
     """
-    context, program = Context(model, limits, trust, schemas is not None), model.program
-    with within_stack(model.where), blaming_newer_format(program):
+    context, program = Context(model, limits, schemas is not None), model.program
+    with paused_gc(), within_stack(model.where), blaming_newer_format(program):
         for _, name, value in model.entries():
             check_value(context, value, f"weight {name!r}")
         names = check_graph(context, program.graph_module.graph)
@@ -107,12 +108,13 @@ def check_model(
         labels = label_inputs(context, given, parameters, bool(signature.forward_arg_names))
         outputs = resolve_outputs(context, inputs, call.outputs)
         where = context.where("guards_code")
-        guards = [parse_guard(text, parameters, limits, where) for text in program.guards_code]
+        guards = parse_guards(program.guards_code, parameters, limits, where)
         _check_metadata(context)
         ranges = _check_ranges(context)
         check_value(context, model.samples, SAMPLES)  # Last, so usage shows what only they need.
         resolved = inputs, outputs, given, call, calls, parameters, labels
         sizes = context.sizes, ranges, guards
+    trust.require_all(context.usage.trust)
     return Checked(model, context.usage, limits, schemas, *resolved, *sizes)
 
 

@@ -194,8 +194,16 @@ def check_paths(context: Context) -> None:
     for name in (*model.state, *model.constants):
         if not name or seen.setdefault(safe_path(name), name) != name:
             context.fail(f"weight {quote(name)}", "its name is empty or too like another's")
+    entries = model.program.graph_module.module_call_graph
+    deepest = max([*seen, *(entry.fqn for entry in entries)], key=_depth, default="")
+    # torch walks a module's children by recursion, as in ``state_dict``.
+    context.limits.enforce("nesting", _depth(deepest), context.where(quote(deepest)))
     if clash := model.module_paths().intersection(seen.values()):
         context.fail(f"weight {quote(min(clash))}", "a module has the same name")
+
+
+def _depth(path: str) -> int:
+    return path.count(".")
 
 
 def _only_variant(context: Context, union: Any) -> tuple[str, Any]:

@@ -14,7 +14,12 @@ from pt2kit.errors import Pt2Error, Pt2Warning, Remedy, quote
 FINDINGS: Final = 1
 ERROR: Final = 2
 #: How the command spells the parameters that are not simply its options.
-_FLAGS: Final = {"limits": "--limit", "map_location": "--device", "runtime": "pt2kit run --runtime"}
+_FLAGS: Final = {
+    "limits": "--limit",
+    "models": "--model",
+    "map_location": "--device",
+    "runtime": "pt2kit run --runtime",
+}
 
 
 def _as_option(name: str, value: Any) -> str:
@@ -25,7 +30,8 @@ def _as_option(name: str, value: Any) -> str:
         return flag
     if name == "limits":
         return f"{flag} {min(value)}=N"
-    return " ".join(f"{flag} {shlex.quote(v)}" for v in ([value] if type(value) is str else value))
+    values = [value] if type(value) is str else sorted(value)
+    return " ".join(f"{flag} {shlex.quote(one)}" for one in values)
 
 
 def spell(remedy: Remedy) -> str:

@@ -138,6 +138,9 @@ def _weight_lines(program: ProgramInfo) -> Iterator[str]:
         counted(n, kind.replace("parameter", "parameter tensor")) for kind, n in kinds.items()
     )
     yield tensors + (f" ({', '.join(name for name, _ in dtypes.most_common())})" if dtypes else "")
+    if unused := [weight for weight in program.weights if not weight.is_used]:
+        size = bytes_text(sum(weight.bytes for weight in unused if weight.shares_with is None))
+        yield f"{len(unused):,} unused, of {size} (convert --drop-unused leaves them out)"
     for weight in program.weights:
         if weight.shares_with is not None:
             yield f"{weight.name} shares memory with {weight.shares_with}"
@@ -183,8 +186,13 @@ def say_listings(found: Overview, wanted: Sequence[str]) -> None:
 def _weight_rows(program: ProgramInfo) -> Iterator[Row]:
     for weight in program.weights:
         kind = "object" if weight.shape is None else f"{weight.dtype}{list(weight.shape)}"
-        sharing = "" if weight.shares_with is None else f"shares memory with {weight.shares_with}"
-        yield weight.name, weight.kind, Styled(kind, "cyan"), bytes_text(weight.bytes), sharing
+        notes = (
+            weight.subclass and f"in a {weight.subclass}",
+            weight.shares_with and f"shares memory with {weight.shares_with}",
+            "" if weight.is_used else "unused",
+        )
+        size, note = bytes_text(weight.bytes), ", ".join(filter(None, notes))
+        yield weight.name, weight.kind, Styled(kind, "cyan"), size, note
 
 
 def say_members(members: Mapping[str, int]) -> None:

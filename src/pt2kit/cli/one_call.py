@@ -42,10 +42,12 @@ def run_once(
     with loading.reader as reader:
         name = reader.select_one(model, RUNTIMES[runtime])
         has_program = name in reader.program_names
-        checked = loading.program(name) if has_program else reader.build(name).signature
+        with loading.refusing_all([name]):
+            checked = loading.program(name) if has_program else reader.build(name).signature
         if checked is None:
             args, kwargs = _positional_call(given, device), {}
         else:
+            loading.expect_devices([checked])
             args, kwargs = _call(checked, loading.with_new_memory(), given)
         module = modules_of(loading, [name], runtime)[name]
     if seed is not None:

@@ -51,6 +51,14 @@ def graph(file: str, output: str, format: Any, **settings: Any) -> None:
         out.write(picture.encode())
 
 
+def _to_devices(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> object:
+    if given and all("=" in item for item in given):
+        return dict(item.split("=", 1) for item in given)
+    if given[1:]:
+        raise click.BadParameter("Give one device, or several as OLD=NEW.")
+    return given[0] if given else None
+
+
 @click.command()
 @click.argument("src", type=options.PATH)
 @click.argument("dst", type=options.PATH)
@@ -63,11 +71,20 @@ def graph(file: str, output: str, format: Any, **settings: Any) -> None:
     multiple=True,
     help="Keep only this program, with its compiled build. May be repeated.",
 )
+@click.option(
+    "--device",
+    metavar="[OLD=]NEW",
+    multiple=True,
+    callback=_to_devices,
+    help="Move the programs to this device. With OLD= it may be repeated.",
+)
+@click.option("--drop-unused", is_flag=True, help="Leave out the weights that are never read.")
+@click.option("--drop-builds", is_flag=True, help="Leave out the compiled builds.")
 @options.strip
 @options.trust
 @options.limits
 def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> None:
-    """Write an archive again, for another torch release or with less in it."""
+    """Write an archive again, for another torch release or device, or with less in it."""
     from pt2kit.tools.rewrite import archives as tool
 
     with progress_bar("Converting") as progress:

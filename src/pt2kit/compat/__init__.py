@@ -6,12 +6,12 @@ Importing this package refuses a torch that is too old, and adds nothing to ``im
 from __future__ import annotations
 
 import importlib
-import threading
 from typing import Any, Final
 
 import torch
 
 from pt2kit.errors import UnsupportedError
+from pt2kit.locks import ForkSafeLock
 from pt2kit.versions.releases import OLDEST_RAW, Release, nearest_release
 
 
@@ -26,9 +26,9 @@ if running_release().is_older_than(OLDEST_RAW):
     )
 
 # torch's lazily imported packages have cycles, which two threads must not enter at once.
-IMPORT_LOCK: Final = threading.RLock()
+IMPORT_LOCK: Final = ForkSafeLock()
 
 
 def import_module(name: str) -> Any:
-    with IMPORT_LOCK:
+    with IMPORT_LOCK():
         return importlib.import_module(name)

@@ -57,16 +57,23 @@ def empty_wrapper(cls: type, sizes: Sequence[int], **options: Any) -> torch.Tens
 
 
 def empty_quantized(
-    dtype: torch.dtype, sizes: Sequence[int], quantizer: Sequence[Any]
+    dtype: torch.dtype, sizes: Sequence[int], quantizer: Sequence[Any], device: torch.device
 ) -> torch.Tensor:
     if quantizer[0] == torch.per_tensor_affine:
         _, scale, zero_point = quantizer
-        return torch._empty_affine_quantized([0], scale=scale, zero_point=zero_point, dtype=dtype)
+        return torch._empty_affine_quantized(
+            [0], scale=scale, zero_point=zero_point, dtype=dtype, device=device
+        )
     _, scales, zero_points, axis = quantizer
     if not len(scales) == len(zero_points) == sizes[axis]:
         raise ValueError("there is not one scale for each channel")
     return torch._empty_per_channel_affine_quantized(
-        [0] * len(sizes), scales=scales, zero_points=zero_points, axis=axis, dtype=dtype
+        [0] * len(sizes),
+        scales=scales.to(device),
+        zero_points=zero_points.to(device),
+        axis=axis,
+        dtype=dtype,
+        device=device,
     )
 
 

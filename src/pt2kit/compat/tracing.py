@@ -110,7 +110,7 @@ def symbolic_shapes() -> Any:
 
 
 def new_fake_mode() -> Any:
-    with IMPORT_LOCK:  # The first ShapeEnv imports the compiler stack.
+    with IMPORT_LOCK():  # The first ShapeEnv imports the compiler stack.
         shape_env = symbolic_shapes().ShapeEnv(assume_static_by_default=True)
         return FakeTensorMode(
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env
@@ -149,8 +149,15 @@ def declare_symbol(shape_env: Any, symbol: Any, bounds: Any, hint: Any, is_size:
     if hint is not None:
         hints = getattr(shape_env, "backed_var_to_val", None)
         (shape_env.var_to_val if hints is None else hints)[symbol] = hint
-    elif is_size and hasattr(shape_env, "size_like"):
+    if is_size and hasattr(shape_env, "size_like"):
         shape_env.size_like.add(symbol)
+
+
+def oblivious_sizes(shape_env: Any) -> list[str]:
+    """The sizes with example values that tracing did not assume to be 2 or more."""
+    hints = getattr(shape_env, "backed_var_to_val", None)
+    backed = shape_env.var_to_val if hints is None else hints
+    return sorted(size.name for size in getattr(shape_env, "size_like", ()) if size in backed)
 
 
 def reserve_symbol_numbers(shape_env: Any, backed: set[int], ints: int, floats: int) -> None:

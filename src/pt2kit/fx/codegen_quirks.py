@@ -12,7 +12,7 @@ from pt2kit.compat.pytrees import tree_children
 from pt2kit.errors import quote, warn
 from pt2kit.objects.decode.containers import guards_by_leaf, leaf_paths
 from pt2kit.objects.stand_ins import saved_name
-from pt2kit.syntax.escaping import InertText, safe_path
+from pt2kit.syntax.escaping import InertText, safe_module_path
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import (
     InputPath,
@@ -21,6 +21,7 @@ from pt2kit.syntax.guards import (
     input_text,
     is_literal_step,
     paths_in,
+    regrouped,
 )
 from pt2kit.syntax.treespec import trees_in
 
@@ -57,7 +58,7 @@ def guard_code(checked: Checked, in_spec: Any) -> list[str]:
             return None
         return input_text(Expr("input", ((("index", name), *path),)))
 
-    return [guard_text(guard, respelled) for guard in guards_by_leaf(checked, in_spec)]
+    return [guard_text(regrouped(guard), respelled) for guard in guards_by_leaf(checked, in_spec)]
 
 
 def _has_stand_in(spec: Any) -> bool:
@@ -76,7 +77,7 @@ class _GuardedPath(str):
         return str(self).split(sep, maxsplit)
 
     def __str__(self) -> str:
-        return safe_path("".join(self))
+        return safe_module_path("".join(self))
 
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
@@ -100,12 +101,12 @@ def path_reader(paths: Collection[str]) -> Callable[[str], str]:
     ``unflatten`` matches the calls of a preserved module by names that it has formatted and
     names that it has not. If those differed it would drop a call, so they are all renamed.
     """
-    is_repeated = any("@" in path and safe_path(path) != path for path in paths)
-    return functools.cache(safe_path if is_repeated else _exact_path)
+    is_repeated = any("@" in path and safe_module_path(path) != path for path in paths)
+    return functools.cache(safe_module_path if is_repeated else _exact_path)
 
 
 def _exact_path(path: str) -> str:
-    return path if safe_path(path) == path else _GuardedPath(path)
+    return path if safe_module_path(path) == path else _GuardedPath(path)
 
 
 def text_of(path: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from torch.export import ExportedProgram
 from pt2kit.archive import paths
 from pt2kit.archive.paths import check_model_name
 from pt2kit.archive.writer import Writer
-from pt2kit.checks.program import SAMPLES, Checked
+from pt2kit.checks.portability import refuse_process_indices
+from pt2kit.checks.program import Checked
 from pt2kit.compat import running_release
 from pt2kit.container import Buffer
-from pt2kit.errors import Remedy, quote, warn
-from pt2kit.objects.classes import needs_trust
+from pt2kit.errors import Remedy, UnsupportedError, quote, warn
+from pt2kit.objects.trust import trust_needs
 from pt2kit.versions.releases import find_release
 
 
@@ -60,9 +61,24 @@ def not_a_program(name: str, value: object) -> str:
     return f"{name} must be an ExportedProgram, not {type(value).__name__}. {remedy}"
 
 
+def portable_programs(programs: Mapping[str, Checked]) -> dict[str, Checked]:
+    """Those that can be stored beside their builds. A build has its kernels inside it."""
+    portable = {}
+    for name, checked in programs.items():
+        try:
+            refuse_process_indices(checked)
+            portable[name] = checked
+        except UnsupportedError as error:
+            remedy = Remedy(
+                "Pass {include_program} to say that this is meant.", include_program=False
+            )
+            warn(f"Only the build is stored, without its program. {error.problem}", remedy)
+    return portable
+
+
 def warn_of_loading(writer: Writer, programs: Mapping[str, Checked]) -> None:
     """Say what whoever loads the archive will have to do."""
-    names = sorted({name for checked in programs.values() for name in _needs_trust(checked)})
+    names = sorted({name for checked in programs.values() for name in trust_needs(checked)})
     if names:
         remedy = Remedy("Pass {trust} when loading.", trust=set(names))
         warn(f"Loading this archive will need trust in {', '.join(map(repr, names))}.", remedy)
@@ -72,14 +88,3 @@ def warn_of_loading(writer: Writer, programs: Mapping[str, Checked]) -> None:
                 f"The models {quote(group, 400)} share state, and stock torch will not share it.",
                 "Load them with pt2kit.load_modules.",
             )
-
-
-def _needs_trust(checked: Checked) -> Iterator[str]:
-    """In a process with this one's imports. Sample inputs never block a load."""
-    for name, (_, where) in checked.usage.trust.items():
-        if not where.endswith(SAMPLES):
-            yield name
-    for name, place in checked.usage.classes.items():
-        is_torchbind = name.startswith("__torch__.")
-        if place != SAMPLES and not is_torchbind and needs_trust(name):
-            yield name

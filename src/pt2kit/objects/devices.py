@@ -8,6 +8,7 @@ from typing import Any, Final, TypeAlias
 import torch
 
 from pt2kit.errors import Remedy, UnsupportedError, quote
+from pt2kit.schema.devices import DeviceMap, DeviceRule
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, LAYOUTS, MEMORY_FORMATS, DType, device_text
 from pt2kit.schema.program import Device
 
@@ -45,27 +46,18 @@ class Placement:
     """A ``map_location``, as a function from the saved device to the one to use."""
 
     def __init__(self, map_location: MapLocation = None) -> None:
-        if isinstance(map_location, (str, torch.device)):
-            map_location = _parse_device(map_location)
-        elif not (
-            map_location is None or isinstance(map_location, Mapping) or callable(map_location)
-        ):
-            raise TypeError(
-                f"map_location must be a device, a dict or a function, not {quote(map_location)}"
-            )
-        self._rule = map_location
+        self.map = DeviceMap(_rule_of(map_location))
         self._devices: dict[Device, torch.device] = {}
-        self._moved_kinds: dict[str, str] = {}
 
     def __call__(self, saved: Device) -> torch.device:
         if saved not in self._devices:
-            self._devices[saved] = self._choose(device_text(saved))
+            self._devices[saved] = _torch_device(self.map(saved))
         return self._devices[saved]
 
     def so_far(self) -> Placement:
         """The devices that have been chosen, without the rule, which may not pickle."""
         fixed = Placement()
-        fixed._devices, fixed._moved_kinds = dict(self._devices), self._moved_kinds
+        fixed.map = self.map.fixed()
         return fixed
 
     def moved(
@@ -73,42 +65,42 @@ class Placement:
     ) -> Placement:
         """With `move` applied to the saved devices of these `kinds`, or to all if there is none."""
         fixed = Placement()
-        for saved, device in self._devices.items():
-            fixed._devices[saved] = move(device) if not kinds or saved.type in kinds else device
-        fixed._moved_kinds = {
-            saved.type: device.type
-            for saved, device in fixed._devices.items()
-            if saved.type in kinds and device.type != "meta"
-        }
-        return self if fixed._devices == self._devices else fixed
-
-    def autocast_kind(self, saved: str) -> str:
-        """An autocast region follows a module that ``to`` has moved."""
-        return self._moved_kinds.get(saved, saved)
-
-    def _choose(self, location: str) -> torch.device:
-        rule = self._rule
-        if location == "meta":
-            return META  # It has no data to move.
-        if isinstance(rule, torch.device):
-            return rule
-        if isinstance(rule, Mapping):
-            moved = {str(old): new for old, new in rule.items()}.get(location)
-            if moved is not None:
-                return _parse_device(moved)
-        elif callable(rule) and (storage := rule(torch.UntypedStorage(0), location)) is not None:
-            return storage.device
-        try:
-            return torch.device(location)
-        except RuntimeError:
-            raise UnsupportedError(
-                f"The program was saved for the device {quote(location)}, unknown to this torch.",
-                Remedy("Import its package, or pass {map_location}.", map_location="cpu"),
-            ) from None
+        fixed.map = self.map.moved(lambda device: stored_device(move(_torch_device(device))), kinds)
+        return self if fixed.map.chosen == self.map.chosen else fixed
 
 
-def _parse_device(device: str | torch.device) -> torch.device:
+def _rule_of(map_location: MapLocation) -> DeviceRule:
+    if map_location is None:
+        return None
+    if isinstance(map_location, (str, torch.device)):
+        return _given_device(map_location)
+    if isinstance(map_location, Mapping):
+        pairs = map_location.items()
+        return {str(old): _given_device(new) for old, new in pairs if new is not None}
+    if not callable(map_location):
+        raise TypeError(
+            f"map_location must be a device, a dict or a function, not {quote(map_location)}"
+        )
+
+    def ask(tag: str) -> Device | None:
+        storage = map_location(torch.UntypedStorage(0), tag)
+        return None if storage is None else stored_device(storage.device)
+
+    return ask
+
+
+def _given_device(device: str | torch.device) -> Device:
     try:
-        return torch.device(device)
+        return stored_device(torch.device(device))
     except RuntimeError as error:
         raise ValueError(f"map_location: {quote(device)} is not a device") from error
+
+
+def _torch_device(device: Device) -> torch.device:
+    try:
+        return torch.device(text := device_text(device))
+    except RuntimeError:
+        raise UnsupportedError(
+            f"The program was saved for the device {quote(text)}, unknown to this torch.",
+            Remedy("Import its package, or pass {map_location}.", map_location="cpu"),
+        ) from None

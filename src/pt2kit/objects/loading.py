@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from pt2kit.errors import (
 )
 from pt2kit.limits import (
     Limits,
+    Needs,
     Progress,
     Trust,
     TrustArgument,
@@ -84,6 +86,21 @@ class Loading:
             checked = self.reader.program(name, samples=False)
             warn(f"The sample inputs are left out. {error.problem}", error.remedy)
         return self.with_expected_opsets(checked)
+
+    def expect_devices(self, programs: Iterable[Checked]) -> None:
+        """Before anything is placed, since where one device goes depends on the others."""
+        self.placement.map.used.update(*(checked.usage.devices for checked in programs))
+
+    def refusing_all(self, names: Collection[str]) -> AbstractContextManager[None]:
+        """Inside it, a refusal for want of trust names all that these models need it for."""
+
+        def survey() -> Needs:
+            from pt2kit.objects.trust import trust_needs
+
+            found = map(trust_needs, self.reader.survey(names, samples=False))
+            return {name: need for needs in found for name, need in needs.items()}
+
+        return self.reader.trust.refusing_all(survey)
 
     def warn_of_parted_state(self, names: Collection[str]) -> None:
         """For loading only these models."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import keyword
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +27,7 @@ from pt2kit.compat.dispatcher import (
 )
 from pt2kit.errors import NotRegisteredError, UnsupportedError, quote
 from pt2kit.limits import Trust
+from pt2kit.locks import ForkSafeLock
 from pt2kit.schema.arguments import HIGHER_ORDER
 from pt2kit.schema.program import KEYWORD, POSITIONAL
 
@@ -42,7 +42,7 @@ class ExtensionHandler(Protocol):
 
 
 _HANDLERS: dict[type, ExtensionHandler] = {}
-_HANDLERS_LOCK = threading.Lock()
+_HANDLERS_LOCK = ForkSafeLock()
 
 
 def register_extension(op_type: type, handler: ExtensionHandler) -> None:
@@ -55,7 +55,7 @@ def register_extension(op_type: type, handler: ExtensionHandler) -> None:
     namespace = handler.namespace()
     if not namespace or ":" in namespace:
         raise ValueError(f"{quote(namespace)} cannot be a namespace: it is empty or has a colon")
-    with _HANDLERS_LOCK:
+    with _HANDLERS_LOCK():
         for known, other in _HANDLERS.items():
             if (known is op_type) != (other.namespace() == namespace):
                 raise ValueError(f"{known} is already registered as {other.namespace()!r}")
@@ -97,17 +97,11 @@ def find_operator(name: str, trust: Trust, where: str) -> Any:
         found = _find_function(name)
     elif parts[2] is None:
         found = find_higher_order(parts[1])
-        is_torch = type(found).__module__.startswith("torch.")
-        if found is not None and is_torch and name not in SAFE_HIGHER_ORDER:
-            trust.require(trust_name(name), "is not known to run only its own subgraphs", where)
     else:
         found = find_overload(*parts)  # type: ignore[arg-type]
         if found is None:
             register_lazy_operators(parts[0])
             found = find_overload(*parts)  # type: ignore[arg-type]
-        is_builtin = found is not None and not is_in_dispatcher(found)
-        if is_builtin and parts[0] in ("aten", "prim") and trust_name(name) not in SAFE_BUILTINS:
-            trust.require(trust_name(name), "is a TorchScript builtin, not an operator", where)
     if found is None:
         is_torch = not name.startswith("torch.ops.") or name.split(".")[2] in (
             "aten",
@@ -123,7 +117,22 @@ def find_operator(name: str, trust: Trust, where: str) -> Any:
                 else "Import the package that defines it, or call torch.ops.load_library, first."
             ),
         )
+    if reason := reason_for_trust(name, found):
+        trust.require(trust_name(name), reason, where)
     return found
+
+
+def reason_for_trust(name: str, operator: Any) -> str | None:
+    """Why an operator needs trust, where only torch can tell that it does."""
+    if (parts := split_operator(name)) is None:
+        return None
+    if parts[2] is None:
+        is_torch = type(operator).__module__.startswith("torch.")
+        is_unknown = is_torch and name not in SAFE_HIGHER_ORDER
+        return "is not known to run only its own subgraphs" if is_unknown else None
+    is_builtin = parts[0] in ("aten", "prim") and not is_in_dispatcher(operator)
+    is_unknown = is_builtin and trust_name(name) not in SAFE_BUILTINS
+    return "is a TorchScript builtin, not an operator" if is_unknown else None
 
 
 def _find_extension(name: str, where: str) -> Any:

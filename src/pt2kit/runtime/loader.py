@@ -52,7 +52,7 @@ def modules_of(
     loading: Loading, names: list[str], runtime: str, options: RunnerOptions = _DEFAULT_OPTIONS
 ) -> dict[str, Any]:
     loading.warn_of_parted_state(names)
-    with paused_gc():
+    with loading.refusing_all(names):
         loader = _Loader(loading, names, runtime, options)
         # Progress needs the total before the first program is read.
         for checked in loader.programs.values() if names[1:] and not loader.builds else ():
@@ -74,7 +74,7 @@ class Runners(Mapping[str, "CompiledModel"]):
     def __getitem__(self, name: str) -> CompiledModel:
         if name not in self._names:
             raise KeyError(name)
-        with self._lock, paused_gc():
+        with self._lock:
             if name not in self._loaded:
                 loader = self._loader()
                 self._loaded[name] = loader.module(name)
@@ -112,6 +112,7 @@ class _Loader:
             with contextlib.suppress(*(_NOT_LOADABLE if name in self.builds else ())):
                 self.programs[name] = reader.program(name, samples=False)
         reader.join(self.programs, self.builds)
+        loading.expect_devices(self.programs.values())
         self.decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
         self._records: dict[object, Tensor] = {}
 
@@ -140,20 +141,20 @@ class _Loader:
         slots = WeightSlots(_weights_of(checked))
         # A graph may name a constant that is not among its inputs.
         unlisted = [
-            n for n, value in model.constants.items() if not isinstance(value, Tensor | Wrapper)
+            name
+            for name, value in model.constants.items()
+            if name not in checked.weight_inputs and not isinstance(value, Tensor | Wrapper)
         ]
         self.decoder.make_fake = _fake_maker(checked, self.loading)
         constants, objects = (
             {key: self.decoder(table[key], f"{model.where}: {quote(key)}") for key in keys}
-            for table, keys in (
-                (model.constants, [n for n in unlisted if n not in checked.weight_inputs]),
-                (model.objects, model.objects),
-            )
+            for table, keys in ((model.constants, unlisted), (model.objects, model.objects))
         )
         bare = Model(model.name, model.program, where=model.where, writes=model.writes)
         live = replace(checked, model=replace(bare, constants=constants, objects=objects))
         # Before any weight is read, in case an operator is missing.
-        runtime = kind(live, [w.name for w in slots.weights], self.loading.placement, trust)
+        with paused_gc():
+            runtime = kind(live, [w.name for w in slots.weights], self.loading.placement, trust)
         signature = ModuleSignature(replace(checked, model=bare), trust)
         values = self._values(model, slots.weights, runtime.is_differentiable)
         return new_module(ProgramModule, signature, runtime, slots, values, self.family)

@@ -25,7 +25,6 @@ from pt2kit.compat.inductor import has_native_runtime, load_native
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
 from pt2kit.limits import TRUST_ALL
 from pt2kit.objects.decode.arguments import Operators
-from pt2kit.objects.devices import stored_device
 from pt2kit.runtime.base import RUN_IN_PYTHON, Runtime
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.interpreter import Routine
@@ -40,6 +39,7 @@ from pt2kit.schema.arguments import (
     value_name,
     variant,
 )
+from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, STRIDED
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import POSITIONAL, Argument, Device, Graph, NamedArgument, Node, Program
@@ -85,7 +85,7 @@ class _NativeGraph:
         for inner in graphs_in(graph):
             for node in inner.nodes:
                 calls.binding(node)  # The runtime would pass over an argument it does not know.
-        flat = _Flat(program, lambda saved: stored_device(decoder.placement(saved)), self._where)
+        flat = _Flat(program, decoder.placement.map, self._where)
         self._places, self._run = flat.places, _load(flat.program, checked)
         self._returns_one = flat.result_count == 1
         self._arrange = Routine(flat.rest, calls)
@@ -133,9 +133,7 @@ def _problem(error: Exception) -> str:
 class _Flat:
     """A program as the plain function that the native runtime is sure to read right."""
 
-    def __init__(
-        self, program: schema.Program, place: Callable[[Device], Device], where: str
-    ) -> None:
+    def __init__(self, program: schema.Program, place: DeviceMap, where: str) -> None:
         self._place, self._where = place, where
         whole = program.graph_module.graph
         graph = self._graph(whole)
@@ -174,6 +172,7 @@ class _Flat:
             self._refuse(node, f"has no {operator}")
         if any("as_string_to_argument" in named.arg for named in node.inputs):
             self._refuse(node, "would pass None for a dict")
+        node = self._place.with_texts(node)
         inputs = [replace(named, arg=self._argument(named.arg)) for named in node.inputs]
         node = replace(node, inputs=inputs, metadata={})
         if operator in ("_operator.floordiv", "_operator.mod"):

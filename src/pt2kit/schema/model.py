@@ -64,6 +64,7 @@ class Usage(msgspec.Struct):
     classes: dict[str, str] = {}  #: Those that the loading process must have.
     trust: dict[str, tuple[str, str]] = {}  #: What needs trust, with the reason and the place.
     layouts: set[int] = set()
+    devices: set[Device] = set()
     #: Container types whose tree spec is in our form.
     our_trees: set[str] = set()
 

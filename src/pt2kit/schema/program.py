@@ -355,7 +355,7 @@ class ProgramNotes(Sparse):
 
     #: Size expression, in the form of a range key, to the name of its ``Dim``.
     dim_names: dict[str, str] = {}
-    #: Entries of ``graph_module.meta`` that their text form cannot hold.
+    #: Entries of ``graph_module.meta`` that their text form cannot hold, and `OBLIVIOUS_SIZES`.
     values: dict[str, Tagged] = {}
     #: A tree spec as torch's JSON has it, to the same tree with its exact contexts.
     trees: dict[str, str] = {}
@@ -389,3 +389,5 @@ class PayloadConfig(Record):
 
 #: The key in ``graph_module.meta`` under which a loaded program keeps its ``Dim`` names.
 DIM_NAMES = "dim_names"
+#: The key in `ProgramNotes.values` of the symbols that were traced with ``backed_size_oblivious``.
+OBLIVIOUS_SIZES = "oblivious_sizes"

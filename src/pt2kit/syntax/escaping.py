@@ -49,6 +49,7 @@ _PLAIN_TEXT: Final = re.compile(r"[\w .,:/-]*")
 _ORDINARY_PATH: Final = re.compile(r"(?!__)[A-Za-z0-9_]+(\.(?!__)[A-Za-z0-9_]+)*")
 #: torch names the second call of a module ``name@1``, which must follow a change of ``name``.
 _LATER_CALL: Final = re.compile(r"([^@]+)(@[0-9]+)")
+_GUARDS_MODULE: Final = re.compile(r"_guards_fn(@[0-9]+)?")
 _BREAKS_OUT_OF_PATH: Final = re.compile(r'["\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]')
 
 
@@ -89,6 +90,12 @@ def safe_path(path: str) -> str:
     if is_ordinary or not path:
         return path
     return ".".join(_safe_segment(part, is_root=not index) for index, part in enumerate(segments))
+
+
+def safe_module_path(path: str) -> str:
+    """`safe_path`, but for the module that torch itself adds to a program that it exports again."""
+    owner, dot, name = path.rpartition(".")
+    return f"{safe_path(owner)}{dot}{name}" if _GUARDS_MODULE.fullmatch(name) else safe_path(path)
 
 
 def _safe_segment(segment: str, is_root: bool) -> str:

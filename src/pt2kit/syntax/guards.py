@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, Final, NoReturn
 
 from pt2kit.errors import quote
 from pt2kit.limits import Limits
+from pt2kit.schema.values import walk
 from pt2kit.syntax.escaping import inert, is_field
 from pt2kit.syntax.expressions import COMPARISONS, Expr, parse, refuse
 from pt2kit.syntax.treespec import Tree, has_fields
@@ -49,6 +51,9 @@ FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     "IsNonOverlappingAndDenseIndicator": _is_dense,
 }
 _CONSTANTS: Final = {"True": True, "False": False, "inf": math.inf, "math.inf": math.inf}
+_ASSOCIATIVE: Final = ("+", "*", "&", "|", "^", "and", "or")
+#: A chain of more terms than the first is cut into groups of the second.
+_LONG_CHAIN, _GROUP = 32, 8
 _UNARY: Final[dict[str, Callable[[Any], Any]]] = {
     "-": operator.neg,
     "+": operator.pos,
@@ -65,11 +70,45 @@ _BINARY: Final[dict[str, Callable[[Any, Any], Any]]] = {
 }
 
 
-def parse_guard(
-    text: str, parameters: Sequence[tuple[str, Tree]], limits: Limits, where: str
-) -> Expr:
+def parse_guards(
+    texts: Iterable[str], parameters: Sequence[tuple[str, Tree]], limits: Limits, where: str
+) -> list[Expr]:
     """`parameters` come from `treespec.parameters_of`."""
-    return _Reader(text, parameters, where).read(parse(text, limits, where))
+    reader, guards = _Reader(parameters, where), []
+    for text in texts:
+        reader.text = text
+        guards.append(reader.read(parse(text, limits, where)))
+        limits.enforce("nesting", _depth(regrouped(guards[-1])), where)
+    return guards
+
+
+def regrouped(tree: Expr) -> Expr:
+    """With brackets in long sums and products, which Python's own parser nests term by term."""
+    if tree.op == "input":
+        return tree
+    args = tuple(regrouped(arg) if isinstance(arg, Expr) else arg for arg in tree.args)
+    symbols = set(args[1::2]) if tree.op == "chain" and len(args) > 2 * _LONG_CHAIN else None
+    if symbols and symbols <= {"+", "-"} and "-" in symbols:
+        pairs = zip(("+", *args[1::2]), args[::2], strict=True)
+        return _grouped("+", [t if sign == "+" else Expr("unary", ("-", t)) for sign, t in pairs])
+    if symbols and len(symbols) == 1 and args[1] in _ASSOCIATIVE:
+        return _grouped(args[1], args[::2])
+    return Expr(tree.op, args)
+
+
+def _grouped(symbol: str, terms: Sequence[Expr]) -> Expr:
+    if len(terms) > _GROUP:
+        groups = [_grouped(symbol, terms[at : at + _GROUP]) for at in range(0, len(terms), _GROUP)]
+        return _grouped(symbol, groups)
+    parts = tuple(part for term in terms for part in (symbol, term))[1:]
+    return Expr("chain", parts) if parts[1:] else terms[0]
+
+
+def _depth(tree: Expr) -> int:
+    """As Python nests it, which torch then walks by recursion."""
+    inner = [_depth(arg) for arg in tree.args if isinstance(arg, Expr)]
+    is_nested = tree.op == "chain" and tree.args[1] not in ("and", "or", *COMPARISONS)
+    return max(inner) + (len(inner) - 1 if is_nested else 1) if inner else 0
 
 
 def input_text(node: Expr) -> str:
@@ -190,9 +229,26 @@ def _dotted(tree: Expr) -> str:
     return tree.args[0] if tree.op == "name" else ""
 
 
+def _has_list(key: Any) -> bool:
+    """A damaged tree may have such a key, which no guard can name and no dict can hold."""
+    return any(isinstance(part, (list, dict)) for part in walk(key))
+
+
 class _Reader:
-    def __init__(self, text: str, parameters: Sequence[tuple[str, Tree]], where: str) -> None:
-        self.text, self.parameters, self.where = text, parameters, where
+    def __init__(self, parameters: Sequence[tuple[str, Tree]], where: str) -> None:
+        self.text, self.where = "", where
+        names, trees = tuple(name for name, _ in parameters), tuple(tree for _, tree in parameters)
+        self.call = Tree("mapping", "builtins.dict", trees, names)
+        self._children: dict[int, tuple[dict[Any, int], list[int]]] = {}
+
+    def children(self, tree: Tree) -> tuple[dict[Any, int], list[int]]:
+        """The position of each key, and the leaves before each child. There may be thousands."""
+        if id(tree) not in self._children:
+            keys = reversed(list(enumerate(tree.keys or ())))
+            positions = {key: at for at, key in keys if not _has_list(key)}
+            starts = list(accumulate((child.leaf_count for child in tree.children), initial=0))
+            self._children[id(tree)] = positions, starts
+        return self._children[id(tree)]
 
     def fail(self, problem: str) -> NoReturn:
         refuse(self.text, problem, self.where)
@@ -252,30 +308,29 @@ class _Reader:
         self.fail("an input is indexed by something other than a literal")
 
     def leaf(self, keys: list[Any]) -> int | None:
-        names = [name for name, _ in self.parameters]
-        counts = [tree.leaf_count for _, tree in self.parameters]
+        names, starts = self.children(self.call)
         if keys[0] not in names and len(keys) > 1:
-            if keys[0] == "flat_args" and len(keys) == 2 and keys[1] in range(sum(counts)):
+            if keys[0] == "flat_args" and len(keys) == 2 and keys[1] in range(starts[-1]):
                 return int(keys[1])
             # The items of *args are parameters named args_0 and so on; those of **kwargs by key.
             item = f"{keys[0]}_{keys[1]}"
             keys = [item if item in names else keys[1], *keys[2:]]
         if keys[0] not in names:
             self.fail(f"the program has no input {quote(keys[0])}")
-        position = names.index(keys[0])
-        leaf, tree = sum(counts[:position]), self.parameters[position][1]
-        for key in keys[1:]:
+        leaf, tree = 0, self.call
+        for key in keys:
+            positions, starts = self.children(tree)
             if tree.kind != "leaf" and tree.keys is None:
                 return None
-            if key in (tree.keys or ()):
-                position = (tree.keys or ()).index(key)
+            if key in positions:
+                position = positions[key]
             elif tree.kind == "namedtuple" and key in range(len(tree.children)):
                 position = int(key)
             elif tree.kind == "leaf" or tree.type.startswith(("builtins.", "collections.")):
                 self.fail(f"the input has no part {quote(key)}")
             else:
                 return None
-            leaf += sum(child.leaf_count for child in tree.children[:position])
+            leaf += starts[position]
             tree = tree.children[position]
         if tree.kind != "leaf":
             self.fail("it refers to a container, not to one input")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +27,7 @@ from pt2kit.errors import CorruptArchiveError, UnsupportedError
 from pt2kit.objects.devices import META, Placement, torch_dtype
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, STRIDED
-from pt2kit.schema.program import SymBool, SymExpr, SymFloat, SymInt, TensorMeta
+from pt2kit.schema.program import OBLIVIOUS_SIZES, SymBool, SymExpr, SymFloat, SymInt, TensorMeta
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.sizes import is_unbacked, linear_form, nodes_in, symbol_prefix, to_infix
 
@@ -40,8 +41,20 @@ class ExampleDecoder:
         #: For the shape environment, so that a program derived from this one keeps them.
         self.guards: list[str] = []
         self.checked, self.placement = checked, placement
+        #: The data-dependent symbols that no node has been found to bring in yet.
+        self.unbound: set[Any] = set()
         self._numbers: dict[Any, Any] = {}
         self._templates: dict[TensorMeta, torch.Tensor] = {}
+        self._has_started = False
+
+    def start_over(self) -> None:
+        """Before a pass over the graph. One that was interrupted leaves nothing to rely on."""
+        if self._has_started:
+            self._numbers, self._templates = {}, {}
+            vars(self).pop("mode", None)
+        self._has_started = True
+        names = self.symbols.names if self.checked.sizes else ()
+        self.unbound = {self.symbols.symbol(name) for name in names if is_unbacked(name)}
 
     @cached_property
     def symbols(self) -> Symbols:
@@ -53,12 +66,6 @@ class ExampleDecoder:
         if self.checked.sizes or self.checked.guards:
             self._declare(mode.shape_env)
         return mode
-
-    @cached_property
-    def unbound(self) -> set[Any]:
-        """The data-dependent symbols that no node has been found to bring in yet."""
-        names = self.symbols.names if self.checked.sizes else ()
-        return {self.symbols.symbol(name) for name in names if is_unbacked(name)}
 
     def number(self, stored: SymInt | SymFloat | SymBool) -> Any:
         kind = _KINDS[type(stored)]
@@ -116,31 +123,38 @@ class ExampleDecoder:
             if size.op == "Symbol"
         }
         numbers: dict[str, set[int]] = {"s": set(), "u": set(), "zuf": set()}
+        oblivious = self._oblivious_sizes()
         for name in symbols.names:
             symbol, prefix = symbols.symbol(name), symbol_prefix(name)
             numbers.get(prefix, numbers["s"]).add(int(name.removeprefix(prefix)))
             low, high = ranges.get(name, (None, None))
             is_integer = not is_float(Expr("Symbol", (name, ())))
-            hint = None
+            hint, is_size = None, name in (in_sizes if is_unbacked(name) else oblivious)
             if not is_unbacked(name):
                 hint = hints.get(
                     name, max(low or 0, 2) if high is None else min(max(low or 0, 2), high)
                 )
-                if symbol.is_positive and is_integer:
+                if symbol.is_positive and is_integer and name not in oblivious:
                     # Tracing assumes that a size is not 0 or 1, whatever range the Dim declares.
                     low = max(low or 0, 2 if hint >= 2 else 1)
                     high = high if high is None else max(high, low)
                 hint = (symbols.sympy.Integer if is_integer else symbols.sympy.Float)(hint)
-            elif name in in_sizes:
+            if is_size:
                 low = max(low or 0, 0)
-            declare_symbol(
-                shape_env, symbol, symbols.bounds(low, high, is_integer), hint, name in in_sizes
-            )
+            declare_symbol(shape_env, symbol, symbols.bounds(low, high, is_integer), hint, is_size)
         counts = (max(numbers[prefix], default=-1) + 1 for prefix in ("u", "zuf"))
         reserve_symbol_numbers(shape_env, numbers["s"], *counts)
         for index, guard in enumerate(self.guards):
             marker = symbols.sympy.Symbol(f"guard{index}", integer=True)
             keep_guard(shape_env, marker, guard)
+
+    def _oblivious_sizes(self) -> Collection[object]:
+        """The symbols that tracing let be 0 or 1. Stock torch does not record which they are."""
+        notes = self.checked.model.program.notes
+        if notes is not None and isinstance(names := notes.values.get(OBLIVIOUS_SIZES), list):
+            return names
+        nodes = (node for size in self.checked.sizes.values() for node in nodes_in(size))
+        return set(self.symbols.names) if any(map(_allows_below_two, nodes)) else ()
 
     def _survey(self) -> tuple[dict[str, Any], set[str]]:
         """Each symbol's example value, and the symbols that are the size of some tensor."""
@@ -169,6 +183,14 @@ class ExampleDecoder:
                 if root is not None:
                     hints.setdefault(line.symbol, root)
         return hints, in_sizes
+
+
+def _allows_below_two(size: Expr) -> bool:
+    """Tracing simplifies ``Max(1, s0)`` and ``Min(2, s0)`` away if it takes s0 for 2 or more."""
+    if size.op not in ("Max", "Min"):
+        return False
+    has_bound = any(arg.op == "Integer" and arg.args[0] in (1, 2) for arg in size.args)
+    return has_bound and any(a.op == "Symbol" and not is_unbacked(a.args[0]) for a in size.args)
 
 
 def _hint(expr: SymExpr) -> int | float | None:

@@ -212,15 +212,18 @@ class GraphDecoder(ArgumentDecoder):
     def fill(
         self, examples: ExampleDecoder, metadata: MetadataDecoder, is_root: bool = True
     ) -> None:
-        """Give every node its metadata, its example value and its unbacked bindings."""
-        notes, unbound = self.notes, examples.unbound
+        """Give every node its metadata, its example value and its unbacked bindings.
+
+        It uses nothing up, so that it can start again after an interruption.
+        """
+        notes, unbound, subgraphs = self.notes, examples.unbound, dict(self.subgraphs)
         made: dict[str, Any] = {}
         shape_env = examples.mode.shape_env
         for node, result, text in self.pending:
             name, exact = node.name, notes.values.get(node.name, {})
             meta = metadata(notes.metadata.get(name, text), exact)
             if node.op == "get_attr":
-                if (subgraph := self.subgraphs.pop(node.target, None)) is not None:
+                if (subgraph := subgraphs.pop(node.target, None)) is not None:
                     subgraph.fill(examples, metadata, is_root=False)
                     generate_code(subgraph.module)
             elif result is None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ from pt2kit.compat.dispatcher import find_higher_order, find_overload
 from pt2kit.compat.tracing import node_source
 from pt2kit.errors import warn
 from pt2kit.fx.codegen_quirks import path_reader
+from pt2kit.locks import ForkSafeLock
 from pt2kit.objects.classes import find_imported
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.schema.program import Tagged
@@ -23,12 +24,15 @@ from pt2kit.syntax.module_stack import awkward_paths, read_stack
 
 
 class Filler:
-    """Runs `fill` once. Other threads wait for it, and it may touch the dicts itself."""
+    """Runs `fill` until it has once finished, since Ctrl-C or a fork may cut it short.
+
+    Other threads wait for it, and it may touch the dicts itself.
+    """
 
     def __init__(self, fill: Callable[[], None]) -> None:
         self._fill: Callable[[], None] | None = fill
-        self._lock = threading.RLock()
-        self._is_running = False
+        self._lock = ForkSafeLock()
+        self._running_in: int | None = None
         self._waiting: list[LazyMeta] = []
 
     def new_meta(self) -> dict[str, Any]:
@@ -39,17 +43,17 @@ class Filler:
         return meta
 
     def run(self) -> None:
-        with self._lock:
-            if self._fill is None or self._is_running:
+        with self._lock():
+            if self._fill is None or self._running_in == os.getpid():
                 return
-            self._is_running = True
             try:
+                self._running_in = os.getpid()
                 self._fill()
             finally:
-                self._is_running = False
-            for meta in self._waiting:
+                self._running_in = None
+            self._fill, waiting, self._waiting = None, self._waiting, []
+            for meta in waiting:
                 meta.__class__ = Meta  # type: ignore[assignment]
-            self._fill, self._waiting = None, []
 
 
 class Meta(dict[str, Any]):
@@ -125,10 +129,16 @@ class MetadataDecoder:
     def _from_node(self, text: str) -> list[Any] | None:
         try:
             plain = json.loads(text)
+            if _generations(plain) > self.decoder.limits.nesting:
+                raise ValueError  # torch copies it by recursion.
             return plain and [node_source(item) for item in plain if item is not None]
         except (ValueError, TypeError, AttributeError, AssertionError, RecursionError):
-            warn(f"{self.where}: a node's from_node metadata is damaged, and is left out.")
+            warn(f"{self.where}: a node's from_node is damaged or too deep, and is left out.")
             return None
+
+
+def _generations(sources: Any) -> int:
+    return max((1 + _generations(one.get("from_node")) for one in sources or () if one), default=0)
 
 
 def _torch_object(name: str) -> Any:

@@ -27,7 +27,7 @@ from pt2kit.objects.loading import Loading, decode_weights, placed_storages
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import HIGHER_ORDER, value_name, variant
 from pt2kit.schema.program import DIM_NAMES, Argument
-from pt2kit.syntax.escaping import inert, safe_path
+from pt2kit.syntax.escaping import inert, safe_module_path, safe_path
 from pt2kit.versions.newer import blaming_older_torch
 
 _ARGUMENTS = {
@@ -69,9 +69,10 @@ def decode_function(
 
 
 def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:
-    with paused_gc():
+    with loading.refusing_all(names):
         programs = {name: loading.program(name) for name in names}
         loading.reader.join(programs, {})
+        loading.expect_devices(programs.values())
         # Progress needs the total before the first program is read.
         for checked in programs.values() if len(programs) > 1 else ():
             placed = placed_storages(checked.model, loading.placement)
@@ -92,7 +93,8 @@ class _Decoder:
         operators = Operators(checked, self.decoder)  # Before any weight, in case one is missing.
         self.weights = decode_weights(self.model, self.decoder)
         names = {given.position: given.name for given in checked.user_inputs}
-        self.graph = GraphDecoder(checked.graph, operators, Filler(self.fill), names)
+        with paused_gc():
+            self.graph = GraphDecoder(checked.graph, operators, Filler(self.fill), names)
 
     def program(self) -> ExportedProgram:
         checked, module = self.checked, self.stored.graph_module
@@ -129,6 +131,7 @@ class _Decoder:
             paused_gc(),
             self.translating("has impossible example values"),
         ):
+            self.examples.start_over()
             self.graph.fill(self.examples, self.metadata)
 
     @contextlib.contextmanager
@@ -202,5 +205,5 @@ class _Decoder:
                 stored.forward_arg_names or None,
             )
         # torch finds a signature by a node's module stack, and any other entry by attribute names.
-        path = self.metadata.path(entry.fqn) if signature else safe_path(entry.fqn)
+        path = self.metadata.path(entry.fqn) if signature else safe_module_path(entry.fqn)
         return ModuleCallEntry(path, signature)

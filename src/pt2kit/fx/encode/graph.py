@@ -14,6 +14,7 @@ import torch
 from torch import fx
 from torch.export.graph_signature import CustomObjArgument
 
+from pt2kit.checks.allowed_operators import refuse_executorch
 from pt2kit.compat.dispatcher import HigherOrderOperator
 from pt2kit.compat.eager import script_class_name
 from pt2kit.compat.tracing import FakeTensor
@@ -61,6 +62,7 @@ class Encoding:
 
     def target(self, op: Any) -> Target:
         name, op_schema = operator_name(op), operator_schema(op)
+        refuse_executorch(name, quote(name))  # Before its arguments, which fail more obscurely.
         parameters: Sequence[str] = _UNNAMED
         if op_schema is not None:
             parameters = [p.name for p in op_schema.arguments if not p.kwarg_only]
@@ -81,6 +83,7 @@ class GraphEncoder(ArgumentEncoder):
         self.needs_order = False
         self.user_metadata: dict[str, str] = {}
         self.attribute_uses: list[fx.Node] = []
+        self.attributes_seen: set[fx.Node] = set()
 
     @cached_property
     def names(self) -> Names:
@@ -176,7 +179,8 @@ class GraphEncoder(ArgumentEncoder):
         return inputs
 
     def attribute(self, node: fx.Node) -> Argument:
-        if node not in self.attribute_uses:
+        if node not in self.attributes_seen:
+            self.attributes_seen.add(node)
             self.assumed.append(node.name)
             self.note_metadata(node, inherited(self.user_metadata))
         self.attribute_uses.append(node)

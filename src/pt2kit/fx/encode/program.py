@@ -12,7 +12,7 @@ from torch.export import graph_signature as specs
 from pt2kit.checks.program import Checked, check_model
 from pt2kit.compat.dispatcher import OpOverload, aten_opset_version
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.compat.tracing import guards_of, named_dimensions
+from pt2kit.compat.tracing import guards_of, named_dimensions, oblivious_sizes
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.fx.codegen_quirks import text_of
 from pt2kit.fx.encode.example_values import ExampleEncoder, stored_range
@@ -25,7 +25,7 @@ from pt2kit.schema import program as schema
 from pt2kit.schema.manifest import Feature
 from pt2kit.schema.model import Model
 from pt2kit.schema.model import strip as strip_model
-from pt2kit.schema.program import DIM_NAMES, Argument, Name
+from pt2kit.schema.program import DIM_NAMES, OBLIVIOUS_SIZES, Argument, Name
 
 _INPUTS: dict[str, tuple[str, Any]] = {
     "PARAMETER": ("parameter", schema.ParameterValue),
@@ -85,7 +85,8 @@ class _Encoder:
         }
         model.objects = self.encoding.objects
         if program.example_inputs is not None:
-            apart = ValueEncoder(self.examples.tensor)  # Samples never alias the weights.
+            # Samples never alias the weights.
+            apart = ValueEncoder(self.examples.tensor, is_for_pickle=True)
             model.samples, is_typed, order = encode_samples(program.example_inputs, apart)
             if order:
                 model.program.notes = model.program.notes or schema.ProgramNotes()
@@ -104,6 +105,8 @@ class _Encoder:
         notes = schema.ProgramNotes(
             self.dim_names(), dict(exact), self.trees.exact, self.trees.fields
         )
+        if (shape_env := self.examples.shape_env) and (names := oblivious_sizes(shape_env)):
+            notes.values[OBLIVIOUS_SIZES] = names
         return schema.Program(
             schema.GraphModule(
                 graph, self.signature(graph), calls, metadata, self.trees.namedtuples

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pt2kit.checks import Checked
+from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.operators import Binding, bind, find_operator, operator_schema
@@ -18,13 +19,13 @@ from pt2kit.schema.program import Argument, Node, NodeReference, ObjectReference
 
 #: torch's JSON has no tuples, and these refuse lists.
 _TAKE_TUPLES = (f"{HIGHER_ORDER}while_loop", f"{HIGHER_ORDER}while_loop_stack_output")
-_TAKE_DEVICE_KIND = (f"{HIGHER_ORDER}wrap_with_autocast", "torch.amp.autocast_mode._enter_autocast")
 
 
 class Operators:
     """A program's operators, and how each pattern of inputs binds to them."""
 
     def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
+        refuse_process_indices(checked)
         self.model, self.decoder = checked.model, decoder
         self.operators = {
             name: find_operator(name, decoder.trust, f"{checked.model.where}: {place}")
@@ -70,14 +71,14 @@ class ArgumentDecoder(ABC):
             ((key, value),) = named.arg.items()
             if key == "as_tensor" and (name := value.name) in values:  # type: ignore[attr-defined]
                 inputs.append(values[name])
+            elif key == "as_string":
+                inputs.append(self.calls.decoder.placement.map.text(node, named))
             elif key in _AS_THEY_ARE:
                 inputs.append(value)
             else:
                 inputs.append(_DECODERS[key](self, value))
         if node.target in _TAKE_TUPLES:
             inputs = [tuple(item) if isinstance(item, list) else item for item in inputs]
-        elif node.target in _TAKE_DEVICE_KIND and inputs and isinstance(inputs[0], str):
-            inputs[0] = self.calls.decoder.placement.autocast_kind(inputs[0])
         positional, keywords, is_direct = self.calls.binding(node)
         if is_direct:
             return tuple(inputs), {}

@@ -20,7 +20,15 @@ from pt2kit.compat.eager import (
 )
 from pt2kit.compat.pytrees import leaf_spec, pytree
 from pt2kit.container import Member
-from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote, warn
+from pt2kit.errors import (
+    CorruptArchiveError,
+    NotRegisteredError,
+    Pt2Error,
+    Remedy,
+    UnsupportedError,
+    quote,
+    warn,
+)
 from pt2kit.limits import Limits, Trust
 from pt2kit.objects.classes import resolve
 from pt2kit.objects.devices import CPU, LAYOUT_CODES, META, Placement, stored_device, torch_dtype
@@ -117,11 +125,9 @@ class ValueDecoder:
 
     def view(self, record: Tensor) -> torch.Tensor:
         dtype, device = torch_dtype(record.dtype), self.placement(record.device)
-        if record.quantizer and record.storage is not None:
-            device, quantizer = CPU, self.with_data(record.quantizer)
-            tensor = empty_quantized(dtype, record.sizes, quantizer)
-        else:
-            tensor = torch.empty(0, dtype=dtype, device=device if device == CPU else META)
+        is_quantized = record.quantizer and record.storage is not None
+        if is_quantized and device == META:
+            device = CPU  # torch has no quantized tensors on meta.
         if device == META:
             storage = torch.UntypedStorage(record.extent, device=META)
         elif lacks_data(record) or record.storage is None:
@@ -134,12 +140,24 @@ class ValueDecoder:
             storage = self.memory.storage(record.storage, device)
             if isinstance(data := record.storage.data, Member) and data.parent is not None:
                 data.parent.check()
-            if device != CPU:
-                tensor = torch.empty(0, dtype=dtype, device=storage.device)
+        if is_quantized:
+            tensor = self.quantized(record, storage.device)
+        else:
+            tensor = torch.empty(0, dtype=dtype, device=storage.device)
         tensor.set_(storage, record.offset, record.sizes, record.strides)
         if record.conj or record.neg:
             set_view_flags(tensor, record.conj, record.neg)
         return tensor
+
+    def quantized(self, record: Tensor, device: torch.device) -> torch.Tensor:
+        dtype, quantizer = torch_dtype(record.dtype), self.with_data(record.quantizer)
+        try:
+            return empty_quantized(dtype, record.sizes, quantizer, device)
+        except NotImplementedError as error:
+            raise UnsupportedError(
+                f"{self.where}: is a {dtype} tensor, which torch cannot put on {device}.",
+                Remedy("Pass {map_location}.", map_location="cpu"),
+            ) from error
 
     def add_attributes(self, tensor: torch.Tensor, attributes: Value) -> None:
         """What Python code hung on a plain tensor. The program never reads it."""

@@ -12,7 +12,6 @@ from pt2kit.archive.sharing import Programs
 from pt2kit.checks import Checked
 from pt2kit.container import File, Payload
 from pt2kit.errors import quote
-from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.tools.diff.difference import Difference, DifferenceKind, compare_tables
 from pt2kit.tools.diff.graph import compare_graphs
@@ -51,9 +50,8 @@ def diff(
             if old is None or new is None:
                 found.append(_only_in_one("program", old or new or "", is_new=old is None))
                 continue
-            with paused_gc():
-                before = Canonical(first.program(old, samples=False))
-                after = Canonical(second.program(new, samples=False))
+            before = Canonical(first.program(old, samples=False))
+            after = Canonical(second.program(new, samples=False))
             programs[0][old], programs[1][new] = before.checked, after.checked
             found += _of_model(old, _compare_programs(before, after))
             tables.append((old, before.weights(), after.weights()))

@@ -13,8 +13,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File, open_container
 from pt2kit.container.files import NotAFile
 from pt2kit.errors import Pt2Error, quote
-from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.schema.values import tensors_in
 from pt2kit.tools.inspect.summary import (
     BuildInfo,
@@ -64,8 +63,7 @@ class Archive(NotAFile):
     @property
     def state(self) -> list[StateInfo]:
         """What the models write to, and which of them share it."""
-        with paused_gc():
-            return summarise_state(self._reader.state(self._reader.select(None), {}))
+        return summarise_state(self._reader.state(self._reader.select(None), {}))
 
     @property
     def extra_files(self) -> dict[str, Any]:
@@ -74,12 +72,12 @@ class Archive(NotAFile):
 
     def program(self, model: str | None = None) -> ProgramInfo:
         """Describe a program. `model` names it if there are several."""
-        with paused_gc():
+        with within_stack(self._reader.label):
             return summarise(self._reader.program(self._reader.select_one(model)))
 
     def code(self, model: str | None = None) -> str:
         """A program's graph as Python-like text, with shapes and modules."""
-        with paused_gc():
+        with within_stack(self._reader.label):
             return code_of_program(self._reader.program(self._reader.select_one(model)))
 
     def read(self, member: str) -> bytes:
@@ -134,22 +132,19 @@ def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: boo
     found = Overview(reader.label, size, [], 0, builds, extras, members_of(reader), [])
     seen: set[object] = set()
     programs = {}
-    with paused_gc():
-        for name in (name for name in names if name in reader.program_names):
-            checked = programs[name] = reader.program(name)
-            found.programs.append(summarise(checked))
-            tensors = (t for _, _, value in checked.model.entries() for t in tensors_in(value))
-            payloads = {tensor.storage.data for tensor in tensors if tensor.storage}
-            found.shared_bytes += sum(payload.size for payload in payloads if payload in seen)
-            seen |= payloads
-            if code:
-                found.code[name] = code_of_program(checked)
-            if canonical:
-                found.canonical[name] = Canonical(checked).text().removesuffix("\n")
-        # Another model is read only if it shares state with these.
-        partners = (
-            name for group in reader.sharing_groups() if {*group} & {*names} for name in group
-        )
-        state = reader.state([*names, *partners], programs)
+    for name in (name for name in names if name in reader.program_names):
+        checked = programs[name] = reader.program(name)
+        found.programs.append(summarise(checked))
+        tensors = (t for _, _, value in checked.model.entries() for t in tensors_in(value))
+        payloads = {tensor.storage.data for tensor in tensors if tensor.storage}
+        found.shared_bytes += sum(payload.size for payload in payloads if payload in seen)
+        seen |= payloads
+        if code:
+            found.code[name] = code_of_program(checked)
+        if canonical:
+            found.canonical[name] = Canonical(checked).text().removesuffix("\n")
+    # Another model is read only if it shares state with these.
+    partners = (name for group in reader.sharing_groups() if {*group} & {*names} for name in group)
+    state = reader.state([*names, *partners], programs)
     found.state = summarise_state(one for one in state if {*one.models} & {*names})
     return found

@@ -11,11 +11,13 @@ import msgspec
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import State
 from pt2kit.checks import Checked
+from pt2kit.checks.unused import unused_weights
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, device_text
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import identity_of, tensors_in, type_of
 from pt2kit.syntax.sizes import symbols_in
+from pt2kit.syntax.subclass_pickles import subclass_view
 from pt2kit.tools.listing.canonical import Canonical, key_of
 from pt2kit.tools.listing.graph import Body, Ref, Term, by_name, listing, term_text
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
@@ -52,6 +54,10 @@ class WeightInfo(msgspec.Struct, frozen=True):
     bytes: int
     shares_with: str | None
     """The first weight that lies in the same storage."""
+    is_used: bool = True
+    """False if the program never reads it, so that ``convert(drop_unused=True)`` drops it."""
+    subclass: str | None = None
+    """Of a tensor subclass, such as a quantised weight. Its `dtype` is that of most of its data."""
 
 
 class ProgramInfo(msgspec.Struct, frozen=True):
@@ -187,15 +193,19 @@ def _value(name: str, term: Term, shapes: Shapes) -> ValueInfo:
 
 
 def _weights(checked: Checked) -> Iterator[WeightInfo]:
-    model, owners = checked.model, dict[object, str]()
+    model, owners, unused = checked.model, dict[object, str](), unused_weights(checked)
     for name, value in model.weights().items():
         tensors = [tensor for tensor in tensors_in(value) if tensor.storage is not None]
         owner = owners.setdefault(tensors[0].storage, name) if tensors else name
+        view = subclass_view(value)
         kind = given.kind if (given := checked.weight_inputs.get(name)) else ""
         if kind not in ("parameter", "buffer"):
-            in_state = "parameter" if getattr(value, "is_parameter", False) else "buffer"
+            in_state = "parameter" if getattr(view or value, "is_parameter", False) else "buffer"
             kind = in_state if name in model.state else "constant"
-        dtype, sizes = type_of(value) or (None, None)
+        dtype, sizes = type_of(view or value) or (None, None)
+        if view is not None and (parts := tensors_in(view)):
+            dtype = max(parts, key=lambda part: (part.numel, -part.dtype.itemsize)).dtype.name
         shape = None if sizes is None else tuple(size or 0 for size in sizes)
         size = sum(tensor.nbytes for tensor in tensors)
-        yield WeightInfo(name, kind, dtype, shape, size, None if owner == name else owner)
+        sharer, subclass = None if owner == name else owner, str(view.cls) if view else None
+        yield WeightInfo(name, kind, dtype, shape, size, sharer, name not in unused, subclass)

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, Final
 
 from pt2kit.checks import Checked
+from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.signature import Input
+from pt2kit.errors import UnsupportedError, warn
 from pt2kit.schema.dtypes import LAYOUTS, STRIDED, device_text
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import Tensor, Value
@@ -39,6 +42,16 @@ _LITERAL_ELEMENTS: Final = 1024
 
 def key_of(text: str) -> str:
     return f"{VERSION}:{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()}"
+
+
+def text_for_key(checked: Checked, weights: bool) -> str:
+    text = Canonical(checked).text(weights)
+    try:
+        refuse_process_indices(checked)
+    except UnsupportedError as error:  # Programs with different kernels must not have one key.
+        warn(f"This key will match no other. {error.problem}", error.remedy)
+        return f"{text}unique {os.urandom(16).hex()}\n"
+    return text
 
 
 class Canonical:

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pt2kit.archive import paths
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
-from pt2kit.errors import Pt2Error, Remedy, quote
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
-from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
+from pt2kit.schema.devices import DeviceMap, DeviceRule, parse_device
+from pt2kit.schema.dtypes import device_text
+from pt2kit.schema.program import Device
+from pt2kit.tools.rewrite.contents import Contents, read_contents, trust_needed, write_contents
+from pt2kit.tools.rewrite.edits import drop_unused_weights, move_programs
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
+DeviceArgument: TypeAlias = "str | torch.device | Mapping[Any, Any] | None"
 
 
 def convert(
@@ -25,6 +34,9 @@ def convert(
     target: str | None = None,
     models: Collection[str] | None = None,
     strip: bool = False,
+    device: DeviceArgument = None,
+    drop_unused: bool = False,
+    drop_builds: bool = False,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -36,9 +48,22 @@ def convert(
             `src`, or 2.9 if that is older than 2.6.
         models: The names of the programs and compiled builds to keep. By default, all.
         strip: Leave out stack traces and the values of the sample inputs.
+        device: Where the programs are to run: a device, or a dict from saved devices to new
+            ones. It moves what ``map_location`` would, and this machine need not have the device.
+        drop_unused: Leave out the weights that a program never reads.
+        drop_builds: Leave out the compiled builds, which cannot move to another device.
     """
+    devices = DeviceMap(_device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
         contents = read_contents(reader, models)
+        if drop_builds:
+            _drop_builds(contents, reader.label)
+        if device is not None:
+            _move(contents, devices, reader.label)
+        if drop_unused:
+            for checked in contents.programs.values():
+                drop_unused_weights(checked)
+            contents.check_again()
         write_contents(contents, out, target=target, strip=strip, progress=progress)
 
 
@@ -71,14 +96,50 @@ def merge(
     named = [source if isinstance(source, tuple) else (None, source) for source in listed]
     merged = Contents()
     with atomic_output(dst, (f for _, f in named)) as out, ExitStack() as readers:
-        for given, f in named:
-            reader = readers.enter_context(Reader(f, limits, Trust(trust)))
-            contents, name = read_contents(reader), _stem(f) if given is None else given
+        opened = [readers.enter_context(Reader(f, limits, Trust(trust))) for _, f in named]
+        needs = (trust_needed(reader, reader.program_names) for reader in opened)
+        with Trust(trust).refusing_all(lambda: ChainMap(*needs)):
+            read = list(map(read_contents, opened))
+        for (given, f), reader, contents in zip(named, opened, read, strict=True):
+            name = _stem(f) if given is None else given
             names = _new_names(reader.select(None), name, is_given=given is not None)
             _add_models(merged.programs, contents.programs, names, reader.label)
             _add_models(merged.builds, contents.builds, names, reader.label)
             _add_files(merged, contents, f"{name}/" if prefix_extras else "", reader.label)
         write_contents(merged, out, target=target, strip=strip, progress=progress)
+
+
+def _device_rule(device: DeviceArgument) -> DeviceRule:
+    def parsed(given: object) -> Device:
+        found = parse_device(str(given))
+        if found is None or found.type == "meta" or not found.type.isidentifier():
+            raise ValueError(f"device: {quote(given)} is not a device that can hold weights")
+        return found
+
+    if isinstance(device, Mapping):
+        return {device_text(parsed(old)): parsed(new) for old, new in device.items()}
+    return None if device is None else parsed(device)
+
+
+def _drop_builds(contents: Contents, label: str) -> None:
+    if alone := [name for name in contents.builds if name not in contents.programs]:
+        raise Pt2Error(
+            f"{label}: has only compiled code for {quote(alone)}, so nothing would be left of it.",
+            Remedy("Name the others with {models}.", models=None),
+        )
+    contents.builds = {}
+
+
+def _move(contents: Contents, devices: DeviceMap, label: str) -> None:
+    devices.used.update(*(checked.usage.devices for checked in contents.programs.values()))
+    for name, build in contents.builds.items():
+        if (moved := devices(Device(kind := build.origin.device or "cpu"))).type != kind:
+            raise UnsupportedError(
+                f"{label}: the build {quote(name)} is compiled for {kind}, not for {moved.type}.",
+                Remedy("Pass {drop_builds}, and compile it again.", drop_builds=True),
+            )
+    move_programs(contents.programs.values(), devices)
+    contents.check_again()
 
 
 def _stem(f: File) -> str:

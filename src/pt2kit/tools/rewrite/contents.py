@@ -33,12 +33,19 @@ class Contents(msgspec.Struct):
     #: By member name: what pt2kit carries along without reading it.
     others: dict[str, Payload] = {}
 
+    def check_again(self) -> None:
+        """After the programs were edited."""
+        for name, checked in self.programs.items():
+            self.programs[name] = check_model(checked.model, checked.limits, TRUST_ALL)
+
 
 def read_contents(reader: Reader, models: Iterable[str] | str | None = None) -> Contents:
     """`models` picks programs and builds by name."""
     names = reader.select(models)
+    with reader.trust.refusing_all(lambda: trust_needed(reader, names)):
+        programs = {name: reader.program(name) for name in names if name in reader.program_names}
     contents = Contents(
-        {name: reader.program(name) for name in names if name in reader.program_names},
+        programs,
         # A build is copied as it is. Whoever loads it trusts its native code, and so all of it.
         {name: reader.build(name, TRUST_ALL) for name in names if name in reader.build_files},
         reader.extra_files(),
@@ -46,6 +53,11 @@ def read_contents(reader: Reader, models: Iterable[str] | str | None = None) -> 
     )
     reader.join(contents.programs, contents.builds)
     return contents
+
+
+def trust_needed(reader: Reader, names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    programs = reader.survey(names, samples=True)
+    return {item: need for checked in programs for item, need in checked.usage.trust.items()}
 
 
 def write_contents(
@@ -57,9 +69,10 @@ def write_contents(
     progress: Progress | None = None,
 ) -> None:
     """Programs and builds are written under their keys in `contents`."""
-    for name, checked in contents.programs.items() if strip else ():
-        strip_model(checked.model)
-        contents.programs[name] = check_model(checked.model, checked.limits, TRUST_ALL)
+    if strip:
+        for checked in contents.programs.values():
+            strip_model(checked.model)
+        contents.check_again()
     programs = [checked.model.program for checked in contents.programs.values()]
     needs_folders = bool(programs[1:] or contents.builds or contents.others)
     release = default_target(programs, needs_folders) if target is None else find_release(target)

@@ -11,6 +11,7 @@ import msgspec
 from pt2kit.archive import paths
 from pt2kit.archive.extra_files import decode_extra
 from pt2kit.archive.reader import Reader
+from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.program import Checked
 from pt2kit.container import File, Member
 from pt2kit.container.files import label_of, path_of
@@ -152,6 +153,7 @@ class Verification:
         values = {f"weight {quote(name)}": value for _, name, value in checked.model.entries()}
         self.tensors(values | {"a sample input": checked.model.samples}, member)
         self.ask_for_trust(checked, member)
+        refuse_process_indices(checked)
 
     def build(self, build: CheckedBuild, folder: str) -> None:
         self.tensors(build.weights, folder)

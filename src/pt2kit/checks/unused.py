@@ -1,0 +1,25 @@
+"""Which weights a program never reads."""
+
+from __future__ import annotations
+
+from pt2kit.checks.program import Checked
+from pt2kit.schema.arguments import graphs_in, leaves_of, value_name
+from pt2kit.schema.values import tensors_in
+
+
+def unused_weights(checked: Checked) -> set[str]:
+    """One that shares memory with a used weight counts as used: it is another name for that."""
+    graph, weights = checked.graph, checked.model.weights()
+    calls = (entry.signature for entry in checked.model.program.graph_module.module_call_graph)
+    arguments = [named.arg for node in graph.nodes for named in node.inputs] + graph.outputs
+    arguments += [arg for call in calls if call for arg in (*call.inputs, *call.outputs)]
+    values = {value_name(leaf) for arg in arguments for leaf in leaves_of(arg)}
+    used = {name for name, given in checked.weight_inputs.items() if given.name in values}
+    used.update(output.target for output in checked.outputs if output.target)
+    if "as_custom_obj" in checked.usage.variants:  # Any graph may name a constant inline.
+        inputs = (named for inner in graphs_in(graph) for n in inner.nodes for named in n.inputs)
+        leaves = (leaf for named in inputs for leaf in leaves_of(named.arg))
+        used.update(leaf["as_custom_obj"].name for leaf in leaves if "as_custom_obj" in leaf)
+    memory = {name: {t.storage for t in tensors_in(v) if t.storage} for name, v in weights.items()}
+    in_use = set().union(*(memory[name] for name in used if name in memory))
+    return {name for name in weights if name not in used and in_use.isdisjoint(memory[name])}
