@@ -266,3 +266,40 @@ def test_convert_cannot_turn_a_name_into_opcodes():
 def test_the_manual_lists_every_operator_that_needs_trust():
     page = (Path(__file__).parents[2] / "docs" / "security.md").read_text(encoding="utf-8")
     assert [name for name in NEEDS_TRUST if f"`{name}`" not in page] == []
+
+
+def needing(*targets):
+    edit = Edit()
+    for target in targets:
+        edit.add(target)
+    return edit.data()
+
+
+def refusal_of(call, *args, **options):
+    with pytest.raises(UntrustedError) as caught:
+        call(*args, **options)
+    return caught.value
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_one_refusal_names_all_that_needs_trust(loader):
+    data, names = needing(*DENIED, "torch.ops.prim.Print.default"), set(DENIED.values())
+    names |= set() if loader == "convert" else {"prim::Print"}  # Only torch knows about this one.
+    for given in (False, {"aten::from_file"}):
+        error = refusal_of(LOADERS[loader], io.BytesIO(data), trust=given)
+        assert error.remedy.options == {"trust": names}
+        assert all(repr(name) in str(error.remedy) for name in names)
+        assert all(repr(name) in error.problem for name in names - set(given or ()))
+
+
+def test_one_refusal_covers_every_program_and_every_source():
+    sources = {
+        "a": io.BytesIO(needing("torch.ops.aten.from_file.default")),
+        "b": io.BytesIO(needing("torch.ops.aten.manual_seed.default")),
+    }
+    names, both = {"aten::from_file", "aten::manual_seed"}, io.BytesIO()
+    assert refusal_of(pt2kit.merge, sources, io.BytesIO()).remedy.options == {"trust": names}
+    pt2kit.merge(sources, both, trust=names)
+    for call in (pt2kit.load_pt2, pt2kit.load_modules, lambda f: pt2kit.convert(f, io.BytesIO())):
+        assert refusal_of(call, both).remedy.options == {"trust": names}
+    assert refusal_of(pt2kit.load, both, model="a").remedy.options == {"trust": {"aten::from_file"}}

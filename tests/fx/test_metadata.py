@@ -141,3 +141,15 @@ def test_provenance_is_kept_without_addresses():
             [(s.name, s.pass_name) for s in n.meta.get("from_node", [])] for n in (node, original)
         )
         assert got == want
+
+
+def test_the_guards_module_of_a_program_that_was_exported_again_keeps_its_name():
+    x = (torch.ones(2),)
+    inner = torch.export.export(torch.nn.Sequential(torch.nn.ReLU()), x).module()
+    for module in (inner, torch.nn.Sequential(inner)):
+        program = torch.export.export(module, x)
+        loaded = round_trip(program)
+        before, after = ([entry.fqn for entry in p.module_call_graph] for p in (program, loaded))
+        assert after == before and any(name.endswith("_guards_fn") for name in before)
+        assert torch.equal(loaded.module()(*x), x[0])
+        assert torch.equal(torch.export.unflatten(loaded)(*x), x[0])

@@ -9,7 +9,16 @@ import zipfile
 import pytest
 import sympy
 import torch
-from support import TORCH, assert_round_trips, export, graph_json, round_trip, saved, stock_load
+from support import (
+    TORCH,
+    assert_round_trips,
+    export,
+    graph_json,
+    round_trip,
+    saved,
+    stock_load,
+    stock_saved,
+)
 from torch.export import Dim
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -237,3 +246,27 @@ def test_special_floats_are_strings_everywhere(target):
     want = repr(program.module()(torch.ones(2), math.inf))
     assert repr(loaded.module()(torch.ones(2), math.inf)) == want
     assert repr(stock_load(data).module()(torch.ones(2), math.inf)) == want
+
+
+def lower_bound(program):
+    size = next(iter(program.graph.nodes)).meta["val"].shape[0].node
+    return size.shape_env.var_to_range[size.expr].lower, size.expr in size.shape_env.size_like
+
+
+@pytest.mark.parametrize("dim", [Dim.DYNAMIC, Dim("rows"), Dim("rows", min=1, max=9)], ids=str)
+@pytest.mark.parametrize("function", [lambda m, x: x[:2].flatten(), lambda m, x: x + 1])
+def test_an_oblivious_size_keeps_its_lower_bound(dim, function):
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = export(function, torch.ones(5, 3), dynamic=[{0: dim}])
+        loaded = round_trip(round_trip(program))
+        assert lower_bound(loaded) == lower_bound(program)
+        x = torch.ones(1, 3)
+        assert torch.equal(loaded.run_decompositions().module()(x), function(None, x))
+
+
+def test_a_file_of_stock_torch_shows_that_a_size_is_oblivious():
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = export(lambda m, x: x[:2] + 1, torch.ones(5, 3), dynamic=[{0: Dim.DYNAMIC}])
+    assert lower_bound(pt2kit.load(io.BytesIO(stock_saved(program)))) == (0, True)
+    usual = export(lambda m, x: x + 1, torch.ones(5, 3), dynamic=[{0: Dim("rows")}])
+    assert lower_bound(round_trip(usual)) == lower_bound(usual) == (2, False)

@@ -1,6 +1,8 @@
 """Each limit lets an archive at the limit through, and refuses one past it cheaply."""
 
+import contextlib
 import io
+import json
 import pickle
 import struct
 import zipfile
@@ -100,7 +102,14 @@ def _guarded(text):
     return edit.data()
 
 
+def _deep_module(depth):
+    edit = Edit()
+    edit.module["module_call_graph"].append({"fqn": "a." * depth + "a", "signature": None})
+    return edit.data()
+
+
 NESTED = {
+    "modules": _deep_module,
     "subgraphs": _subgraphs,
     "arguments": _arguments,
     "tree specs": _tree,
@@ -123,6 +132,46 @@ def test_nesting(kind, limit):
 def test_nesting_far_past_the_limit(kind):
     assert_refused(NESTED[kind](20_000), "nesting=")
     assert_refused(NESTED[kind](20_000), "nesting", Limits(nesting=1_000_000))
+
+
+def test_a_weight_too_deep_for_torch_to_walk():
+    edit = Edit()
+    spec = edit.module["signature"]["input_specs"][0]["parameter"]
+    name, spec["parameter_name"] = spec["parameter_name"], "a." * 1200 + "w"
+    edit.weights[spec["parameter_name"]] = edit.weights.pop(name)
+    assert_refused(edit.data(), "nesting=100")
+
+
+@pytest.mark.parametrize("chain", [" + {}", " - {} + {}", " * ({} // {})"])
+def test_a_long_chain_in_a_guard_is_checked_everywhere(chain):
+    size = "L['x'].size()[0]"
+    args, _ = s.small().example_inputs
+    text = size + chain.format(size, size) * 400
+    value = len(args[0]) * (401 if chain == " + {}" else 1)
+    pt2kit.convert(io.BytesIO(_guarded(f"{text} == {value}")), old := io.BytesIO(), target="2.8")
+    for module in (pt2kit.load_module(old), s.load(_guarded(f"{text} == {value}")).module()):
+        module(*args)
+    with pytest.raises(AssertionError, match="Guard failed"):
+        s.load(_guarded(f"{text} != {value}")).module()(*args)
+
+
+def test_a_long_chain_that_takes_no_brackets():
+    assert_refused(_guarded("7" + " // 1" * 1000), "nesting=100")
+
+
+def test_deep_metadata_ends_in_no_raw_recursion_error():
+    edit, source = Edit(), {"name": "a", "target": "b", "graph_id": 1, "from_node": []}
+    history = _nest(lambda inner: source | {"from_node": [inner]}, 200, source)
+    custom = _nest(lambda inner: {"a": inner}, 400, 1)
+    edit.graph["nodes"][0]["metadata"] |= {
+        "from_node": json.dumps([history]),
+        "custom": json.dumps(custom),
+    }
+    program = edit.load()
+    with pytest.warns(UserWarning, match="from_node is damaged or too deep"):
+        program.module()
+    with contextlib.suppress(LimitError):  # Newer Pythons have the stack for it.
+        pt2kit.save(program, io.BytesIO())
 
 
 @pytest.mark.parametrize("member", [s.PROGRAM, s.WEIGHTS, s.MANIFEST])
