@@ -16,13 +16,14 @@ from command import command
 from compiled import compiled
 from graphs import graph, scaling
 from pretrained import pretrained, sharing
+from tools import tools
 from weights import disk, weights
 
 import pt2kit
 
 SUITES = {
     suite.__name__: suite
-    for suite in (graph, weights, disk, scaling, pretrained, sharing, compiled, command)
+    for suite in (graph, weights, disk, scaling, tools, pretrained, sharing, compiled, command)
 }
 
 
