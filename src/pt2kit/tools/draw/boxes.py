@@ -17,10 +17,10 @@ from pt2kit.tools.listing.code import class_name
 TITLE_CHAR: Final = 7.9
 SMALL_CHAR: Final = 6.7
 LINE: Final = 15
+#: The distance between edges that run down side by side.
+PITCH: Final = 8
 #: In place of a child's number: beyond the group's border.
 OUTSIDE: Final = -1
-#: Deeper modules are not told apart, so that no archive can exhaust the stack.
-_DEEPEST: Final = 24
 _MOST_CAPTIONS: Final = 3
 _GROUP_WIDTH: Final = 44
 
@@ -57,9 +57,16 @@ class Box(msgspec.Struct, eq=False, omit_defaults=True):
     name: str = ""
     target: str = ""
     module: str = ""
+    #: The class of the module, if the box is the whole of one, or else the sort of group.
+    cls: str = ""
     args: list[tuple[str, list[str | int]]] = []
     results: list[int] = []
     trace: int | None = None
+    #: How many nodes it is or holds.
+    nodes: int = 0
+    #: Of a program: names with their values, and dynamic sizes with their bounds.
+    facts: list[tuple[str, str]] = []
+    ranges: list[tuple[str, str]] = []
 
     children: list[Box] = []
     wires: list[Wire] = []
@@ -75,7 +82,8 @@ class Box(msgspec.Struct, eq=False, omit_defaults=True):
     def measure(self) -> None:
         widths = (columns_of(line) * SMALL_CHAR for line in self.lines)
         title = (columns_of(self.title) + 2 * bool(self.children)) * TITLE_CHAR
-        self.width = 2 * round((max(title, 56, *widths) + 24) / 2)
+        ports = PITCH * max(len(self.inputs), len(self.outputs))
+        self.width = 2 * round((max(title, ports, 56, *widths) + 24) / 2)
         self.height = 28 + LINE * len(self.lines)
         captions = (2 * round(columns_of(text) * SMALL_CHAR / 2) for text in self.captions)
         self.outer_width = max([self.width, *captions])
@@ -88,10 +96,11 @@ class Scene(msgspec.Struct):
     traces: list[str]
 
 
-def boxes_in(box: Box) -> Iterator[Box]:
-    yield box
-    for child in box.children:
-        yield from boxes_in(child)
+def boxes_in(root: Box) -> Iterator[Box]:
+    waiting = [root]
+    while waiting:
+        yield (box := waiting.pop())
+        waiting += box.children
 
 
 class Placed(NamedTuple):
@@ -110,7 +119,7 @@ def nest(placed: list[Placed], parent: str) -> list[Box]:
     for (box, stack), after in zip(placed, reversed(stacks), strict=True):
         if stack is None:
             stack = _shared([items[-1][1] if items else [], after])
-        items.append((box, stack[:_DEEPEST]))
+        items.append((box, stack))
     return _nested(items, parent)
 
 
@@ -129,11 +138,10 @@ def _nested(items: list[tuple[Box, list[StackEntry]]], parent: str) -> list[Box]
         children = _nested([(box, stack[len(shared) :]) for box, stack in members], path)
         if len(children) == 1:
             children[0].lines.insert(0, label)
+            children[0].cls = kind
             boxes += children
         else:
-            boxes.append(
-                Box("group", label, target=kind, module=printable(path), children=children)
-            )
+            boxes.append(Box("group", label, cls=kind, module=printable(path), children=children))
     return boxes
 
 
@@ -150,7 +158,7 @@ def connect(scene: Scene) -> None:
 
 def _connect(box: Box, uses: Counter[int], scene: Scene) -> Counter[int]:
     """Returns how often each value is used inside `box`."""
-    inside = Counter(box.inputs)
+    inside, box.nodes = Counter(box.inputs), int(bool(box.target))
     if box.children:
         for child in box.children:
             inside.update(_connect(child, uses, scene))
@@ -158,10 +166,10 @@ def _connect(box: Box, uses: Counter[int], scene: Scene) -> Counter[int]:
         taken = dict.fromkeys(value for child in box.children for value in child.inputs)
         box.inputs = [value for value in taken if value not in made]
         box.outputs = [value for value in made if inside[value] < uses[value]]
-        nodes = sum(bool(inner.target and not inner.children) for inner in boxes_in(box))
-        box.lines = [
-            " · ".join(filter(None, (shortened(box.target, _GROUP_WIDTH), counted(nodes, "node"))))
-        ]
+        box.nodes = sum(child.nodes for child in box.children)
+        if box.nodes and box.kind != "operators":
+            parts = shortened(box.cls, _GROUP_WIDTH), counted(box.nodes, "node")
+            box.lines.insert(0, " · ".join(filter(None, parts)))
     types = Counter(filter(None, (scene.values[value].type for value in box.outputs)))
     box.captions = [
         f"{n} × " * (n > 1) + shortened(text, _GROUP_WIDTH) for text, n in types.items()

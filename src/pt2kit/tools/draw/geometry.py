@@ -1,16 +1,35 @@
-"""Rows and columns to pixels. geometry.js does the same for the page, which folds as it goes."""
+"""Rows and columns to pixels. geometry.js does the same for the page, which folds as it goes.
+
+Edges run down at multiples of `PITCH`, and move sideways only in the gaps between rows, each at a
+height of its own. So two values may cross, but never share a line.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Final
 
-from pt2kit.tools.draw.boxes import LINE, OUTSIDE, Box, Wire
+import msgspec
 
-HEADER: Final = 26
-_ROW_GAP: Final = 26
-_PADDING: Final = 10
-_LANE: Final = 6
+from pt2kit.tools.draw.boxes import LINE, OUTSIDE, PITCH, Box, Wire
+
+_HEADER: Final = 16
+_PADDING: Final = 12
+_HALF: Final = PITCH // 2
+#: The room in a gap above its first track, and below its last.
+_ABOVE_TRACKS: Final = 8
+_BELOW_TRACKS: Final = 13
+
+
+class Turn(msgspec.Struct, eq=False):
+    """A value's way across one gap."""
+
+    start: int
+    ends: list[int]
+    #: How far below the gap's first track it runs.
+    drop: int = 0
+    #: Whether it must first make way for another value that ends below its start.
+    sidesteps: bool = False
 
 
 class Frame:
@@ -18,94 +37,153 @@ class Frame:
 
     def __init__(self, box: Box, depth: int) -> None:
         """Groups are unfolded `depth` levels down."""
-        self.box, self.x, self.y = box, 0.0, 0.0
+        self.box, self.x, self.y = box, 0, 0
         self.is_open = bool(box.children) and depth >= 0
         self.children = []
-        self.left = self.right = box.outer_width / 2
+        self.left = self.right = box.outer_width // 2
         self.height = box.height + LINE * len(box.captions)
+        #: Where each value comes in and goes out, from the axis.
+        self._entries, self._exits = _ports(box, box.inputs), _ports(box, box.outputs)
         if self.is_open:
             self.children = [
                 Frame(child, -1 if child.kind == "checks" else depth - 1) for child in box.children
             ]
-            self._measure()
+            self._measure_columns()
+            self._measure_rows()
 
-    def _measure(self) -> None:
+    def _measure_columns(self) -> None:
         box = self.box
         lanes = (wire.lane or 0 for wire in box.wires)
         count = max(box.axis, *lanes, *(child.column for child in box.children)) + 1
-        lefts, rights = [float(_LANE)] * count, [float(_LANE)] * count
-        heights = [0] * (max(child.row for child in box.children) + 1)
+        lefts, rights = [_HALF] * count, [_HALF] * count
         for child in self.children:
-            row, column = child.box.row, child.box.column
-            lefts[column] = max(lefts[column], child.left + _PADDING)
-            rights[column] = max(rights[column], child.right + _PADDING)
-            heights[row] = max(heights[row], child.height)
-        middles, width = [], 0.0
+            column = child.box.column
+            lefts[column] = max(lefts[column], _padded(child.left))
+            rights[column] = max(rights[column], _padded(child.right))
+        middles, width = [], 0
         for left, right in zip(lefts, rights, strict=True):
             middles.append(width + left)
             width += left + right
         self._columns = [middle - middles[box.axis] for middle in middles]
-        self.left = middles[box.axis] + _LANE
-        self.right = max(width + 2 * _LANE, box.width) - self.left
-        #: The bottom of the row above each row. The last row is the group's lower border.
-        self._above = [HEADER - _LANE]
-        for height in heights:
-            self._above.append(self._above[-1] + _ROW_GAP + height)
-        self.height = self._above[-1] + _ROW_GAP
+        self.left = middles[box.axis] + PITCH
+        self.right = max(width + 2 * PITCH, box.width) - self.left
 
-    def place(self, x: float, y: float) -> Iterator[Frame]:
-        """Yields this frame and those inside it, parents first."""
+    def _measure_rows(self) -> None:
+        """The last row is the group's lower border."""
+        heights = [0] * (max(child.row for child in self.box.children) + 2)
+        for child in self.children:
+            heights[child.box.row] = max(heights[child.box.row], child.height)
+        #: By the row below the gap, then by value.
+        self._turns: list[dict[int, Turn]] = [{} for _ in heights]
+        for wire in self.box.wires:
+            self._route(wire)
+        #: The bottom of the row above each row.
+        self._above = [_HEADER]
+        for turns, height in zip(self._turns, heights, strict=True):
+            gap = _ABOVE_TRACKS + _choose_tracks(turns.values()) + _BELOW_TRACKS
+            self._above.append(self._above[-1] + gap + height)
+        self.height = self._above[-1]
+
+    def _route(self, wire: Wire) -> None:
+        value, lane = wire.value, self._columns[wire.lane or 0]
+        if wire.source == OUTSIDE:
+            row, end = self._end(wire, wire.targets[0])
+            self._entries[value] = lane if row else end
+        first, start = self._start(wire)
+        if wire.targets[-1] == OUTSIDE:
+            self._exits[value] = start if wire.lane is None else lane
+        self._turns[first][value] = Turn(start, [] if wire.lane is None else [lane])
+        for target in wire.targets:
+            row, end = self._end(wire, target)
+            self._turns[row].setdefault(value, Turn(lane, [])).ends.append(end)
+
+    def _start(self, wire: Wire) -> tuple[int, int]:
+        """The row below a wire's source, and where it leaves that source."""
+        if wire.source == OUTSIDE:
+            return 0, self._entries[wire.value]
+        source = self.children[wire.source]
+        return source.box.row + 1, self._columns[source.box.column] + source._exits[wire.value]
+
+    def _end(self, wire: Wire, number: int) -> tuple[int, int]:
+        """The row of a wire's target, and where it enters that target."""
+        if number == OUTSIDE:
+            return len(self._turns) - 1, self._exits[wire.value]
+        target = self.children[number]
+        return target.box.row, self._columns[target.box.column] + target._entries[wire.value]
+
+    def place(self, x: int, y: int, placed: list[Frame]) -> list[Frame]:
+        """Adds this frame and those inside it to `placed`, parents first."""
         self.x, self.y = x, y
-        yield self
+        placed.append(self)
         for child in self.children:
             top = self._above[child.box.row + 1] - child.height
-            yield from child.place(x + self._columns[child.box.column], y + top)
+            child.place(x + self._columns[child.box.column], y + top, placed)
+        return placed
 
-    def paths(self, wire: Wire) -> Iterator[tuple[str, bool]]:
-        """For each target: the path, and whether it ends there rather than leads on."""
-        source = None if wire.source == OUTSIDE else self.children[wire.source]
-        if source is None:
-            x, y, row = self._entry(wire.value), self.y, 0
-        else:
-            x, row = source._exit(wire.value), source.box.row + 1
+    def path(self, wire: Wire) -> str:
+        (first, start), y = self._start(wire), self.y
+        if wire.source != OUTSIDE:
+            source = self.children[wire.source]
             y = source.y + (source.height if source.is_open else source.box.height)
+        parts = []
         for number in wire.targets:
             target = None if number == OUTSIDE else self.children[number]
-            last = target.box.row if target else len(self._above) - 1
-            end = target._entry(wire.value) if target else self._exit(wire.value)
-            lane = self._bend(wire, row, x, self._lane(wire)) if last > row else ""
-            bend = self._bend(wire, last, self._lane(wire) if lane else x, end)
+            row, end = self._end(wire, number)
+            lane = self._bend(wire, first, self._columns[wire.lane or 0]) if row > first else ""
             bottom = target.y if target else self.y + self.height
-            yield f"M{x:.7g} {y:.7g}{lane}{bend}V{bottom:.7g}", bool(target and not target.is_open)
+            arrow = "m-3.5 -6l3.5 6l3.5 -6" if target and not target.is_open else ""
+            parts.append(f"M{self.x + start} {y}{lane}{self._bend(wire, row, end)}V{bottom}{arrow}")
+        return "".join(parts)
 
-    def _bend(self, wire: Wire, row: int, start: float, end: float) -> str:
-        """Down to the gap above `row`, and across it at a height that neighbours do not share."""
-        top = self.y + self._above[row]
-        if start == end:
-            return f"V{top:.7g}"
-        radius = min(abs(end - start) / 2, 6)
-        step, middle = radius if end > start else -radius, top + 7 + 4 * (wire.value % 3)
+    def _bend(self, wire: Wire, row: int, end: int) -> str:
+        """Down to the gap above `row`, and across it to `end`."""
+        turn, top = self._turns[row][wire.value], self.y + self._above[row]
+        if turn.start == end:
+            return ""
+        aside = f"V{top}l{_HALF} {_HALF}" if turn.sidesteps else ""
+        distance = end - turn.start - _HALF * turn.sidesteps
+        radius = min(abs(distance) // 2, _HALF)
+        step = radius if distance > 0 else -radius
         return (
-            f"V{middle - radius:.7g}q0 {radius:.7g} {step:.7g} {radius:.7g}"
-            f"H{end - step:.7g}q{step:.7g} 0 {step:.7g} {radius:.7g}"
+            f"{aside}V{top + _ABOVE_TRACKS + turn.drop - radius}q0 {radius} {step} {radius}"
+            f"H{self.x + end - step}q{step} 0 {step} {radius}"
         )
 
-    def _lane(self, wire: Wire) -> float:
-        return self.x + self._columns[wire.lane or 0]
 
-    def _entry(self, value: int) -> float:
-        if not self.is_open:
-            return self._spread(self.box.inputs, value)
-        wire = next(wire for wire in self.box.wires if wire.value == value)
-        first = self.children[wire.targets[0]]
-        return first._entry(value) if first.box.row == 0 else self._lane(wire)
+def _padded(extent: int) -> int:
+    """Such that the columns lie whole pitches apart."""
+    return (extent + _PADDING) // PITCH * PITCH + _HALF
 
-    def _exit(self, value: int) -> float:
-        if not self.is_open:
-            return self._spread(self.box.outputs, value)
-        wire = next(wire for wire in self.box.wires if wire.value == value)
-        return self.children[wire.source]._exit(value) if wire.lane is None else self._lane(wire)
 
-    def _spread(self, values: list[int], value: int) -> float:
-        step = min(16, self.box.width // len(values))
-        return self.x + step * (values.index(value) - (len(values) - 1) / 2)
+def _ports(box: Box, values: list[int]) -> dict[int, int]:
+    spacing = 2 if 2 * PITCH * len(values) <= box.width else 1
+    first = -((len(values) - 1) * spacing // 2)
+    return {value: (first + n * spacing) * PITCH for n, value in enumerate(values)}
+
+
+def _choose_tracks(turns: Iterable[Turn]) -> int:
+    """Returns the height that the tracks of a gap need."""
+    height = 5
+    for crowd in _crowds(turns):
+        # Of those that go one way, the foremost turns first, so that they do not cross.
+        crowd.sort(key=lambda t: (0, -t.start) if max(t.ends) > t.start else (1, t.start))
+        spacing, ends = max(2, min(5, 80 // len(crowd))), set[int]()
+        for track, turn in enumerate(crowd):
+            turn.drop, turn.sidesteps = track * spacing, turn.start in ends
+            ends.update(turn.ends)
+        height = max(height, crowd[-1].drop)
+    return height
+
+
+def _crowds(turns: Iterable[Turn]) -> Iterator[list[Turn]]:
+    """The sets of turns that would run into each other at one height."""
+    spans = ((min(turn.start, *turn.ends), max(turn.start, *turn.ends), turn) for turn in turns)
+    crowd, reach = list[Turn](), 0
+    for left, right, turn in sorted((s for s in spans if s[0] < s[1]), key=lambda s: s[0]):
+        if crowd and left > reach + PITCH:
+            yield crowd
+            crowd = []
+        reach = max(reach, right) if crowd else right
+        crowd.append(turn)
+    if crowd:
+        yield crowd

@@ -18,13 +18,15 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.tools.draw.boxes import LINE, Box, Scene
 from pt2kit.tools.draw.geometry import Frame
 from pt2kit.tools.draw.scene import build_scene
 
-_SCRIPTS = ("model.js", "geometry.js", "drawing.js", "view.js", "details.js", "controls.js")
-_ARROW = "m-3.5 -6l3.5 6l3.5 -6"
+_SCRIPTS: Final = (
+    *("model.js", "geometry.js", "drawing.js", "view.js", "overview.js"),
+    *("search.js", "details.js", "place.js", "pointer.js", "controls.js"),
+)
 _COLOURS: Final = {
     "input": "#d9f2e0",
     "output": "#d9f2e0",
@@ -54,20 +56,22 @@ def draw(
         raise ValueError(f'format must be "html", "svg" or "dot", not {quote(format)}')
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth must be 0 or more, not {quote(depth)}")
-    with Reader(f, limits, TRUST_ALL) as reader, paused_gc():
+    with Reader(f, limits, TRUST_ALL) as reader, paused_gc(), within_stack(reader.label):
         names = reader.select(model, "program") or [reader.select_one(None)]
         programs = {name: reader.program(name, samples=False) for name in names}
         # Only the file's own name, since a picture is made to be passed on.
-        scene = build_scene(os.path.basename(reader.label.rstrip("/")), programs)
-    if format == "html":
-        return _to_page(scene, depth)
-    return (_to_svg if format == "svg" else _to_dot)(scene, sys.maxsize if depth is None else depth)
+        title = os.path.basename(reader.label.rstrip("/"))
+        scene = build_scene(title, programs, is_outlined=format == "html" and depth is None)
+        if format == "html":
+            return _to_page(scene, depth)
+        levels = sys.maxsize if depth is None else depth
+        return (_to_svg if format == "svg" else _to_dot)(scene, levels)
 
 
 def _to_page(scene: Scene, depth: int | None) -> str:
     """One file, whose policy lets only our script run and nothing be fetched.
 
-    Without a `depth`, the page unfolds as much as is easy to take in.
+    Without a `depth`, it opens on an overview that fits the window.
     """
     script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
     data = msgspec.json.encode({"scene": scene, "depth": depth}).decode()
@@ -88,7 +92,7 @@ def _asset(name: str) -> str:
 
 def _to_svg(scene: Scene, depth: int) -> str:
     root = Frame(scene.root, depth)
-    frames = list(root.place(root.left, 0))
+    frames = root.place(root.left, 0, [])
     width, height = root.left + root.right, root.height
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -98,11 +102,10 @@ def _to_svg(scene: Scene, depth: int) -> str:
         '<rect class="paper" width="100%" height="100%"/>',
         *(_border(frame) for frame in frames[1:] if frame.is_open),
         *(
-            f'<path class="wire" d="{path}{_ARROW * ends}"/>'
+            f'<path class="wire" data-value="{wire.value}" d="{frame.path(wire)}"/>'
             for frame in frames
             if frame.is_open
             for wire in frame.box.wires
-            for path, ends in frame.paths(wire)
         ),
         *(part for frame in frames[1:] for part in _box(frame)),
         "</svg>\n",
@@ -119,7 +122,7 @@ def _box(frame: Frame) -> Iterator[str]:
     if frame.is_open:
         yield _text("heading", x - frame.left + 9, y + 17, box.title)
         return
-    tip = " ".join(filter(None, (box.name, box.target, box.module)))
+    tip = " ".join(filter(None, (box.name, box.target or box.cls, box.module)))
     yield f'<g class="box {box.kind}"><title>{escape(tip)}</title>'
     yield _rect("shape", x - box.width / 2, y, box.width, box.height)
     yield _text("title", x, y + 18, box.title)
@@ -160,7 +163,7 @@ def _statements(group: Box, depth: int, shown: list[Box], indent: str) -> Iterat
     for box in group.children:
         if box.children and depth > 0 and box.kind != "checks":
             yield f"{indent}subgraph cluster_{len(shown)}_{len(indent)} {{"
-            yield f"{indent}  label={_quoted(f'{box.title} ({box.target})')};"
+            yield f"{indent}  label={_quoted(f'{box.title} ({box.cls})')};"
             yield from _statements(box, depth - 1, shown, f"{indent}  ")
             yield f"{indent}}}"
         else:

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from pt2kit.checks import Checked
-from pt2kit.schema.program import TensorMeta
 from pt2kit.syntax.module_stack import StackEntry
 from pt2kit.tools.display import printable, shortened
 from pt2kit.tools.draw.boxes import Box, Placed, Scene, SceneValue, connect, nest
+from pt2kit.tools.draw.facts import facts_of, ranges_of
+from pt2kit.tools.draw.flow import Operand, bookkeeping_of, is_number, operands_of, refs_of
 from pt2kit.tools.draw.grid import arrange
+from pt2kit.tools.draw.outline import outline
 from pt2kit.tools.listing.code import ModuleStacks
 from pt2kit.tools.listing.graph import Body, Ref, Step, Term, listing, subgraphs, term_text
 from pt2kit.tools.listing.shapes import readable_shapes
@@ -26,17 +28,19 @@ _KINDS: Final = {
 }
 _LINE_WIDTH: Final = 38
 _MOST_LINES: Final = 5
-_CHECKS = ("aten._assert", "aten.sym_constrain_range")
-_MEASURES = ("aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym_storage_offset")
+#: Deeper modules are not told apart, so that no archive can exhaust the stack.
+_DEEPEST: Final = 24
 
 
-def build_scene(title: str, programs: Mapping[str, Checked]) -> Scene:
-    scene = Scene(printable(title), Box("group", ""), [], [])
+def build_scene(title: str, programs: Mapping[str, Checked], *, is_outlined: bool) -> Scene:
+    scene = Scene(printable(title), Box("programs", ""), [], [])
     traces: dict[str, int] = {}
     for name, checked in programs.items():
-        boxes = _Drawer(scene, traces, checked).program()
-        whole = Box("group", printable(name), target="program", children=boxes)
-        scene.root.children += boxes if len(programs) == 1 else [whole]
+        scene.root.children.append(whole := _Drawer(scene, traces, checked).program(name))
+        if is_outlined:
+            outline(whole)
+    if len(programs) == 1:
+        (scene.root,) = scene.root.children
     scene.traces = [printable(text, keep="\n") for text in traces]
     connect(scene)
     arrange(scene.root)
@@ -51,42 +55,62 @@ class _Drawer:
         #: Values that are written in the box that takes them, and have no edge.
         self.inline: set[Ref | Body] = set()
 
-    def program(self) -> list[Box]:
+    def program(self, name: str) -> Box:
         checked, body = self.checked, listing(self.checked)
         labels = {body.inputs[given.position]: given.label for given in checked.user_inputs}
-        boxes = self.body(body, labels, [])
+        boxes = [self.input(ref, labels.get(ref)) for ref in body.inputs if not ref.weight]
+        boxes += self.steps(body, [], _DEEPEST)
         outputs = sorted(checked.outputs, key=lambda output: not output.is_for_caller)
-        return [*boxes, *(self.output(o.label, [body.outputs[o.position]]) for o in outputs)]
+        boxes += [self.output(o.label, [body.outputs[o.position]]) for o in outputs]
+        whole = Box("group", _line(name), name=printable(name), cls="program", children=boxes)
+        whole.facts, whole.ranges = facts_of(checked), ranges_of(self.shapes)
+        return whole
 
-    def body(self, body: Body, labels: Mapping[Ref, str], outer: list[StackEntry]) -> list[Box]:
-        quiet = bookkeeping_of(body)
+    def steps(self, body: Body, outer: list[StackEntry], levels: int) -> list[Box]:
+        """The modules below those of `outer` are nested up to `levels` deep."""
+        quiet, around = bookkeeping_of(body), set(outer)
         self.inline.update(ref for ref in body.inputs if ref.weight is not None)
         self.inline.update(ref for step in quiet for ref in step.results)
-        boxes = [
-            self.input(ref, labels.get(ref, ref.name)) for ref in body.inputs if not ref.weight
-        ]
         placed: list[Placed] = []
         for step in (step for step in body.steps if step not in quiet):
             stack = self.stacks.of(step)
-            own = [entry for entry in stack if entry not in outer]
+            own = [entry for entry in stack if entry not in around][:levels]
             is_known = bool(stack or step.node.metadata.get("torch_fn"))
-            parts = [*(self.subgraph(inner, stack) for inner in subgraphs(step)), self.node(step)]
-            placed += [Placed(box, own if is_known else None) for box in parts]
-        boxes += nest(placed, outer[-1][1] if outer else "")
+            # A step of unknown place may be put as deep as its neighbours.
+            left = levels - len(own) if is_known else levels // 2
+            parts = [self.subgraph(step, inner, left) for inner in subgraphs(step)]
+            placed += [Placed(box, own if is_known else None) for box in (*parts, self.node(step))]
+        boxes = nest(placed, outer[-1][1] if outer else "")
         if checks := [self.node(step, is_wired=False) for step in body.steps if step in quiet]:
             boxes.append(Box("checks", "sizes and checks", children=checks))
         return boxes
 
-    def subgraph(self, body: Body, outer: list[StackEntry]) -> Box:
-        boxes, last = self.body(body, {}, outer), self.output("return", body.outputs)
+    def subgraph(self, step: Step, body: Body, levels: int) -> Box:
+        operands = operands_of(step, body)
+        for ref, (outer, is_same) in operands.items():
+            if is_same and outer.weight is not None:
+                ref.weight, self.numbers[ref] = outer.weight, self.number(outer)
+        boxes = [self.operand(ref, operands.get(ref)) for ref in body.inputs if not ref.weight]
+        boxes += self.steps(body, self.stacks.of(step), levels)
+        last = self.output("return", body.outputs)
         last.outputs = last.results = [self.number(body)]
-        return Box("group", _line(body.name), target="subgraph", children=[*boxes, last])
+        return Box("group", _line(body.name), cls="subgraph", children=[*boxes, last])
 
-    def input(self, ref: Ref, label: str) -> Box:
+    def input(self, ref: Ref, label: str | None = None) -> Box:
+        label = label or ref.name
         box = Box("input", _line(label), name=printable(label), results=[self.number(ref)])
         if ref.meta is None and label != ref.name:
             box.lines = [_line(f"= {ref.name}")]  # A constant.
         box.outputs = list(box.results)
+        return box
+
+    def operand(self, ref: Ref, operand: Operand | None) -> Box:
+        box = self.input(ref)
+        if operand is not None:
+            box.args, box.inputs = [("", [self.number(operand.outer)])], self.edges([operand.outer])
+            box.lines = [
+                _line(f"{'is' if operand.is_same else 'from'} {self.inlined(operand.outer)}")
+            ]
         return box
 
     def output(self, label: str, terms: list[Term]) -> Box:
@@ -165,34 +189,3 @@ def _weight(token: Ref | Body) -> str | None:
 
 def _line(text: str) -> str:
     return shortened(printable(text), _LINE_WIDTH)
-
-
-def bookkeeping_of(body: Body) -> set[Step]:
-    """The steps that only compute sizes or check them. Their edges would bury the model's."""
-    steps: set[Step] = set()
-    sizes: set[Ref] = set()
-    for step in body.steps:
-        is_derived = _gives_numbers(step) and sizes.issuperset(refs_of(step))
-        if is_derived or step.target.startswith(_MEASURES):
-            steps.add(step)
-            sizes.update(step.results)
-    needed = {token for term in body.outputs for token in term if isinstance(token, Ref)}
-    for step in reversed(body.steps):
-        is_check = step.target.startswith(_CHECKS) or _gives_numbers(step)
-        if is_check and needed.isdisjoint(step.results):
-            steps.add(step)
-        elif step not in steps:
-            needed.update(refs_of(step))
-    return steps
-
-
-def refs_of(step: Step) -> list[Ref]:
-    return [token for token in step.tokens() if isinstance(token, Ref)]
-
-
-def is_number(ref: Ref) -> bool:
-    return ref.meta is not None and not isinstance(ref.meta, TensorMeta)
-
-
-def _gives_numbers(step: Step) -> bool:
-    return bool(step.results) and all(map(is_number, step.results))

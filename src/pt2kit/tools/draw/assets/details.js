@@ -1,6 +1,7 @@
-// The side panel: all that is known of the selected box, with links along its edges.
+// The side panel and the breadcrumb: all that is known of the selected box, with links along its edges.
 
 const MOST_LISTED = 200;
+const MOST_ENDS = 8;
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -9,42 +10,63 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function link(text, action, title = "") {
-  return Object.assign(element("button", "link", text), { onclick: action, title });
-}
-
+const link = (text, onclick) => Object.assign(element("button", "link", text), { onclick });
+const linkTo = (box, text = nameOf(box)) => link(text, () => visit(box));
 const faint = (text) => element("span", "faint", text);
 const row = (...children) => element("div", "row", ...children);
-const linkTo = (box, text = box.name || box.title) => link(text, () => visit(box));
-const joined = (items) => items.flatMap((item) => [", ", item]).slice(1);
+const count = (number) => number.toLocaleString("en");
+const typed = (type) => (type ? [" ", element("span", "faint type", type)] : []);
 
-function section(heading, rows) {
-  const more = rows.length > MOST_LISTED ? [row(faint(`and ${rows.length - MOST_LISTED} more`))] : [];
-  return rows.length ? [element("h3", "", heading), ...rows.slice(0, MOST_LISTED), ...more] : [];
+/** The first rows, and a link that adds more. */
+function listOf(items, rowOf, most = MOST_LISTED) {
+  const rows = items.slice(0, most).map(rowOf);
+  if (items.length <= most) return rows;
+  const more = row(link(`and ${count(items.length - most)} more`, () => {
+    const added = listOf(items.slice(most), rowOf);
+    more.replaceWith(...added);
+    Object.assign(added[0], { tabIndex: -1 }).focus();
+  }));
+  return [...rows, more];
 }
 
-function valueParts(value) {
-  const name = value.source ? linkTo(value.source, value.name) : value.name;
-  return value.type ? [name, faint(` ${value.type}`)] : [name];
+function section(heading, items, rowOf, most) {
+  return items.length ? [element("h3", "", heading), ...listOf(items, rowOf, most)] : [];
+}
+
+function valueParts({ source, name, type }) {
+  return [source ? linkTo(source, name) : name, ...typed(type)];
 }
 
 function argumentRow([name, term]) {
   const parts = term.flatMap((token) => (typeof token === "number" ? valueParts(scene.values[token]) : token));
-  return row(faint(name && `${name} = `), ...parts);
+  const made = row(faint(name && `${name} = `));
+  for (const part of parts) made.append(part);
+  return made;
+}
+
+function userRow(user) {
+  const where = user.module ?? ancestors(user).findLast((group) => group.cls === "subgraph")?.title;
+  return row(linkTo(user), faint(where ? ` in ${where}` : ""));
 }
 
 function resultRow(number) {
   const { name, type, users } = scene.values[number];
-  const links = joined(users.slice(0, MOST_LISTED).map((user) => linkTo(user)));
-  return row(name, faint(` ${type}`), element("br", ""), faint(users.length ? "used by " : "not used"), ...links);
+  const list = element("div", "users", faint(users.length ? "Used by" : "Not used"), ...listOf(users, userRow));
+  return element("div", "", row(name, ...typed(type)), list);
+}
+
+/** Innermost first, since that line made the node. */
+function framesOf(trace) {
+  return trace.split(/\n\s*(?=File ")/).map((frame) => frame.trim().replace(/\n\s+/g, "\n  ")).filter(Boolean).reverse();
 }
 
 function describeNode(box) {
-  const trace = box.trace === undefined ? [] : [element("pre", "", scene.traces[box.trace])];
+  const frames = box.trace === undefined ? [] : framesOf(scene.traces[box.trace]);
   return [
-    ...section("Arguments", box.args.map(argumentRow)),
-    ...section("Results", box.results.map(resultRow)),
-    ...section("Stack trace", trace),
+    ...section("Module", box.module ? [box.module] : [], (path) => row(path, faint(box.cls ? ` ${box.cls}` : ""))),
+    ...section(box.target ? "Arguments" : "Comes from", box.args, argumentRow),
+    ...section("Results", box.results, resultRow),
+    ...section("Stack trace, innermost call first", frames, (frame) => element("pre", "", frame)),
   ];
 }
 
@@ -53,40 +75,61 @@ function describeGroup(box) {
   const weights = new Set(nodes.flatMap((node) => node.taken).filter((value) => value.is_weight));
   const counts = new Map();
   for (const { target } of nodes) if (target) counts.set(target, (counts.get(target) ?? 0) + 1);
-  const values = (numbers) => numbers.map((number) => row(...valueParts(scene.values[number])));
-  const weightRow = ({ name, type }) => row(name.replace(`${box.module}.`, ""), faint(` ${type}`));
+  const valueRow = (number) => row(...valueParts(scene.values[number]));
+  const weightRow = ({ name, type, users }) => {
+    const user = users.find((node) => ancestors(node).includes(box));
+    return row(linkTo(user, box.module ? name.replace(`${box.module}.`, "") : name), ...typed(type));
+  };
   return [
-    ...section("Inputs", values(box.inputs)),
-    ...section("Outputs", values(box.outputs)),
-    ...section("Operators", [...counts].sort((a, b) => b[1] - a[1]).map(([name, n]) => row(faint(`${n} × `), name))),
-    ...section("Weights", [...weights].map(weightRow)),
+    ...section("Inputs", box.inputs, valueRow, MOST_ENDS),
+    ...section("Outputs", box.outputs, valueRow, MOST_ENDS),
+    ...section("Operators", [...counts].sort((a, b) => b[1] - a[1]), ([name, n]) => row(faint(`${count(n)} × `), name)),
+    ...section("Weights", [...weights], weightRow),
   ];
+}
+
+function describeProgram(program) {
+  const ends = (kind) => program.children.filter((box) => box.kind === kind).flatMap(leavesOf);
+  const endRow = (box) => {
+    const value = scene.values[box.results[0]] ?? box.taken[0];
+    return row(linkTo(box), ...typed(value?.type || box.lines[0]));
+  };
+  const pairRow = ([name, value]) => element("div", "row pair", faint(`${name} `), element("span", "", value));
+  return [
+    ...[...program.facts, ["Nodes", count(program.nodes)]].map(pairRow),
+    ...section("Inputs", ends("input"), endRow, MOST_ENDS),
+    ...section("Outputs", ends("output"), endRow, MOST_ENDS),
+    ...section("Dynamic sizes", program.ranges, pairRow, MOST_ENDS),
+  ];
+}
+
+function describe(box) {
+  if (box.facts) return describeProgram(box);
+  if (box !== root) return (isGroup(box) ? describeGroup : describeNode)(box);
+  const programRows = (program) => element("section", "", element("h2", "", linkTo(program)), ...describeProgram(program));
+  return listOf(root.children, programRows, MOST_ENDS);
 }
 
 function showDetails(box) {
-  const parts = box && [
-    element("h2", "", box.name || box.module || box.title),
-    element("div", "faint", box.target ?? box.kind),
-    ...section("Module", box.module && !isGroup(box) ? [row(box.module)] : []),
-    ...(isGroup(box) ? describeGroup(box) : describeNode(box)),
-  ];
-  byId("details").replaceChildren(...(parts ?? []));
+  const heading = Object.assign(element("h2", "", box === root ? scene.title : nameOf(box)), { id: "heading", tabIndex: -1 });
+  const sort = box.target ?? box.cls ?? box.kind;
+  const program = programName(box);
+  const notes = box === root
+    ? [root.facts ? `program ${root.name}` : `${count(root.children.length)} programs`]
+    : [sort, program && `in program ${program}`];
+  const fold = Object.assign(element("button", "", box.open ? "Fold" : "Unfold"), { id: "fold", onclick: () => toggle(box) });
+  byId("details").replaceChildren(
+    element("header", "", heading, ...(isGroup(box) && box !== root ? [fold] : [])),
+    ...notes.filter(Boolean).map((note) => element("div", "faint", note)),
+    element("article", "", ...describe(box)),
+  );
   byId("details").scrollTop = 0;
-  byId("panel").hidden = !box && !marks.found.length;
 }
 
-function showResults() {
-  const { found, selected } = marks;
-  const position = found.indexOf(selected);
-  const first = Math.max(0, position - (position % MOST_LISTED));
-  const items = found.slice(first, first + MOST_LISTED).map((box) => {
-    const [name, note] = isGroup(box) ? [box.module ?? box.title, box.target] : [box.name, box.module];
-    const item = element("button", box === selected ? "current" : "", name, faint(` ${note ?? ""}`));
-    return Object.assign(item, { onclick: () => visit(box) });
-  });
-  byId("results").replaceChildren(...items);
-  byId("results").hidden = !found.length;
-  items[position - first]?.scrollIntoView({ block: "nearest" });
-  const count = position < 0 ? `${found.length} found` : `${position + 1} of ${found.length}`;
-  byId("count").textContent = byId("search").value.trim() ? count : "";
+function showBreadcrumb(box) {
+  const textOf = (step) => (step === root ? scene.title : isGroup(step) ? step.title : nameOf(step));
+  const links = [...ancestors(box), box].map((step) => linkTo(step, textOf(step)));
+  links.at(-1).setAttribute("aria-current", "location");
+  byId("place").replaceChildren(...links.flatMap((item) => [" › ", item]).slice(1));
+  byId("place").scrollLeft = byId("place").scrollWidth;
 }

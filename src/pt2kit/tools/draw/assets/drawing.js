@@ -1,6 +1,8 @@
 // The elements of what is unfolded, and the marks of the selection and the search on them.
 
-const marks = { selected: null, found: [] };
+/** With the root selected, nothing is. */
+const marks = { selected: root, found: [] };
+const HEADING = 24;
 let shown = [];
 let drawnWires = [];
 
@@ -12,7 +14,7 @@ function draw() {
   for (const box of shown) {
     for (const wire of box.open ? box.wires : []) {
       const value = scene.values[wire.value];
-      const path = shape("path", { class: "wire", d: wirePath(box, wire) }, wires);
+      const path = shape("path", { class: "wire", "data-value": wire.value, d: wirePath(box, wire) }, wires);
       shape("title", {}, path).textContent = `${value.name}: ${value.type}`;
       drawnWires.push([path, wire.value]);
     }
@@ -27,14 +29,15 @@ function draw() {
 
 function drawHeading(box, parent) {
   const [x, width] = [box.x - box.left, box.left + box.right];
-  rectangle("", x, box.y, width, HEADER, parent);
+  rectangle("", x, box.y, width, HEADING, parent);
   const text = label("heading", x + 9, box.y + 17, `▾ ${box.title}`, parent);
-  if (box.target && 8 * box.title.length + 7 * box.target.length + 44 < width) {
-    shape("tspan", { class: "line", dx: 9, "font-size": 11, "font-weight": 400 }, text).textContent = box.target;
+  if (box.cls && 8 * box.title.length + 7 * box.cls.length + 44 < width) {
+    shape("tspan", { class: "line", dx: 9, "font-size": 11, "font-weight": 400 }, text).textContent = box.cls;
   }
 }
 
 function drawBox(box, parent) {
+  if (isGroup(box) && holdsLayers(box)) rectangle("shape", box.x - box.width / 2 + 4, box.y + 3, box.width, box.height, parent);
   rectangle("shape", box.x - box.width / 2, box.y, box.width, box.height, parent);
   label("title", box.x, box.y + 18, isGroup(box) ? `▸ ${box.title}` : box.title, parent);
   box.lines.forEach((line, n) => label("line", box.x, box.y + 34 + LINE * n, line, parent));
@@ -49,7 +52,7 @@ function drawMarks() {
     box.element.classList.toggle("found", found.has(box));
     box.element.classList.toggle("holds", holding.has(box));
   }
-  const lit = new Set(marks.selected ? [...marks.selected.inputs, ...marks.selected.outputs] : []);
+  const lit = new Set([...marks.selected.inputs, ...marks.selected.outputs]);
   for (const [path, value] of drawnWires) {
     if (path.classList.toggle("lit", lit.has(value))) path.parentNode.append(path); // Over the others.
   }

@@ -2,23 +2,31 @@
 
 const view = { x: 0, y: 0, scale: 1 };
 const stage = byId("stage");
-const clamp = (number, low, high) => Math.max(low, Math.min(high, number));
+const MARGIN = 24;
+/** How much of a tall group must be on screen, from its top. */
+const GLIMPSE = 160;
 const fitScale = () => Math.min(stage.clientWidth / (root.left + root.right), stage.clientHeight / root.tall, 1);
 
-/** Some of the drawing always stays in sight. */
+/** A drawing that fits stays wholly on screen, and one that does not leaves no side empty. */
 function moveView(x, y) {
   const [width, height] = [(root.left + root.right) * view.scale, root.tall * view.scale];
-  view.x = clamp(x, 80 - width, stage.clientWidth - 80);
-  view.y = clamp(y, 80 - height, stage.clientHeight - 80);
+  const kept = (offset, spare) => (spare > -1 ? clamp(offset, 0, spare) : clamp(offset, spare - MARGIN, MARGIN));
+  view.x = kept(x, stage.clientWidth - width);
+  view.y = kept(y, stage.clientHeight - height);
   const world = byId("world");
   world.setAttribute("transform", `translate(${view.x} ${view.y}) scale(${view.scale})`);
   world.classList.toggle("far", view.scale < 0.4);
   world.classList.toggle("farther", view.scale < 0.18);
   const part = Math.max(stage.clientHeight / height, 0.03);
-  byId("scroll").hidden = part >= 1;
+  byId("scroll").hidden = part > 0.999;
   byId("thumb").style.height = `${100 * part}%`;
   byId("thumb").style.top = `${100 * (1 - part) * clamp(view.y / (stage.clientHeight - height), 0, 1)}%`;
-  showPlace();
+}
+
+const pan = (dx, dy) => moveView(view.x + dx, view.y + dy);
+
+function scrollToPart(part) {
+  moveView(view.x, clamp(part, 0, 1) * (stage.clientHeight - root.tall * view.scale));
 }
 
 function zoom(factor, x = stage.clientWidth / 2, y = stage.clientHeight / 2) {
@@ -27,56 +35,50 @@ function zoom(factor, x = stage.clientWidth / 2, y = stage.clientHeight / 2) {
   moveView(x - (x - view.x) * ratio, y - (y - view.y) * ratio);
 }
 
-function fit() {
-  view.scale = fitScale();
-  moveView((stage.clientWidth - (root.left + root.right) * view.scale) / 2, 0);
-}
-
 /** The whole drawing if that can be read, or else its top. */
 function showStart() {
-  if (fitScale() >= 0.7) return fit();
-  view.scale = clamp(stage.clientWidth / (root.left + root.right), 0.75, 1);
-  const spare = stage.clientWidth - (root.left + root.right) * view.scale;
-  moveView(spare >= 0 ? spare / 2 : clamp(stage.clientWidth / 2 - root.x * view.scale, spare, 0), 0);
+  const width = root.left + root.right;
+  view.scale = fitScale() >= LEGIBLE ? fitScale() : clamp(stage.clientWidth / width, READABLE, 1);
+  const spare = stage.clientWidth - width * view.scale;
+  const x = spare > -1 ? spare / 2 : stage.clientWidth / 2 - root.x * view.scale;
+  moveView(x, Math.max(0, (stage.clientHeight - root.tall * view.scale) / 2));
 }
 
-/** Changes what is folded, with `box` staying where it is on screen. */
+/** Changes what is folded, with `box` staying as near as it can to where it is on screen. */
 function redrawAround(box, change) {
-  const [x, y] = [view.x + box.x * view.scale, view.y + box.y * view.scale];
+  const [x, y] = [box.x, box.y];
   change();
   draw();
-  moveView(x - box.x * view.scale, clamp(y, 50, stage.clientHeight - 80) - box.y * view.scale);
+  pan((x - box.x) * view.scale, (y - box.y) * view.scale);
 }
 
+/** The shortest move that puts `box` on screen. Of a box too wide for that, the axis counts. */
+function wayTo(box) {
+  const isWide = (box.left + box.right) * view.scale > stage.clientWidth;
+  const [left, right] = isWide ? [GLIMPSE / 2, GLIMPSE / 2] : [box.left, box.right];
+  const way = (offset, from, to, room) =>
+    Math.max(-offset - from * view.scale, Math.min(0, room - offset - to * view.scale));
+  return [
+    way(view.x, box.x - left, box.x + right, stage.clientWidth),
+    way(view.y, box.y - HALF, box.y + Math.min(box.tall, GLIMPSE), stage.clientHeight),
+  ];
+}
+
+/** Unfolds the way to `box`, and moves to it unless it can be read where it is. */
 function reveal(box) {
-  if (!isShown(box)) {
-    for (const group of ancestors(box)) group.open = true;
-    draw();
-  }
-  view.scale = Math.max(view.scale, 0.8);
-  moveView(stage.clientWidth / 2 - box.x * view.scale, stage.clientHeight * 0.35 - box.y * view.scale);
+  const folded = ancestors(box).filter((group) => !group.open);
+  if (folded.length) redrawAround(folded[0], () => folded.forEach((group) => (group.open = true)));
+  if (box === root || (view.scale >= LEGIBLE && !wayTo(box).some(Boolean))) return;
+  if (view.scale < LEGIBLE) view.scale = COMFORTABLE;
+  const spare = stage.clientHeight - box.tall * view.scale;
+  moveView(stage.clientWidth / 2 - box.x * view.scale, Math.max(0.4 * spare, MARGIN) - box.y * view.scale);
+  pan(...wayTo(box));
 }
 
-/** The boxes at a point of the screen, outermost first. Along a row, the nearest counts. */
-function boxesAt(screenX, screenY) {
+/** The innermost box at a point of the screen. Along a row, the nearest counts. */
+function boxAt(screenX, screenY, group = root) {
   const [x, y] = [(screenX - view.x) / view.scale, (screenY - view.y) / view.scale];
-  const path = [];
-  for (let box = root; box?.open; ) {
-    const row = box.children.filter((child) => child.y - ROW_GAP <= y && y <= child.y + child.tall);
-    [box] = row.sort((a, b) => Math.abs(a.x - x) - Math.abs(b.x - x));
-    if (box) path.push(box);
-  }
-  return path;
-}
-
-/** Names the modules whose headings have scrolled away, so that they can still be folded. */
-function showPlace() {
-  const groups = boxesAt(stage.clientWidth / 2, 50).filter((box) => box.open && view.y + box.y * view.scale < 0);
-  const key = groups.map((box) => box.number).join();
-  const place = byId("place");
-  if (place.dataset.key === key) return;
-  place.dataset.key = key;
-  place.hidden = !groups.length;
-  const links = groups.map((box) => link(box.title, () => toggle(box), "Fold this module"));
-  place.replaceChildren(...links.flatMap((item) => [" › ", item]).slice(1));
+  const row = group.open ? group.children.filter((child) => child.y - MARGIN <= y && y <= child.y + child.tall) : [];
+  const [nearest] = row.sort((a, b) => Math.abs(a.x - x) - Math.abs(b.x - x));
+  return nearest ? boxAt(screenX, screenY, nearest) : group;
 }
