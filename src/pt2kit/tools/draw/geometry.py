@@ -117,6 +117,8 @@ class Frame:
         placed.append(self)
         for child in self.children:
             top = self._above[child.box.row + 1] - child.height
+            if self.box.kind == "programs":  # They start level, however tall each is.
+                top = self._above[child.box.row] + _HEADER
             child.place(x + self._columns[child.box.column], y + top, placed)
         return placed
 

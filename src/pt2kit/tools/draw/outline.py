@@ -48,7 +48,7 @@ def _gather_layers(boxes: list[Box]) -> list[Box]:
     gathered, done = [], 0
     for numbers in runs:
         first, members = boxes[numbers[0]], boxes[numbers[0] : numbers[-1] + 1]
-        title = f"{_stem(first.title) or shortened(first.cls, _WIDTH)} × {len(numbers)}"
+        title = f"{_stem(first.title) or shortened(first.cls, _WIDTH)} × {len(numbers):,}"
         layers = Box("layers", title, cls=first.cls, children=members)
         gathered += [*boxes[done : numbers[0]], layers]
         done = numbers[-1] + 1

@@ -111,7 +111,8 @@ function describe(box) {
 }
 
 function showDetails(box) {
-  const heading = Object.assign(element("h2", "", box === root ? scene.title : nameOf(box)), { id: "heading", tabIndex: -1 });
+  const heading = Object.assign(element("h2", ""), { id: "heading", tabIndex: -1 });
+  for (const part of (box === root ? scene.title : nameOf(box)).split(/(?<=\.)/)) heading.append(part, element("wbr", ""));
   const sort = box.target ?? box.cls ?? box.kind;
   const program = programName(box);
   const notes = box === root

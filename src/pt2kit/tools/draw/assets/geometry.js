@@ -75,7 +75,8 @@ function place(box, x, y, placed) {
   Object.assign(box, { x, y });
   placed.push(box);
   for (const child of box.open ? box.children : []) {
-    place(child, x + box.columns[child.column], y + box.above[child.row + 1] - child.tall, placed);
+    const top = box.kind === "programs" ? box.above[child.row] + HEADER : box.above[child.row + 1] - child.tall;
+    place(child, x + box.columns[child.column], y + top, placed);
   }
   return placed;
 }

@@ -2,8 +2,8 @@
 
 /** The smallest scales at which the model is worth showing with its parts, and with all its nodes. */
 const [READABLE, COMFORTABLE] = [0.7, 0.9];
-/** A box that is nearly the whole model says nothing, so it is unfolded at some cost. */
-const LEGIBLE = 0.5;
+/** A box that is nearly the whole model, and names no layers, says nothing. It is unfolded at more cost. */
+const LEGIBLE = 0.6;
 const MOST_NODES = 40;
 
 function showOverview() {
@@ -20,7 +20,7 @@ function unfoldToFit() {
   for (let level = root.children; level.length; level = level.flatMap((group) => group.children)) {
     level = level.filter((box) => isGroup(box) && isWorthUnfolding(box));
     if (tryUnfolding(level, READABLE)) continue;
-    level = level.filter(isWrapper);
+    level = level.filter((group) => isWrapper(group) && !holdsLayers(group));
     if (!tryUnfolding(level, LEGIBLE)) return;
   }
 }

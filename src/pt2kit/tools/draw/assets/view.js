@@ -64,11 +64,11 @@ function wayTo(box) {
   ];
 }
 
-/** Unfolds the way to `box`, and moves to it unless it can be read where it is. */
+/** Unfolds the way to `box`, and moves to it unless it could already be read. */
 function reveal(box) {
   const folded = ancestors(box).filter((group) => !group.open);
   if (folded.length) redrawAround(folded[0], () => folded.forEach((group) => (group.open = true)));
-  if (box === root || (view.scale >= LEGIBLE && !wayTo(box).some(Boolean))) return;
+  if (box === root || (!folded.length && view.scale >= LEGIBLE && !wayTo(box).some(Boolean))) return;
   if (view.scale < LEGIBLE) view.scale = COMFORTABLE;
   const spare = stage.clientHeight - box.tall * view.scale;
   moveView(stage.clientWidth / 2 - box.x * view.scale, Math.max(0.4 * spare, MARGIN) - box.y * view.scale);
