@@ -61,8 +61,6 @@ def draw_graph():
     run("graph", ARCHIVE, "-o", "graph.html")
     with chromium() as page:
         page.get(Path("graph.html").resolve().as_uri())
-        page.find_element("id", "search").send_keys("attention h.0\n\n")
-        page.find_element("id", "zoom-in").click()
         page.save_screenshot(HERE / "graph.png")
 
 
