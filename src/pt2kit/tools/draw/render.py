@@ -18,7 +18,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
-from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
 from pt2kit.tools.draw.boxes import LINE, Box, Scene
 from pt2kit.tools.draw.geometry import Frame
 from pt2kit.tools.draw.scene import build_scene
@@ -56,16 +56,17 @@ def draw(
         raise ValueError(f'format must be "html", "svg" or "dot", not {quote(format)}')
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth must be 0 or more, not {quote(depth)}")
-    with Reader(f, limits, TRUST_ALL) as reader, paused_gc(), within_stack(reader.label):
+    with Reader(f, limits, TRUST_ALL) as reader:
         names = reader.select(model, "program") or [reader.select_one(None)]
         programs = {name: reader.program(name, samples=False) for name in names}
         # Only the file's own name, since a picture is made to be passed on.
         title = os.path.basename(reader.label.rstrip("/"))
-        scene = build_scene(title, programs, is_outlined=format == "html" and depth is None)
-        if format == "html":
-            return _to_page(scene, depth)
-        levels = sys.maxsize if depth is None else depth
-        return (_to_svg if format == "svg" else _to_dot)(scene, levels)
+        with paused_gc():
+            scene = build_scene(title, programs, is_outlined=format == "html" and depth is None)
+            if format == "html":
+                return _to_page(scene, depth)
+            levels = sys.maxsize if depth is None else depth
+            return (_to_svg if format == "svg" else _to_dot)(scene, levels)
 
 
 def _to_page(scene: Scene, depth: int | None) -> str:
