@@ -1,6 +1,6 @@
 """Fuzz the parsers with atheris, each in a process with a cap on memory. It needs no torch.
 
-    python fuzz/run.py                      # all six, ten minutes each
+    python fuzz/run.py                      # all six, ten CPU minutes each
     python fuzz/run.py guard --seconds 60
 
 The inputs that a run keeps, its log and any input that fails go under build/fuzz.
@@ -13,6 +13,7 @@ import os
 import random
 import re
 import resource
+import signal
 import subprocess
 import sys
 import warnings
@@ -49,7 +50,6 @@ def fuzz(name: str, options: argparse.Namespace) -> None:
     # libFuzzer only samples its memory. This also fails one huge request that is never touched.
     resource.setrlimit(resource.RLIMIT_DATA, (options.memory << 21,) * 2)
     flags = {
-        "max_total_time": options.seconds,
         "rss_limit_mb": options.memory,
         "max_len": LONGEST[name],
         "timeout": 60,
@@ -59,6 +59,9 @@ def fuzz(name: str, options: argparse.Namespace) -> None:
     argv = [sys.argv[0], str(corpus), *(f"-{flag}={value}" for flag, value in flags.items())]
     extra = {"custom_mutator": mutate} if name in ("tree", "upgrade") else {}
     atheris.Setup(argv, partial(targets.run, name), **extra)
+    # CPU time, so that a busy machine does not shorten the run. libFuzzer ends well on SIGUSR1.
+    signal.signal(signal.SIGPROF, lambda *_: os.kill(os.getpid(), signal.SIGUSR1))
+    signal.setitimer(signal.ITIMER_PROF, options.seconds)
     atheris.Fuzz()
 
 
@@ -71,12 +74,12 @@ def supervise(options: argparse.Namespace, name: str) -> bool:
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
     text = log.read_text(errors="replace")
-    done = re.search(r"Done (\d+) runs in (\d+) second", text)
+    done = re.search(r"number_of_executed_units: +(\d+)", text)
     peak = re.search(r"peak_rss_mb: +(\d+)", text)
     if child.returncode or not done or not peak:
         print(f"{name}: FAILED, see {log}", flush=True)
         return False
-    times = f"{done[2]} s ({usage.ru_utime + usage.ru_stime:.0f} s of CPU)"
+    times = f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU"
     print(f"{name}: clean, {int(done[1]):,} executions in {times}, {peak[1]} MB", flush=True)
     return True
 
@@ -84,7 +87,7 @@ def supervise(options: argparse.Namespace, name: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(NAMES)}; by default all")
-    parser.add_argument("--seconds", type=int, default=600, help="for each target")
+    parser.add_argument("--seconds", type=int, default=600, help="of CPU for each target")
     parser.add_argument("--memory", type=int, default=512, help="MB for each target")
     parser.add_argument("--jobs", type=int, default=1, help="targets to run at once")
     parser.add_argument("--archives", type=Path, default=ROOT / "tests", help="has .pt2 seeds")
