@@ -13,7 +13,13 @@ from pt2kit.limits import Limits
 _KNOWN = (
     *(paths.FORMAT, paths.ARCHIVE_VERSION, paths.BYTE_ORDER, paths.MANIFEST, paths.BINARY_EXTRA),
     *(paths.MODELS, paths.WEIGHTS, paths.CONSTANTS, paths.SAMPLES, paths.BUILDS, paths.EXTRA),
-    *(paths.OURS + paths.MODELS, paths.EXECUTORCH, paths.FLAT_EXTRA, ".data/"),
+    *(
+        paths.OURS + paths.MODELS,
+        paths.HIDDEN_WEIGHTS,
+        paths.EXECUTORCH,
+        paths.FLAT_EXTRA,
+        ".data/",
+    ),
 )
 
 
@@ -60,13 +66,21 @@ class Directory:
                 f"{self.where(paths.FORMAT)}: says {quote(found)}, not 'pt2'.",
                 "Pass a file written by torch.export.save or pt2kit.save.",
             )
-        if (found := self.text(paths.ARCHIVE_VERSION).strip()) != b"0":
+        version = paths.ARCHIVE_VERSION
+        if version not in self.members and self._is_early_package():
+            version = paths.FLAT_VERSION
+        if (found := self.text(version).strip()) != b"0":
             raise UnsupportedError(
-                f"{self.where(paths.ARCHIVE_VERSION)}: the archive has version {quote(found)}, "
+                f"{self.where(version)}: the archive has version {quote(found)}, "
                 "and this pt2kit reads version 0.",
                 "Upgrade pt2kit.",
             )
         check_byte_order(self.members.get(paths.BYTE_ORDER), self.where(paths.BYTE_ORDER))
+
+    def _is_early_package(self) -> bool:
+        """Up to torch 2.7, builds came alone, with their version under another name."""
+        is_alone = not self.under(paths.MODELS) and paths.BYTE_ORDER not in self.members
+        return is_alone and paths.FLAT_VERSION in self.members
 
 
 def _find_root(container: Container) -> tuple[str, bool]:

@@ -25,8 +25,8 @@ class Draft:
         self.is_flat = release.layout == "flat"
         self.manifest, self.payloads = Manifest(FORMAT_VERSIONS[0]), Payloads()
         self.entries: list[Entry] = []
-        #: The file in which builds have each storage, as each dtype.
-        self.pickled_weights: dict[tuple[Storage, DType], str] = {}
+        #: The file in which builds have each storage, as each dtype on each kind of device.
+        self.pickled_weights: dict[tuple[Storage, DType, str], str] = {}
 
     def add_file(self, name: str, data: Payload | bytes) -> None:
         self.entries.append(Entry(name, Buffer(data) if isinstance(data, bytes) else data))

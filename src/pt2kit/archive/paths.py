@@ -23,12 +23,16 @@ BUILDS: Final = "data/aotinductor/"
 EXECUTORCH: Final = "data/executorch/"
 EXTRA: Final = "extra/"
 
+#: Up to torch 2.7, of a program's schema or of a package of builds.
 FLAT_VERSION: Final = "version"
 FLAT_PROGRAM: Final = "serialized_exported_program.json"
 FLAT_EXTRA: Final = "extra_files/"
 
 OURS: Final = "pt2kit/"
 MANIFEST: Final = "pt2kit/manifest.json"
+#: The weights of a program that torch's members leave out. Under `WEIGHTS`, torch would take them
+#: for the pickled weights of a build.
+HIDDEN_WEIGHTS: Final = "pt2kit/weights/"
 #: Stock torch fails on a file under ``extra/`` that is not UTF-8.
 BINARY_EXTRA: Final = "pt2kit/extra/"
 

@@ -71,6 +71,8 @@ class Writer(Draft):
             )
         # A target asks for programs that stock torch reads.
         held = [n for n in builds if builds[n].can_hold_program and not self.is_explicit]
+        if programs.keys() - held:  # Pickled weights are then shared, and so hold nothing.
+            held = [name for name in held if builds[name].blob is not None]
         for name in (name for name in programs if name not in held):
             self._add_program(paths.DEFAULT_MODEL if self.is_flat else name, programs[name])
         # Asked for "a", older loaders of torch take the last library in any folder named "a...".
@@ -124,7 +126,7 @@ class Writer(Draft):
         if features := critical_features(checked, lowered, self.release):
             self._accept(name, features)
             entry.needs = list(features)
-            self._add_whole_program(model, {})
+            self._add_whole_program(model, {}, paths.WEIGHTS)
             samples, texts = None, [_encode(stub(program, entry.needs)), *[_EMPTY_CONFIG] * 2]
         else:
             entry.notes, entry.graphs, samples = program.notes, lowered.graphs, model.samples
@@ -138,10 +140,10 @@ class Writer(Draft):
         self.manifest.programs[name] = entry
 
     def _add_program_in_build(self, name: str, model: Model, stored: Mapping[Storage, str]) -> None:
-        """A program whose `stored` weights lie in a build's blob. torch's members leave it out."""
+        """A program whose `stored` weights are those of a build. torch's members leave it out."""
         self.payloads.begin(name)
         entry = ProgramEntry("", [*model.needs, IN_BUILD], tied=_tied_groups(model))
-        self._add_whole_program(replace(model, name=name), stored)
+        self._add_whole_program(replace(model, name=name), stored, paths.HIDDEN_WEIGHTS)
         entry.same_storage = self.payloads.same_storage
         self.manifest.programs[name] = entry
 
@@ -172,9 +174,9 @@ class Writer(Draft):
             pickled.write_table(table, model, self)
         return []
 
-    def _add_whole_program(self, model: Model, stored: Mapping[Storage, str]) -> None:
+    def _add_whole_program(self, model: Model, stored: Mapping[Storage, str], folder: str) -> None:
         def weight(storage: Storage) -> str:
-            return stored.get(storage) or self.payloads.raw(storage, f"{paths.WEIGHTS}weight_")
+            return stored.get(storage) or self.payloads.raw(storage, f"{folder}weight_")
 
         def sample(storage: Storage) -> str:
             return self.payloads.raw(storage, f"{paths.SAMPLES}input_")

@@ -90,7 +90,7 @@ class Build(msgspec.Struct):
     #: How to store `weights` for torch's loaders. Without one, they are pickled.
     blob: Blob | None = None
     interface: Interface | None = None
-    #: Whether it has the very weights of the program of its name, which then lie in any blob of it.
+    #: Whether it has the very weights of the program of its name, which is then stored on them.
     holds_program: bool = False
     code: GeneratedCode | None = None
     #: torch's description of the build, with the entries that its author added.
@@ -107,6 +107,16 @@ class Build(msgspec.Struct):
         libraries = [name for name in self.files if name.endswith(_LIBRARY_SUFFIXES)]
         return max(libraries, key=lambda name: ".wrapper." in name, default=None)
 
+    @property
+    def copies(self) -> dict[str, str]:
+        """Each weight that the compiler copied to another device, to the one that it copied."""
+        known = self.interface
+        return {
+            c.fqn: c.copy_of
+            for c in (self.code.constants if self.code else ())
+            if c.copy_of and (known is None or c.fqn in known.optional)
+        }
+
     def can_replace(self, fqn: str) -> bool:
         """False if the code may hold this weight, or values that were computed from it."""
         known = self.interface
@@ -119,17 +129,18 @@ class Build(msgspec.Struct):
         """The weights that the code may write to. Unless that is recorded, all but parameters."""
         known = self.interface
         if known is not None and known.writes is not None:
-            return frozenset(known.writes)
+            return frozenset(known.writes).difference(self.copies)
         if self.code is None:
             return frozenset(self.weights)
         keeps_parameters = known is None or known.keeps_parameters
         return frozenset(
             c.fqn for c in self.code.constants if not (keeps_parameters and c.is_parameter)
-        )
+        ).difference(self.copies)
 
     @property
     def can_hold_program(self) -> bool:
-        return self.holds_program and self.blob is not None and not self.shares_weights
+        has_files = self.blob is not None or bool(self.weights)
+        return self.holds_program and has_files and not self.shares_weights
 
     @property
     def lacks_weights(self) -> bool:

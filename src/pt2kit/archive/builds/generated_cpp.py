@@ -1,4 +1,4 @@
-"""What a build's generated C++ says of its weights and inputs.
+"""What a build's generated C++ says of its weights, inputs and outputs.
 
 The library takes any bytes for any weight or input and cannot be asked what it expects. The
 source that torch packages beside it spells that out, and can be read without running anything.
@@ -6,6 +6,7 @@ source that torch packages beside it spells that out, and can be read without ru
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Final
@@ -24,6 +25,10 @@ _NAME: Final = r"\w{1,200}"
 _COUNTS = re.compile(rf"AOTInductorModelBase\({_NUMBER},\s+{_NUMBER},\s+{_NUMBER},([^{{]{{,400}})")
 _FIELD = re.compile(rf"constants_info_\[{_NUMBER}\]\.({_NAME}) = (.*);")
 _INPUT = re.compile(rf'inputs_info_\[{_NUMBER}\]\.name = "({_NAME})"')
+_RAW: Final = r'R"\(.*\)"'
+_SPEC = re.compile(rf'^ *(in|out)_spec_ =\s+(?:({_RAW}(?:\r?\n *{_RAW})*)|(".*"))\s*;', re.M)
+#: The compiler names its copy of a weight after the original's variable and the device.
+_COPY = re.compile(rf"({_NAME})_(?:cpu|cuda|xpu|mps|mtia)\d{{1,3}}")
 _CHECKS: Final = {
     "dtype": re.compile(rf"int32_t ({_NAME})_expected_dtype = aoti_torch_dtype_({_NAME})\("),
     "device": re.compile(rf'<< ({_NAME})_expected_device_type << "\d{{,3}}\(({_NAME})\)'),
@@ -55,6 +60,8 @@ class CompiledWeight(msgspec.Struct):
     device: str
     is_parameter: bool
     is_buffer: bool
+    #: The weight that it seems to be a copy of, made for another device during the compile.
+    copy_of: str = ""
 
 
 class CompiledInput(msgspec.Struct):
@@ -82,17 +89,19 @@ class GeneratedCode(msgspec.Struct):
     output_count: int
     #: The compiler's options that choose instructions, such as ``-march=native``.
     machine_flags: list[str]
+    #: The tensors among the inputs.
+    input_count: int
+    #: The tree specs under ``in`` and ``out``, where the source has them.
+    specs: dict[str, str]
+    #: False up to torch 2.7, whose libraries cannot be handed a tensor to read.
+    takes_weights: bool
 
 
 def read_generated_code(
     files: Mapping[str, Payload], limits: Limits, where: str
 ) -> GeneratedCode | None:
     """None if there is no source, or none in a form that is known."""
-    names = [name for name in files if name.endswith(".cpp")]
-    if (name := max(names, key=lambda name: ".wrapper." in name, default=None)) is None:
-        return None
-    limits.enforce("json_bytes", files[name].size, f"{where}/{name}")
-    text = read_all(files[name]).decode(errors="replace")
+    text = wrapper_source(files, limits, where)
     if (counts := _COUNTS.search(text)) is None:
         return None
     fields: dict[str, dict[str, str]] = {}
@@ -100,16 +109,53 @@ def read_generated_code(
         fields.setdefault(number, {})[key] = value
     if len(fields) != int(counts[3]):
         return None
+    if text.count("inputs_info_[") < int(counts[1]) or text.count("outputs_info_[") < int(
+        counts[2]
+    ):
+        return None
     try:
         constants = [_constant(of) for of in fields.values() if of["from_folded"] != "true"]
     except (KeyError, ValueError):
         return None
+    _find_copies(constants, {of.get("name", ""): of.get("original_fqn") for of in fields.values()})
     command = text.partition("// Compile cmd")[2]
-    flags = list(dict.fromkeys(re.findall(r" (-m[\w=.+-]+)", command)))
-    has_weights = "false" not in counts[4]
     return GeneratedCode(
-        constants, has_weights, _inputs(text, int(counts[1])), int(counts[2]), flags
+        constants,
+        has_weights="false" not in counts[4],
+        inputs=_inputs(text, int(counts[1])),
+        output_count=int(counts[2]),
+        machine_flags=list(dict.fromkeys(re.findall(r" (-m[\w=.+-]+)", command))),
+        input_count=int(counts[1]),
+        specs={side: _string(raw, escaped) for side, raw, escaped in _SPEC.findall(text)},
+        takes_weights="UpdateUserManagedConstantBuffer" in text,
     )
+
+
+def wrapper_source(files: Mapping[str, Payload], limits: Limits, where: str) -> str:
+    """The source that calls the kernels. It is empty if the build has none."""
+    names = [name for name in files if name.endswith(".cpp")]
+    if (name := max(names, key=lambda name: ".wrapper." in name, default=None)) is None:
+        return ""
+    limits.enforce("json_bytes", files[name].size, f"{where}/{name}")
+    return read_all(files[name]).decode(errors="replace")
+
+
+def _string(raw: str, escaped: str) -> str:
+    """A C++ string, which is a raw literal on each of some lines or one with escapes."""
+    try:
+        return json.loads(escaped) if escaped else "".join(re.findall(r'R"\((.*)\)"', raw))
+    except ValueError:
+        return ""
+
+
+def _find_copies(constants: list[CompiledWeight], fqns: Mapping[str, str | None]) -> None:
+    """`fqns` are keyed by variable, and both are still in their quotes."""
+    by_fqn = {f'"{constant.fqn}"': constant for constant in constants}
+    for copy in constants:
+        match = _COPY.fullmatch(copy.fqn)
+        original = by_fqn.get(fqns.get(f'"{match[1]}"') or "") if match else None
+        if original and (original.dtype, original.sizes) == (copy.dtype, copy.sizes):
+            copy.copy_of = original.copy_of or original.fqn
 
 
 def _constant(fields: dict[str, str]) -> CompiledWeight:
@@ -138,7 +184,7 @@ def _inputs(text: str, count: int) -> list[CompiledInput] | None:
     other = CompiledInput()  # Takes what is said of the values that are not inputs.
     for name, sizes, strides in reversed(found["both"]):
         if name in inputs:
-            inputs[name].sizes, inputs[name].strides = _listed(sizes), _listed(strides)
+            inputs[name].sizes, inputs[name].strides = map(listed_sizes, (sizes, strides))
     for symbol, name, kind, dim in found["symbol"]:
         of = inputs.get(name, other)
         # A size that is derived from a symbol is read into a variable named after the input.
@@ -159,7 +205,7 @@ def _inputs(text: str, count: int) -> list[CompiledInput] | None:
     return list(inputs.values()) if is_whole else None
 
 
-def _listed(text: str) -> dict[int, Size]:
+def listed_sizes(text: str) -> dict[int, Size]:
     """The items of a C++ list of size expressions."""
     for theirs, ours in _SPELLINGS.items():
         text = text.replace(theirs, ours)

@@ -40,6 +40,7 @@ _Pickled = dict[str, tuple[str, tuple[int, ...], tuple[int, ...], int]]
 
 
 _READ_WHOLE = 16 << 20
+_VECTOR_FLAGS = {"-mavx512f": "AVX512", "-mavx2": "AVX2"}
 
 
 def read_build(
@@ -92,7 +93,11 @@ def build_from_files(names: Iterable[str | os.PathLike[str]], where: str) -> Bui
 
 def _from_files(files: dict[str, Payload], limits: Limits, where: str) -> Build:
     metadata, code = _read_metadata(files, limits, where), read_generated_code(files, limits, where)
-    return Build(files, Origin.from_metadata(metadata), code=code, metadata=metadata)
+    origin, flags = Origin.from_metadata(metadata), code.machine_flags if code else []
+    # Up to torch 2.9 the metadata has only the device.
+    stated = (isa for flag, isa in _VECTOR_FLAGS.items() if flag in flags)
+    origin.vector_isa = origin.vector_isa or next(stated, "")
+    return Build(files, origin, code=code, metadata=metadata)
 
 
 def _take_objects(build: Build, limits: Limits, where: str) -> dict[str, str]:

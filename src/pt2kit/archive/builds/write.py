@@ -19,6 +19,7 @@ from pt2kit.archive.builds.build import (
     storage_of,
 )
 from pt2kit.archive.builds.read import with_device_key
+from pt2kit.archive.critical import IN_BUILD
 from pt2kit.archive.draft import Draft
 from pt2kit.archive.layouts.torch_save import write_saved
 from pt2kit.container import Buffer, Payload, Window
@@ -40,7 +41,7 @@ _REFUSAL = f"{paths.NEEDS_PT2KIT}shared weights; load it with pt2kit.aoti_load_p
 def add_build(
     draft: Draft, name: str, build: CheckedBuild, program: Model | None
 ) -> dict[Storage, str]:
-    """Plan a build. If it holds a `program`, return where the blob has that program's storages."""
+    """Plan a build. If it holds a `program`, return where it has that program's storages."""
     built_by, release = build.origin.torch_version, draft.release.name
     if draft.is_explicit and built_by and not is_same_release(built_by, release):
         warn(
@@ -51,6 +52,7 @@ def add_build(
     folder, files = f"{paths.BUILDS}{name}/", dict(build.files)
     entry = BuildEntry(code_of(build), build.origin, blob=build.blob)
     entry.interface, entry.shares_weights = build.interface, _will_share(draft, name, build)
+    parts: list[tuple[str, Payload]] = []
     if entry.shares_weights:
         entry.weights = _share(draft, build.weights)
         files = with_device_key(files, _REFUSAL, UNLIMITED)
@@ -59,7 +61,8 @@ def add_build(
         files[build.blob.file] = Joined(part for _, part in parts)
         entry.holds_program = program is not None
     elif build.weights:
-        files[paths.WEIGHTS_CONFIG] = _json(_pickle(draft, build))
+        config, parts = _pickle(draft, build)
+        files[paths.WEIGHTS_CONFIG], entry.holds_program = _json(config), program is not None
     else:
         entry.holds_program = build.holds_program
     if build.objects:
@@ -72,22 +75,26 @@ def add_build(
     for file in sorted(files, key=lambda file: (file == build.library, file)):
         draft.add_file(folder + file, files[file])
     draft.manifest.builds[name] = json_io.to_plain(entry)
-    return {} if program is None else _find_in_blob(program, parts)
+    return {} if program is None else _find_among(program, parts)
 
 
-def _find_in_blob(model: Model, parts: list[tuple[str, Payload]]) -> dict[Storage, str]:
-    stored, found = Finder(parts), {}
+def _find_among(model: Model, parts: list[tuple[str, Payload]]) -> dict[Storage, str]:
+    stored, found, sizes = Finder(parts), {}, {location: part.size for location, part in parts}
     tensors = (tensor for _, _, value in model.entries() for tensor in tensors_in(value))
     for storage in dict.fromkeys(tensor.storage for tensor in tensors if tensor.storage):
         if location := stored.claim(storage.data, storage.data.size):
-            # The blob pads a storage, which the program must get at its own size.
-            found[storage] = f"{location.rpartition('+')[0]}+{storage.data.size}"
+            if part := paths.split_part(location):
+                # The blob pads a storage, which the program must get at its own size.
+                found[storage] = paths.part(*part[:2], storage.data.size)
+            elif sizes[location] == storage.data.size:
+                found[storage] = location
     return found
 
 
 def _will_share(draft: Draft, name: str, build: Build) -> bool:
     # Stock torch cannot read pickled weights from a folder that also holds a program's.
-    is_forced = build.blob is None and bool(draft.manifest.programs)
+    is_beside = any(IN_BUILD not in entry.needs for entry in draft.manifest.programs.values())
+    is_forced = build.blob is None and is_beside
     if not build.weights or not (build.shares_weights or is_forced):
         return False
     if not build.shares_weights and not draft.is_explicit:
@@ -139,24 +146,25 @@ def _lay_out(
     return tagged, parts
 
 
-def _pickle(draft: Draft, build: Build) -> dict[str, object]:
-    """Place a ``torch.save`` file for each storage, and return the config that lists them.
+def _pickle(draft: Draft, build: Build) -> tuple[dict[str, object], list[tuple[str, Payload]]]:
+    """Place a ``torch.save`` file for each storage. Return their config, and what each holds.
 
     Stock torch loads a file as one storage for all builds, so state that is only equal stays apart.
     """
     config: dict[str, object] = {}
-    files, written = draft.pickled_weights, build.written
+    files, written, parts = draft.pickled_weights, build.written, dict[str, Payload]()
     for fqn, tensor in build.weights.items():
         storage, dtype = storage_of(tensor), tensor.dtype
-        if (storage, dtype) not in files:
-            count = storage.data.size // dtype.itemsize
-            data = Storage(Window(storage.data, 0, count * dtype.itemsize))
-            whole = replace(tensor, storage=data, sizes=(count,), strides=(1,), offset=0)
+        count, key = storage.data.size // dtype.itemsize, (storage, dtype, tensor.device.type)
+        data = Window(storage.data, 0, count * dtype.itemsize)
+        if key not in files:
+            whole = replace(tensor, storage=Storage(data), sizes=(count,), strides=(1,), offset=0)
             file = write_saved(whole, draft.protocol)[0]
-            member = draft.payloads.place(file, _WEIGHT_STEM, is_private=fqn in written)
-            files[storage, dtype] = member.removeprefix(paths.WEIGHTS)
-        config[fqn] = (files[storage, dtype], tensor.sizes, tensor.strides, tensor.offset)
-    return config
+            files[key] = draft.payloads.place(file, _WEIGHT_STEM, is_private=fqn in written)
+        parts[paths.nested(files[key], 0)] = data
+        name = files[key].removeprefix(paths.WEIGHTS)
+        config[fqn] = (name, tensor.sizes, tensor.strides, tensor.offset)
+    return config, list(parts.items())
 
 
 def _json(document: object) -> Buffer:

@@ -39,7 +39,9 @@ def weights_by_name(contents: Contents) -> dict[str, list[Weight]]:
             aliases = (
                 {a: n for a, n in known.aliases.items() if n in build.weights} if known else {}
             )
-            for name, stored in ({name: name for name in build.weights} | aliases).items():
+            copies = build.copies
+            own = {name: name for name in build.weights if name not in copies}
+            for name, stored in (own | aliases).items():
                 is_state = not known or name not in known.optional
                 found.append(Weight(name, build.weights[stored], owner, is_state))
     by_name: dict[str, list[Weight]] = {}

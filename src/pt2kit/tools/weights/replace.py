@@ -133,9 +133,16 @@ def _inside(build: Build) -> list[str]:
 
 
 def _tensors_of(build: Build) -> list[tuple[str, Tensor]]:
+    """Each under every name that gives it values."""
     aliases = build.interface.aliases.items() if build.interface else ()
     tied = [(alias, build.weights[name]) for alias, name in aliases if name in build.weights]
-    return [*build.weights.items(), *tied]
+    copies = [
+        (name, build.weights[copy])
+        for copy, original in build.copies.items()
+        for name in (original, *(alias for alias, to in aliases if to == original))
+        if copy in build.weights
+    ]
+    return [*build.weights.items(), *tied, *copies]
 
 
 def _check_names(
