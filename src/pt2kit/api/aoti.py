@@ -124,6 +124,7 @@ def aoti_load_package(
     model: str | None = None,
     num_runners: int = 1,
     use_stream_affinity: bool = False,
+    ignore_machine: bool = False,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -140,10 +141,14 @@ def aoti_load_package(
         model: Which build. By default it is the only one, or else the one named ``model``.
         num_runners: How many calls may run at once.
         use_stream_affinity: Keep each GPU stream on one of those. It needs a recent torch.
+        ignore_machine: Load a build that seems to be for another CPU, GPU or torch. If it is,
+            the process may crash.
 
     `load` describes the other options.
     """
-    options = RunnerOptions(run_single_threaded, num_runners, device_index, use_stream_affinity)
+    options = RunnerOptions(
+        run_single_threaded, num_runners, device_index, use_stream_affinity, ignore_machine
+    )
     loading = Loading(path, map_location, mmap, prefetch, verify, trust, limits, progress)
     with loading.reader as reader:
         (runner,) = modules_of(

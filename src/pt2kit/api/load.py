@@ -81,6 +81,7 @@ def load_pt2(
     device_index: int = -1,
     load_weights_from_disk: bool = False,
     use_stream_affinity: bool = False,
+    ignore_machine: bool = False,
     model: str | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
@@ -96,7 +97,9 @@ def load_pt2(
     they lie, so `load_weights_from_disk` changes nothing. `load` and `aoti_load_package` describe
     the other options.
     """
-    options = RunnerOptions(run_single_threaded, num_runners, device_index, use_stream_affinity)
+    options = RunnerOptions(
+        run_single_threaded, num_runners, device_index, use_stream_affinity, ignore_machine
+    )
     loading = Loading(
         f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
     )

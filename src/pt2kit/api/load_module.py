@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pt2kit.container import File
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import Loading
+from pt2kit.objects.loading import Loading, RunnerOptions
 from pt2kit.runtime.loader import modules_of, wanted_by
 from pt2kit.runtime.module import ProgramModule
 
@@ -22,6 +22,7 @@ def load_module(
     *,
     expected_opset_version: Mapping[str, int] | None = None,
     model: str | None = None,
+    ignore_machine: bool = False,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -37,15 +38,18 @@ def load_module(
             where it can run here, and otherwise the program, with a warning that says why; or
             ``"native"`` for the C++ interpreter of torch 2.9 to 2.11. The module's ``runtime``
             attribute says which one runs it.
+        ignore_machine: As in `aoti_load_package`.
 
     `load` describes the other options.
     """
-    wanted = wanted_by(runtime)
+    wanted, options = wanted_by(runtime), RunnerOptions(ignore_machine=ignore_machine)
     loading = Loading(
         f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
     )
     with loading.reader as reader:
-        (module,) = modules_of(loading, [reader.select_one(model, wanted)], runtime).values()
+        (module,) = modules_of(
+            loading, [reader.select_one(model, wanted)], runtime, options
+        ).values()
     return module
 
 
@@ -55,6 +59,7 @@ def load_modules(
     *,
     expected_opset_version: Mapping[str, int] | None = None,
     model: str | Collection[str] | None = None,
+    ignore_machine: bool = False,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -70,7 +75,7 @@ def load_modules(
     """
     from pt2kit.runtime.session import first_session
 
-    wanted = wanted_by(runtime)
+    wanted, options = wanted_by(runtime), RunnerOptions(ignore_machine=ignore_machine)
     loading = Loading(
         f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
     )
@@ -78,4 +83,4 @@ def load_modules(
         names = list(dict.fromkeys(reader.select(model, wanted))) or [
             reader.select_one(None, wanted)
         ]
-        return first_session(modules_of(loading, names, runtime))
+        return first_session(modules_of(loading, names, runtime, options))

@@ -16,7 +16,7 @@ from pt2kit.limits import Limits, Progress, TrustArgument
 from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.devices import torch_dtype
-from pt2kit.objects.loading import Loading
+from pt2kit.objects.loading import Loading, RunnerOptions
 from pt2kit.runtime.inputs import require_dtype
 from pt2kit.runtime.loader import RUNTIMES, modules_of
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
@@ -33,6 +33,7 @@ def run_once(
     model: str | None,
     runtime: str,
     device: str | None,
+    ignore_machine: bool,
     seed: int | None,
     trust: TrustArgument,
     limits: Limits,
@@ -47,7 +48,8 @@ def run_once(
             args, kwargs = _positional_call(given, device), {}
         else:
             args, kwargs = _call(checked, loading.with_new_memory(), given)
-        module = modules_of(loading, [name], runtime)[name]
+        options = RunnerOptions(ignore_machine=ignore_machine)
+        module = modules_of(loading, [name], runtime, options)[name]
     if seed is not None:
         torch.manual_seed(seed)
     try:

@@ -39,6 +39,11 @@ _NAMED = re.compile(r"((?:[\w.]|\[[^\]]*\])+)=(.+)", re.DOTALL)
     help="As in pt2kit.load_module. Any but python may run native code from the archive.",
 )
 @click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
+@click.option(
+    "--ignore-machine",
+    is_flag=True,
+    help="Run a build that seems to be for another CPU, GPU or torch. It may crash.",
+)
 @click.option("--seed", type=int, metavar="N", help="Seed torch's random numbers.")
 @click.option(
     "--import",

@@ -62,6 +62,7 @@ class Loading:
         check_opset_argument("expected_opset_version", expected_opset_version)
         check_progress_argument(progress)
         self.expected_opset_version = expected_opset_version or {}
+        self.map_location = map_location
         self.placement, self.memory = Placement(map_location), Memory(mmap, prefetch, progress)
         self.reader = Reader(f, limits, Trust(trust), verify=verify)
 
@@ -115,12 +116,13 @@ class Loading:
 
 @dataclasses.dataclass(frozen=True)
 class RunnerOptions:
-    """How compiled code is to be run. These are the options of torch's own loader."""
+    """How compiled code is to be run. All but the last are options of torch's own loader."""
 
     run_single_threaded: bool = False
     num_runners: int = 1
     device_index: int = -1
     use_stream_affinity: bool = False
+    ignore_machine: bool = False
 
     def __post_init__(self) -> None:
         if type(self.num_runners) is not int or self.num_runners < 1:

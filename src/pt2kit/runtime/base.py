@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import torch
 from pt2kit.errors import Remedy, UnsupportedError
 
 RUN_IN_PYTHON = Remedy("Run it with {runtime}.", runtime="python")
+_ANY_TIME = contextlib.nullcontext()
 
 
 class Runtime(ABC):
@@ -25,6 +27,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]: ...
+
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        """What a call holds from reading the weights until it has its results."""
+        return _ANY_TIME
 
     def run(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         """The call. Without a backward, what came before it must not silently get no gradient."""
@@ -56,6 +62,9 @@ class Runtime(ABC):
 
     def check_dtypes(self, cast: Callable[[torch.dtype], torch.dtype]) -> None:  # noqa: B027
         """Refuse a change of the weights' dtypes that it could not follow."""
+
+    def follow(self, weights: list[Any]) -> None:  # noqa: B027
+        """The weights have changed. Let go of the old ones now, rather than at the next call."""
 
     def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         """The call as operators that torch's tracers and transforms can see."""

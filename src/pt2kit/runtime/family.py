@@ -11,7 +11,15 @@ import torch
 
 from pt2kit.compat.eager import apply_to_weights, storage_identity
 from pt2kit.errors import UnsupportedError
-from pt2kit.objects.views import View, is_ordinary, like, memory_of, view_key, whole_storage
+from pt2kit.objects.views import (
+    View,
+    inner_tensors,
+    is_ordinary,
+    like,
+    memory_of,
+    view_key,
+    whole_storage,
+)
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.weight_slots import WeightSlots
 
@@ -31,6 +39,7 @@ class Family:
 
     def __init__(self) -> None:
         self._members, self._lock = weakref.WeakSet[FamilyMember](), threading.Lock()
+        self._owned = weakref.WeakSet[torch.UntypedStorage]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Family, ()  # Each module that is unpickled with it joins it.
@@ -56,6 +65,23 @@ class Family:
                 if own is not None and (pair := new.get(view_key(own))):
                     values[slot] = pair[1] if own is pair[0] else like(own, pair[1].detach())
             module._slots.write(module, values)
+
+    def follow(self) -> None:
+        """Tell every runtime that weights have changed."""
+        for module in self.members():
+            with module._runtime.turn():
+                module._runtime.follow(module._slots.read(module))
+
+    def own(self, values: Iterable[Any]) -> None:
+        """Note memory that was made for these modules, and that no caller has lent."""
+        parts = (part for value in values for part in inner_tensors(value) if is_ordinary(part))
+        with self._lock:
+            self._owned.update(part.untyped_storage() for part in parts)
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        """False too once it has gone to memory that other processes see."""
+        is_shared = tensor.is_cpu and tensor.is_shared()
+        return not is_shared and tensor.untyped_storage() in self._owned
 
     def move_graphs(self, move: Callable[[torch.device], torch.device]) -> None:
         members = self.members()

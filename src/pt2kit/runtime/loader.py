@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Iterator, Mapping
@@ -16,14 +17,17 @@ from pt2kit.checks.program import Checked
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.errors import NotRegisteredError, UnsupportedError, UntrustedError, quote, warn
 from pt2kit.gc_pause import paused_gc
+from pt2kit.objects.decode.values import ValueDecoder
+from pt2kit.objects.devices import CPU, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
 from pt2kit.runtime.family import Family
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.module import ProgramModule, new_module
 from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
+from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.model import Model
-from pt2kit.schema.values import Tensor, Value, Wrapper
+from pt2kit.schema.values import Tensor, Value, Wrapper, tensors_in
 from pt2kit.syntax.escaping import safe_path
 from pt2kit.versions.newer import blaming_older_torch
 
@@ -39,7 +43,6 @@ RUNTIMES: Final[dict[str, Wanted]] = {
 }
 #: A build may well run where its program cannot be loaded.
 _NOT_LOADABLE: Final = (NotRegisteredError, UnsupportedError, UntrustedError)
-_DEFAULT_OPTIONS: Final = RunnerOptions()
 
 
 def wanted_by(runtime: str) -> Wanted:
@@ -49,7 +52,7 @@ def wanted_by(runtime: str) -> Wanted:
 
 
 def modules_of(
-    loading: Loading, names: list[str], runtime: str, options: RunnerOptions = _DEFAULT_OPTIONS
+    loading: Loading, names: list[str], runtime: str, options: RunnerOptions
 ) -> dict[str, Any]:
     loading.warn_of_parted_state(names)
     with paused_gc():
@@ -113,6 +116,7 @@ class _Loader:
                 self.programs[name] = reader.program(name, samples=False)
         reader.join(self.programs, self.builds)
         self.decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
+        self._decoders = {CPU: self.decoder}
         self._records: dict[object, Tensor] = {}
 
     def module(self, name: str) -> ProgramModule:
@@ -155,7 +159,7 @@ class _Loader:
         # Before any weight is read, in case an operator is missing.
         runtime = kind(live, [w.name for w in slots.weights], self.loading.placement, trust)
         signature = ModuleSignature(replace(checked, model=bare), trust)
-        values = self._values(model, slots.weights, runtime.is_differentiable)
+        values = self._values(model, slots.weights, self.decoder, runtime.is_differentiable)
         return new_module(ProgramModule, signature, runtime, slots, values, self.family)
 
     def _compiled(self, name: str, has_other_way: bool) -> ProgramModule:
@@ -164,15 +168,30 @@ class _Loader:
         loader = BuildLoader(self.loading, name, self.programs, self.builds, self.options)
         loader.check_state(has_other_way)
         known: dict[Slot, Any] = {}
+        decoder = self._decoder_for(loader.device)
         if (checked := loader.program) is not None:
-            self.decoder.make_fake = _fake_maker(checked, self.loading)
+            decoder.make_fake = _fake_maker(checked, self.loading)
             weights = [w for w in _weights_of(checked) if w.kind != "custom_obj"]
             with contextlib.suppress(*_NOT_LOADABLE), ordinary_tensors():
-                values = self._values(loader.on_own_weights(checked.model), weights, False)
+                values = self._values(loader.on_own_weights(checked.model), weights, decoder, False)
                 known = dict(zip(weights, values, strict=True))
-        return loader.module(known, self.decoder, self.family, needs_weights=has_other_way)
+        return loader.module(known, decoder, self.family, needs_weights=has_other_way)
 
-    def _values(self, model: Model, weights: list[Slot], has_gradients: bool) -> list[Any]:
+    def _decoder_for(self, device: torch.device) -> ValueDecoder:
+        """A build takes its weights on its own device, and those of the CPU there."""
+        if device not in self._decoders:
+            values = (v for checked in self.programs.values() for v in checked.model.entries())
+            saved = {tensor.device for _, _, value in values for tensor in tensors_in(value)}
+            loading = copy.copy(self.loading)
+            loading.placement = Placement(
+                {device_text(one): device for one in saved if one.type == device.type}
+            )
+            self._decoders[device] = loading.decoder(self.decoder.make_fake)
+        return self._decoders[device]
+
+    def _values(
+        self, model: Model, weights: list[Slot], decoder: ValueDecoder, has_gradients: bool
+    ) -> list[Any]:
         wanted = {weight.name: weight for weight in weights}
 
         def record(name: str, value: Value) -> Value:
@@ -188,7 +207,7 @@ class _Loader:
             {name: record(name, value) for name, value in table.items() if name in wanted}
             for table in (model.state, model.constants)
         )
-        live = decode_weights(replace(model, state=state, constants=constants), self.decoder)
+        live = decode_weights(replace(model, state=state, constants=constants), decoder)
         tables = {**live.constants, **live.state}
         return [tables[safe_path(weight.name)] for weight in weights]
 

@@ -34,10 +34,14 @@ class ProgramModule(FamilyMember):
         return self._runtime.name
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        signature, runtime, weights = self._signature, self._runtime, self._slots.read(self)
+        signature, runtime = self._signature, self._runtime
         if is_traced():
-            return signature.out_spec.unflatten(_traced(signature, runtime, weights, args, kwargs))
-        return signature.out_spec.unflatten(runtime.run(weights, signature.check(args, kwargs)))
+            results = _traced(signature, runtime, self._slots.read(self), args, kwargs)
+        else:
+            leaves = signature.check(args, kwargs)
+            with runtime.turn():
+                results = runtime.run(self._slots.read(self), leaves)
+        return signature.out_spec.unflatten(results)
 
     def train(self: M, mode: bool = True) -> M:
         """It changes no result, so it refuses a mode that the graph was not exported in."""
@@ -92,7 +96,7 @@ def new_module(
     slots.fill(module, values)
     module._signature, module._runtime = signature, runtime
     module._slots, module._family = slots, family
-    module.register_load_state_dict_post_hook(_share_assigned)
+    module.register_load_state_dict_post_hook(_after_loading)
     family.add(module)
     return module
 
@@ -120,12 +124,16 @@ def _traced(
         return runtime.traced(weights, leaves)
 
 
-def _share_assigned(module: ProgramModule, incompatible: Any) -> None:
-    """``assign=True`` has put new tensors into one module, and the others need them too."""
+def _after_loading(module: ProgramModule, incompatible: Any) -> None:
     before, module._before_assigning = module._before_assigning, None
-    if before is None:
-        return
-    (values, state), family, new = before, module._family, []
+    if before is not None:
+        _share_assigned(module, *before)
+    module._family.follow()
+
+
+def _share_assigned(module: ProgramModule, values: list[Any], state: dict[int, Any]) -> None:
+    """``assign=True`` has put new tensors into one module, and the others need them too."""
+    family, new = module._family, []
     for slot, (old, given) in enumerate(zip(values, module._slots.read(module), strict=True)):
         if old is None or given is old:
             continue

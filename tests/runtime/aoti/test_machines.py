@@ -18,16 +18,19 @@ from support import run_python
 
 import pt2kit
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
+from pt2kit.runtime.aoti import host
 
 pytestmark = needs_compiler
 
 
-def built_for(metadata=(), **origin):
+def built_for(metadata=(), source=bytes, **origin):
     def change(files, manifest):
         manifest["builds"]["model"]["origin"].update(origin)
         for name in files:
             if name.endswith("_metadata.json"):
                 files[name] = json.dumps(json.loads(files[name]) | dict(metadata))
+            elif name.endswith(".cpp"):
+                files[name] = source(files[name])
 
     return edited(net_package(), change)
 
@@ -50,6 +53,39 @@ def test_a_misfit_is_refused_before_its_code_is_touched(reason, cache):
         module = pt2kit.load_module(built_for(**MISFITS[reason]), "auto")
     assert module.runtime == "python" and not cache.exists()
     assert_runs_like(module, Net())
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        pt2kit.aoti_load_package,
+        pt2kit.load_package,
+        lambda f, **options: pt2kit.load_pt2(f, **options).aoti_runners["model"],
+        lambda f, **options: pt2kit.load_module(f, "aoti", **options),
+        lambda f, **options: pt2kit.load_modules(f, "aoti", **options).new_session()["model"],
+    ],
+)
+def test_the_caller_can_overrule_the_check(load):
+    origin = {"torch_version": "2.5.0", "cpu_features": ["avx1024"]}
+    with pytest.raises(UnsupportedError, match="pass ignore_machine=True"):
+        load(built_for(**origin))
+    assert_runs_like(load(built_for(**origin), ignore_machine=True), Net())
+
+
+@pytest.mark.parametrize(
+    ("feature", "change"),
+    [
+        ("amx_tile", lambda source: source + b"AMXState amx_state;"),
+        ("sse4a", lambda source: source.replace(b"cmd\n// ", b"cmd\n// clang-")),
+    ],
+)
+def test_a_feature_of_the_compiling_cpu_counts_only_if_the_code_may_use_it(
+    feature, change, monkeypatch
+):
+    monkeypatch.setattr(host, "cpu_features", lambda: {"sse2"})
+    assert_runs_like(pt2kit.aoti_load_package(built_for(cpu_features=[feature])), Net())
+    with pytest.raises(UnsupportedError, match=f"lacks.*{feature}"):
+        pt2kit.aoti_load_package(built_for(source=change, cpu_features=[feature]))
 
 
 @pytest.mark.parametrize("runtime", ["aoti", "auto"])

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import mmap
@@ -34,6 +33,7 @@ COMPILE_HERE: Final = (
     "Compile the program again on this machine, or run it with pt2kit.load_module."
 )
 _WORTH_MAPPING: Final = 64 << 10
+_PIECE: Final = 64 << 10
 _REMEDY: Final = "Set PT2KIT_CACHE to a folder of your own that has room."
 
 
@@ -55,8 +55,12 @@ class Library:
         return code or self._load(extract_zipped(self._files))
 
     def _load(self, path: str) -> Any:
+        options = self._options
+        threads = options.run_single_threaded, options.num_runners
         try:
-            return load_code(path, MODEL, *dataclasses.astuple(self._options))
+            return load_code(
+                path, MODEL, *threads, options.device_index, options.use_stream_affinity
+            )
         except RuntimeError as error:
             raise UnsupportedError(
                 f"{self._where}: torch {torch.__version__} cannot load it "
@@ -182,7 +186,8 @@ def _holds(path: Path, payload: Payload) -> bool:
     except OSError:
         return False
     with file:
-        is_same = all(file.read(len(chunk)) == bytes(chunk) for chunk in payload.chunks())
+        pieces = (c[at : at + _PIECE] for c in payload.chunks() for at in range(0, len(c), _PIECE))
+        is_same = all(file.read(len(piece)) == bytes(piece) for piece in pieces)
         return is_same and not file.read(1)
 
 

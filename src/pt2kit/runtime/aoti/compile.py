@@ -231,7 +231,8 @@ def _link(build: Build, checked: Checked, compiled_with: Mapping[str, Any] | Non
 def _has_original_names(code: GeneratedCode, model: Model) -> bool:
     """Freezing leaves weights under new names."""
     names = dict(plain_weights(model))
-    return all(c.fqn in names or c.fqn.startswith(NUMBERED_WEIGHT) for c in code.constants)
+    originals = (constant.copy_of or constant.fqn for constant in code.constants)
+    return all(fqn in names or fqn.startswith(NUMBERED_WEIGHT) for fqn in originals)
 
 
 def _warn_if_unshared(name: str, build: Build) -> None:

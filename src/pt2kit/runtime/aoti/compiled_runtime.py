@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
+import os
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
@@ -17,7 +20,7 @@ from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.objects.views import inner_tensors, is_ordinary
 from pt2kit.runtime.aoti.cache import Library
 from pt2kit.runtime.aoti.call import CallByType, CompiledCall
-from pt2kit.runtime.aoti.tensor_layout import has_strides, restrided
+from pt2kit.runtime.aoti.tensor_layout import has_strides, overwrite, restrided
 from pt2kit.runtime.base import Runtime
 from pt2kit.schema.values import overlaps
 
@@ -38,6 +41,10 @@ class BuildFacts:
     expected: dict[str, CompiledWeight | None]
     #: For each, the module's slot that holds it, and which inner tensor it is of a subclass.
     sources: dict[str, tuple[int, int | None]]
+    #: Those that are copies of others for another device. Each has the source of its original.
+    copies: dict[str, str]
+    #: Why some cannot be replaced, each as the end of a sentence about the weight.
+    fixed: dict[str, str]
     #: Those that the library has values of its own for.
     built_in: frozenset[str]
     #: The places of the outputs that are Python numbers.
@@ -46,6 +53,10 @@ class BuildFacts:
     written: frozenset[str]
     mode_conflicts: Mapping[str, str]
     has_hidden_state: bool
+    #: Whether a CUDA graph or its like may have recorded the addresses of the weights.
+    may_be_captured: bool
+    #: How many calls may run at once.
+    runner_count: int
 
 
 class CompiledRuntime(Runtime):
@@ -58,7 +69,12 @@ class CompiledRuntime(Runtime):
     def __init__(self, facts: BuildFacts, code: LoadedCode | None = None) -> None:
         self.facts, self.where, self.has_hidden_state = facts, facts.where, facts.has_hidden_state
         self._code, self._lock = code, threading.Lock()
-        self._held: dict[str, torch.Tensor] = {}
+        self._turns: dict[int, list[threading.RLock]] = {}
+        self._calls = itertools.count()
+        #: What the code reads in place of weights that have other strides or another device.
+        self._converted: dict[str, torch.Tensor] = {}
+        #: The weights that a call has read from the library's own memory. That is kept up to date.
+        self._mirrored: set[str] = set()
         #: Each weight's address and count of writes, when the code last had its values.
         self._seen: list[Any] = [None] * len(facts.sources)
         self._marked: list[Any] = []  # Kept alive, so that no other tensor gets such an address.
@@ -70,10 +86,21 @@ class CompiledRuntime(Runtime):
             self._code = self._code or self.facts.library.load()
         return self._code
 
+    def turns(self) -> list[threading.RLock]:
+        """One for each of torch's runners. Whoever holds them all keeps every call waiting."""
+        # By process, since a fork leaves behind the threads that hold them.
+        if (process := os.getpid()) not in self._turns:
+            locks = [threading.RLock() for _ in range(self.facts.runner_count)]
+            self._turns.setdefault(process, locks)
+        return self._turns[process]
+
+    def turn(self) -> threading.RLock:
+        return self.turns()[next(self._calls) % self.facts.runner_count]
+
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         tensors = self.tensors(weights)
         if self._code is None or _marks(tensors) != self._seen:
-            self.bind(weights)
+            self._bind(tensors)
         outputs = self.facts.call((self._code or self.code).run, leaves)
         if numbers := self.facts.numbers:
             return [out.item() if at in numbers else out for at, out in enumerate(outputs)]
@@ -86,74 +113,113 @@ class CompiledRuntime(Runtime):
             for slot, part in self.facts.sources.values()
         ]
 
-    def missing(self, weights: list[Any]) -> list[str]:
+    def missing(self, tensors: list[Any]) -> list[str]:
         """The code would crash without these."""
-        pairs = zip(self.facts.sources, self.tensors(weights), strict=True)
-        return [fqn for fqn, tensor in pairs if tensor is None and fqn not in self.facts.built_in]
+        pairs = zip(self.facts.sources, tensors, strict=True)
+        absent = (fqn for fqn, t in pairs if t is None and fqn not in self.facts.built_in)
+        return [fqn for fqn in absent if fqn not in self.facts.copies]
 
-    def require(self, weights: list[Any]) -> None:
-        if missing := self.missing(weights):
+    def require(self, tensors: list[Any]) -> None:
+        if missing := self.missing(tensors):
             problem = f"The package has no values for {quote(sorted(missing), 400)}."
             raise UnsupportedError(problem, "Pass them to load_constants first.")
 
     def start(self, weights: list[Any], bound: Collection[int]) -> None:
         """Leave the library its own values until the module's change, but for the `bound` slots."""
-        self._marked = self.tensors(weights)
-        marks = zip(self.facts.sources.items(), _marks(self._marked), strict=True)
+        self._marked = tensors = self.tensors(weights)
+        marks = zip(self.facts.sources.items(), _marks(tensors), strict=True)
         self._seen = [
             mark if fqn in self.facts.built_in and slot not in bound else None
             for (fqn, (slot, _)), mark in marks
         ]
-        if not self.missing(weights):
-            self.bind(weights)
+        if not self.missing(tensors):
+            self._bind(tensors)
         else:
             self._seen.append(None)  # So that no call finds all in order.
 
-    def bind(self, weights: list[Any]) -> None:
-        self.require(weights)
-        code, tensors = self.code, self.tensors(weights)
+    def follow(self, weights: list[Any], staying: Collection[str] = ()) -> None:
+        """Of the weights that the code reads from its own memory, the `staying` go on so."""
+        tensors = self.tensors(weights)
+        if self._code is not None and not self.missing(tensors):
+            with contextlib.suppress(InputError, UnsupportedError):  # The next call raises it.
+                self._bind(tensors, staying)
+
+    def loader(self, weights: list[Any]) -> Any:
+        if not self.missing(tensors := self.tensors(weights)):
+            self._bind(tensors)
+        return self.code.lend()
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether something may by now depend on the addresses of the weights."""
+        return self.facts.may_be_captured and self._code is not None and self._code.has_run
+
+    def reads_memory_of(self, fqn: str) -> bool:
+        """Whether the code reads the module's tensor, and no copy that stays where it is."""
+        is_handed = self._code is not None and fqn in self._code.handed_over
+        return is_handed and fqn not in self._converted
+
+    def _bind(self, tensors: list[Any], staying: Collection[str] = ()) -> None:
+        self.require(tensors)
+        code, facts = self.code, self.facts
         with self._lock, ordinary_tensors():
             marks = _marks(tensors)
-            ready = {
-                fqn: self._bound(fqn, tensor)
-                for fqn, tensor, mark, seen in zip(
-                    self.facts.sources, tensors, marks, self._seen, strict=False
-                )
-                if mark != seen and tensor is not None
-            }
-            if ready:
-                code.use_weights(ready)
-            self._held.update(ready)
+            rows = zip(facts.sources, tensors, marks, self._seen, strict=False)
+            changed = {fqn: t for fqn, t, mark, seen in rows if mark != seen and t is not None}
+            for fqn, tensor in changed.items():
+                self.check(fqn, tensor, in_place=fqn in facts.written, may_move=fqn in facts.copies)
+            inside = (changed.keys() & facts.built_in) - code.handed_over if code.has_run else set()
+            self._mirrored |= inside
+            for fqn in changed.keys() & self._mirrored:
+                code.copy_weights({fqn: self.converted(fqn, changed[fqn])})
+                # The module must see what the code writes.
+                if fqn in inside and fqn in staying and fqn not in facts.written:
+                    del changed[fqn]
+            if changed:
+                code.use_weights({fqn: self._readable(fqn, t) for fqn, t in changed.items()})
             self._seen, self._marked = marks, tensors
 
-    def _bound(self, fqn: str, tensor: torch.Tensor) -> torch.Tensor:
-        expected = self.facts.expected[fqn]
-        is_shared = fqn in self.facts.written or (expected and has_strides_of(tensor, expected))
-        # `data` has a count of writes of its own, which the code's own writes then go to.
-        return self.fitted(fqn, tensor, in_place=bool(is_shared)).data
+    def _readable(self, fqn: str, tensor: torch.Tensor) -> torch.Tensor:
+        expected = self._layout(fqn)
+        if tensor.device == self.device_of(expected) and has_strides(tensor, expected.strides):
+            self._converted.pop(fqn, None)
+            return tensor.detach()
+        if fqn in self._converted:
+            overwrite(self._converted[fqn], tensor)
+        else:
+            self._converted[fqn] = self.converted(fqn, tensor)
+        return self._converted[fqn]
 
-    def fitted(
-        self, fqn: str, tensor: torch.Tensor, in_place: bool, may_move: bool = False
-    ) -> torch.Tensor:
-        """The tensor itself or a copy, in the layout that the code takes."""
-        expected = self.facts.expected[fqn]
-        if expected is None or expected.dtype is None:
-            problem = f"The layout in which the compiled code takes {quote(fqn)} is not known"
-            raise UnsupportedError(f"{problem}, so it cannot be replaced.", COMPILE_AGAIN)
+    def converted(self, fqn: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of a tensor that has passed `check`, in the layout that the code takes."""
+        expected = self._layout(fqn)
+        return restrided(tensor, expected.strides, self.device_of(expected))
+
+    def check(self, fqn: str, tensor: torch.Tensor, in_place: bool, may_move: bool) -> None:
+        """Refuse a tensor that the code cannot take, as it is if `in_place` or else as a copy."""
+        expected = self._layout(fqn)
         if not is_ordinary(tensor):
             refuse_weight(fqn, f"must be a plain dense tensor, not a {type(tensor).__name__}")
+        assert expected.dtype is not None
         dtype, strides = torch_dtype(expected.dtype), expected.strides
         device = self.device_of(expected)
         if (tensor.dtype, tuple(tensor.shape)) != (dtype, expected.sizes):
             found = f"{tensor.dtype} {list(tensor.shape)}"
             refuse_weight(fqn, f"must be {dtype} {list(expected.sizes)}, not {found}")
-        if tensor.device != device and not (may_move and tensor.is_cpu):
+        if tensor.device != device and (tensor.is_meta or not may_move):
             refuse_weight(fqn, f"must be on {device}, not on {tensor.device}")
         if (in_place or overlaps(expected.sizes, strides)) and not has_strides(tensor, strides):
             refuse_weight(
                 fqn, f"must have the strides {list(strides)}, not {list(tensor.stride())}"
             )
-        return tensor.detach() if in_place else restrided(tensor, strides, device)
+
+    def _layout(self, fqn: str) -> CompiledWeight:
+        expected, reason = self.facts.expected[fqn], self.facts.fixed.get(fqn)
+        if reason or expected is None or expected.dtype is None:
+            reason = reason or "is taken by the compiled code in a layout that is not known"
+            problem = f"The weight {quote(fqn)} {reason}, so it cannot be replaced."
+            raise UnsupportedError(problem, COMPILE_AGAIN)
+        return expected
 
     def device_of(self, weight: CompiledWeight) -> torch.device:
         return CPU if weight.device == "cpu" else self.facts.device
@@ -182,11 +248,6 @@ class CompiledRuntime(Runtime):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledRuntime, (self.facts,)
-
-
-def has_strides_of(tensor: torch.Tensor, expected: CompiledWeight) -> bool:
-    fits = is_ordinary(tensor) and tensor.dim() == len(expected.strides)
-    return fits and has_strides(tensor, expected.strides)
 
 
 def _marks(tensors: list[Any]) -> list[Any]:

@@ -5,13 +5,19 @@ from __future__ import annotations
 import platform
 import re
 import sys
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 import torch
 from msgspec.structs import replace
 
-from pt2kit.archive.builds.build import Build, Origin
-from pt2kit.errors import quote
+from pt2kit.archive.builds.build import Build, CheckedBuild, Origin
+from pt2kit.errors import Remedy, UnsupportedError, quote, warn
+from pt2kit.objects.devices import CPU
+from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.runtime.aoti.cache import COMPILE_HERE
+from pt2kit.schema.dtypes import device_text
+from pt2kit.schema.program import Device, TensorMeta
 from pt2kit.versions.releases import is_same_release
 
 _LEVELS: Final = (
@@ -37,6 +43,17 @@ _VECTOR_WORDS: Final = {
     **dict.fromkeys(("INVALID_VEC_ISA", "DEFAULT", "VSX", "ZVECTOR"), ""),
 }
 _MACHINES: Final = {"amd64": "x86_64", "arm64": "aarch64"}
+_OR_TRY: Final = Remedy(
+    "{} To try it here, at the risk of a crash, pass {ignore_machine}.",
+    COMPILE_HERE,
+    ignore_machine=True,
+)
+_CPU_KERNEL: Final = rb"void\s+cpp_\w"
+_EMBEDDED_KERNEL: Final = rb"loadKernel\(__\w"
+_FATBIN_HEADER: Final = rb"\x50\xed\x55\xba\x01\x00\x10\x00"
+_HIP_BUNDLE: Final = rb"__CLANG_OFFLOAD_BUNDLE__|CCOB"
+#: From here on, Triton compiles for one architecture alone, such as ``sm_90a``.
+_FIRST_EXCLUSIVE: Final = 90
 
 
 def record_host(build: Build) -> None:
@@ -56,7 +73,55 @@ def record_host(build: Build) -> None:
         origin.cpu_features = sorted(filter(_USED_BY_COMPILERS.fullmatch, cpu_features() or ()))
 
 
-def misfit(build: Build, device_index: int) -> str | None:
+def device_for(build: CheckedBuild, options: RunnerOptions, loading: Loading) -> torch.device:
+    """Where the build is to run. Raises `UnsupportedError` if it cannot."""
+    device = _chosen_device(build, options.device_index, loading)
+    if not options.ignore_machine and (reason := _misfit(build, device)):
+        raise UnsupportedError(f"{build.where}: {reason}.", _OR_TRY)
+    return device
+
+
+def _chosen_device(build: CheckedBuild, index: int, loading: Loading) -> torch.device:
+    def refusal(reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{build.where}: {reason}.", COMPILE_HERE)
+
+    kind = build.origin.device or "cpu"
+    if kind != "cpu" and not _is_available(kind):
+        raise refusal(f"was compiled for the device {quote(kind)}, which is not available")
+    saved, rule = _saved_device(build, kind), loading.map_location
+    if (placed := loading.placement(saved)).type != kind:
+        raise refusal(f"was compiled for {kind}, and map_location asks for {placed}")
+    if kind == "cpu":
+        return CPU
+    is_asked = rule is not None
+    if isinstance(rule, Mapping):
+        is_asked = not {kind, device_text(saved)}.isdisjoint(map(str, rule))
+    if index < 0 and is_asked and placed.index is not None:
+        index = placed.index
+    if index < 0:
+        index = torch.accelerator.current_device_index()
+    if index >= torch.get_device_module(kind).device_count():
+        raise refusal(f"cannot go to {kind}:{index}, as there is no such device")
+    return torch.device(kind, index)
+
+
+def _is_available(kind: str) -> bool:
+    try:
+        return ":" not in kind and torch.get_device_module(kind).is_available()
+    except (RuntimeError, AttributeError):
+        return False
+
+
+def _saved_device(build: CheckedBuild, kind: str) -> Device:
+    """The device that ``map_location`` knows the build by. The code itself names no index."""
+    inputs = (given.description for given in build.signature.user_inputs) if build.signature else ()
+    devices = [meta.device for meta in inputs if isinstance(meta, TensorMeta)]
+    devices += [weight.device for weight in build.weights.values()]
+    indexed = (device for device in devices if device.type == kind and device.index is not None)
+    return Device(kind, None) if kind == "cpu" else next(indexed, Device(kind, 0))
+
+
+def _misfit(build: CheckedBuild, device: torch.device) -> str | None:
     """Why the build cannot run here, as the end of a sentence about it. None if it can."""
     origin = build.origin
     if reason := _other_system(origin):
@@ -65,9 +130,38 @@ def misfit(build: Build, device_index: int) -> str | None:
         return (
             f"was compiled by torch {quote(origin.torch_version)}, and this is {torch.__version__}"
         )
-    if lacking := _lacking_features(origin):
+    if device.type == "cuda" and (reason := _other_gpu(build, device)):
+        return reason
+    lacking = [feature for feature in _lacking_features(origin) if _may_use(build, feature)]
+    if lacking and (device == CPU or _contains(build, [".cpp"], _CPU_KERNEL)):
         return f"needs CPU features that this machine lacks: {quote(lacking, 400)}"
-    return None if origin.device in ("", "cpu") else _other_accelerator(build, device_index)
+    if lacking:
+        warn(
+            f"{build.where}: was compiled on a CPU with {quote(lacking, 400)}, which this one "
+            "lacks. It has no kernels for the CPU, but the code that calls the GPU may use them.",
+            "If the process dies of an illegal instruction, compile it again on this machine.",
+        )
+    return None
+
+
+def _may_use(build: Build, feature: str) -> bool:
+    """A compiler emits some instructions only where the source asks for them."""
+    if build.code is None:
+        return True
+    if feature in ("amx_tile", "amx_int8", "amx_bf16", "amx_fp16", "amx_complex"):
+        return _contains(build, [".cpp"], rb"AMXState|\b_tile_")
+    return feature != "sse4a" or _contains(build, [".cpp"], rb"// Compile cmd\n// \S*clang")
+
+
+def _contains(build: Build, suffixes: Iterable[str], pattern: bytes) -> bool:
+    """Whether one of these files has a match, which must be short."""
+    for name in (name for name in build.files if name.endswith(tuple(suffixes))):
+        tail = b""
+        for chunk in build.files[name].chunks():
+            if re.search(pattern, text := tail + bytes(chunk)):
+                return True
+            tail = text[-256:]
+    return False
 
 
 def cpu_features() -> set[str] | None:
@@ -107,18 +201,34 @@ def _lacking_features(origin: Origin) -> list[str]:
     return sorted(needed - present)
 
 
-def _other_accelerator(build: Build, device_index: int) -> str | None:
-    kind, wanted = build.origin.device, build.origin.compute_capability
-    backend = getattr(torch, kind, None) if kind in ("cuda", "xpu", "mps", "mtia") else None
-    if backend is None or not backend.is_available():
-        return f"was compiled for the device {quote(kind)}, which is not available"
-    if device_index >= backend.device_count():
-        return f"cannot go to {kind}:{device_index}, as there is no such device"
-    is_portable = any(name.endswith(".fatbin") for name in build.files)
-    if kind != "cuda" or not wanted or is_portable:
+def _other_gpu(build: Build, device: torch.device) -> str | None:
+    if not (wanted := build.origin.compute_capability):
         return None
-    gpu = backend.get_device_properties(None if device_index < 0 else device_index)
+    gpu = torch.cuda.get_device_properties(device.index)
     found = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"{gpu.major}{gpu.minor}"
-    if found != wanted:
-        return f"was compiled for compute capability {quote(wanted)}, and this GPU has {found}"
-    return None
+    if found == wanted or (found[:3] == wanted[:3] == "gfx" and _suits_any_amd_gpu(build)):
+        return None
+    are_numbers = re.fullmatch(r"[0-9]{2,4}", wanted) and found.isdigit()
+    if are_numbers and _suits_nvidia_gpu(build, int(wanted), int(found)):
+        return None
+    return f"was compiled for compute capability {quote(wanted)}, and this GPU has {found}"
+
+
+def _suits_nvidia_gpu(build: Build, wanted: int, found: int) -> bool:
+    """A cubin runs on later GPUs of its major version, and the PTX of a fatbin on any later one."""
+    if any(name.endswith(".fatbin") for name in build.files):
+        return found > wanted
+    if not any(name.endswith(".cubin") for name in build.files):
+        if not _contains(build, [".cpp"], _EMBEDDED_KERNEL):
+            return True  # It calls only torch's kernels.
+        if _contains(build, [".so", ".pyd", ".o"], _FATBIN_HEADER):
+            return found > wanted
+    return wanted < found < _FIRST_EXCLUSIVE and found // 10 == wanted // 10
+
+
+def _suits_any_amd_gpu(build: Build) -> bool:
+    """Which architectures a bundle of several holds is left to the driver to check."""
+    has_files = any(name.endswith(".hsaco") for name in build.files)
+    if has_files or _contains(build, [".cpp"], _EMBEDDED_KERNEL):
+        return _contains(build, [".hsaco"] if has_files else [".so", ".o"], _HIP_BUNDLE)
+    return True

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import mmap
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -21,26 +23,26 @@ from pt2kit.archive.builds.build import (
 from pt2kit.archive.builds.generated_cpp import CompiledWeight
 from pt2kit.archive.builds.interface import interface_of
 from pt2kit.archive.builds.weights import borrow_weights
-from pt2kit.archive.sharing import Programs, state_of
+from pt2kit.archive.sharing import Programs, plain_weights, state_of
 from pt2kit.checks.program import Checked
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.container import Buffer, Payload, read_all
+from pt2kit.container import Buffer, Member, Payload, same_bytes
+from pt2kit.container.bulk import read_into
 from pt2kit.errors import CorruptArchiveError, InputError, UnsupportedError, quote, warn
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.objects.loading import Loading, RunnerOptions
-from pt2kit.objects.views import is_ordinary, named_inner_tensors
-from pt2kit.runtime.aoti import host
-from pt2kit.runtime.aoti.cache import COMPILE_HERE, Library
+from pt2kit.objects.views import is_ordinary, memory_of, named_inner_tensors
+from pt2kit.runtime.aoti.cache import Library
 from pt2kit.runtime.aoti.call import how_to_call
 from pt2kit.runtime.aoti.compiled_runtime import BuildFacts, CompiledRuntime
+from pt2kit.runtime.aoti.host import device_for
 from pt2kit.runtime.aoti.runner import CompiledModel
 from pt2kit.runtime.family import Family
 from pt2kit.runtime.module import new_module
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
 from pt2kit.schema.model import Model
-from pt2kit.schema.program import Device
-from pt2kit.schema.values import Tensor, Value, Wrapper, plain_parts
+from pt2kit.schema.values import Tensor, Value, Wrapper, plain_parts, tensors_in
 
 _HELD_WHOLE = 16 << 20
 
@@ -61,11 +63,11 @@ class BuildLoader:
         self.program = self._learn_from(programs[name]) if name in programs else None
         if self._build.signature is not None:
             loading.with_expected_opsets(self._build.signature)
-        self._device = _device(self._build, options, loading)
-        is_cpu = self._device.type == "cpu"
-        self._options = (
-            options if is_cpu else dataclasses.replace(options, device_index=self._device.index)
-        )
+        self.device = device_for(self._build, options, loading)
+        # torch's runners for these two take no index.
+        index = -1 if self.device.type in ("cpu", "mps") else self.device.index
+        self._options = dataclasses.replace(options, device_index=index)
+        self._shared = _shared_weights(name, programs, builds)
         state = state_of(programs, builds) if self.program else []
         #: Each weight of the program that is state, to whether another model has it too.
         self._state = {
@@ -105,25 +107,26 @@ class BuildLoader:
 
     def on_own_weights(self, model: Model) -> Model:
         """The program with the build's values, so that no weight but state is read twice."""
-        weights, known = self._build.weights, self._build.interface
-        aliases = known.aliases if known else {}
-
-        def swapped(value: Value, parts: Any) -> Value:
-            if isinstance(value, Wrapper):
-                return replace(value, parts={k: swapped(v, parts) for k, v in value.parts.items()})
-            name, _ = next(parts)
-            own = weights.get(aliases.get(name, name))
-            if not (own and isinstance(value, Tensor) and own.view[1:3] == value.view[1:3]):
-                return value
-            if own.view == value.view:
-                return value
-            return replace(value, storage=own.storage, strides=own.strides, offset=own.offset)
-
         state, constants = (
-            {n: v if n in self._state else swapped(v, plain_parts(n, v)) for n, v in table.items()}
+            {
+                n: v if n in self._state else self._own_value(v, plain_parts(n, v))
+                for n, v in table.items()
+            }
             for table in (model.state, model.constants)
         )
         return replace(model, state=state, constants=constants)
+
+    def _own_value(self, value: Value, parts: Iterator[tuple[str, Value]]) -> Value:
+        if isinstance(value, Wrapper):
+            inner = {key: self._own_value(part, parts) for key, part in value.parts.items()}
+            return replace(value, parts=inner)
+        (name, _), known = next(parts), self._build.interface
+        own = self._build.weights.get(known.aliases.get(name, name) if known else name)
+        if not (own and isinstance(value, Tensor) and own.view[1:3] == value.view[1:3]):
+            return value
+        if own.view == value.view:
+            return value
+        return replace(value, storage=own.storage, strides=own.strides, offset=own.offset)
 
     def module(
         self, known: dict[Slot, Any], decoder: ValueDecoder, family: Family, needs_weights: bool
@@ -134,44 +137,51 @@ class BuildLoader:
         expected = self._expected()
         with ordinary_tensors():
             sources = _sources_among(known, expected)
-            own = self._read([fqn for fqn in build.weights if fqn not in sources], decoder)
+            copies = {c: of for c, of in _copies_in(build).items() if c not in sources}
+            given = {*sources, *copies}
+            own = self._read([fqn for fqn in build.weights if fqn not in given], decoder)
         code = library.load()
         if build.code is None:
             expected = {**dict.fromkeys(code.weight_names()), **expected}
         weights, values = list(known), list(known.values())
         for fqn, weight, value in self._own_weights(
-            expected.keys() - sources.keys(), expected, own, not known
+            expected.keys() - given, expected, own, not known
         ):
             sources.setdefault(fqn, (len(weights), None))
             weights.append(weight)
             values.append(value)
+        sources |= {copy: sources[original] for copy, original in copies.items()}
         signature, call = how_to_call(
-            build, code.call_specs(), self._device, reader.limits, reader.trust
+            build, code.call_specs(), self.device, reader.limits, reader.trust
         )
         is_inside = build.has_opaque_blob or (
             build.code.has_weights if build.code else not build.weights
         )
-        written = {weights[sources[fqn][0]].name for fqn in build.written & sources.keys()}
-        hidden = (fqn for fqn in build.written & sources.keys() if values[sources[fqn][0]] is None)
+        slots = [sources[fqn][0] for fqn in build.written & sources.keys()]
+        written, hidden = {weights[at].name for at in slots}, (values[at] is None for at in slots)
         facts = BuildFacts(
             build.where,
             library,
-            self._device,
+            self.device,
             call,
             expected,
             sources,
+            copies,
+            _fixed_weights(build),
             built_in=frozenset(expected.keys() - build.weights.keys() if is_inside else ()),
             numbers=frozenset(build.interface.numbers if build.interface else ()),
             written=frozenset(written),
             mode_conflicts=build.interface.modes if build.interface else {},
             has_hidden_state=bool(build.objects or (is_inside and any(hidden))),
+            may_be_captured=self._options.run_single_threaded or self.device != CPU,
+            runner_count=self._options.num_runners,
         )
         if not known and facts.has_hidden_state and any(self._state.values()):
             problem = "its library holds state that it can share only through its program"
             raise UnsupportedError(f"{build.where}: {problem}.", "Import what that needs first.")
         runtime = CompiledRuntime(facts, code)
         if needs_weights:
-            runtime.require(values)
+            runtime.require(runtime.tensors(values))
         # A library's own values may differ from those of a program that was only packaged with it.
         is_same, state = build.holds_program, {*self._state, *written}
         try:
@@ -183,6 +193,10 @@ class BuildLoader:
             raise CorruptArchiveError(problem, PACKAGE_AGAIN) from error
         module = new_module(CompiledModel, signature, runtime, WeightSlots(weights), values, family)
         module._interface = build.interface
+        tensors = dict(zip(sources, runtime.tensors(values), strict=True))
+        # A model that is not loaded yet may come to have the same memory.
+        taken = set[int]().union(*(memory_of(tensors.get(fqn)) for fqn in self._shared))
+        family.own(tensor for tensor in tensors.values() if taken.isdisjoint(memory_of(tensor)))
         return module
 
     def _expected(self) -> dict[str, CompiledWeight | None]:
@@ -221,7 +235,7 @@ class BuildLoader:
     def _read(self, fqns: list[str], decoder: ValueDecoder) -> dict[str, torch.Tensor]:
         weights, memory = {fqn: self._build.weights[fqn] for fqn in fqns}, decoder.memory
         places = {
-            storage_of(w): CPU if w.device.type == "cpu" else self._device for w in weights.values()
+            storage_of(w): CPU if w.device.type == "cpu" else self.device for w in weights.values()
         }
         memory.expect(places)
         memory.read(storage for storage, device in places.items() if device == CPU)
@@ -247,23 +261,36 @@ def _sources_among(
     return sources
 
 
-def _device(build: CheckedBuild, options: RunnerOptions, loading: Loading) -> torch.device:
-    def refuse(reason: str) -> NoReturn:
-        raise UnsupportedError(f"{build.where}: {reason}.", COMPILE_HERE)
+def _shared_weights(name: str, programs: Programs, builds: Mapping[str, CheckedBuild]) -> set[str]:
+    """Those of one model that lie in a storage of another."""
+    weights = [(model, *item) for model, build in builds.items() for item in build.weights.items()]
+    weights += [(n, *item) for n, c in programs.items() for item in plain_weights(c.model)]
+    rows = [(model, fqn, t.storage) for model, fqn, value in weights for t in tensors_in(value)]
+    others = {storage for model, _, storage in rows if model != name}
+    return {fqn for model, fqn, storage in rows if model == name and storage in others}
 
-    if reason := host.misfit(build, options.device_index):
-        refuse(reason)
-    kind = build.origin.device or "cpu"
-    placed = loading.placement(Device(kind, None if kind == "cpu" else 0))
-    if placed.type != kind:
-        refuse(f"was compiled for {kind}, and map_location asks for {placed}")
-    if kind == "cpu":
-        return CPU
-    if options.device_index >= 0:
-        return torch.device(kind, options.device_index)
-    if placed.index and (reason := host.misfit(build, placed.index)):
-        refuse(reason)
-    return torch.device(kind, placed.index or torch.accelerator.current_device_index())
+
+def _copies_in(build: CheckedBuild) -> dict[str, str]:
+    """Without a program, only its values tell a copy from a weight that is named like one."""
+
+    def differ(*pair: Tensor | None) -> bool:
+        copy, original = pair
+        if build.interface or not (copy and original and copy.view[1:] == original.view[1:]):
+            return False
+        return not same_bytes(storage_of(copy).data, storage_of(original).data)
+
+    get = build.weights.get
+    return {copy: of for copy, of in build.copies.items() if not differ(get(copy), get(of))}
+
+
+def _fixed_weights(build: CheckedBuild) -> dict[str, str]:
+    if build.code is None:
+        return {}
+    counts = Counter(constant.fqn for constant in build.code.constants)
+    if not build.code.takes_weights:
+        return dict.fromkeys(counts, "is in code from a torch older than 2.8")
+    reason = "is in the compiled code more than once, and torch would reach only one"
+    return {fqn: reason for fqn, count in counts.items() if count > 1}
 
 
 def _files_of(build: CheckedBuild) -> dict[str, Payload]:
@@ -277,4 +304,9 @@ def _files_of(build: CheckedBuild) -> dict[str, Payload]:
 
 def _held(payload: Payload) -> Payload:
     """The cache goes through a file twice, and the archive may be far away."""
-    return Buffer(read_all(payload)) if payload.size <= _HELD_WHOLE else payload
+    if not isinstance(payload, Member) or not 0 < payload.size <= _HELD_WHOLE:
+        return payload
+    # Blocks of this size from malloc would leave each loading thread's heap that much bigger.
+    memory = mmap.mmap(-1, payload.size)
+    read_into([(payload, memoryview(memory))])
+    return Buffer(memory)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -10,9 +12,15 @@ import torch
 from pt2kit.archive.builds.build import Interface
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.errors import InputError, UnsupportedError, quote, warn
-from pt2kit.objects.views import is_ordinary, like, map_inner_tensors, named_inner_tensors
+from pt2kit.objects.views import (
+    is_ordinary,
+    like,
+    map_inner_tensors,
+    memory_of,
+    named_inner_tensors,
+)
 from pt2kit.runtime.aoti.compiled_runtime import COMPILE_AGAIN, CompiledRuntime, refuse_weight
-from pt2kit.runtime.aoti.tensor_layout import same_bits
+from pt2kit.runtime.aoti.tensor_layout import can_overwrite, overwrite, same_bits
 from pt2kit.runtime.module import ProgramModule
 
 
@@ -25,9 +33,7 @@ class CompiledModel(ProgramModule):
     @property
     def loader(self) -> Any:
         """torch's ``AOTIModelPackageLoader``, which checks nothing."""
-        if not self._runtime.missing(weights := self._slots.read(self)):
-            self._runtime.bind(weights)
-        return self._runtime.code.loader
+        return self._runtime.loader(self._slots.read(self))
 
     def get_metadata(self) -> dict[str, str]:
         return self._runtime.code.metadata()
@@ -45,6 +51,9 @@ class CompiledModel(ProgramModule):
     ) -> None:
         """Replace weights by name: all that are given or, if one does not fit, none.
 
+        The values are copied to where the weights lie, as a captured CUDA graph requires. A call
+        in another thread has either all the old weights or all the new.
+
         Args:
             constants_map: Such as the model's ``state_dict()``.
             check_full_update: Refuse a map that leaves out a weight.
@@ -56,29 +65,84 @@ class CompiledModel(ProgramModule):
         given = self._by_fqn(constants_map)
         if check_full_update:
             self._check_full(given)
-        with ordinary_tensors(), torch.no_grad():
-            fitted = self._runtime.fitted
-            ready = {fqn: fitted(fqn, t, user_managed, allow_h2d_copy) for fqn, t in given.items()}
-            self._replace(ready, user_managed)
+        runtime, copies = self._runtime, self._runtime.facts.copies
+        # Given under the name of its copy, a weight is on the device of that.
+        by_copy = {copies[name] for name in copies.keys() & constants_map.keys()}
+        staying = set() if user_managed else {*given, *(c for c in copies if copies[c] in given)}
+        with ordinary_tensors(), torch.no_grad(), contextlib.ExitStack() as turns:
+            for fqn, tensor in given.items():
+                may_move = (allow_h2d_copy and tensor.is_cpu) or fqn in by_copy
+                runtime.check(fqn, tensor, user_managed, may_move and not user_managed)
+            # In one order, so that two updates cannot wait for each other.
+            for sibling in sorted((module._runtime for module in self._siblings()), key=id):
+                for turn in sibling.turns():
+                    turns.enter_context(turn)
+            if user_managed:
+                self._replace({fqn: tensor.detach() for fqn, tensor in given.items()})
+            else:
+                self._copy_in(given)
+            for module in self._siblings():
+                module._runtime.follow(module._slots.read(module), staying)
+        self._family.follow()
 
-    def _replace(self, ready: Mapping[str, torch.Tensor], is_user_managed: bool) -> None:
-        """State is overwritten where it lies, since other modules have it too."""
+    def _siblings(self) -> list[Any]:
+        """This program in all its sessions."""
+        return [module for module in self._family.members() if module._slots is self._slots]
+
+    def _copy_in(self, given: Mapping[str, torch.Tensor]) -> None:
+        """Overwrite state, and each weight whose memory is this program's alone."""
+        runtime, family, values = self._runtime, self._family, self._slots.read(self)
+        olds = dict(zip(runtime.facts.sources, runtime.tensors(values), strict=True))
+        state = set[int]().union(*map(memory_of, family.state_of(self).values()))
+        others = (m._slots.read(m) for m in family.members() if m._slots is not self._slots)
+        taken = set[int]().union(*(memory_of(value) for held in others for value in held))
+        targets = {
+            fqn: old
+            for fqn, old in olds.items()
+            if fqn in given and can_overwrite(old, given[fqn])
+            if memory_of(old) & state or (family.owns(old) and not memory_of(old) & taken)
+        }
+        uses = Counter(key for old in targets.values() for key in memory_of(old))
+        # A tensor that lies in the old weights is set aside before any of them changes.
+        ready = {
+            fqn: t
+            if fqn in targets and memory_of(t).isdisjoint(uses)
+            else runtime.converted(fqn, t)
+            for fqn, t in given.items()
+        }
+        for fqn, old in targets.items():
+            overwrite(old, ready[fqn])
+        moved = {fqn: tensor for fqn, tensor in ready.items() if fqn not in targets}
+        for fqn, old in targets.items():
+            (key,) = memory_of(old)
+            # Views of one storage that were given different values for an element go apart.
+            if uses[key] > 1 and key not in state and not same_bits(old, ready[fqn]):
+                moved[fqn] = runtime.converted(fqn, ready[fqn])
+        family.own(moved.values())
+        self._replace(moved)
+        runtimes = [module._runtime for module in self._siblings() if module._runtime.is_captured]
+        if names := [fqn for fqn in moved if any(r.reads_memory_of(fqn) for r in runtimes)]:
+            warn(
+                f"The weights {quote(names, 400)} have moved, since their memory was not this "
+                "model's alone.",
+                "Capture any CUDA graph again. Later updates leave them where they now are.",
+            )
+
+    def _replace(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Only this program gets them, except that state stays shared with the others."""
         runtime, family, values = self._runtime, self._family, self._slots.read(self)
         state, new, absent = family.state_of(self), {}, {}
         for fqn, old in zip(runtime.facts.sources, runtime.tensors(values), strict=True):
-            if fqn not in ready:
+            if fqn not in tensors:
                 continue
             slot = runtime.facts.sources[fqn][0]
             if old is None:
-                absent[slot] = self._as_weight(slot, ready[fqn])
-            elif slot in state and not is_user_managed:
-                old.copy_(ready[fqn])
+                absent[slot] = self._as_weight(slot, tensors[fqn])
             else:
-                new[id(old)] = like(old, ready[fqn])
+                new[id(old)] = like(old, tensors[fqn])
         whole = [map_inner_tensors(value, lambda t: new.get(id(t), t)) for value in values]
         changed = {at: (old, whole[at]) for at, old in enumerate(values) if whole[at] is not old}
-        copies = [module for module in family.members() if module._slots is self._slots]
-        family.substitute(changed.values(), copies)
+        family.substitute(changed.values(), self._siblings())
         family.substitute((changed[at] for at in changed if at in state), family.members())
         self._fill_absent(absent)
 
@@ -89,10 +153,9 @@ class CompiledModel(ProgramModule):
     def _fill_absent(self, absent: Mapping[int, torch.Tensor]) -> None:
         """Give every session the weights that it had none for, and its own copy of any state."""
         written = {at for at in absent if self._slots.weights[at].name in self._runtime.written}
-        for module in self._family.members() if absent else ():
-            if module._slots is self._slots:
-                own = {at: absent[at].clone() for at in written if module is not self}
-                self._slots.write(module, {**absent, **own})
+        for module in self._siblings() if absent else ():
+            own = {at: absent[at].clone() for at in written if module is not self}
+            self._slots.write(module, {**absent, **own})
 
     def _by_fqn(self, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if not isinstance(given, Mapping):
@@ -101,6 +164,7 @@ class CompiledModel(ProgramModule):
         for whole, value in given.items():
             for name, tensor in named_inner_tensors(whole, value).items():
                 fqn = known.aliases.get(name, name) if known else name
+                fqn = self._runtime.facts.copies.get(fqn, fqn)
                 if not is_ordinary(tensor) or (name != whole and whole in self.get_constant_fqns()):
                     refuse_weight(
                         whole, f"must be a plain dense tensor, not a {type(value).__name__}"
@@ -126,14 +190,15 @@ class CompiledModel(ProgramModule):
         )
 
     def _check_full(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        absent = {fqn: c for fqn, c in self._runtime.facts.expected.items() if fqn not in tensors}
+        runtime, given = self._runtime, {*tensors, *self._runtime.facts.copies}
+        absent = {fqn: c for fqn, c in runtime.facts.expected.items() if fqn not in given}
         if self._interface:
             for name in self._interface.inside:
                 self._refuse_name(name)
             optional = set(self._interface.optional)
         else:
             optional = {fqn for fqn, c in absent.items() if c is None or not c.is_parameter}
-        optional -= set(self._runtime.missing(self._slots.read(self)))
+        optional -= set(runtime.missing(runtime.tensors(self._slots.read(self))))
         if required := [fqn for fqn in absent if fqn not in optional]:
             raise InputError(
                 f"The weights {quote(required, 400)} were not given.",
@@ -166,10 +231,13 @@ class CompiledModel(ProgramModule):
                 if name in inside and not _are_equal(ours.get(name), tensor):
                     self._refuse_name(name)
         for fqn, (slot, _) in runtime.facts.sources.items():
-            if values[slot] is None and (key := prefix + self._slots.paths[slot]) in state_dict:
+            key = prefix + self._slots.paths[slot]
+            if values[slot] is None and key in state_dict and fqn not in runtime.facts.copies:
                 with ordinary_tensors():
-                    tensor = runtime.fitted(fqn, state_dict[key], in_place=False, may_move=True)
-                absent[slot] = self._as_weight(slot, tensor)
+                    given = state_dict[key]
+                    runtime.check(fqn, given, False, may_move=getattr(given, "is_cpu", False))
+                    absent[slot] = self._as_weight(slot, runtime.converted(fqn, given))
+        self._family.own(absent.values())
         self._fill_absent(absent)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -181,6 +249,10 @@ class CompiledModel(ProgramModule):
                 "Package the build with its program, if a copy must carry on from this one.",
             )
         return super().__reduce_ex__(protocol)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._family.own(self._slots.read(self))
 
 
 def _are_equal(a: Any, b: Any) -> bool:

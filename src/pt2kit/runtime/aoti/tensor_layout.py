@@ -115,6 +115,23 @@ def restrided(tensor: torch.Tensor, strides: Sequence[int], device: torch.device
     return tensor.as_strided((span,), (1,)).to(device, copy=True).as_strided(tensor.shape, strides)
 
 
+def can_overwrite(target: object, tensor: torch.Tensor) -> bool:
+    if not (isinstance(target, torch.Tensor) and is_ordinary(target)) or target.is_meta:
+        return False
+    if (target.dtype, target.shape) != (tensor.dtype, tensor.shape):
+        return False
+    return not overlaps(target.shape, target.stride()) or has_strides(tensor, target.stride())
+
+
+def overwrite(target: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Where the strides of `target` overlap, `tensor` must have them too."""
+    pair = target.detach(), tensor.detach()
+    if overlaps(target.shape, target.stride()):
+        span = span_of(target.shape, target.stride())
+        pair = pair[0].as_strided((span,), (1,)), pair[1].as_strided((span,), (1,))
+    pair[0].copy_(pair[1])
+
+
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Unlike ``torch.equal``, it holds for NaN and for every dtype."""
     flat = (
