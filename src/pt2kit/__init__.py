@@ -81,7 +81,8 @@ _WITHOUT_TORCH = {
     "tools.diff.difference": "Deviation Difference",
     "tools.draw.render": "draw",
     "tools.inspect.overview": "Archive is_pt2_package open",
-    "tools.inspect.summary": "BuildInfo ProgramInfo RangeInfo StateInfo ValueInfo WeightInfo",
+    "tools.inspect.builds": "BuildInfo",
+    "tools.inspect.summary": "ProgramInfo RangeInfo StateInfo ValueInfo WeightInfo",
     "tools.rewrite.archives": "convert merge",
     "tools.rewrite.extra": "set_extra",
     "tools.verify.findings": "Finding Report verify",
@@ -134,9 +135,9 @@ if TYPE_CHECKING:
     from pt2kit.tools.diff.archives import diff
     from pt2kit.tools.diff.difference import Deviation, Difference
     from pt2kit.tools.draw.render import draw
+    from pt2kit.tools.inspect.builds import BuildInfo
     from pt2kit.tools.inspect.overview import Archive, is_pt2_package, open
     from pt2kit.tools.inspect.summary import (
-        BuildInfo,
         ProgramInfo,
         RangeInfo,
         StateInfo,

@@ -8,6 +8,7 @@ from compiled_models import (
     Head,
     Net,
     bound_package,
+    edited,
     export_bound,
     files_of,
     head_package,
@@ -45,6 +46,37 @@ def test_inspect_says_what_a_build_runs_on():
     assert "runs on      cpu" in command("inspect", head_package()).out
     command("verify", head_package())
     assert "native code" in command("verify", head_package(), "--strict", status=1).out
+
+
+@pytest.mark.parametrize("tool", ["inspect", "verify"])
+def test_a_build_without_its_program_is_described(tool, tmp_path):
+    lines = {" ".join(line.split()) for line in command(tool, bound_package()).out.split("\n")}
+    assert {"inputs arg_0 float32[2, 16]", "outputs output not recorded"} <= lines
+    assert any(line.startswith("weights 272 parameters") for line in lines)
+    assert any("operator" in line and "pt2kit_test::scale" in line for line in lines)
+    shown = " ".join(command(tool, without_program(tmp_path / "a.pt2")).out.split())
+    for part in ("metadata author tests", "output['rows'] number", "3 to 40", "<= 50"):
+        assert part in shown
+
+
+def test_the_listings_of_a_build_without_its_program():
+    assert command("inspect", bound_package(), "--operators").out == "pt2kit_test::scale\n"
+    rows = command("inspect", bound_package(), "--weights").out.split("\n")
+    assert rows[0].split()[:4] == ["layer.weight", "parameter", "float32[16,", "16]"]
+    (report,) = command("verify", head_package(), "--json").json
+    assert report["builds"] == command("inspect", head_package(), "--json").json["builds"]
+
+
+def test_run_can_overrule_the_check_of_the_machine(tmp_path):
+    def change(files, _):
+        for name in (name for name in files if name.endswith("_metadata.json")):
+            files[name] = '{"AOTI_DEVICE_KEY": "cpu", "AOTI_MACHINE": "s390x"}'
+
+    (path := tmp_path / "a.pt2").write_bytes(edited(head_package(), change).getvalue())
+    line, x = ("run", path, "--runtime", "aoti", "-i", "-", "-o", "-"), torch.ones(3, WIDTH)
+    assert "pass --ignore-machine" in error_of(*line, stdin=save({"x": x}))
+    outputs = load(command(*line, "--ignore-machine", stdin=save({"x": x})).data)
+    torch.testing.assert_close(outputs["output"], Head(Net())(x))
 
 
 def test_converting_and_merging_keep_builds_and_one_copy_of_their_weights(tmp_path):

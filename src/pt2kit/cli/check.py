@@ -8,6 +8,7 @@ import click
 
 from pt2kit.cli import options
 from pt2kit.cli.failures import ERROR, FINDINGS, report_error, spell, text_of_error
+from pt2kit.cli.inspect import say_verified_build
 from pt2kit.cli.terminal import Styled, progress_bar, say, say_json
 from pt2kit.errors import Pt2Error
 from pt2kit.limits import Limits, Trust
@@ -72,6 +73,8 @@ def _say_report(report: Report) -> None:
         say(Styled("  warning: ", "yellow"), warning)
     for need in report.requirements:
         say(Styled(f"  needs {need.kind}: ", "dim"), need.name, Styled(f" ({need.place})", "dim"))
+    for build in report.builds:
+        say_verified_build(build)
 
 
 @click.command()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -14,8 +16,9 @@ from pt2kit.limits import TRUST_ALL, Limits
 from pt2kit.tools.display import bytes_text, counted, range_text, shortened
 
 if TYPE_CHECKING:
+    from pt2kit.tools.inspect.builds import BuildInfo
     from pt2kit.tools.inspect.overview import Overview
-    from pt2kit.tools.inspect.summary import BuildInfo, ProgramInfo, ValueInfo
+    from pt2kit.tools.inspect.summary import ProgramInfo, ValueInfo, WeightInfo
 
 
 @click.command()
@@ -53,18 +56,32 @@ def inspect(
 Row = Sequence[Cell]
 _MOST_ROWS = 6
 _WIDEST_GUARD = 84
+#: The entries of a build's metadata that say what it runs on.
+_MACHINE_KEYS = {
+    f"AOTI_{key}" for key in ("DEVICE_KEY", "PLATFORM", "MACHINE", "CPU_ISA", "COMPUTE_CAPABILITY")
+}
+
+
+def _say_groups(groups: Mapping[str, Sequence[Row]], in_full: bool, hint: str = "--all") -> None:
+    table: list[Row] = []
+    for label, rows in groups.items():
+        if not in_full and len(rows) > _MOST_ROWS:
+            more = f"and {len(rows) - _MOST_ROWS + 1} more ({hint} lists them)"
+            rows = [*rows[: _MOST_ROWS - 1], [Styled(more, "dim")]]
+        table += [[Styled("" if n else label, "dim"), *row] for n, row in enumerate(rows)]
+    say_table(table, indent="  ")
+
+
+def say_verified_build(build: BuildInfo) -> None:
+    """The report has already listed what it needs."""
+    say("  compiled build ", Styled(build.name, "bold"), ", without its program")
+    groups = _interface_rows(build) | _build_rows(build)
+    del groups["needs"]
+    _say_groups({f"  {label}": rows for label, rows in groups.items()}, False, "inspect --all")
 
 
 def say_summary(found: Overview, in_full: bool) -> None:
-    def say_groups(groups: Mapping[str, Sequence[Row]]) -> None:
-        table: list[Row] = []
-        for label, rows in groups.items():
-            if not in_full and len(rows) > _MOST_ROWS:
-                more = f"and {len(rows) - _MOST_ROWS + 1} more (--all lists them)"
-                rows = [*rows[: _MOST_ROWS - 1], [Styled(more, "dim")]]
-            table += [[Styled("" if n else label, "dim"), *row] for n, row in enumerate(rows)]
-        say_table(table, indent="  ")
-
+    say_groups = functools.partial(_say_groups, in_full=in_full)
     parts = [counted(len(found.programs), "program")]
     parts += [counted(len(found.builds), "compiled build")] * bool(found.builds)
     parts += [f"{bytes_text(found.shared_bytes)} saved by sharing weights"] * bool(
@@ -77,8 +94,7 @@ def say_summary(found: Overview, in_full: bool) -> None:
     for build in found.builds:
         _say_heading("Compiled build", build.name)
         is_alone = all(program.name != build.name for program in found.programs)
-        inputs = build.inputs if is_alone and build.inputs else ()
-        say_groups({"inputs": list(map(_value_row, inputs)), **_build_rows(build)})
+        say_groups((_interface_rows(build) if is_alone else {}) | _build_rows(build))
     if found.state:
         _say_heading("State", bytes_text(sum(one.bytes for one in found.state)))
         by_models: dict[str, list[Row]] = {}
@@ -114,7 +130,7 @@ def _program_rows(program: ProgramInfo, in_full: bool) -> dict[str, list[Row]]:
         "updates": [[name] for name in program.mutates],
         "ranges": [[r.name, range_text(r.min, r.max)] for r in program.ranges],
         "guards": [[text] for text in guards],
-        "weights": [[text] for text in _weight_lines(program)],
+        "weights": _weight_totals(program.weights, program.parameter_count, program.weight_bytes),
         "graph": [[f"{nodes}, {counted(len(program.operators), 'operator')}"]],
         "needs": list(_need_rows(program)),
         "fingerprint": [[program.fingerprint]],
@@ -126,21 +142,21 @@ def _value_row(value: ValueInfo) -> Row:
     return value.name, Styled(value.type + device, "cyan")
 
 
-def _weight_lines(program: ProgramInfo) -> Iterator[str]:
-    if not program.weights:
-        yield "none"
-        return
-    stored = bytes_text(program.weight_bytes)
-    yield f"{counted(program.parameter_count, 'parameter')}, {stored} stored"
-    kinds = Counter(weight.kind for weight in program.weights)
-    dtypes = Counter(weight.dtype for weight in program.weights if weight.dtype)
+def _weight_totals(weights: Sequence[WeightInfo], count: int, size: int | None) -> list[Row]:
+    """`size` is None if their values are not stored."""
+    if not weights:
+        return [["none"]]
+    stored = "no values stored" if size is None else f"{bytes_text(size)} stored"
+    kinds = Counter(weight.kind for weight in weights)
+    dtypes = Counter(weight.dtype for weight in weights if weight.dtype)
     tensors = ", ".join(
         counted(n, kind.replace("parameter", "parameter tensor")) for kind, n in kinds.items()
     )
-    yield tensors + (f" ({', '.join(name for name, _ in dtypes.most_common())})" if dtypes else "")
-    for weight in program.weights:
-        if weight.shares_with is not None:
-            yield f"{weight.name} shares memory with {weight.shares_with}"
+    return [
+        [f"{counted(count, 'parameter')}, {stored}"],
+        [tensors + (f" ({', '.join(name for name, _ in dtypes.most_common())})" if dtypes else "")],
+        *([f"{w.name} shares memory with {w.shares_with}"] for w in weights if w.shares_with),
+    ]
 
 
 def _need_rows(program: ProgramInfo) -> Iterator[Row]:
@@ -153,36 +169,64 @@ def _need_rows(program: ProgramInfo) -> Iterator[Row]:
         yield [Styled("only torch: no trust, no custom operators, no pt2kit", "green")]
 
 
+def _interface_rows(build: BuildInfo) -> dict[str, list[Row]]:
+    """What a program would say better."""
+    unknown: list[Row] = [["not recorded"]]
+    own = [weight for weight in build.weights or () if weight.shares_with is None]
+    count = sum(math.prod(w.shape or ()) for w in own if w.kind == "parameter")
+    size = sum(weight.bytes for weight in own) if build.has_weights else None
+    return {
+        "inputs": unknown if build.inputs is None else list(map(_value_row, build.inputs)),
+        "outputs": unknown if build.outputs is None else list(map(_value_row, build.outputs)),
+        "ranges": [[r.name, range_text(r.min, r.max)] for r in build.ranges],
+        "guards": [[text] for text in build.guards],
+        "weights": unknown if build.weights is None else _weight_totals(build.weights, count, size),
+    }
+
+
 def _build_rows(build: BuildInfo) -> dict[str, list[Row]]:
     capability = build.compute_capability and f"compute capability {build.compute_capability}"
     vectors = (build.instruction_set or "").replace("INVALID_VEC_ISA", "no vector instructions")
     facts = (build.device, capability, build.platform, build.machine, vectors)
     compiler = f", compiled by torch {build.torch_version}" if build.torch_version else ""
+    needs = [f"the {need.kind} {need.name}" for need in build.requirements]
+    needs += ["pt2kit, for shared weights"] * build.needs_pt2kit
     return {
         "runs on": [[", ".join(filter(None, facts)) or "not recorded"]],
         "native code": [[bytes_text(build.bytes) + compiler]],
-        "needs": [[Styled("pt2kit, for shared weights", "yellow")]] * build.needs_pt2kit,
+        "metadata": [[*item] for item in build.metadata.items() if item[0] not in _MACHINE_KEYS],
+        "needs": [[Styled(need, "yellow")] for need in needs],
     }
 
 
 def say_listings(found: Overview, wanted: Sequence[str]) -> None:
+    builds = [b for b in found.builds if all(b.name != p.name for p in found.programs)]
+    has_several = len(found.programs) + len(builds) > 1
     for program in found.programs:
-        if len(found.programs) > 1:
+        if has_several:
             _say_heading("Program", program.name)
         if "operators" in wanted:
             say_table(((f"{n:,}", name) for name, n in program.operators.items()), right=[0])
         if "weights" in wanted:
-            say_table(_weight_rows(program), right=[3])
+            say_table(_weight_rows(program.weights), right=[3])
         for texts in (found.code, found.canonical):
             for line in texts[program.name].split("\n") if texts else ():
                 say(Styled(line, "dim" if line.lstrip().startswith("#") else ""))
+    for build in builds if {"operators", "weights"} & {*wanted} else ():
+        if has_several:
+            _say_heading("Compiled build", build.name)
+        if "operators" in wanted:
+            say_table([need.name] for need in build.requirements if need.kind == "operator")
+        if "weights" in wanted:
+            say_table(_weight_rows(build.weights or ()), right=[3])
     if "members" in wanted:
         say_members(found.members)
 
 
-def _weight_rows(program: ProgramInfo) -> Iterator[Row]:
-    for weight in program.weights:
-        kind = "object" if weight.shape is None else f"{weight.dtype}{list(weight.shape)}"
+def _weight_rows(weights: Sequence[WeightInfo]) -> Iterator[Row]:
+    for weight in weights:
+        dtype = weight.dtype or "opaque"
+        kind = "object" if weight.shape is None else f"{dtype}{list(weight.shape)}"
         sharing = "" if weight.shares_with is None else f"shares memory with {weight.shares_with}"
         yield weight.name, weight.kind, Styled(kind, "cyan"), bytes_text(weight.bytes), sharing
 

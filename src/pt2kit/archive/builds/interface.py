@@ -124,11 +124,16 @@ class Inferred:
             for dim, size in of.sizes.items():
                 if not isinstance(size, int):
                     self._by_range.setdefault(_range(of, dim), set()).add(size)
-        self.metas = [self._meta(of, device) for of in inputs]
+        #: Of each tensor, with None for a size that could not be tied to the others.
+        self.known_sizes = [[self._size(of, dim) for dim in range(of.rank)] for of in inputs]
+        self.metas = [
+            self._meta(of, sizes, device)
+            for of, sizes in zip(inputs, self.known_sizes, strict=True)
+        ]
 
-    def _meta(self, of: CompiledInput, device: str) -> schema.TensorMeta:
+    def _meta(self, of: CompiledInput, known: list[Size], device: str) -> schema.TensorMeta:
         assert of.dtype is not None  # `read_source` gives no inputs otherwise.
-        sizes = [self._size(of, dim) for dim in range(of.rank)]
+        sizes = [next(self._fresh) if size is None else size for size in known]
         return schema.TensorMeta(
             of.dtype.code,
             tuple(map(_stored, sizes)),
@@ -139,7 +144,7 @@ class Inferred:
             STRIDED,
         )
 
-    def _size(self, of: CompiledInput, dim: int) -> int | str:
+    def _size(self, of: CompiledInput, dim: int) -> Size:
         if dim in of.sizes:
             size = of.sizes[dim]
         else:
@@ -147,7 +152,7 @@ class Inferred:
             alike = self._by_range.get(_range(of, dim), set())
             size = next(iter(alike)) if len(alike) == 1 else None
             self.is_exact &= size is not None
-        return next(self._fresh) if size is None else size
+        return size
 
     def _strides(self, sizes: list[int | str], given: dict[int, Size]) -> list[int | str]:
         """Those that are not given are taken to be dense, and to fall from first to last."""

@@ -16,12 +16,11 @@ from pt2kit.errors import Pt2Error, quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
 from pt2kit.schema.values import tensors_in
+from pt2kit.tools.inspect.builds import BuildInfo, summarise_build
 from pt2kit.tools.inspect.summary import (
-    BuildInfo,
     ProgramInfo,
     StateInfo,
     summarise,
-    summarise_build,
     summarise_state,
 )
 from pt2kit.tools.listing.canonical import Canonical

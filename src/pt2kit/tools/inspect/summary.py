@@ -1,4 +1,4 @@
-"""What a program or a build takes, gives and holds, as plain records."""
+"""What a program takes, gives and holds, as plain records."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import State
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import graphs_in
@@ -17,7 +16,7 @@ from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import identity_of, tensors_in, type_of
 from pt2kit.syntax.sizes import symbols_in
 from pt2kit.tools.listing.canonical import Canonical, key_of
-from pt2kit.tools.listing.graph import Body, Ref, Term, by_name, listing, term_text
+from pt2kit.tools.listing.graph import Body, Ref, Term, by_name, term_text
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
 from pt2kit.tools.verify.requirements import Requirement, requirements_of
 from pt2kit.versions.releases import format_of, schema_of
@@ -82,22 +81,6 @@ class ProgramInfo(msgspec.Struct, frozen=True):
     fingerprint: str
 
 
-class BuildInfo(msgspec.Struct, frozen=True):
-    """A compiled build, and what it runs on. What it does not record is None."""
-
-    name: str
-    bytes: int
-    torch_version: str | None
-    device: str | None
-    platform: str | None
-    machine: str | None
-    instruction_set: str | None
-    compute_capability: str | None
-    needs_pt2kit: bool
-    """Whether it shares its weights, which stock torch cannot load."""
-    inputs: tuple[ValueInfo, ...] | None
-
-
 class StateInfo(msgspec.Struct, frozen=True):
     """A storage or an object that some program or build writes to."""
 
@@ -133,7 +116,7 @@ def summarise(checked: Checked) -> ProgramInfo:
         torch_version=program.torch_version,
         format=format_of(program).name,
         schema="{}.{}".format(*schema_of(program)),
-        inputs=_inputs(checked, form.body),
+        inputs=inputs_of(checked, form.body),
         outputs=tuple(_value(o.label, form.body.outputs[o.position], shapes) for o in returned),
         mutates=tuple(output.target or "" for output in checked.outputs if output.updates),
         ranges=tuple(
@@ -152,24 +135,7 @@ def summarise(checked: Checked) -> ProgramInfo:
     )
 
 
-def summarise_build(reader: Reader, name: str) -> BuildInfo:
-    build = reader.build(name)
-    origin, signature = build.origin, build.signature
-    return BuildInfo(
-        name=name,
-        bytes=sum(member.size for member in reader.build_files[name].values()),
-        torch_version=origin.torch_version or None,
-        device=origin.device or None,
-        platform=origin.platform or None,
-        machine=origin.machine or None,
-        instruction_set=origin.vector_isa or None,
-        compute_capability=origin.compute_capability or None,
-        needs_pt2kit=build.shares_weights and bool(build.weights),
-        inputs=None if signature is None else _inputs(signature, listing(signature)),
-    )
-
-
-def _inputs(checked: Checked, body: Body) -> tuple[ValueInfo, ...]:
+def inputs_of(checked: Checked, body: Body) -> tuple[ValueInfo, ...]:
     shapes, inputs = readable_shapes(checked), checked.user_inputs
     return tuple(_value(given.label, [body.inputs[given.position]], shapes) for given in inputs)
 

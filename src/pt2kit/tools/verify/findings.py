@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Final, Literal
+from typing import Final, Literal
 
 import msgspec
 
@@ -25,10 +25,8 @@ from pt2kit.errors import (
 )
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.values import Value, lacks_data, tensors_in
+from pt2kit.tools.inspect.builds import BuildInfo, summarise_build
 from pt2kit.tools.verify.requirements import Requirement, requirements_of
-
-if TYPE_CHECKING:
-    from pt2kit.archive.builds.build import CheckedBuild
 
 FindingKind = Literal[
     "damaged", "untrusted", "limit", "unsupported", "not an archive", "unverified", "strict"
@@ -60,6 +58,8 @@ class Report(msgspec.Struct, frozen=True):
     requirements: tuple[Requirement, ...]
     warnings: tuple[str, ...]
     """What loading would warn of."""
+    builds: tuple[BuildInfo, ...] = ()
+    """The compiled builds that came without their programs."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -91,6 +91,7 @@ class Verification:
         self.findings: dict[str, Finding] = {}
         self.requirements: list[Requirement] = []
         self.warnings: list[str] = []
+        self.builds: list[BuildInfo] = []
 
     def run(self, strict: bool, limits: Limits, progress: Progress | None) -> Report:
         # Trust is asked for afterwards, so that one refusal hides no other finding.
@@ -103,7 +104,7 @@ class Verification:
             for name in reader.build_files:
                 self.requirements.append(Requirement("native code", name, paths.BUILDS + name))
                 with self.step(paths.BUILDS + name):
-                    self.build(reader.build(name), paths.BUILDS + name)
+                    self.build(reader, name)
             for name, file in reader.extra_members.items():
                 if reader.manifest.extra_files.get(name) == "json":
                     with self.step(paths.EXTRA + name):
@@ -112,7 +113,9 @@ class Verification:
         if strict:
             self.refuse_the_rest()
         findings, needs = tuple(self.findings.values()), tuple(self.requirements)
-        return Report(self.label, not findings, findings, needs, tuple(self.warnings))
+        return Report(
+            self.label, not findings, findings, needs, tuple(self.warnings), (*self.builds,)
+        )
 
     def add(self, kind: FindingKind, place: str, problem: str, remedy: Remedy) -> None:
         message = f"{problem} {self.spell(remedy)}".removeprefix(f"{self.label}: ").rstrip()
@@ -153,8 +156,16 @@ class Verification:
         self.tensors(values | {"a sample input": checked.model.samples}, member)
         self.ask_for_trust(checked, member)
 
-    def build(self, build: CheckedBuild, folder: str) -> None:
+    def build(self, reader: Reader, name: str) -> None:
+        build, folder = reader.build(name), paths.BUILDS + name
         self.tensors(build.weights, folder)
+        info, listed = summarise_build(reader, name, build), set[tuple[str, str]]()
+        if name in reader.program_names:
+            listed = {(need.kind, need.name) for need in self.requirements}
+        else:
+            self.builds.append(info)
+        for need in (need for need in info.requirements if (need.kind, need.name) not in listed):
+            self.requirements.append(Requirement(need.kind, need.name, f"{folder}: {need.place}"))
         if build.signature is not None:
             self.ask_for_trust(build.signature, folder)
 

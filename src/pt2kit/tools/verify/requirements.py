@@ -1,8 +1,8 @@
-"""What a program asks of the process that loads it, as far as that shows without torch."""
+"""What a model asks of the process that loads it, as far as that shows without torch."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -15,8 +15,17 @@ from pt2kit.checks.allowed_operators import (
     split_operator,
     trust_name,
 )
+from pt2kit.container import read_all
+from pt2kit.limits import Limits
+from pt2kit.schema import json_io
 from pt2kit.versions.aten import operator_problem
 from pt2kit.versions.releases import RELEASES
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.build import CheckedBuild
+
+_CODE = "the compiled code"
+_CODE_SUFFIXES = (".so", ".pyd", ".cpp")
 
 
 class Requirement(msgspec.Struct, frozen=True):
@@ -40,6 +49,43 @@ def requirements_of(checked: Checked) -> list[Requirement]:
         *(Requirement("class", name, place) for name, place in usage.classes.items()),
         *(Requirement("pt2kit", wording(need), "the program") for need in checked.model.needs),
     ]
+
+
+class _Argument(msgspec.Struct):
+    arg: dict[str, Any]
+
+
+class _Call(msgspec.Struct):
+    target: str
+    inputs: list[_Argument] = []
+
+
+class _Fallback(msgspec.Struct):
+    node: _Call
+
+
+class _Fallbacks(msgspec.Struct):
+    """The calls that compiled code makes through torch's dispatcher."""
+
+    nodes: list[_Fallback]
+
+
+def requirements_of_build(build: CheckedBuild, limits: Limits) -> list[Requirement]:
+    found = requirements_of(build.signature) if build.signature else []
+    # torch's loader looks for the calls under the name of the library or of its source.
+    stems = {name.rpartition(".")[0] for name in build.files if name.endswith(_CODE_SUFFIXES)}
+    for name in sorted(build.files.keys() & {f"{stem}.json" for stem in stems}):
+        limits.enforce("json_bytes", build.files[name].size, where := f"{build.where}/{name}")
+        for fallback in json_io.decode(read_all(build.files[name]), _Fallbacks, where).nodes:
+            call = fallback.node
+            space, _, operator = call.target.partition("::")
+            if operator and space != "aten":
+                found.append(Requirement("operator", f"{space}::{operator.split('.')[0]}", _CODE))
+            for given in call.inputs:
+                match given.arg:
+                    case {"as_custom_obj": {"class_fqn": str(fqn)}}:
+                        found.append(Requirement("class", fqn, _CODE))
+    return list(dict.fromkeys(found))
 
 
 def _every_torch_has(target: str) -> bool:
