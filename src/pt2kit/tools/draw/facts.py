@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import math
-
 from pt2kit.checks import Checked
 from pt2kit.schema.program import TensorMeta
-from pt2kit.schema.values import identity_of, tensors_in, type_of
 from pt2kit.syntax.sizes import symbols_in
 from pt2kit.tools.display import bytes_text, printable, range_text
+from pt2kit.tools.inspect.summary import parameter_count, stored_bytes, summarise_weights
 from pt2kit.tools.listing.shapes import Shapes
 
 
 def facts_of(checked: Checked) -> list[tuple[str, str]]:
-    """As `inspect` counts: tied parameters once, and each storage once."""
-    model = checked.model
-    kinds = {name: given.kind for name, given in checked.weight_inputs.items()}
-    parameters = {
-        identity_of(value): type_of(value)
-        for name, value in model.state.items()
-        if kinds.get(name) == "parameter"
-        or (name not in kinds and getattr(value, "is_parameter", False))
-    }
-    count = sum(math.prod(n or 0 for n in found[1]) for found in parameters.values() if found)
-    storages = {tensor.storage for _, _, value in model.entries() for tensor in tensors_in(value)}
-    size = sum(storage.data.size for storage in storages if storage is not None)
-    return [("Parameters", f"{count:,}"), ("Weights", bytes_text(size))]
+    count = parameter_count(checked.model, summarise_weights(checked))
+    return [("Parameters", f"{count:,}"), ("Weights", bytes_text(stored_bytes(checked.model)))]
 
 
 def ranges_of(shapes: Shapes) -> list[tuple[str, str]]:

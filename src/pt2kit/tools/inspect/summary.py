@@ -13,6 +13,7 @@ from pt2kit.checks import Checked
 from pt2kit.checks.unused import unused_weights
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, device_text
+from pt2kit.schema.model import Model
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import identity_of, tensors_in, type_of
 from pt2kit.syntax.sizes import symbols_in
@@ -112,9 +113,11 @@ def summarise_state(state: Iterable[State]) -> list[StateInfo]:
 
 def summarise(checked: Checked) -> ProgramInfo:
     model, program = checked.model, checked.model.program
-    form, shapes, weights = Canonical(checked), readable_shapes(checked), tuple(_weights(checked))
-    parameters = {identity_of(model.state[w.name]): w for w in weights if w.kind == "parameter"}
-    storages = {t.storage for _, _, value in model.entries() for t in tensors_in(value)}
+    form, shapes, weights = (
+        Canonical(checked),
+        readable_shapes(checked),
+        tuple(summarise_weights(checked)),
+    )
     targets = (node.target for graph in graphs_in(checked.graph) for node in graph.nodes)
     returned = (output for output in checked.outputs if output.is_for_caller)
     return ProgramInfo(
@@ -132,8 +135,8 @@ def summarise(checked: Checked) -> ProgramInfo:
         ),
         guards=tuple(form.respelled(shapes).guards()),
         weights=weights,
-        parameter_count=sum(math.prod(w.shape) for w in parameters.values() if w.shape is not None),
-        weight_bytes=sum(storage.data.size for storage in storages if storage is not None),
+        parameter_count=parameter_count(model, weights),
+        weight_bytes=stored_bytes(model),
         operators=dict(Counter(t.removeprefix("torch.ops.") for t in targets).most_common()),
         requirements=tuple(requirements_of(checked)),
         needs_trust=tuple(checked.usage.trust),
@@ -158,7 +161,17 @@ def _value(name: str, term: Term, shapes: Shapes) -> ValueInfo:
     return ValueInfo(name, shapes.type_of(ref), dtype, shape, device_text(meta.device))
 
 
-def _weights(checked: Checked) -> Iterator[WeightInfo]:
+def parameter_count(model: Model, weights: Iterable[WeightInfo]) -> int:
+    parameters = {identity_of(model.state[w.name]): w for w in weights if w.kind == "parameter"}
+    return sum(math.prod(w.shape) for w in parameters.values() if w.shape is not None)
+
+
+def stored_bytes(model: Model) -> int:
+    storages = {t.storage for _, _, value in model.entries() for t in tensors_in(value)}
+    return sum(storage.data.size for storage in storages if storage is not None)
+
+
+def summarise_weights(checked: Checked) -> Iterator[WeightInfo]:
     model, owners, unused = checked.model, dict[object, str](), unused_weights(checked)
     for name, value in model.weights().items():
         tensors = [tensor for tensor in tensors_in(value) if tensor.storage is not None]
