@@ -1,4 +1,5 @@
 import gc
+import os
 import threading
 import zipfile
 
@@ -65,6 +66,7 @@ def test_read_into_takes_typed_buffers_of_the_right_size():
             read_into([(member, memoryview(wrong))])
 
 
+@pytest.mark.skipif(not hasattr(os, "preadv"), reason="Windows reads a file on one thread")
 def test_small_reads_start_no_thread_and_big_ones_survive_having_none(on_disk, monkeypatch):
     attempts = []
 

@@ -6,15 +6,18 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from container.zips import contents, entries, noise, ours
+from platforms import needs_symlinks
 
-from pt2kit.container import atomic_output, open_container, output, write_zip
+from pt2kit.container import atomic_output, drafts, open_container, system, write_zip
 from pt2kit.container.mapping import map_file
 from pt2kit.errors import FileAccessError, MissingFileError
 
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
+posix = pytest.mark.skipif(os.name != "posix", reason="Windows has no modes, FIFOs or rlimits")
 
 
 @pytest.fixture(params=["nameless", "named"])
@@ -75,7 +78,7 @@ def test_a_new_file_obeys_the_umask_and_an_old_one_keeps_its_mode(path):
         os.umask(previous)
 
 
-@posix
+@needs_symlinks
 def test_a_symlink_is_written_through(path):
     link = path.with_name("link")
     link.symlink_to(path.name)
@@ -88,7 +91,7 @@ def test_the_longest_file_name(path):
     path = path.with_name("n" * 255)
     save(path, b"a")
     save(path, b"b")
-    assert files_beside(path) == {path.name: b"b"}
+    assert files_beside(Path(system.system_path(str(path)))) == {path.name: b"b"}
 
 
 @posix
@@ -102,7 +105,7 @@ def test_a_fifo_works_in_both_directions(tmp_path):
     assert fifo.is_fifo()
 
 
-@posix
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no /dev/fd")
 def test_a_descriptor_path_reaches_whoever_holds_it(tmp_path):
     with open(tmp_path / "held", "w+b") as held:
         save(f"/dev/fd/{held.fileno()}", b"data")
@@ -110,13 +113,27 @@ def test_a_descriptor_path_reaches_whoever_holds_it(tmp_path):
         assert held.read() == b"data"
 
 
-@posix
+@pytest.mark.skipif(os.name != "posix", reason="Windows cannot replace a mapped file")
 def test_saving_over_a_mapped_file_leaves_the_mapping_whole(path):
     write_zip(path, entries({"a": b"old" * 5000}))
     with open_container(path) as container:
         view = map_file(container).view(container.members["a"])
         write_zip(path, entries({"b": b"new"}))
         assert view == container.members["a"].read() == b"old" * 5000
+
+
+@pytest.mark.skipif(os.name == "posix", reason="only Windows refuses")
+def test_a_mapped_file_is_replaced_only_once_it_is_dropped(path, monkeypatch):
+    monkeypatch.setattr(system, "PATIENCE", 0.01)
+    write_zip(path, entries(old := {"a": b"old" * 5000}))
+    with open_container(path) as container:
+        view = map_file(container).view(container.members["a"])
+    with pytest.raises(PermissionError, match="open or mapped"):
+        save(path, b"new")
+    assert view == old["a"] and files_beside(path) == {path.name: ours(old)}
+    del view
+    save(path, b"new")
+    assert files_beside(path) == {path.name: b"new"}
 
 
 def test_racing_writers_leave_one_whole_archive(path):
@@ -126,13 +143,38 @@ def test_racing_writers_leave_one_whole_archive(path):
     assert files_beside(path) in [{path.name: ours(files)} for files in versions]
 
 
+def test_an_empty_file_is_filled_for_whoever_holds_it(path):
+    with open(path, "w+b") as held:
+        with pytest.raises(KeyboardInterrupt), atomic_output(path) as out:
+            out.write(noise(100_000))
+            raise KeyboardInterrupt
+        assert files_beside(path) == {path.name: b""}
+        save(path, b"data")
+        assert held.read() == b"data"
+
+
+def test_two_writers_do_not_mix_in_an_empty_file(path):
+    path.touch()
+    with ExitStack() as second:
+        with atomic_output(path) as first:
+            second.enter_context(atomic_output(path)).write(b"b" * 20_000)
+            first.write(b"a" * 30_000)
+        assert path.read_bytes() == b"a" * 30_000
+    assert files_beside(path) == {path.name: b"b" * 20_000}
+
+
+def test_reserved_room_does_not_lengthen_the_file(path):
+    with atomic_output(path, size=8 << 20) as out:
+        out.write(b"less")
+    assert path.read_bytes() == b"less"
+
+
 def test_a_missing_folder(tmp_path):
     with pytest.raises(MissingFileError, match="Create its folder") as caught:
         save(tmp_path / "absent" / "a", b"")
     assert caught.value.errno == errno.ENOENT
 
 
-@posix
 @pytest.mark.parametrize("suffix", ["", "/absent/"])
 def test_a_folder_is_no_file(tmp_path, suffix):
     with pytest.raises(FileAccessError, match="path of a file"):
@@ -164,7 +206,8 @@ def test_windows_refusing_to_replace_is_explained(path, monkeypatch):
         raise PermissionError(errno.EACCES, "Access is denied")
 
     save(path, b"old")
-    monkeypatch.setattr(output, "_WINDOWS", True)
+    monkeypatch.setattr(system, "WINDOWS", True)
+    monkeypatch.setattr(system, "PATIENCE", 0)
     monkeypatch.setattr(os, "replace", refuse)
     with pytest.raises(PermissionError, match="open or mapped"):
         save(path, b"new")
@@ -196,7 +239,7 @@ def test_sudden_death_leaves_the_old_file(tmp_path):
     code = "write_zip(path, [Entry('a', Buffer(bytes(9 << 20)))], lambda *_: os._exit(9))"
     assert in_a_process(path, code).returncode == 9
     assert path.read_bytes() == b"old"
-    if (fd := output._open_nameless(str(tmp_path), 0o600)) is not None:
+    if (fd := drafts._open_nameless(str(tmp_path), 0o600)) is not None:
         os.close(fd)
         assert files_beside(path) == {"a": b"old"}
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from container.zips import MIB, Pipe, contents, filled, flipped, noise, opened, ours, theirs
+from platforms import needs_symlinks
 
 from pt2kit.container import Window, open_container, read_all, sources
 from pt2kit.container.mapping import map_file
@@ -154,7 +155,7 @@ def test_a_forgotten_container_closes_its_file(path):
     fd = member.source.fileno()
     del member
     gc.collect()
-    with pytest.raises(OSError, match="Bad file"):
+    with pytest.raises(OSError, match="Bad file|(?i:invalid)"):
         os.fstat(fd)
 
 
@@ -193,7 +194,7 @@ def test_a_folder(folder):
         open_container(folder, limits=Limits(members=4))
 
 
-@posix
+@needs_symlinks
 def test_links_in_a_folder_must_stay_inside(folder):
     (folder / "inside").symlink_to("m/z")
     assert contents(folder)["inside"] == b"first"

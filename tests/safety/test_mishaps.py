@@ -17,7 +17,6 @@ from safety import specimens as s
 from safety.isolation import fork, in_child, needs_fork
 
 import pt2kit
-from pt2kit.container import output
 
 WIDTH = 50_000  # A megabyte of weights.
 WRITERS = {
@@ -36,7 +35,7 @@ def path(tmp_path):
 def drafts(request, monkeypatch):
     """Linux writes to a file with no name. Other systems need one."""
     if request.param == "named":
-        monkeypatch.setattr(output, "_open_nameless", lambda *_: None)
+        monkeypatch.setattr("pt2kit.container.drafts._open_nameless", lambda *_: None)
     return request.param
 
 

@@ -14,6 +14,7 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 # A scheme has two letters or more, so that a Windows drive is never taken for one.
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
+_FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))", re.IGNORECASE)
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or choose another disk.",
@@ -46,6 +47,22 @@ def is_url(path: str) -> bool:
     return _URL.match(path) is not None
 
 
+def without_file_scheme(text: str) -> str:
+    """The path in a ``file:`` URL. Any other text comes back as it is."""
+    if (start := _FILE_URL.match(text)) is None:
+        return text
+    from urllib.parse import unquote_to_bytes
+
+    path = os.fsdecode(unquote_to_bytes(os.fsencode(text[start.end() :])))
+    if os.name != "nt":
+        return path
+    if re.match(r"/?[A-Za-z]:", path):
+        path = path.removeprefix("/")
+    elif not path.startswith(("/", "\\")):  # A server and its share.
+        path = f"//{path}"
+    return path.replace("/", "\\")
+
+
 class NotAFile:
     """For a class of ours that has a ``read`` method and would otherwise pass for a file."""
 
@@ -53,11 +70,7 @@ class NotAFile:
 def path_of(f: object, method: str) -> str | None:
     """The path or URL in `f`, or None if it is a binary file object that has `method`."""
     if isinstance(f, str | os.PathLike):
-        path = os.fsdecode(f)
-        if path.startswith("file://"):
-            path = path.removeprefix("file://")
-            return path[1:] if os.name == "nt" and path[2:3] == ":" else path
-        return path
+        return without_file_scheme(os.fsdecode(f))
     if isinstance(f, bytes | bytearray | memoryview):
         raise TypeError("A file must be a path or a binary file, not bytes. Wrap it in io.BytesIO.")
     if isinstance(f, NotAFile) or not callable(getattr(f, method, None)):

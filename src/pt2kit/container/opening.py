@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import closing
 from typing import IO, cast
 
 from pt2kit.container.files import File, access_error, is_url, label_of, path_of, position_of
+from pt2kit.container.folders import is_folder, list_folder
 from pt2kit.container.members import Container, Member
-from pt2kit.container.sources import Source, list_folder, open_object, open_path
+from pt2kit.container.sources import Source, open_object, open_path
 from pt2kit.container.zip_index import find_index, read_index
 from pt2kit.errors import NotAnArchiveError, Pt2Error
 from pt2kit.limits import DEFAULT_LIMITS, Limits
@@ -29,7 +29,7 @@ _COMPRESSORS = {
 def open_container(f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = True) -> Container:
     """Open a zip file, a pipe, an unpacked folder or a URL, reading only its index."""
     path = path_of(f, "read")
-    if path is not None and os.path.isdir(path):
+    if path is not None and is_folder(path):
         container = Container(path, limits, verify)
         for name, source in list_folder(path, limits).items():
             container.members[name] = Member(container, None, name, source, None)

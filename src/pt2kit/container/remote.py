@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from pt2kit.container.files import access_error, label_of
+from pt2kit.container.files import access_error, label_of, without_file_scheme
 from pt2kit.container.sources import Source, spool
 from pt2kit.errors import FileAccessError, NotAnArchiveError, Pt2Error, UnsupportedError
 
 _READ_AHEAD = 64 << 10  # Enough for a header with a small member, or for most indexes.
+_CHAIN = re.compile(r"[^\[?]*::")  # Not the :: of an IPv6 address or of a query.
 _HTTP = frozenset({"http", "https"})
 # On these, an object appears only when its upload is complete. Others need a rename.
 _ATOMIC_UPLOADS = _HTTP | {"s3", "gs", "gcs", "abfs", "az", "hf", "oci", "oss"}
@@ -117,6 +119,22 @@ def upload(url: str) -> Iterator[IO[bytes]]:
             _send(fs, local, path)
 
 
+def names_in(url: str) -> list[str] | None:
+    """The files in a remote folder. None on a web server, which neither lists nor removes."""
+    fs, path = _file_system(url)
+    if _protocols(fs) & _HTTP:
+        return None
+    with _explained(url, "list"):
+        fs.invalidate_cache(path)
+        return [name.rpartition("/")[2] for name in fs.ls(path, detail=False)]
+
+
+def remove(url: str) -> None:
+    fs, path = _file_system(url)
+    with _explained(url, "remove it"):
+        fs.rm_file(path)
+
+
 def _send(fs: Any, local: str, path: str) -> None:
     protocols = _protocols(fs)
     if protocols & _ATOMIC_UPLOADS:
@@ -132,6 +150,13 @@ def _send(fs: Any, local: str, path: str) -> None:
         raise
 
 
+def location_of(url: str) -> tuple[str, str] | str:
+    """Where the bytes lie, under any caches and archives: a store and a key, or a local path."""
+    fs, path = _file_system(url.rpartition("::")[2] if _CHAIN.match(url) else url)
+    protocols = _protocols(fs)
+    return path if "file" in protocols else (min(protocols), path)
+
+
 def _protocols(fs: Any) -> set[str]:
     return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
@@ -141,6 +166,9 @@ def _file_system(url: str) -> tuple[Any, str]:
         try:
             from fsspec.core import url_to_fs
 
+            outer, link, inner = url.rpartition("::")
+            if (path := without_file_scheme(inner)) != inner:  # fsspec leaves %20 as it is.
+                return url_to_fs(f"{outer}{link}file://{path}")
             return url_to_fs(url)
         except ImportError as error:
             scheme = url.partition("://")[0].rpartition("::")[2]

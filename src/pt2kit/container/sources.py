@@ -1,4 +1,4 @@
-"""Where bytes come from: files, memory, streams and folders. Any thread may read any range."""
+"""Where bytes come from: files, memory and streams. Any thread may read any range."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from pt2kit.container.files import access_error, label_of, position_of
-from pt2kit.container.zip_format import normalise_name, refuse_duplicates
-from pt2kit.errors import BadNameError, CorruptArchiveError, FileAccessError, Pt2Error, quote
-from pt2kit.limits import Limits
+from pt2kit.container.system import open_existing
+from pt2kit.errors import CorruptArchiveError, FileAccessError, Pt2Error
 
 _POSITIONAL = hasattr(os, "preadv")
 _MOST_PER_CALL = 1 << 30  # Systems cap one read at about 2 GiB.
@@ -203,7 +202,7 @@ class FileSource(Source):
 
 
 def open_path(path: str, magic: bytes) -> Source:
-    with open(path, "rb", buffering=0) as file:
+    with open(path, "rb", buffering=0, opener=open_existing) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             return FileSource(path, os.dup(file.fileno()))
         return spool(path, file, magic)
@@ -245,80 +244,3 @@ def spool(label: str, stream: IO[bytes], magic: bytes) -> Source:
             file.write(piece)
         file.flush()
         return FileSource(label, os.dup(file.fileno()))
-
-
-# Should the file be swapped for a link or a FIFO after it was listed, fail rather than follow.
-_OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
-
-
-class _FolderFile(Source):
-    """Opened for each read, as a folder may have more files than a process may hold open."""
-
-    def __init__(self, label: str, path: str, size: int) -> None:
-        super().__init__(label, size)
-        self._path = path
-
-    def _read(self, offset: int, size: int) -> bytes:
-        with open(self._path, "rb", buffering=0, opener=_open) as file:
-            file.seek(offset)
-            return file.read(size)
-
-    def _read_into(self, offset: int, view: memoryview) -> int:
-        with open(self._path, "rb", buffering=0, opener=_open) as file:
-            file.seek(offset)
-            return file.readinto(view) or 0
-
-
-def _open(path: str, flags: int) -> int:
-    return os.open(path, flags | _OPEN_FLAGS)
-
-
-def list_folder(folder: str, limits: Limits) -> dict[str, Source]:
-    """The files under `folder` by member name, sorted."""
-    root = os.path.realpath(folder)
-    found: list[tuple[str, Source]] = []
-    try:
-        for spelled, entry in _walk(root, folder, limits):
-            if (name := normalise_name(spelled)) is not None:
-                found.append((name, _file(entry, root, f"{folder}: {quote(name)}")))
-        refuse_duplicates(name for name, _ in found)
-    except BadNameError as error:
-        raise CorruptArchiveError(
-            f"{folder}: {error.problem}", "Rename or remove the file."
-        ) from None
-    except OSError as error:
-        raise access_error(folder, f"read {quote(error.filename)}", error) from error
-    return dict(sorted(found, key=lambda item: item[0]))
-
-
-def _walk(root: str, label: str, limits: Limits) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    waiting = [("", root)]
-    files = folders = 0
-    while waiting:
-        prefix, path = waiting.pop()
-        with os.scandir(path) as entries:
-            for entry in entries:
-                # A Windows junction passes for a plain folder; its real path gives it away.
-                if entry.is_dir(follow_symlinks=False) and _is_real(entry.path):
-                    folders += 1
-                    waiting.append((f"{prefix}{entry.name}/", entry.path))
-                else:
-                    files += 1
-                    yield prefix + entry.name, entry
-                limits.enforce("members", max(files, folders), label)
-
-
-def _is_real(path: str) -> bool:
-    return os.path.realpath(path) == path
-
-
-def _file(entry: os.DirEntry[str], root: str, where: str) -> Source:
-    path = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
-    if not path.startswith(os.path.join(root, "")):
-        raise CorruptArchiveError(
-            f"{where} is a link that leaves the folder.", "Replace it with a copy of its target."
-        )
-    status = os.lstat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise CorruptArchiveError(f"{where} is not a regular file.", "Remove it from the folder.")
-    return _FolderFile(where, path, status.st_size)

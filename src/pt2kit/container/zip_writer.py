@@ -7,14 +7,14 @@ nothing seeks, and a pipe gets the same bytes as a file.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from pt2kit.container import zip_format as r
 from pt2kit.container.crc import crc32
 from pt2kit.container.files import File
 from pt2kit.container.output import atomic_output, write_fully
-from pt2kit.container.payloads import Payload, split
+from pt2kit.container.payloads import Payload
 from pt2kit.container.zip_format import encode_name, refuse_duplicates
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import Progress
@@ -28,8 +28,9 @@ _VERSION, _VERSION64 = 20, 45
 _MADE_BY = 3 << 8 | _VERSION64  # Unix, or unzip would take the names for a DOS code page.
 _ATTRIBUTES = 0o100644 << 16
 
-# The CRC pulls a piece into the processor's cache, and the write finds it there. That hides the
-# CRC's cost as well as a second thread does, and needs no free core.
+# A piece is copied into the processor's cache, where the CRC and the write find it. That hides the
+# CRC's cost as well as a second thread does, and needs no free core. Pieces end at multiples of
+# this in the file, since the system takes whole pages faster.
 _PIECE = 256 << 10
 _REPORT = 4 << 20  # Bytes between two reports of progress.
 _GATHER = 64 << 10  # Smaller pieces are joined, to save calls of write().
@@ -40,6 +41,24 @@ class Entry(NamedTuple):
 
     name: str
     payload: Payload
+
+
+class Shared:
+    """A payload that is written in place of others too, for as long as they are its equals."""
+
+    def __init__(self, first: Payload, equals: list[Payload]) -> None:
+        self.first, self.equals, self.size = first, equals, first.size
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        return self.first.chunks()
+
+
+class _Written:
+    """What has gone into a zip file so far, with the zip files inside it."""
+
+    def __init__(self) -> None:
+        self.crcs: dict[int, int] = {}  # By the id of the payload.
+        self.copied = 0  # The pieces that came from memory that can change.
 
 
 class _Slot(NamedTuple):
@@ -67,22 +86,13 @@ class Zip:
         self.size = offset + index_size + len(self._end)
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        return _gather(self._pieces())
+        return _gather(self._pieces(0, _Written()))
 
-    def _pieces(self) -> Iterator[bytes | memoryview]:
+    def _pieces(self, origin: int, written: _Written) -> Iterator[bytes | memoryview]:
         index = []
         for slot in self._slots:
             yield slot.header
-            crc = done = 0
-            for piece in split(slot.entry.payload.chunks(), _PIECE):
-                crc, done = crc32(piece, crc), done + len(piece)
-                yield piece
-            if done != slot.size:
-                raise Pt2Error(
-                    f"{quote(slot.entry.name)}: got {done:,} bytes to write where {slot.size:,} "
-                    "were planned.",
-                    "Do not change the data while it is being saved.",
-                )
+            crc = yield from _data(slot, origin + slot.offset + len(slot.header), written)
             yield _descriptor(slot.size, crc)
             index.append(_index_record(slot, crc))
         yield from index
@@ -101,8 +111,53 @@ class Zip:
 def write_zip(f: File, entries: Iterable[Entry], progress: Progress | None = None) -> None:
     """Write a zip file as `atomic_output` does, calling ``progress(done_bytes, total_bytes)``."""
     archive = Zip(entries)
-    with atomic_output(f) as out:
+    with atomic_output(f, size=archive.size) as out:
         archive.write(out, progress)
+
+
+def _data(slot: _Slot, start: int, written: _Written) -> Generator[bytes | memoryview, None, int]:
+    """A member's bytes, and then their CRC. Another thread may be updating them all the while."""
+    payload, equals = slot.entry.payload, list[Payload]()
+    if isinstance(payload, Shared):
+        equals, payload = payload.equals, payload.first
+    crc, done, copied = 0, 0, written.copied
+    chunks = payload._pieces(start, written) if isinstance(payload, Zip) else payload.chunks()
+    for view in _aligned(chunks, start):
+        piece: bytes | memoryview = view
+        if type(view.obj) is not bytes:  # The CRC and the write must see the same bytes.
+            piece = view.tobytes()
+            written.copied += 1
+        crc, done = crc32(piece, crc), done + len(piece)
+        yield piece
+    if done != slot.size:
+        raise _changed(slot, f"got {done:,} bytes to write where {slot.size:,} were planned")
+    if written.crcs.setdefault(id(payload), crc) != crc:  # They would load as two storages.
+        raise _changed(slot, "the data is stored twice, and changed between the two copies")
+    if written.copied > copied and any(_crc_of(other) != crc for other in equals):
+        raise _changed(slot, "it was to hold several equal weights, and one of them has changed")
+    return crc
+
+
+def _aligned(chunks: Iterable[bytes | memoryview], position: int) -> Iterator[memoryview]:
+    for rest in map(memoryview, chunks):
+        while rest:
+            room = _PIECE - position % _PIECE
+            piece, rest = rest[:room], rest[room:]
+            position += len(piece)
+            yield piece
+
+
+def _crc_of(payload: Payload) -> int:
+    crc = 0
+    for chunk in payload.chunks():
+        crc = crc32(chunk, crc)
+    return crc
+
+
+def _changed(slot: _Slot, problem: str) -> Pt2Error:
+    return Pt2Error(
+        f"{quote(slot.entry.name)}: {problem}.", "Do not change the data while it is being saved."
+    )
 
 
 def _gather(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:

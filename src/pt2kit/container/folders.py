@@ -1,0 +1,108 @@
+"""An unpacked archive: the files under a folder, and which links among them are followed."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from pt2kit.container.drafts import is_draft
+from pt2kit.container.files import access_error
+from pt2kit.container.sources import Source
+from pt2kit.container.system import real_path, system_path
+from pt2kit.container.zip_format import normalise_name, refuse_duplicates
+from pt2kit.errors import BadNameError, CorruptArchiveError, quote
+from pt2kit.limits import Limits
+
+# Should the file be swapped for a link or a FIFO after it was listed, fail rather than follow.
+_OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+class _FolderFile(Source):
+    """Opened for each read, as a folder may have more files than a process may hold open."""
+
+    def __init__(self, label: str, path: str, size: int) -> None:
+        super().__init__(label, size)
+        self._path = path
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with open(self._path, "rb", buffering=0, opener=_open) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def _read_into(self, offset: int, view: memoryview) -> int:
+        with open(self._path, "rb", buffering=0, opener=_open) as file:
+            file.seek(offset)
+            return file.readinto(view) or 0
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags | _OPEN_FLAGS)
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(system_path(path))
+
+
+def list_folder(folder: str, limits: Limits) -> dict[str, Source]:
+    """The files under `folder` by member name, sorted."""
+    root = real_path(system_path(folder, is_root=True))
+    homes = tuple(os.path.join(home, "") for home in (Path(root), *_blob_stores(Path(root))))
+    found: list[tuple[str, Source]] = []
+    try:
+        for spelled, entry in _walk(root, folder, limits):
+            if not is_draft(entry.name) and (name := normalise_name(spelled)) is not None:
+                found.append((name, _file(entry, homes, f"{folder}: {quote(name)}")))
+        refuse_duplicates(name for name, _ in found)
+    except BadNameError as error:
+        raise CorruptArchiveError(
+            f"{folder}: {error.problem}", "Rename or remove the file."
+        ) from None
+    except OSError as error:
+        raise access_error(folder, f"read {quote(error.filename)}", error) from error
+    return dict(sorted(found, key=lambda item: item[0]))
+
+
+def _walk(root: str, label: str, limits: Limits) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    waiting = [("", root)]
+    files = folders = 0
+    while waiting:
+        prefix, path = waiting.pop()
+        with os.scandir(path) as entries:
+            for entry in entries:
+                # A Windows junction passes for a plain folder; its real path gives it away.
+                if entry.is_dir(follow_symlinks=False) and _is_real(entry.path):
+                    folders += 1
+                    waiting.append((f"{prefix}{entry.name}/", entry.path))
+                else:
+                    files += 1
+                    yield prefix + entry.name, entry
+                limits.enforce("members", max(files, folders), label)
+
+
+def _is_real(path: str) -> bool:
+    return real_path(path) == path
+
+
+def _blob_stores(root: Path) -> Iterator[Path]:
+    """Where the links of a snapshot in the Hugging Face cache lead.
+
+    That is the repository's ``blobs``, whose entries may in turn be links to the whole cache's.
+    """
+    for repository in (above.parent for above in root.parents if above.name == "snapshots"):
+        yield repository / "blobs"
+        if os.path.isfile(repository.parent / "blobs" / ".huggingface-shared-blobs"):
+            yield repository.parent / "blobs"
+
+
+def _file(entry: os.DirEntry[str], homes: tuple[str, ...], where: str) -> Source:
+    path = real_path(entry.path) if entry.is_symlink() else entry.path
+    if not path.startswith(homes):
+        raise CorruptArchiveError(
+            f"{where} is a link that leaves the folder.", "Replace it with a copy of its target."
+        )
+    status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise CorruptArchiveError(f"{where} is not a regular file.", "Remove it from the folder.")
+    return _FolderFile(where, path, status.st_size)
