@@ -91,6 +91,18 @@ def test_extra_files_keep_their_types(tmp_path):
     assert torch.export.load(path).state_dict.keys() == mlp().state_dict.keys()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_extra_set_takes_json_that_a_windows_editor_saved(encoding, tmp_path):
+    path = written(tmp_path / "a.pt2", mlp(), extra_files={"config": {}})
+    line = "extra", "set", path, "config", "-"
+    assert "not finite" in error_of(*line, stdin="[NaN]".encode(encoding))
+    command(*line, stdin='{"naïve": 1}\r\n'.encode(encoding))
+    command("convert", path, tmp_path / "b.pt2")
+    for result in (path, tmp_path / "b.pt2"):
+        with pt2kit.open(result) as archive:
+            assert archive.extra_files == {"config": {"naïve": 1}}
+
+
 def test_a_long_extra_file_comes_whole_from_a_pipe(tmp_path):
     path, content = written(tmp_path / "a.pt2", mlp()), b"0123456789" * 2_000_000
     data = command("extra", "set", path, "long", "-", "-o", "-", stdin=content).data

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from cli.shell import command, error_of, written
+from safetensors import deserialize
 from safetensors.torch import load, load_file, save, save_file
 from support import assert_same_values, export, mlp, stock_saved
 
@@ -142,6 +143,79 @@ def test_dtypes_and_shapes(tmp_path):
     path = written(tmp_path / "a.pt2", export(lambda m, x: x + 1, IDS, buffers=tensors(0.0)))
     command("weights", "replace", path, "-", stdin=save(tensors(3.0)))
     assert save(load(command("weights", "export", path, "-o", "-").data)) == save(tensors(3.0))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bool",
+        "uint8",
+        "int8",
+        "uint16",
+        "int16",
+        "uint32",
+        "int32",
+        "uint64",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+        "complex64",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "float8_e4m3fnuz",
+        "float8_e5m2fnuz",
+        "float8_e8m0fnu",
+        "float4_e2m1fn_x2",
+    ],
+)
+def test_every_dtype_that_torch_and_safetensors_share(name, tmp_path):
+    def weight(byte):
+        return torch.full((3, 16), byte, dtype=torch.uint8).view(getattr(torch, name))
+
+    path = written(tmp_path / "a.pt2", export(lambda m, x: x + 1, IDS, buffers={"w": weight(0)}))
+    command("weights", "replace", path, "-", stdin=save({"w": weight(1)}))
+    command("weights", "export", path, "-o", tmp_path / "out.safetensors")
+    for found in (pt2kit.load(path).state_dict["w"], load_file(tmp_path / "out.safetensors")["w"]):
+        assert found.dtype == weight(1).dtype
+        assert torch.equal(found.view(torch.uint8), weight(1).view(torch.uint8))
+
+
+def test_pairs_of_four_bits_pass_through_run(tmp_path):
+    pairs = torch.arange(6, dtype=torch.uint8).reshape(2, 3).view(torch.float4_e2m1fn_x2)
+    path = written(tmp_path / "a.pt2", export(lambda m, x: x.t().t(), pairs))
+    command(
+        "run", path, "-i", "args_0=-", "-o", tmp_path / "y.safetensors", stdin=save({"x": pairs})
+    )
+    (found,) = load_file(tmp_path / "y.safetensors").values()
+    assert found.dtype == pairs.dtype and found.view(torch.uint8).equal(pairs.view(torch.uint8))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("F6_E2M3", 9), ("F6_E3M2", 9), ("F4", 6)])
+def test_a_tensor_that_torch_cannot_hold_leaves_a_checkpoint_sound(archive, dtype, size):
+    def checkpoint(name):
+        bias = {"dtype": "F32", "shape": [9], "data_offsets": [0, 36]}
+        packed = {"dtype": dtype, "shape": [4, 3], "data_offsets": [36, 36 + size]}
+        header = json.dumps({"head.bias": bias, name: packed}).encode()
+        return len(header).to_bytes(8, "little") + header + bytes(36 + size)
+
+    assert len(deserialize(checkpoint("packed"))) == 2
+    line = "weights", "replace", archive, "-", "--partial", "--ignore-unknown"
+    assert f"checkpoint has {dtype}[4, 3]" in error_of(*line, stdin=checkpoint("turned"))
+    assert "torch cannot hold" in error_of("run", archive, "-i", "-", stdin=checkpoint("ids"))
+    command(*line, stdin=checkpoint("packed"))
+    assert not pt2kit.load(archive).state_dict["head.bias"].any()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_that_a_windows_editor_saved(archive, tmp_path, encoding):
+    pt2kit.export_weights(archive, tmp_path, shard_bytes=150)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(index.read_text(), encoding, newline="\r\n")
+    assert command("weights", "replace", archive, index).out.startswith("0 weights")
+    pt2kit.export_weights(archive, tmp_path)
+    assert not index.exists()
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,6 +39,7 @@ def graph(file: str, output: str, format: Any, **settings: Any) -> None:
     The .html page has folding and search, and works offline. No format needs Graphviz.
     """
     from pt2kit.container import atomic_output
+    from pt2kit.container.identity import refuse_overwriting
     from pt2kit.tools.draw.render import draw
 
     ending = "dot" if output == options.STANDARD else output.rpartition(".")[2].lower()
@@ -46,8 +47,10 @@ def graph(file: str, output: str, format: Any, **settings: Any) -> None:
         raise click.UsageError(
             f"{output!r} must end in .html, .svg or .dot, or come with --format."
         )
-    picture = draw(options.source(file), format, **settings)
-    with atomic_output(options.destination(output, is_text=True)) as out:
+    src, dst = options.source(file), options.destination(output, is_text=True)
+    refuse_overwriting(dst, src)
+    picture = draw(src, format, **settings)
+    with atomic_output(dst) as out:
         out.write(picture.encode())
 
 
@@ -133,17 +136,21 @@ def get(file: str, name: str, output: str | None, limits: Limits) -> None:
     """Print an extra file. A terminal gets control characters as escapes, a pipe exact bytes."""
     from pt2kit.archive.reader import Reader
     from pt2kit.container import atomic_output
+    from pt2kit.container.identity import refuse_overwriting
     from pt2kit.tools.rewrite.extra import find_extra
 
-    with Reader(options.source(file), limits=limits) as reader:
+    src = options.source(file)
+    with Reader(src, limits=limits) as reader:
         member = find_extra(reader, name)
         if output in (None, options.STANDARD) and sys.stdout.isatty():
             text = member.read().decode(errors="backslashreplace").replace("\r\n", "\n")
             for line in text.removesuffix("\n").split("\n"):
                 say(line.expandtabs())
             return
+        dst = options.destination(output or options.STANDARD)
+        refuse_overwriting(dst, src)
         member.check()  # What went down a pipe cannot be taken back.
-        with atomic_output(options.destination(output or options.STANDARD)) as out:
+        with atomic_output(dst) as out:
             out.writelines(member.chunks())
 
 
@@ -158,13 +165,16 @@ def set_(
     file: str, name: str, content: str | None, text: str | None, output: str | None, limits: Limits
 ) -> None:
     """Add or replace the extra file NAME with the file CONTENT. Nothing else changes."""
-    from pt2kit.container import Buffer, whole_file
+    from pt2kit.container import Buffer, Payload, whole_file
+    from pt2kit.container.identity import refuse_same_file
     from pt2kit.tools.rewrite.extra import put_extra
 
     if (content is None) == (text is None):
         raise click.UsageError("Give either a CONTENT file or --text.")
-    given = Buffer(os.fsencode(text or ""))
-    opened = nullcontext(given) if content is None else whole_file(options.source(content))
-    with opened as payload, progress_bar("Writing") as progress:
-        files = options.source(file), options.destination(output or file)
-        put_extra(*files, name, payload, {}, limits, progress)
+    src, dst = options.source(file), options.destination(output or file)
+    with ExitStack() as stack, progress_bar("Writing") as progress:
+        payload: Payload = Buffer(os.fsencode(text or ""))
+        if content is not None:
+            refuse_same_file(dst, given := options.source(content), "the content")
+            payload = stack.enter_context(whole_file(given))
+        put_extra(src, dst, name, payload, {}, limits, progress)

@@ -18,7 +18,7 @@ from pt2kit.objects.devices import torch_dtype
 from pt2kit.schema.dtypes import DTYPE_BY_NAME
 from pt2kit.schema.values import Storage, Tensor, contiguous_strides
 from pt2kit.tools.dense import dense
-from pt2kit.tools.weights.safetensors import read_checkpoint, write_checkpoint
+from pt2kit.tools.weights.safetensors import plan_checkpoint, read_checkpoint, write_checkpoint
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -40,7 +40,9 @@ def read_inputs(name: str | None, f: File, limits: Limits) -> list[tuple[str | N
             stream = io.BytesIO(data)
             stream.name = label
             tensors = read_checkpoint(stream, stack, limits)
-            found = [(key, _live(tensor)) for key, tensor in tensors.items()]
+            found = [
+                (key, _live(tensor, f"{label}: {quote(key)}")) for key, tensor in tensors.items()
+            ]
     if name is not None and len(found) != 1:
         raise Pt2Error(f"{label}: holds {len(found)} tensors.", f"Pass it without {name}=.")
     return [(name or key, value) for key, value in found]
@@ -58,7 +60,12 @@ def _read_numpy(data: bytes, label: str) -> list[tuple[str | None, Any]]:
         raise Pt2Error(f"{label}: is not a NumPy file of numbers ({error}).") from error
 
 
-def _live(tensor: Tensor) -> torch.Tensor:
+def _live(tensor: Tensor, where: str) -> torch.Tensor:
+    if tensor.dtype.name not in DTYPE_BY_NAME:
+        raise UnsupportedError(
+            f"{where} is {tensor.dtype.name}{list(tensor.sizes)}, which torch cannot hold.",
+            "Save it in another dtype.",
+        )
     dtype = torch_dtype(tensor.dtype)
     if not tensor.numel:
         return torch.empty(tensor.sizes, dtype=dtype)
@@ -69,7 +76,8 @@ def write_outputs(f: File, outputs: Mapping[str, Any]) -> None:
     """A number becomes a tensor with no dimensions, and None is left out."""
     tensors = {name: _tensor(name, value) for name, value in outputs.items() if value is not None}
     if not (isinstance(f, str) and f.endswith((".npy", ".npz"))):
-        write_checkpoint(f, {name: _stored(tensor) for name, tensor in tensors.items()}, {})
+        stored = {name: _stored(tensor) for name, tensor in tensors.items()}
+        write_checkpoint(plan_checkpoint(f, stored), {})
         return
     if f.endswith(".npy") and len(tensors) != 1:
         raise Pt2Error(f"{f}: holds one array, and there are {len(tensors)}.", "Use .npz instead.")

@@ -51,7 +51,7 @@ _ALL = (
     DType("qint32", 4, None, "QInt32Storage", None, "i4"),
     DType("quint4x2", 1, None, "QUInt4x2Storage"),
     DType("quint2x4", 1, None, "QUInt2x4Storage"),
-    DType("float4_e2m1fn_x2", 1),
+    DType("float4_e2m1fn_x2", 1, None, None, "F4"),
     DType("bcomplex32", 4),
     DType("bits16", 2),
     *(DType(f"bits{packing}", 1) for packing in ("8", "1x8", "2x4", "4x2")),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import math
 from typing import Any, TypeVar
@@ -29,7 +28,7 @@ def plain_json(text: bytes | str, where: str) -> Any:
 def try_decode(text: bytes, kind: type[T]) -> T | None:
     """The fast path: None unless `text` is strict JSON of exactly this type."""
     try:
-        return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=kind)
+        return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 

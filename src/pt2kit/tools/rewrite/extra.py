@@ -25,7 +25,7 @@ from pt2kit.container import (
 )
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
-from pt2kit.schema.json_io import plain_json
+from pt2kit.schema.json_io import is_json, plain_json
 from pt2kit.schema.manifest import FORMAT_VERSIONS
 
 
@@ -88,7 +88,7 @@ def put_extra(
         root = directory.members[marker].name.removesuffix(marker)
         old_kind = reader.manifest.extra_files.get(name)
         if (kind := kinds.get(name, old_kind)) == "json":
-            _require_json(content, f"{reader.label}: the extra file {quote(name)}")
+            content = _checked_json(content, f"{reader.label}: the extra file {quote(name)}")
         if kind != old_kind:
             members[root + paths.MANIFEST] = _manifest_with(directory, name, kind)
         folder = paths.FLAT_EXTRA if directory.is_flat else paths.EXTRA
@@ -122,11 +122,15 @@ def _is_text(content: Payload) -> bool:
     return True
 
 
-def _require_json(content: Payload, where: str) -> None:
+def _checked_json(content: Payload, where: str) -> Payload:
+    """The very bytes that were checked, whatever happens to their file."""
+    data = read_all(content)
     try:
-        msgspec.json.decode(read_all(content))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if not is_json(json.loads(data)):
+            raise ValueError("a number is not finite")
+    except (ValueError, RecursionError) as error:
         raise Pt2Error(
             f"{where} loads as a JSON value, and the new content is none ({error}).",
             "Pass valid JSON.",
         ) from error
+    return Buffer(data)

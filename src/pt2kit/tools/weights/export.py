@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.container.files import path_of
+from pt2kit.container.identity import refuse_overwriting
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.schema.values import Tensor
 from pt2kit.tools.rewrite.contents import read_contents
 from pt2kit.tools.weights.by_name import common_weight, unplain_reason, weights_by_name
-from pt2kit.tools.weights.safetensors import unfit_reason, write_checkpoint
+from pt2kit.tools.weights.leftovers import find_leftovers, remove_leftover
+from pt2kit.tools.weights.safetensors import MARK, plan_checkpoint, unfit_reason, write_checkpoint
 
 
 def export_weights(
@@ -32,6 +32,8 @@ def export_weights(
 ) -> None:
     """Write an archive's parameters and buffers as safetensors. It needs no torch.
 
+    The single file, the shards and the index of an earlier export to `dst` are removed.
+
     Args:
         dst: A file, or a folder for ``model.safetensors``.
         model: Only this program or build.
@@ -44,8 +46,7 @@ def export_weights(
     """
     if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes < 0):
         raise ValueError(f"shard_bytes must be a number of bytes, not {quote(shard_bytes)}")
-    if _is_same_file(src, dst):
-        raise ValueError("The weights would replace the archive. Choose another destination.")
+    refuse_overwriting(dst, src)
     patterns = [exclude] if isinstance(exclude, str) else exclude
     with Reader(src, limits, TRUST_ALL) as reader:
         contents = read_contents(reader, model)
@@ -80,11 +81,10 @@ def export_weights(
                 tensors[short] = value
             else:
                 tied[short] = first
-        write_checkpoint(dst, tensors, tied, shard_bytes=shard_bytes, progress=progress)
-
-
-def _is_same_file(src: File, dst: File) -> bool:
-    read, written = path_of(src, "read"), path_of(dst, "write")
-    if read is None or written is None:
-        return src is dst
-    return os.path.realpath(read) == os.path.realpath(written)
+        checkpoint = plan_checkpoint(dst, tensors, shard_bytes)
+        for file in checkpoint.files:
+            refuse_overwriting(file, src)
+        leftovers = find_leftovers(checkpoint, limits)
+        write_checkpoint(checkpoint, tied | MARK, progress)
+    for path in leftovers:
+        remove_leftover(path)

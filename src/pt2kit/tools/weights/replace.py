@@ -13,6 +13,8 @@ import msgspec
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import Buffer, File, Payload, Window, atomic_output
+from pt2kit.container.identity import refuse_same_file
+from pt2kit.container.output import write_fully
 from pt2kit.container.sources import FileSource
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
@@ -69,7 +71,8 @@ def replace_weights(
         ignore_unknown: Skip the tensors that the archive lacks.
         drop_builds: Leave out each compiled build that cannot take the new values.
     """
-    with atomic_output(dst, [src, checkpoint]) as out, ExitStack() as stack:
+    refuse_same_file(dst, checkpoint, "the checkpoint")
+    with atomic_output(dst, [src]) as out, ExitStack() as stack:
         reader = stack.enter_context(Reader(src, limits, Trust(trust)))
         contents = read_contents(reader)
         chosen = (
@@ -79,7 +82,7 @@ def replace_weights(
         known = {*weights, *(fqn for build in chosen.builds.values() for fqn in _inside(build))}
         values = {
             prefix + name if prefix + name in known else name: tensor
-            for name, tensor in read_checkpoint(checkpoint, stack, limits).items()
+            for name, tensor in read_checkpoint(checkpoint, stack, limits, dst).items()
         }
         # Only compiled code has these, so nothing tells whether their values are new.
         baked = {name for name in values if name in known and name not in weights}
@@ -223,7 +226,7 @@ class _Assigner:
     """A storage that must be pieced together goes to a temporary file, which `stack` keeps."""
 
     def __init__(self, stack: ExitStack) -> None:
-        self._scratch = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._scratch = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         self._source = FileSource("a temporary file", os.dup(self._scratch.fileno()))
         stack.callback(self._source.close)
 
@@ -276,9 +279,11 @@ class _Assigner:
     def _pieced(self, old: Payload, size: int, writes: list[tuple[Tensor, Payload]]) -> Payload:
         file, granule = self._scratch, mmap.ALLOCATIONGRANULARITY
         start = -(-file.seek(0, os.SEEK_END) // granule) * granule
-        file.seek(start)
-        file.writelines(old.chunks())
-        file.flush()
+        position = start
+        for chunk in old.chunks():
+            file.seek(position)  # On Windows, reading an earlier piece moves it.
+            write_fully(file, chunk)
+            position += len(chunk)
         file.truncate(start + size)
         with mmap.mmap(file.fileno(), size, offset=start) as mapped, memoryview(mapped) as view:
             for tensor, new in writes:

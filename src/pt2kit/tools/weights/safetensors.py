@@ -6,29 +6,40 @@ Its own library needs a framework to hold the tensors, and all of them at once t
 from __future__ import annotations
 
 import json
+import math
 import os
 import posixpath
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Any, Final, NoReturn
+from contextlib import ExitStack, suppress
+from typing import Any, Final, NamedTuple, NoReturn
 
 import msgspec
 
 from pt2kit.container import File, Window, atomic_output, read_all, whole_file
 from pt2kit.container.files import is_url, path_of
+from pt2kit.container.folders import is_folder
+from pt2kit.container.identity import refuse_overwriting
 from pt2kit.container.output import write_fully
 from pt2kit.container.sources import Source
+from pt2kit.container.system import system_path
 from pt2kit.errors import MissingFileError, Pt2Error, UnsupportedError, quote
 from pt2kit.limits import Limits, Progress
-from pt2kit.schema.dtypes import DTYPE_BY_NAME
+from pt2kit.schema.dtypes import DTYPE_BY_NAME, DType
 from pt2kit.schema.values import Storage, Tensor, contiguous_strides
 from pt2kit.tools.dense import dense
 
-SINGLE: Final = "model.safetensors"
-_INDEX_SUFFIX: Final = ".index.json"
+SUFFIX: Final = ".safetensors"
+SINGLE: Final = f"model{SUFFIX}"
+INDEX_SUFFIX: Final = ".index.json"
+#: In the metadata of an export, which a later export may therefore remove.
+MARK: Final = {"written by": "pt2kit"}
 _METADATA: Final = "__metadata__"
 _DTYPES: Final = {dtype.safetensors: dtype for dtype in DTYPE_BY_NAME.values() if dtype.safetensors}
+#: torch keeps two of these in each element, along the last axis. It has no dtype of six bits.
+_PAIRED: Final = "F4"
+_BITS: Final = {name: 8 * dtype.itemsize for name, dtype in _DTYPES.items()}
+_BITS.update({_PAIRED: 4, "F6_E2M3": 6, "F6_E3M2": 6})
 
 
 class _Entry(msgspec.Struct):
@@ -39,73 +50,119 @@ class _Entry(msgspec.Struct):
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+    metadata: Any = None
 
 
-def read_checkpoint(f: File, stack: ExitStack, limits: Limits) -> dict[str, Tensor]:
+class Checkpoint(NamedTuple):
+    """The files to write."""
+
+    shards: list[tuple[File, Mapping[str, Tensor]]]
+    index_path: str | None
+    #: What a single file is called, and shards are named after. None for a file object.
+    path: str | None
+
+    @property
+    def files(self) -> list[File]:
+        return [file for file, _ in self.shards] + ([self.index_path] if self.index_path else [])
+
+
+def read_checkpoint(
+    f: File, stack: ExitStack, limits: Limits, output: File | None = None
+) -> dict[str, Tensor]:
     """The tensors of a file, of the shards that an index names, or of a folder with either.
 
-    Their data stays in the files, which `stack` keeps open.
+    Their data stays in the files, which `stack` keeps open. None of those may be `output`.
     """
+
+    def opened(f: File) -> Source:
+        if output is not None:
+            refuse_overwriting(output, f, "the checkpoint")
+        return stack.enter_context(whole_file(f))
+
     path = path_of(f, "read")
-    if path is not None and (os.path.isdir(path) or (is_url(path) and path.endswith("/"))):
-        return _read_folder(path, stack, limits)
-    file = stack.enter_context(whole_file(f))
-    if path is None or not re.search(r"\.json(\?|$)", path):
+    if path is not None and (is_folder(path) or (is_url(path) and path.endswith("/"))):
+        f = path = _find_in_folder(path)
+    file = opened(f)
+    if path is None or not re.search(r"\.json(\?|$)", path, re.IGNORECASE):
         return _read_file(file, limits)
-    limits.enforce("json_bytes", file.size, file.label)
     tensors, shards = {}, dict[str, dict[str, Tensor]]()
-    for name, shard in _decode(read_all(file), _Index, file).weight_map.items():
+    for name, shard in _read_index(file, limits).weight_map.items():
         if re.search(r"[/\\:]", shard) or shard in ("", ".", ".."):
             _fail(file, f"the shard {quote(shard)} is not beside it")
         if shard not in shards:
-            opened = stack.enter_context(whole_file(_beside(path, shard)))
-            shards[shard] = _read_file(opened, limits)
+            shards[shard] = _read_file(opened(beside(path, shard)), limits)
         if name not in shards[shard]:
             _fail(file, f"it puts {quote(name)} in {quote(shard)}, which lacks it")
         tensors[name] = shards[shard][name]
     return tensors
 
 
-def _read_folder(path: str, stack: ExitStack, limits: Limits) -> dict[str, Tensor]:
+def read_metadata(file: Source, limits: Limits, is_index: bool) -> Any:
+    if is_index:
+        return _read_index(file, limits).metadata
+    return _decode(_read_header(file, limits)[0].get(_METADATA, b"null"), Any, file)
+
+
+def _read_index(file: Source, limits: Limits) -> _Index:
+    limits.enforce("json_bytes", file.size, file.label)
+    try:
+        return msgspec.convert(json.loads(read_all(file)), _Index)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        _fail(file, str(error))
+
+
+def _find_in_folder(path: str) -> str:
     join = posixpath.join if is_url(path) else os.path.join
     found = []
-    for name in (SINGLE, SINGLE + _INDEX_SUFFIX):
-        try:
-            stack.enter_context(whole_file(join(path, name)))
-        except MissingFileError:
-            continue
-        found.append(name)
+    for name in (SINGLE, SINGLE + INDEX_SUFFIX):
+        with suppress(MissingFileError), whole_file(join(path, name)):
+            found.append(name)
     if len(found) != 1:
         first, second = ("both", "and") if found else ("neither", "nor")
         raise Pt2Error(
-            f"{path}: holds {first} {SINGLE} {second} {SINGLE}{_INDEX_SUFFIX}.",
+            f"{path}: holds {first} {SINGLE} {second} {SINGLE}{INDEX_SUFFIX}.",
             "Name the file or the index itself.",
         )
-    return read_checkpoint(join(path, found[0]), stack, limits)
+    return join(path, found[0])
 
 
-def _read_file(file: Source, limits: Limits) -> dict[str, Tensor]:
+def _read_header(file: Source, limits: Limits) -> tuple[dict[str, msgspec.Raw], int]:
+    """The entries, and where the data starts."""
     start = 8 + int.from_bytes(file.read(0, min(8, file.size)), "little")
     if start > file.size:
         is_zip = file.read(0, min(2, file.size)) == b"PK"
         found = "it is a zip file, as torch.save writes" if is_zip else "it has no header"
         _fail(file, found)
     limits.enforce("json_bytes", start, file.label)
+    return _decode(file.read(8, start - 8), dict[str, msgspec.Raw], file), start
+
+
+def _read_file(file: Source, limits: Limits) -> dict[str, Tensor]:
+    entries, start = _read_header(file, limits)
     tensors = {}
-    for name, text in _decode(file.read(8, start - 8), dict[str, msgspec.Raw], file).items():
+    for name, text in entries.items():
         if name == _METADATA:
             continue
         entry = _decode(text, _Entry, file)
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in _BITS:
             _fail(file, f"{quote(name)} has the unknown dtype {quote(entry.dtype)}")
-        (first, last), dtype, sizes = entry.data_offsets, _DTYPES[entry.dtype], entry.shape
-        if len(sizes) > 64 or min(first, last, *sizes) < 0 or start + last > file.size:
+        (first, last), shape = entry.data_offsets, entry.shape
+        if len(shape) > 64 or min(first, last, *shape) < 0 or start + last > file.size:
             _fail(file, f"{quote(name)} lies outside the file")
-        data = Storage(Window(file, start + first, last - first))
-        tensors[name] = Tensor(data, dtype, sizes, contiguous_strides(sizes))
-        if tensors[name].nbytes != last - first:
+        if math.prod(shape) * _BITS[entry.dtype] != 8 * (last - first):
             _fail(file, f"the shape of {quote(name)} does not fit its data")
+        data, (dtype, sizes) = Window(file, start + first, last - first), _as_in_torch(entry)
+        tensors[name] = Tensor(Storage(data), dtype, sizes, contiguous_strides(sizes))
     return tensors
+
+
+def _as_in_torch(entry: _Entry) -> tuple[DType, tuple[int, ...]]:
+    """What torch cannot hold gets a dtype that no weight has, so the file's others stay usable."""
+    if entry.dtype == _PAIRED and entry.shape[-1] % 2 == 0:
+        return _DTYPES[_PAIRED], (*entry.shape[:-1], entry.shape[-1] // 2)
+    if _BITS[entry.dtype] % 8:
+        return DType(entry.dtype, 1), entry.shape
+    return _DTYPES[entry.dtype], entry.shape
 
 
 def _decode(text: bytes | msgspec.Raw, kind: Any, file: Source) -> Any:
@@ -122,7 +179,7 @@ def _fail(file: Source, problem: str) -> NoReturn:
     )
 
 
-def _beside(path: str, name: str) -> str:
+def beside(path: str, name: str) -> str:
     if is_url(path):
         return posixpath.join(posixpath.dirname(path.partition("?")[0]), name)
     return os.path.join(os.path.dirname(path), name)
@@ -130,32 +187,24 @@ def _beside(path: str, name: str) -> str:
 
 def unfit_reason(tensor: Tensor) -> str | None:
     dtype = tensor.dtype
+    if dtype.safetensors == _PAIRED and not tensor.sizes:
+        return f"safetensors has no form of a {dtype.name} without dimensions"
     return None if dtype.safetensors else f"pt2kit knows no safetensors form of {dtype.name}"
 
 
 def write_checkpoint(
-    f: File,
-    tensors: Mapping[str, Tensor],
-    metadata: Mapping[str, str],
-    *,
-    shard_bytes: int | None = None,
-    progress: Progress | None = None,
+    checkpoint: Checkpoint, metadata: Mapping[str, str], progress: Progress | None = None
 ) -> None:
-    """A folder gets ``model.safetensors``. Shards and their index are named after `f`.
-
-    No file takes its name until all are written.
-    """
-    for name, tensor in tensors.items():
-        if reason := unfit_reason(tensor) or (name == _METADATA and "the name is reserved"):
-            raise UnsupportedError(f"{quote(name)} cannot be written, since {reason}.")
-    done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
-    files, index = _plan_files(f, tensors, shard_bytes)
+    """No file takes its name until all are written."""
+    shards = checkpoint.shards
+    done, total = 0, sum(tensor.nbytes for _, shard in shards for tensor in shard.values())
     with ExitStack() as stack:
-        if index is not None:  # Entered first, so that it appears last.
-            where = {n: os.path.basename(str(file)) for file, shard in files for n in shard}
-            document = {"metadata": {"total_size": total}, "weight_map": where}
-            stack.enter_context(atomic_output(index)).write(json.dumps(document, indent=2).encode())
-        for file, shard in files:
+        if checkpoint.index_path is not None:  # Entered first, so that it appears last.
+            where = {n: os.path.basename(str(file)) for file, shard in shards for n in shard}
+            document = {"metadata": {"total_size": total, **MARK}, "weight_map": where}
+            text = json.dumps(document, indent=2).encode()
+            stack.enter_context(atomic_output(checkpoint.index_path)).write(text)
+        for file, shard in shards:
             out = stack.enter_context(atomic_output(file))
             # The widest elements come first, so that every tensor is aligned.
             ordered = dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize))
@@ -167,13 +216,17 @@ def write_checkpoint(
                     progress(done, total)
 
 
-def _plan_files(
-    f: File, tensors: Mapping[str, Tensor], shard_bytes: int | None
-) -> tuple[list[tuple[File, Mapping[str, Tensor]]], str | None]:
+def plan_checkpoint(
+    f: File, tensors: Mapping[str, Tensor], shard_bytes: int | None = None
+) -> Checkpoint:
+    """A folder is made, for ``model.safetensors``. Shards and their index are named after `f`."""
+    for name, tensor in tensors.items():
+        if reason := unfit_reason(tensor) or (name == _METADATA and "the name is reserved"):
+            raise UnsupportedError(f"{quote(name)} cannot be written, since {reason}.")
     path = path_of(f, "write")
-    if path is not None and (os.path.isdir(path) or path.endswith(("/", os.sep))):
+    if path is not None and (is_folder(path) or path.endswith(("/", os.sep))):
         if not is_url(path):
-            os.makedirs(path, exist_ok=True)
+            os.makedirs(system_path(path), exist_ok=True)
         f = path = path + SINGLE if is_url(path) else os.path.join(path, SINGLE)
     shards, size = [dict[str, Tensor]()], 0
     for name, tensor in tensors.items():
@@ -181,12 +234,12 @@ def _plan_files(
             shards, size = [*shards, {}], 0
         shards[-1][name], size = tensor, size + tensor.nbytes
     if len(shards) == 1:
-        return [(f, tensors)], None
+        return Checkpoint([(f, tensors)], None, path)
     if path is None:
         raise Pt2Error("Shards are several files, so they need a path or a folder.", "Pass one.")
-    stem = path.removesuffix(".safetensors")
-    names = (f"{stem}-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards)))
-    return list(zip(names, shards, strict=True)), f"{stem}.safetensors{_INDEX_SUFFIX}"
+    stem = path.removesuffix(SUFFIX)
+    names = (f"{stem}-{n + 1:05}-of-{len(shards):05}{SUFFIX}" for n in range(len(shards)))
+    return Checkpoint(list(zip(names, shards, strict=True)), stem + SUFFIX + INDEX_SUFFIX, path)
 
 
 def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
@@ -194,7 +247,10 @@ def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes
     start = 0
     for name, tensor in tensors.items():
         stop = start + tensor.nbytes
-        entries[name] = _Entry(tensor.dtype.safetensors or "", tensor.sizes, (start, stop))
+        dtype, shape = tensor.dtype.safetensors or "", tensor.sizes
+        if dtype == _PAIRED:
+            shape = (*shape[:-1], 2 * shape[-1])
+        entries[name] = _Entry(dtype, shape, (start, stop))
         start = stop
     text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)
