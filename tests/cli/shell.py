@@ -47,7 +47,9 @@ class _Stream(io.BytesIO):
 
 def command(*args, stdin=b"", terminal=False, status=0):
     streams = {
-        name: io.TextIOWrapper(_Stream(data, is_terminal), "utf-8", write_through=True)
+        name: io.TextIOWrapper(
+            _Stream(data, is_terminal), "utf-8", newline="\n", write_through=True
+        )
         for name, data, is_terminal in (
             ("stdin", stdin, False),
             ("stdout", b"", terminal),

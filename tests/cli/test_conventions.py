@@ -34,7 +34,10 @@ def python(*args, **options):
 
 
 def test_python_dash_m_and_the_version():
-    assert python("-m", "pt2kit", "--version").stdout.decode() == f"pt2kit {pt2kit.__version__}\n"
+    assert (
+        python("-m", "pt2kit", "--version").stdout.decode()
+        == f"pt2kit {pt2kit.__version__}{os.linesep}"
+    )
 
 
 def test_only_run_needs_an_extra_and_it_names_it(archive):

@@ -5,7 +5,7 @@ import torch
 from cli.shell import command
 from safetensors.torch import save
 from torch.utils import _pytree as pytree
-from versions.corpus import all_cases, cases
+from versions.corpus import NO_FBGEMM, all_cases, cases, runs_here
 
 #: Every seventh by default, and the rest with -m slow.
 every_case = pytest.mark.parametrize(
@@ -33,6 +33,8 @@ def test_it_is_described_drawn_and_converted_without_a_difference(case, tmp_path
 
 @every_case
 def test_run_reproduces_the_recorded_outputs(case):
+    if not runs_here(case):
+        pytest.skip(NO_FBGEMM)
     (call,) = (p["calls"][0] for p in case.record["programs"] if p["model"] == case.model)
     archive = case.path, *["-m", case.model] * bool(case.model)
     leaves = pytree.tree_leaves((cases.decode(call["args"]), cases.decode(call["kwargs"])))

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import forkserver
 from pathlib import Path
 
@@ -25,6 +26,28 @@ def in_fresh_process(function, *args):
     if FORKS:
         start_fork_server()
     return call("forkserver" if FORKS else "spawn", function, args, timeout=600)
+
+
+class Worker:
+    """One process for call after call. Without fork, each new one takes many seconds to start."""
+
+    def __init__(self):
+        self._pool = None
+
+    def call(self, function, *args):
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self._pool.submit(function, *args).result(timeout=600)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        if self._pool is not None:
+            for process in self._pool._processes.values():  # One that hangs would block the exit.
+                process.kill()
+            self._pool.shutdown()
+            self._pool = None
 
 
 def in_copy_of_this_process(function, *args):

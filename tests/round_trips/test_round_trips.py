@@ -7,9 +7,11 @@ A case is a file in ``cases`` that defines
     check_api(api, original, tmp)   optional: calls the API itself, with files in tmp
 """
 
+from contextlib import closing
+
 import pytest
 import torch
-from round_trips.isolation import in_fresh_process
+from round_trips.isolation import FORKS, Worker, in_fresh_process
 from round_trips.trips import CASES, failures_of
 
 NAMES = sorted(path.stem for path in CASES.glob("*.py"))
@@ -42,15 +44,28 @@ def test_no_case_is_missing():
     assert len(NAMES) == 203
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_round_trip(name, tmp_path):
-    failures = in_fresh_process(failures_of, name, tmp_path)
-    release, reason = NO_EXPORT_UP_TO.get(name, (None, None))
-    if release and release >= TORCH:
-        assert failures["load"] and failures["load"].stage == "build", "it exports after all"
-        pytest.xfail(f"this torch cannot export the case: {reason}")
+@pytest.fixture(scope="module")
+def worker():
+    with closing(Worker()) as worker:
+        yield worker
+
+
+def report_of(failures):
     alone = failures.pop("stock alone", None)
     if failures["stock"] and stock_is_excused(failures["stock"], alone):
         del failures["stock"]
-    if report := [f"{reader}, at {failure}" for reader, failure in failures.items() if failure]:
+    return [f"{reader}, at {failure}" for reader, failure in failures.items() if failure]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_round_trip(name, tmp_path, worker):
+    release, reason = NO_EXPORT_UP_TO.get(name, (None, None))
+    if release and release >= TORCH:
+        failures = in_fresh_process(failures_of, name, tmp_path)
+        assert failures["load"] and failures["load"].stage == "build", "it exports after all"
+        pytest.xfail(f"this torch cannot export the case: {reason}")
+    # A failure in the shared process may be due to what an earlier case registered.
+    if not FORKS and not report_of(worker.call(failures_of, name, tmp_path)):
+        return
+    if report := report_of(in_fresh_process(failures_of, name, tmp_path)):
         pytest.fail("\n".join(report), pytrace=False)

@@ -9,7 +9,7 @@ import torch
 from support import export, mlp, run_python, saved
 from torch.export import Dim
 from torch.nn import Parameter
-from versions.corpus import all_cases, cases
+from versions.corpus import all_cases, cases, runs_here
 
 import pt2kit
 
@@ -207,7 +207,7 @@ def test_map_location_meta():
 
 def test_the_corpus_gives_its_recorded_results_on_the_direct_path():
     direct = []
-    for case in all_cases():
+    for case in filter(runs_here, all_cases()):
         module = pt2kit.load_module(case.path, model=case.model)
         direct.append(is_direct(module))
         (record,) = (p for p in case.record["programs"] if p["model"] == case.model)
@@ -216,5 +216,5 @@ def test_the_corpus_gives_its_recorded_results_on_the_direct_path():
             with torch.no_grad():
                 cases._compare(module(*args, **kwargs), cases.decode(entry["output"]), str(case))
             cases._compare(args, cases.decode(entry.get("args_after", entry["args"])), str(case))
-    assert len(direct) == 813
+    assert len(direct) == sum(map(runs_here, all_cases())) > 750
     assert all(direct)

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 import torch
-from versions.corpus import AsStockReads, all_cases, cases
+from versions.corpus import NO_FBGEMM, AsStockReads, all_cases, cases, runs_here
 
 import pt2kit
 from pt2kit.archive.critical import critical_features
@@ -30,6 +30,8 @@ def named(names, versions):
 
 
 def load(case, **options):
+    if not runs_here(case):
+        pytest.skip(NO_FBGEMM)
     return pt2kit.load(case.path, model=case.model, **options)
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
@@ -23,8 +26,18 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:  # click would make it status 1, which here means a finding.
+        except OSError as error:  # click would make it status 1, which here means a finding.
+            if not _is_closed_pipe(error):
+                raise
             return _leave_closed_pipe()
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows says "invalid argument" of a pipe that its reader has closed."""
+    if sys.platform == "win32" and type(error) is OSError and error.errno == errno.EINVAL:
+        with suppress(OSError):  # Not every stream has a descriptor.
+            return error.filename is None and stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def _leave_closed_pipe() -> int:
@@ -76,8 +89,8 @@ def main(args: Sequence[str] | None = None) -> int:
         return status or 0
     except click.Abort:
         return _INTERRUPTED
-    except BrokenPipeError:
-        return _leave_closed_pipe()
     except Exception as error:
+        if _is_closed_pipe(error):
+            return _leave_closed_pipe()
         report_error(error)
         return ERROR

@@ -20,6 +20,17 @@ def all_cases():
     return list(cases.iter_cases(folder))
 
 
+NO_FBGEMM = "this torch lacks FBGEMM, which packs float16 weights"
+
+
+def runs_here(case):
+    """torch for Windows has no FBGEMM."""
+    import torch
+
+    has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
+    return has_fbgemm or not case.name.startswith("torchbind")
+
+
 class AsStockReads(cases.Case):
     """Stock torch has no spelling for a comma or a semicolon in a module's name."""
 
