@@ -139,7 +139,8 @@ def _data(slot: _Slot, start: int, written: _Written) -> Generator[bytes | memor
 
 
 def _aligned(chunks: Iterable[bytes | memoryview], position: int) -> Iterator[memoryview]:
-    for rest in map(memoryview, chunks):
+    for chunk in chunks:
+        rest = memoryview(chunk)
         while rest:
             room = _PIECE - position % _PIECE
             piece, rest = rest[:room], rest[room:]
