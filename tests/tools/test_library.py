@@ -155,7 +155,9 @@ def test_is_pt2_package_agrees_with_torch(paths, tmp_path):
     cases = [paths[0].read_bytes(), str(paths[0]), stock_saved(mlp()), saved(mlp(), target="2.7")]
     cases += [state.getvalue(), b"", b"text", str(tmp_path / "absent")]
     found = list(map(pt2kit.is_pt2_package, cases))
-    assert found == list(map(is_pt2_package, cases)) == [True] * 3 + [False] * 5
+    assert found == [True] * 3 + [False] * 5
+    if sys.platform != "win32":  # There torch splits member names at backslashes, and finds none.
+        assert found == list(map(is_pt2_package, cases))
 
 
 def test_none_of_these_needs_torch(paths, tmp_path):
