@@ -93,7 +93,7 @@ def test_a_rewrite_through_another_handle_reads_all_before_it_writes(tmp_path):
     stock = path.read_bytes()
     pt2kit.convert(path, expected)
     with open(path, "r+b") as file:
-        for output in (file, f"/dev/fd/{file.fileno()}")[: 1 + os.path.isdir("/dev/fd")]:
+        for output in (file, f"/dev/fd/{file.fileno()}")[: 1 + (os.name == "posix")]:
             path.write_bytes(stock)
             pt2kit.convert(path, output)
             assert path.read_bytes() == expected.read_bytes()
