@@ -13,7 +13,7 @@ import torch
 from container.zips import flipped, opened, ours, theirs
 from safety import specimens as s
 from safety.editing import Edit, saved_value
-from safety.isolation import in_child, needs_fork
+from safety.isolation import in_child
 
 import pt2kit
 from pt2kit.archive.reader import Reader
@@ -207,7 +207,6 @@ def _sweep(originals, seeds, path):
     return outcomes
 
 
-@needs_fork
 @pytest.mark.parametrize("count", [750, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_flips_and_truncations_give_the_right_program_or_an_error(originals, count, tmp_path):
     total = collections.Counter()

@@ -12,7 +12,7 @@ import torch
 from container.zips import ours
 from safety import specimens as s
 from safety.editing import Edit, saved_value, stock_branch
-from safety.isolation import in_child, needs_fork
+from safety.isolation import in_child
 from safety.specimens import LOADERS
 from safety.watch import MARK, Watch
 
@@ -202,7 +202,6 @@ STRANGERS = (
 )
 
 
-@needs_fork
 @pytest.mark.parametrize("place", PICKLES)
 def test_a_pickled_name_is_neither_imported_nor_called(place):
     archives = [PICKLES[place](name) for name in STRANGERS]

@@ -3,15 +3,16 @@
 import gc
 import os
 import pickle
+import sys
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-needs_fork = pytest.mark.skipif(
-    not hasattr(os, "fork") or not os.path.exists("/proc/self/status"), reason="needs Linux"
-)
+_FORKS = hasattr(os, "fork") and os.path.exists("/proc/self/status")
+needs_fork = pytest.mark.skipif(not _FORKS, reason="needs fork and rlimits, as on Linux")
 
 
 def fork():
@@ -21,7 +22,13 @@ def fork():
 
 
 def in_child(function, *args, seconds=120, megabytes=1024):
-    """What `function` returns, within so much more CPU time and memory than is in use now."""
+    """What `function` returns, within so much more CPU time and memory than is in use now.
+
+    Without fork it runs here, with no caps.
+    """
+    if not _FORKS:
+        with mock.patch.object(sys, "meta_path", list(sys.meta_path)):  # This ends any Watch.
+            return function(*args)
     source, sink = os.pipe()
     if not (pid := fork()):
         try:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safety import specimens as s
 from safety.editing import Edit, our_branch, stock_branch
-from safety.isolation import in_child, needs_fork
+from safety.isolation import in_child
 from safety.schema_walk import renamed
 from safety.watch import BREAKOUTS, CALL, MARK, Watch
 from torch.utils import _pytree as pytree
@@ -143,7 +143,6 @@ ROUTES = {
 }
 
 
-@needs_fork
 @pytest.mark.parametrize("route", ROUTES)
 def test_text_stays_text_in(route):
     archives = [ROUTES[route](text).data() for text in BREAKOUTS]
@@ -238,7 +237,6 @@ def test_ordinary_text_still_works(name, text):
             module(x, text.upper())
 
 
-@needs_fork
 def test_a_string_input_stays_text_when_the_program_is_traced_again():
     def findings():
         watch = Watch()
@@ -260,7 +258,6 @@ class Twice(torch.nn.Module):
         return self.outer["slot"](self.outer["slot"](x))
 
 
-@needs_fork
 @pytest.mark.filterwarnings("ignore::pt2kit.Pt2Warning")
 @pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
 @pytest.mark.parametrize("preserved", [(), ("outer.slot",)])

@@ -10,14 +10,12 @@ import pytest
 from container.zips import MIB, ours, patched, theirs
 from safety import specimens as s
 from safety.editing import Edit
-from safety.isolation import in_child, needs_fork
+from safety.isolation import in_child
 
 import pt2kit
 from pt2kit.container import zip_format
 from pt2kit.errors import LimitError
 from pt2kit.limits import DEFAULT_LIMITS, Limits
-
-pytestmark = needs_fork
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -7,7 +7,7 @@ import pickle
 import msgspec.inspect as types
 import pytest
 from safety import specimens as s
-from safety.isolation import in_child, needs_fork
+from safety.isolation import in_child
 from safety.schema_walk import Planter, renamed, string_fields
 from safety.watch import BREAKOUTS, CALL, IN_ANY_QUOTES, MARK, NAMES, Watch
 
@@ -15,8 +15,6 @@ from pt2kit.checks import signature
 from pt2kit.fx.decode import graph
 from pt2kit.schema.manifest import Manifest, WholeProgram
 from pt2kit.schema.program import PayloadConfig, Program
-
-pytestmark = needs_fork
 
 KINDS = {
     s.PROGRAM: Program,

@@ -11,7 +11,7 @@ import pytest
 from container.zips import ours
 from safety import specimens as s
 from safety.fuzzing import mutate
-from safety.isolation import in_child, needs_fork
+from safety.isolation import in_child
 
 import pt2kit
 
@@ -49,7 +49,6 @@ def _sweep(forms, seeds):
     return loaded, escaped
 
 
-@needs_fork
 @pytest.mark.parametrize("count", [400, pytest.param(6000, marks=pytest.mark.slow)])
 def test_nonsense_raises_only_our_errors(count):
     data = s.saved(s.varied())

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import io
 import sys
 import warnings
@@ -31,14 +32,30 @@ _NEVER = ("pickle.find_class", "socket.", "subprocess.", "os.system", "os.exec",
 _ABOUT_FILES = ("open", "os.", "shutil.", "ctypes.dlopen", "import")
 
 
+@functools.cache
+def _watches():
+    """An audit hook cannot be removed, so one serves every watch that is in sys.meta_path."""
+    watches = []
+
+    def audit(event, args):
+        for watch in tuple(watches):
+            if watch in (sys.meta_path or ()):
+                watch._audit(event, args)
+            else:
+                watches.remove(watch)
+
+    sys.addaudithook(audit)
+    return watches
+
+
 class Watch:
-    """An audit hook cannot be removed, so make one only in a child process."""
+    """Make one only under `in_child`, with which it ends."""
 
     def __init__(self):
         self.seen = []
         self._is_parsing = False
-        sys.addaudithook(self._audit)
         sys.meta_path.insert(0, self)  # importlib.import_module raises no audit event.
+        _watches().append(self)
 
     def find_spec(self, name, path=None, target=None):
         if MARK in name:
