@@ -75,7 +75,7 @@ def pickle_stream(data: bytes) -> None:
         )
 
     value = read(data)
-    check_value(Context(Model("", None), LIMITS, Trust(), False), value, WHERE)  # type: ignore[arg-type]
+    check_value(Context(Model("", None), LIMITS, False), value, WHERE)  # type: ignore[arg-type]
     written, _ = write_pickle(value)
     with suppress(Pt2Error):
         assert _named(read(written)) <= _named(value), "writing made up a call"

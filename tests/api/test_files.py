@@ -1,5 +1,6 @@
 """Saving and loading while weights change, by the name of an open file, and by ``file:`` URLs."""
 
+import copy
 import io
 import os
 import tempfile
@@ -44,6 +45,39 @@ def test_a_save_during_training_is_sound(kind, target, tmp_path):
         for _ in range(4):
             pt2kit.save(program, f, target=target)
             assert pt2kit.load(f).state_dict["weight"].shape == (1024, 1024)
+
+
+def test_a_weight_may_get_new_memory_during_a_save():
+    module = torch.nn.Linear(4096, 4096, bias=False)  # So large that freeing it unmaps it.
+    program, file = torch.export.export(module, (torch.ones(4096),)), io.BytesIO()
+    before = module.weight.detach().clone()
+
+    def step(done, total):
+        module.weight.data = torch.zeros(1).expand(4096, 4096)
+
+    pt2kit.save(program, file, progress=step)
+    assert pt2kit.load(file).state_dict["weight"].equal(before)
+
+
+def test_a_frozen_copy_never_gets_the_updates_of_its_original(tmp_path):
+    student = torch.nn.Linear(2048, 2048, bias=False)
+    modules = {"student": student, "teacher": copy.deepcopy(student)}
+    programs = {name: torch.export.export(m, (torch.ones(2048),)) for name, m in modules.items()}
+    pt2kit.package_pt2(path := tmp_path / "a.pt2", exported_programs=programs)
+    before = path.read_bytes()
+    with pytest.raises(pt2kit.Pt2Error, match="several equal weights"):
+        pt2kit.package_pt2(
+            path, exported_programs=programs, progress=lambda *_: student.weight.data.add_(1)
+        )
+    assert path.read_bytes() == before
+
+
+def test_a_package_never_replaces_its_compiled_files(tmp_path):
+    (library := tmp_path / "model.so").write_bytes(b"code")
+    for files in ([library], {"model": [str(library)]}):
+        with pytest.raises(ValueError, match="would replace the compiled file"):
+            pt2kit.package_aoti(library, files)
+    assert library.read_bytes() == b"code"
 
 
 def test_the_name_of_an_open_temporary_file_fills_its_handle():

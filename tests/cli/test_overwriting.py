@@ -12,6 +12,7 @@ from safetensors.torch import save, save_file
 from support import mlp
 
 import pt2kit
+from pt2kit.cli import main
 
 SHARDS = [f"model-0000{n}-of-00004.safetensors" for n in (1, 2, 3, 4)]
 INDEX = "model.safetensors.index.json"
@@ -84,6 +85,26 @@ def test_an_output_is_never_the_archive_behind_a_handle(archive):
             with pytest.raises(ValueError, match="would replace the archive"):
                 pt2kit.export_weights(*files)
     assert archive.read_bytes() == before
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_standard_output_is_never_the_archive(reader, archive, monkeypatch, capsys):
+    before = archive.read_bytes()
+    with open(archive, "a") as stdout, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", stdout)
+        assert main([*line_of(reader, str(archive)), "-o", "-"]) == 2
+    assert "would replace the archive" in capsys.readouterr().err
+    assert archive.read_bytes() == before
+
+
+def test_run_never_saves_over_what_it_reads(archive, tmp_path):
+    save_file({"input": torch.ones(5, 4)}, given := "x.safetensors")
+    os.link(archive, "a.npz")
+    before = files_in(tmp_path)
+    for argument in (given, f"input=./{given}"):
+        assert "would replace the input" in error_of("run", archive, "-i", argument, "-o", given)
+    assert "would replace the archive" in error_of("run", archive, "-o", "a.npz")
+    assert files_in(tmp_path) == before
 
 
 def test_a_rewrite_through_another_handle_reads_all_before_it_writes(tmp_path):

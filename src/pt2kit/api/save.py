@@ -11,7 +11,13 @@ from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.container import File
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
-from pt2kit.fx.saving import new_writer, not_a_program, programs_by_name, warn_of_loading
+from pt2kit.fx.saving import (
+    new_writer,
+    not_a_program,
+    programs_by_name,
+    refuse_overwriting_builds,
+    warn_of_loading,
+)
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Progress, check_opset_argument, check_progress_argument, within_stack
 
@@ -91,6 +97,7 @@ def package_pt2(
         if aoti_files is not None:
             from pt2kit.runtime.aoti.compile import linked_builds
 
+            refuse_overwriting_builds(f, aoti_files)
             builds = linked_builds(aoti_files, checked, encoder.value_encoder(), share_weights)
         writer.add_models(checked, builds)
     warn_of_loading(writer, checked)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pt2kit.archive import paths
 from pt2kit.archive.finder import Finder
 from pt2kit.container import Buffer, Entry, Payload
 from pt2kit.container.payloads import resized
+from pt2kit.container.zip_writer import Shared
 from pt2kit.schema.dtypes import DType
 from pt2kit.schema.manifest import FORMAT_VERSIONS, Manifest
 from pt2kit.schema.values import Storage, Tensor, Value
@@ -47,6 +48,8 @@ class Payloads:
         #: By stem, the members of earlier programs that this one has not taken.
         self._earlier: defaultdict[str, Finder] = defaultdict(Finder)
         self._used: list[tuple[str, Entry]] = []
+        #: By member, the payloads that were found there instead of being placed.
+        self._equals: defaultdict[str, list[Payload]] = defaultdict(list)
         self.begin("")
 
     def begin(self, model: str) -> None:
@@ -65,8 +68,16 @@ class Payloads:
             name = f"{stem}{self._counts[stem]}"
             self._counts[stem] += 1
             self.entries.append(Entry(name, payload))
+        else:
+            self._equals[name].append(payload)
         self._used += [] if is_private else [(stem, Entry(name, payload))]
         return name
+
+    def members(self) -> Iterator[Entry]:
+        """The entries, with what the writer needs to notice that equal weights have parted."""
+        for name, payload in self.entries:
+            equals = [other for other in self._equals.get(name, ()) if other is not payload]
+            yield Entry(name, Shared(payload, equals) if equals else payload)
 
     def raw(self, storage: Storage | None, stem: str, dtype: DType | None = None) -> str:
         """The member that holds a storage's bytes.

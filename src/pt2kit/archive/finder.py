@@ -22,16 +22,25 @@ class Finder:
 
     def __init__(self, stored: Iterable[_Stored] = ()) -> None:
         self._alike: defaultdict[tuple[int, bytes], _Candidates] = defaultdict(_Candidates)
+        self._likenesses: dict[Payload, tuple[int, bytes]] = {}
         self.add(stored)
 
     def add(self, stored: Iterable[_Stored]) -> None:
         for location, payload in stored:
-            self._alike[_likeness(payload)].add(location, payload)
+            self._alike[self._likeness(payload)].add(location, payload)
 
     def claim(self, payload: Payload, needed: int | None = None) -> str | None:
         """Where `payload` is stored, or else its first `needed` bytes, whatever follows them."""
-        candidates = self._alike.get(_likeness(payload)) if self._alike else None
+        candidates = self._alike.get(self._likeness(payload)) if self._alike else None
         return None if candidates is None else candidates.claim(payload, needed)
+
+    def _likeness(self, payload: Payload) -> tuple[int, bytes]:
+        """What a payload has in common with its padded copy."""
+        # Kept, so that a weight which another thread is updating still finds itself.
+        if payload not in self._likenesses:
+            start = read_all(resized(payload, _ALIGNMENT))
+            self._likenesses[payload] = -(-payload.size // _ALIGNMENT), start
+        return self._likenesses[payload]
 
 
 class _Candidates:
@@ -81,8 +90,3 @@ def _matches(stored: Payload, payload: Payload, needed: int | None) -> bool:
     if stored is payload or needed is None:
         return stored is payload or same_bytes(stored, payload)
     return stored.size >= needed and same_bytes(resized(stored, needed), resized(payload, needed))
-
-
-def _likeness(payload: Payload) -> tuple[int, bytes]:
-    """What a payload has in common with its padded copy."""
-    return -(-payload.size // _ALIGNMENT), read_all(resized(payload, _ALIGNMENT))

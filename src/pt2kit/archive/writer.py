@@ -109,7 +109,7 @@ class Writer(Draft):
             self.manifest.format_version = FORMAT_VERSIONS[1]
         entries = [Entry(name, Buffer(text.encode())) for name, text in header.items()]
         entries.append(Entry(paths.MANIFEST, Buffer(_encode(self.manifest))))
-        entries += [*self.entries, *self.payloads.entries]
+        entries += [*self.entries, *self.payloads.members()]
         return [Entry(root + entry.name, entry.payload) for entry in entries]
 
     def _add_program(self, name: str, checked: Checked) -> None:

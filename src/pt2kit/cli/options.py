@@ -49,6 +49,9 @@ class _Forward(io.BufferedIOBase):
     def writable(self) -> bool:
         return True
 
+    def fileno(self) -> int:
+        return sys.stdout.fileno()
+
     def write(self, data: Any) -> int:
         return sys.stdout.buffer.write(data)
 

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +15,9 @@ from pt2kit.cli.failures import spell
 from pt2kit.cli.terminal import Styled, progress_bar, say, say_json
 from pt2kit.errors import NotRegisteredError
 from pt2kit.limits import Limits
+
+if TYPE_CHECKING:
+    from pt2kit.container import File
 
 #: A name may hold any key of a dict, as in ``batch['a=b']``.
 _NAMED = re.compile(r"((?:[\w.]|\[[^\]]*\])+)=(.+)", re.DOTALL)
@@ -76,6 +79,13 @@ def run(
     if importlib.util.find_spec("torch") is None:
         raise click.ClickException('run needs torch. Install it with: pip install "pt2kit[torch]"')
     from pt2kit.cli import one_call, tensor_files
+    from pt2kit.container.identity import refuse_overwriting
+
+    def source(path: str, what: str) -> File:
+        f = options.source(path)
+        if target is not None:
+            refuse_overwriting(target, f, what)
+        return f
 
     for name in imports:
         _import(name)
@@ -83,10 +93,10 @@ def run(
     for argument in inputs:
         named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
         label, value = named.groups() if named else (None, argument)
-        given += tensor_files.read_inputs(label, options.source(value), limits)
+        given += tensor_files.read_inputs(label, source(value, "the input"), limits)
     with progress_bar("Loading") as progress:
         try:
-            f = options.source(file)
+            f = source(file, "the archive")
             outputs = one_call.run_once(f, given, limits=limits, progress=progress, **settings)
         except NotRegisteredError as error:
             remedy = f"{spell(error.remedy)} Here, pass --import MODULE."

@@ -15,7 +15,8 @@ from pt2kit.archive.writer import Writer
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.program import Checked
 from pt2kit.compat import running_release
-from pt2kit.container import Buffer
+from pt2kit.container import Buffer, File
+from pt2kit.container.identity import refuse_same_file
 from pt2kit.errors import Remedy, UnsupportedError, quote, warn
 from pt2kit.objects.trust import trust_needs
 from pt2kit.versions.releases import find_release
@@ -74,6 +75,12 @@ def portable_programs(programs: Mapping[str, Checked]) -> dict[str, Checked]:
             )
             warn(f"Only the build is stored, without its program. {error.problem}", remedy)
     return portable
+
+
+def refuse_overwriting_builds(f: File, aoti_files: object) -> None:
+    for files in aoti_files.values() if isinstance(aoti_files, Mapping) else [aoti_files]:
+        for file in files if isinstance(files, list | tuple) else ():
+            refuse_same_file(f, file, "the compiled file")
 
 
 def warn_of_loading(writer: Writer, programs: Mapping[str, Checked]) -> None:

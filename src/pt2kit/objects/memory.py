@@ -33,7 +33,7 @@ def host_bytes(tensor: torch.Tensor) -> memoryview:
     if not size:
         return memoryview(bytearray())
     memory = _Memory.from_address(storage_address(tensor))
-    memory.owner = tensor
+    memory.owner = tensor.untyped_storage()  # The tensor may be given another one meanwhile.
     return memoryview(memory).cast("B")[:size]
 
 
