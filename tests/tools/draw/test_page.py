@@ -135,6 +135,7 @@ def test_search_takes_numbers_whole_and_puts_modules_first(show):
     assert names(found)[:2] == ["encoder.layers.1", "encoder.layers.1.attention"]
     assert not any("layers.10" in result or "layers.11" in result for result in found)
     assert names(page.search("linear_1")) == ["linear_1"]
+    assert names(page.search("attention 3"))[0] == "encoder.layers.3.attention"
 
 
 def test_search_finds_types_and_says_when_its_list_is_cut(show):
@@ -205,6 +206,18 @@ def test_back_undoes_a_link_and_the_url_restores_the_place(show):
     assert page.open(url.partition("#")[0] + "#at=99999&open=1-").place == places[0]
 
 
+def test_a_url_brings_its_search_and_a_selection_that_can_be_read(show):
+    page = show(text_model())
+    found = page.search("attn_mask\n\n\n")
+    assert len(found) == 12
+    page.click("#unfold-all")
+    page.open(page.browser.current_url)
+    assert page.texts("#results button") == found
+    assert page.text("#heading") == "scaled_dot_product_attention_2"
+    ((_, top, _, bottom),) = page.bounds(".selected")
+    assert page.scale == 1 and 200 < top < bottom < 600
+
+
 def test_the_breadcrumb_names_the_selection_and_leads_there(show):
     page = show(text_model())
     page.search("layers.9 scaled_dot\n")
@@ -243,7 +256,7 @@ def test_no_two_values_share_a_line_whatever_is_folded(show):
 
 def test_a_branch_links_to_its_outer_value_and_shows_weights(show):
     page = show(archives.branches())
-    assert page.texts(".compute .line")[-2:] == ["weight f32[4, 4]", "bias f32[4]"]
+    assert page.texts(".compute .line")[-2:] == ["first.weight f32[4, 4]", "first.bias f32[4]"]
     assert len(page.texts(".input")) == 3
     page.click(".line", "is exp")
     page.click("#details .link", "exp")

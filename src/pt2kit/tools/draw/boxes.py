@@ -137,7 +137,7 @@ def _nested(items: list[tuple[Box, list[StackEntry]]], parent: str) -> list[Box]
         label = label if len(label) <= _GROUP_WIDTH else f"…{label[1 - _GROUP_WIDTH :]}"
         children = _nested([(box, stack[len(shared) :]) for box, stack in members], path)
         if len(children) == 1:
-            children[0].lines.insert(0, label)
+            children[0].lines.insert(0, f"module {label}" if label.isdigit() else label)
             children[0].cls = kind
             boxes += children
         else:
@@ -151,7 +151,7 @@ def _shared(stacks: list[list[StackEntry]]) -> list[StackEntry]:
 
 
 def connect(scene: Scene) -> None:
-    """Give each group its inputs and outputs, and each box its captions and its size."""
+    """Give each group its inputs and outputs."""
     uses = Counter(value for box in boxes_in(scene.root) for value in box.inputs)
     _connect(scene.root, uses, scene)
 
@@ -170,6 +170,11 @@ def _connect(box: Box, uses: Counter[int], scene: Scene) -> Counter[int]:
         if box.nodes and box.kind != "operators":
             parts = shortened(box.cls, _GROUP_WIDTH), counted(box.nodes, "node")
             box.lines.insert(0, " · ".join(filter(None, parts)))
+    return inside
+
+
+def caption(box: Box, scene: Scene) -> None:
+    """Once its outputs have their order, so that the types follow the edges from the left."""
     types = Counter(filter(None, (scene.values[value].type for value in box.outputs)))
     box.captions = [
         f"{n} × " * (n > 1) + shortened(text, _GROUP_WIDTH) for text, n in types.items()
@@ -177,4 +182,3 @@ def _connect(box: Box, uses: Counter[int], scene: Scene) -> Counter[int]:
     if len(box.captions) > _MOST_CAPTIONS:
         box.captions[_MOST_CAPTIONS - 1 :] = [f"and {len(types) - _MOST_CAPTIONS + 1} more types"]
     box.measure()
-    return inside

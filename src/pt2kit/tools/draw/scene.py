@@ -9,7 +9,7 @@ from typing import Final
 from pt2kit.checks import Checked
 from pt2kit.syntax.module_stack import StackEntry
 from pt2kit.tools.display import printable, shortened
-from pt2kit.tools.draw.boxes import Box, Placed, Scene, SceneValue, connect, nest
+from pt2kit.tools.draw.boxes import Box, Placed, Scene, SceneValue, boxes_in, caption, connect, nest
 from pt2kit.tools.draw.facts import facts_of, ranges_of
 from pt2kit.tools.draw.flow import Operand, bookkeeping_of, is_number, operands_of, refs_of
 from pt2kit.tools.draw.grid import arrange
@@ -44,6 +44,8 @@ def build_scene(title: str, programs: Mapping[str, Checked], *, is_outlined: boo
     scene.traces = [printable(text, keep="\n") for text in traces]
     connect(scene)
     arrange(scene.root)
+    for box in boxes_in(scene.root):
+        caption(box, scene)
     return scene
 
 
@@ -136,8 +138,10 @@ class _Drawer:
 
     def lines(self, step: Step) -> list[str]:
         """The weights that a step takes, then its other arguments that no edge brings."""
+        stack = self.stacks.of(step)
+        own = f"{stack[-1][1]}." if stack else ""
         lines = [
-            f"{ref.weight.rpartition('.')[2]} {short_type(self.shapes.type_of(ref))}"
+            f"{_tail(ref.weight.removeprefix(own))} {short_type(self.shapes.type_of(ref))}"
             for ref in refs_of(step)
             if ref.weight is not None
         ]
@@ -181,6 +185,11 @@ def _short_name(target: str) -> str:
     if parts[0] in ("aten", "higher_order", "_operator") and len(parts) > 1:
         return parts[1]
     return target.removesuffix(".default")
+
+
+def _tail(path: str) -> str:
+    """A weight with its owner, such as ``query.bias``."""
+    return ".".join(path.split(".")[-2:])
 
 
 def _weight(token: Ref | Body) -> str | None:

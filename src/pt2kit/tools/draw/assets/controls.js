@@ -38,7 +38,7 @@ function stepThroughBoxes(step) {
 function clear() {
   const wasSearching = search.value || document.activeElement === search;
   search.value = "";
-  runSearch();
+  changeSearch();
   canvas.focus();
   if (!wasSearching) select(root);
 }
@@ -53,7 +53,7 @@ byId("show-keys").onclick = () => byId("keys").showModal();
 byId("keys").onclick = () => byId("keys").close();
 byId("earlier").onclick = () => turnPage(-1);
 byId("later").onclick = () => turnPage(1);
-search.oninput = runSearch;
+search.oninput = changeSearch;
 
 const SEARCH_KEYS = {
   Enter: (event) => stepThroughHits(event.shiftKey ? -1 : 1),

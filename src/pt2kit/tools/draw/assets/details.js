@@ -45,7 +45,7 @@ function argumentRow([name, term]) {
 }
 
 function userRow(user) {
-  const where = user.module ?? ancestors(user).findLast((group) => group.cls === "subgraph")?.title;
+  const where = placeOf(user);
   return row(linkTo(user), faint(where ? ` in ${where}` : ""));
 }
 
@@ -55,9 +55,11 @@ function resultRow(number) {
   return element("div", "", row(name, ...typed(type)), list);
 }
 
-/** Innermost first, since that line made the node. */
+/** Innermost first, since that line made the node. Code that torch generated comes last. */
 function framesOf(trace) {
-  return trace.split(/\n\s*(?=File ")/).map((frame) => frame.trim().replace(/\n\s+/g, "\n  ")).filter(Boolean).reverse();
+  const frames = trace.split(/\n\s*(?=File ")/).map((frame) => frame.trim().replace(/\n\s+/g, "\n  "));
+  const isGenerated = (frame) => frame.startsWith('File "<eval_with_key>');
+  return frames.filter(Boolean).reverse().sort((a, b) => isGenerated(a) - isGenerated(b));
 }
 
 function describeNode(box) {

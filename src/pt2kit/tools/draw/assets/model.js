@@ -29,6 +29,8 @@ const isShown = (box) => !box.parent || (box.parent.open && isShown(box.parent))
 const leavesOf = (box) => (isGroup(box) ? box.children.flatMap(leavesOf) : [box]);
 const holdsLayers = (box) => box.kind === "layers" || box.children.some(holdsLayers);
 const nameOf = (box) => box.name || (isGroup(box) && box.module) || box.title;
+/** The module of a node, or else its subgraph. */
+const placeOf = (box) => box.module ?? ancestors(box).findLast((group) => group.cls === "subgraph")?.title;
 /** The program around a box, if there are several. */
 const programName = (box) => (root.facts ? "" : (box.parent?.program?.name ?? ""));
 /** What can be folded. */

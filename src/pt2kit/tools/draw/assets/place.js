@@ -1,4 +1,4 @@
-// The reader's place: what is selected and unfolded. The URL holds it, and the history the view too.
+// The reader's place: what is selected, unfolded and looked for. The URL holds it, and the history the view too.
 
 /** Every change of place goes through here. One that is not `isNew` takes the place of the last. */
 function go(change, isNew = true) {
@@ -45,7 +45,7 @@ function record(isNew, url) {
   }
 }
 
-/** Such as `#at=12&open=0-3,7`, with the numbers of the selected box and of the open groups. */
+/** Such as `#at=12&open=0-3,7&find=relu`, with the numbers of the selected box and of the open groups. */
 function address() {
   const runs = [];
   groups.forEach((group, n) => {
@@ -53,12 +53,14 @@ function address() {
     if (groups[n - 1]?.open) runs.at(-1)[1] = n;
     else runs.push([n]);
   });
-  return `#at=${marks.selected.number}&open=${runs.map((run) => run.join("-")).join()}`;
+  const query = byId("search").value;
+  const find = query && `&${new URLSearchParams({ find: query })}`;
+  return `#at=${marks.selected.number}&open=${runs.map((run) => run.join("-")).join()}${find}`;
 }
 
 /** Goes where the URL says. What it does not say, or says wrongly, is as in the overview. */
 function restore() {
-  const [, at, open] = /^#at=(\d+)&open=([\d,-]*)$/.exec(location.hash) ?? [];
+  const [, at, open, rest] = /^#at=(\d+)&open=([\d,-]*)(&.*)?$/.exec(location.hash) ?? [];
   marks.selected = boxes[at] ?? root;
   if (boxes[at]) {
     unfoldTo(0);
@@ -67,9 +69,14 @@ function restore() {
     }
     draw();
     showStart();
-    reveal(marks.selected);
+    if (marks.selected !== root && fitScale() < READABLE) centre(marks.selected, 1);
   } else {
     showOverview();
+  }
+  const query = new URLSearchParams(rest).get("find") ?? "";
+  if (query !== byId("search").value) {
+    byId("search").value = query;
+    runSearch();
   }
   if (history.state?.scale) {
     view.scale = history.state.scale;

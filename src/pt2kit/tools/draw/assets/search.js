@@ -1,4 +1,4 @@
-// Finding boxes by their paths, names, operators, weights and types, and listing what was found.
+// Finding boxes by their paths, names, operators, arguments, weights and types, and listing what was found.
 
 const DTYPES = { f: "float", bf: "bfloat", i: "int", u: "uint", c: "complex" };
 const isNumber = (word) => /^\d+$/.test(word);
@@ -30,13 +30,13 @@ function textsOf(box) {
   const values = [...box.taken.filter((value) => value.is_weight), ...box.results.map((n) => scene.values[n])];
   const spelledOut = (type) => type.replace(/^(bf|f|i|u|c)(?=\d)/, (short) => DTYPES[short]);
   const own = normal([programName(box), box.module, box.cls, (isGroup(box) || box.facts) && box.title].filter(Boolean).join(" "));
-  const details = [box.name, box.target, ...(isGroup(box) ? [] : [box.title, ...box.lines])];
+  const details = [box.name, box.target, ...box.args.map(([name]) => name), ...(isGroup(box) ? [] : [box.title, ...box.lines])];
   const all = [own, ...details, ...values.flatMap(({ name, type }) => [name, type, spelledOut(type)])];
   const path = [programName(box), box.module, !box.target && box.name].filter(Boolean).join(".");
   return (box.texts = { own, path: path.match(/\d+/g) ?? [], all: normal(all.join(" ")) });
 }
 
-/** Lower is better: modules, then exact names, then words in their order, then what is outermost. */
+/** Lower is better: modules, then exact names, then whole groups, then words in their order, then what is outermost. */
 function rankOf(box, words, patterns) {
   const { own, all } = textsOf(box);
   const isModule = box.cls !== undefined && patterns.every((pattern) => pattern.test(own));
@@ -47,7 +47,7 @@ function rankOf(box, words, patterns) {
     const match = pattern.exec(rest);
     return match && ((rest = rest.slice(match.index + match[0].length)), true);
   });
-  return [!isModule, !isNamed, !isInOrder, isModule ? (box.module?.split(".").length ?? 0) : 0];
+  return [!isModule, !isNamed, isModule && !isGroup(box), !isInOrder, isModule ? (box.module?.split(".").length ?? 0) : 0];
 }
 
 /** The hit that the reader was last led to, and the first of those that are listed. */
@@ -57,8 +57,8 @@ function showResults() {
   const { found } = marks;
   const listed = found.slice(hits.first, hits.first + MOST_LISTED);
   byId("results").replaceChildren(...listed.map((box, n) => {
-    const isModule = isGroup(box) || !box.module;
-    const note = [programName(box), isModule ? box.cls ?? box.kind : box.module].filter(Boolean).join(" · ");
+    const where = isGroup(box) ? box.cls ?? box.kind : placeOf(box) ?? (!box.target && box.kind);
+    const note = [programName(box), where].filter(Boolean).join(" · ");
     const item = element("button", "", nameOf(box), faint(` ${note}`));
     return Object.assign(item, { onclick: () => visitHit(hits.first + n) });
   }));
@@ -97,6 +97,11 @@ function runSearch() {
   Object.assign(hits, { current: -1, first: 0 });
   showResults();
   drawMarks();
+}
+
+function changeSearch() {
+  runSearch();
+  record(false, address());
 }
 
 /** Going from hit to hit is one step of the history. */

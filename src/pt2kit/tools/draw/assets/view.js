@@ -69,7 +69,11 @@ function reveal(box) {
   const folded = ancestors(box).filter((group) => !group.open);
   if (folded.length) redrawAround(folded[0], () => folded.forEach((group) => (group.open = true)));
   if (box === root || (!folded.length && view.scale >= LEGIBLE && !wayTo(box).some(Boolean))) return;
-  if (view.scale < LEGIBLE) view.scale = COMFORTABLE;
+  centre(box, view.scale < LEGIBLE ? COMFORTABLE : view.scale);
+}
+
+function centre(box, scale) {
+  view.scale = scale;
   const spare = stage.clientHeight - box.tall * view.scale;
   moveView(stage.clientWidth / 2 - box.x * view.scale, Math.max(0.4 * spare, MARGIN) - box.y * view.scale);
   pan(...wayTo(box));
