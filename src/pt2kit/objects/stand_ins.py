@@ -37,7 +37,9 @@ _USUAL_FIELDS = (
 
 def saved_name(cls: Any) -> str | None:
     """The name that `cls` stands in for, if it is a stand-in."""
-    return vars(cls).get("__saved_name__") if isinstance(cls, type) else None
+    name = getattr(cls, "__saved_name__", None)  # dynamo cannot trace ``vars`` of a class.
+    is_own = name and isinstance(cls, type) and not hasattr(cls.__mro__[1], "__saved_name__")
+    return name if is_own else None
 
 
 def field_names(cls: Any) -> list[str]:
