@@ -126,6 +126,10 @@ def test_nesting(kind, limit):
     assert_refused(NESTED[kind](limit + 1), f"nesting={limit}", Limits(nesting=limit))
 
 
+def test_the_parts_of_a_dotted_name_count_as_nesting():
+    assert_refused(_with_constant(b"\x80\x02cmine\n" + b"A." * 300 + b"A\n."), "nesting=100")
+
+
 @pytest.mark.parametrize("kind", ["pickles", "sizes", "guards"])
 def test_nesting_far_past_the_limit(kind):
     assert_refused(NESTED[kind](20_000), "nesting=")

@@ -123,6 +123,8 @@ def check_global(context: Context, name: Global, place: str) -> None:
         return
     if not (name.module and name.name and str(name).isprintable()):
         context.fail(place, f"{quote(str(name))} is not the name of a class or a function")
+    # A pickle reaches each part of a dotted name through one more nested call.
+    context.limits.enforce("nesting", name.name.count("."), context.where(place))
     package, first = name.module.partition(".")[0], name.name.lstrip("_")[:1]
     is_function = package in ("torch", "numpy") and first.islower()
     is_structseq = name.module == "torch.return_types"
