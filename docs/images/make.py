@@ -1,6 +1,6 @@
-"""Draw the README's pictures again: ``python docs/images/make.py``.
+"""Draw the manual's pictures again: ``python docs/images/make.py``.
 
-It needs transformers, selenium and Chromium, and downloads distilgpt2.
+It needs transformers, selenium and Chromium, and downloads distilgpt2 and MiniLM.
 """
 
 import io
@@ -64,10 +64,28 @@ def draw_graph():
         page.save_screenshot(HERE / "graph.png")
 
 
+def draw_comparison():
+    from browser import chromium
+    from models import minilm
+
+    module, args, shapes = minilm()
+    program = torch.export.export(module, args, dynamic_shapes=shapes)
+    pt2kit.save(program, "minilm.pt2")
+    module.model.encoder.layer[3].intermediate.dense.weight.data[7, 7] += 0.1
+    pt2kit.save(program, "tuned.pt2")
+    pt2kit.compare("minilm.pt2", "tuned.pt2", page="comparison.html")
+    with chromium() as page:
+        page.get(Path("comparison.html").resolve().as_uri())
+        layers = "groups.find((group) => group.kind === 'layers')"
+        page.execute_script(f"toggle({layers}); select(root); scrollToPart(0.35)")
+        page.save_screenshot(HERE / "comparison.png")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_archive()
         draw_summary()
         draw_graph()
+        draw_comparison()
         os.chdir(HERE)

@@ -16,12 +16,18 @@ __version__ = "0.1.0"
 __all__ = [
     "Archive",
     "BuildInfo",
+    "CheckReport",
+    "Comparison",
     "CompiledModel",
     "Deviation",
     "Difference",
+    "Divergence",
+    "Example",
     "Finding",
     "Limits",
     "NamedTupleAdapter",
+    "NodeInfo",
+    "OutputCheck",
     "PT2ArchiveContents",
     "ProgramInfo",
     "ProgramModule",
@@ -32,12 +38,15 @@ __all__ = [
     "Report",
     "Requirement",
     "Session",
+    "SignatureBundle",
     "StateInfo",
     "ValueInfo",
     "WeightInfo",
     "aoti_compile_and_package",
     "aoti_load_package",
     "canonical_form",
+    "check",
+    "compare",
     "convert",
     "diff",
     "draw",
@@ -54,6 +63,7 @@ __all__ = [
     "open",
     "package_aoti",
     "package_pt2",
+    "record",
     "register_extension",
     "replace_weights",
     "save",
@@ -63,6 +73,7 @@ __all__ = [
 
 # Each module is imported when one of its names is first used, so that torch is only where needed.
 _WITH_TORCH = {
+    "api.answers": "check compare record",
     "api.aoti": "aoti_compile_and_package aoti_load_package load_package package_aoti",
     "api.export_for_training": "export_for_training",
     "api.load": "PT2ArchiveContents load load_pt2",
@@ -70,12 +81,16 @@ _WITH_TORCH = {
     "api.save": "package_pt2 save",
     "objects.operators": "register_extension",
     "objects.namedtuple_adapter": "NamedTupleAdapter",
+    "replay.checking": "CheckReport OutputCheck",
+    "replay.comparing": "Comparison Divergence NodeInfo",
+    "replay.examples": "Example",
     "runtime.aoti.runner": "CompiledModel",
     "runtime.module": "ProgramModule",
     "runtime.session": "Session",
 }
 _WITHOUT_TORCH = {
     "api.fingerprint": "canonical_form fingerprint",
+    "container.pinning": "SignatureBundle",
     "limits": "Limits",
     "tools.diff.archives": "diff",
     "tools.diff.difference": "Deviation Difference",
@@ -115,6 +130,7 @@ def __dir__() -> list[str]:
 
 
 if TYPE_CHECKING:
+    from pt2kit.api.answers import check, compare, record
     from pt2kit.api.aoti import (
         aoti_compile_and_package,
         aoti_load_package,
@@ -126,9 +142,13 @@ if TYPE_CHECKING:
     from pt2kit.api.load import PT2ArchiveContents, load, load_pt2
     from pt2kit.api.load_module import load_module, load_modules
     from pt2kit.api.save import package_pt2, save
+    from pt2kit.container.pinning import SignatureBundle
     from pt2kit.limits import Limits
     from pt2kit.objects.namedtuple_adapter import NamedTupleAdapter
     from pt2kit.objects.operators import register_extension
+    from pt2kit.replay.checking import CheckReport, OutputCheck
+    from pt2kit.replay.comparing import Comparison, Divergence, NodeInfo
+    from pt2kit.replay.examples import Example
     from pt2kit.runtime.aoti.runner import CompiledModel
     from pt2kit.runtime.module import ProgramModule
     from pt2kit.runtime.session import Session

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -86,6 +87,16 @@ class CorruptArchiveError(Pt2Error):
     _usual_remedy = "Restore the file from a good copy, or save the program again."
 
 
+class WrongFileError(Pt2Error):
+    """The file is not the one that ``sha256`` or ``signature`` stands for."""
+
+    _usual_remedy = "Download it again. If it was replaced on purpose, pass the new digest."
+
+
+class MismatchError(Pt2Error):
+    """Compiled code does not give the answers of its program."""
+
+
 class UntrustedError(Pt2Error):
     """The archive asks for something that only ``trust`` allows."""
 
@@ -127,6 +138,19 @@ def warn(problem: str, remedy: Remedy | str = "") -> None:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("pt2kit."):
         level, frame = level + 1, frame.f_back
     warnings.warn(Pt2Warning(problem, remedy), stacklevel=level)
+
+
+@contextmanager
+def with_parameter_renamed(old: str, new: str) -> Iterator[None]:
+    """For a call that passes its argument `new` on as `old`, so that a remedy names the former."""
+    try:
+        yield
+    except Pt2Error as error:
+        if old not in (remedy := error.remedy).options:
+            raise
+        options = {new if name == old else name: value for name, value in remedy.options.items()}
+        template = remedy._template.replace(f"{{{old}}}", f"{{{new}}}")
+        raise type(error)(error.problem, Remedy(template, *remedy._values, **options)) from error
 
 
 def quote(text: object, width: int = 120) -> str:

@@ -165,3 +165,16 @@ def test_a_quantized_tensor_is_placed_or_refused():
         return
     found = pt2kit.load(io.BytesIO(saved(program)), map_location=FIRST).state_dict["table"]
     assert found.is_cuda and torch.equal(found.dequantize().cpu(), table.dequantize())
+
+
+@needs_one
+def test_examples_go_to_wherever_the_model_runs():
+    on_cpu = io.BytesIO(saved(exported_on("cpu"), examples=[(X,), (X * 2,)]))
+    report = pt2kit.check(on_cpu, device=FIRST, tolerances=1e-2)
+    assert report and report.checked_with["device"].startswith(FIRST)
+    found = pt2kit.compare(on_cpu, device=("cpu", FIRST), tolerances=1e-2)
+    assert found and len(found.layers) > 4
+    on_device = io.BytesIO(saved(exported_on(FIRST), examples=True))
+    assert pt2kit.check(on_device) and pt2kit.check(on_device, device="cpu", tolerances=1e-2)
+    pt2kit.convert(on_cpu, moved := io.BytesIO(), device=FIRST)
+    assert pt2kit.check(moved, tolerances=1e-2).checked_with["device"].startswith(FIRST)

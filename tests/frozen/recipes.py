@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
+import pt2kit
+
 
 class Recipe(NamedTuple):
     build: Callable  #: Gives a program, or several by name.
@@ -320,3 +322,20 @@ def builds_with_state():
 
     total = torch.zeros(16)
     return {"one": step(1), "ten": step(10)}
+
+
+@recipe(
+    None,
+    examples=[
+        pt2kit.Example(([ramp(), Pair(ramp() + 1, 2 * ramp()), "fast"],), seed=seed)
+        for seed in (1, 2)
+    ],
+)
+def recorded_examples():
+    def function(m, given):
+        x, pair, mode = given
+        return {"y": m.total.add_(x.add_(1)) * pair[0] + pair[1], "rest": (None, 3, mode)}
+
+    net = Net(function)
+    net.register_buffer("total", torch.zeros(4))
+    return torch.export.export(net, ([ramp(), Pair(ramp(), ramp()), "fast"],))

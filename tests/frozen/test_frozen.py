@@ -143,3 +143,11 @@ def test_the_phrase_of_version_1_that_has_no_archive_is_known():
 def test_stock_torch_refuses_a_critical_feature_with_our_words(name):
     with pytest.raises(KeyError, match="needs pt2kit: dtype bits8"):
         torch.export.load(path_of(name))
+
+
+def test_recorded_examples_still_pass_and_are_still_read():
+    report = pt2kit.check(path_of("version_2/recorded_examples"), tolerances=0)
+    assert report and [output.example for output in report.outputs] == [0] * 5 + [1] * 5
+    files = members(path_of("version_2/recorded_examples").read_bytes())
+    files["pt2kit/examples/tensor_0"] = bytes(16)
+    assert not pt2kit.check(rezipped(files))

@@ -11,6 +11,7 @@ from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.archive.sharing import sharing_groups, state_of
 from pt2kit.container import File
 from pt2kit.container.files import path_of
+from pt2kit.container.pinning import SignatureBundle, pin_of
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
@@ -20,6 +21,9 @@ from pt2kit.runtime.loader import modules_of
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+    from pt2kit.replay.distance import TolerancesArgument
+    from pt2kit.replay.examples import ExamplesArgument
 
 F = TypeVar("F", bound=File)
 _OUTPUT_PATH = "aot_inductor.output_path"
@@ -36,6 +40,8 @@ def aoti_compile_and_package(
     share_weights: bool = False,
     extra_files: Mapping[str, Any] | None = None,
     target: str | None = None,
+    examples: ExamplesArgument = None,
+    tolerances: TolerancesArgument = None,
     progress: Progress | None = None,
 ) -> Any:
     """Compile a program, or several by name, and write one archive. Returns `package_path`.
@@ -48,6 +54,9 @@ def aoti_compile_and_package(
         share_weights: Store equal weights once across all models. Only pt2kit loads the result.
         target: The torch release whose ``torch.export.load`` must read the program too, which
             takes a second copy of the weights.
+        examples: As for `package_pt2`. The build must give the program's answers to them, or
+            nothing is written.
+        tolerances: For that, as in `check`.
     """
     from pt2kit.fx.encode.program import ProgramEncoder
     from pt2kit.fx.saving import new_writer, portable_programs, programs_by_name, warn_of_loading
@@ -74,6 +83,13 @@ def aoti_compile_and_package(
         except UnsupportedError:
             if include_program:  # Otherwise the build's source will have to describe it.
                 raise
+    proof = None
+    if examples is not None and examples is not False:
+        from pt2kit.replay.recording import BuildProof
+
+        proof = BuildProof(examples, programs, encoded, tolerances)
+    elif tolerances is not None:
+        raise ValueError("tolerances has no effect without examples")
     with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as scratch:
         # With no program to take it from, state inside a library could not be shared.
         is_outside = share_weights or (
@@ -91,6 +107,8 @@ def aoti_compile_and_package(
         included = portable_programs(encoded) if include_program else {}
         writer.add_models(included, builds)
         warn_of_loading(writer, included)
+        if proof is not None:
+            proof.add_to(writer)
         if package_path is None:
             package_path = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
         writer.write(package_path, progress)
@@ -103,6 +121,7 @@ def package_aoti(
     *,
     share_weights: bool = False,
     target: str | None = None,
+    examples: ExamplesArgument = None,
     progress: Progress | None = None,
 ) -> F:
     """`package_pt2` for compiled code alone."""
@@ -113,6 +132,7 @@ def package_aoti(
         aoti_files=aoti_files,
         share_weights=share_weights,
         target=target,
+        examples=examples,
         progress=progress,
     )
 
@@ -130,6 +150,8 @@ def aoti_load_package(
     mmap: bool = False,
     prefetch: bool = False,
     verify: bool = True,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -150,7 +172,8 @@ def aoti_load_package(
     options = RunnerOptions(
         run_single_threaded, num_runners, device_index, use_stream_affinity, ignore_machine
     )
-    loading = Loading(path, map_location, mmap, prefetch, verify, trust, limits, progress)
+    pin = pin_of(sha256, signature, progress)
+    loading = Loading(path, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
     with loading.reader as reader:
         (runner,) = modules_of(
             loading, [reader.select_one(model, "build")], "aoti", options

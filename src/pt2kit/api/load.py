@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.export import ExportedProgram
 
 from pt2kit.container import File
+from pt2kit.container.pinning import SignatureBundle, pin_of
 from pt2kit.errors import quote
 from pt2kit.fx.decode.program import load_programs
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
@@ -39,6 +40,8 @@ def load(
     mmap: bool = False,
     prefetch: bool = False,
     verify: bool = True,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -55,15 +58,16 @@ def load(
             overwrite in place.
         prefetch: With `mmap`, first pull the weights into the page cache in large reads.
         verify: Check the CRC of every member that is read.
+        sha256: The digest that the whole file must have. A private copy is checked and then read.
+        signature: A signature that the whole file must have, checked in the same way.
         trust: True, or the names of operators and classes to allow that are refused by default.
         limits: Caps on what the archive may ask for.
         progress: Called with the bytes of tensor data read so far and the total.
     """
     if extra_files is not None and not isinstance(extra_files, MutableMapping):
         raise TypeError(f"extra_files must be a dict to fill, not {quote(extra_files)}")
-    loading = Loading(
-        f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
-    )
+    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
+    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
     with loading.reader as reader:
         loading.warn_of_parted_state(names := [reader.select_one(model)])
         (program,) = load_programs(loading, names).values()
@@ -87,6 +91,8 @@ def load_pt2(
     mmap: bool = False,
     prefetch: bool = False,
     verify: bool = True,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -100,9 +106,8 @@ def load_pt2(
     options = RunnerOptions(
         run_single_threaded, num_runners, device_index, use_stream_affinity, ignore_machine
     )
-    loading = Loading(
-        f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
-    )
+    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
+    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
     with contextlib.ExitStack() as opened:
         reader = opened.enter_context(loading.reader)
         names = reader.select(None if model is None else [model])

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from pt2kit.container import File
+from pt2kit.container.pinning import SignatureBundle, pin_of
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading, RunnerOptions
@@ -27,6 +28,8 @@ def load_module(
     mmap: bool = False,
     prefetch: bool = False,
     verify: bool = True,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -43,9 +46,8 @@ def load_module(
     `load` describes the other options.
     """
     wanted, options = wanted_by(runtime), RunnerOptions(ignore_machine=ignore_machine)
-    loading = Loading(
-        f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
-    )
+    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
+    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
     with loading.reader as reader:
         (module,) = modules_of(
             loading, [reader.select_one(model, wanted)], runtime, options
@@ -64,6 +66,8 @@ def load_modules(
     mmap: bool = False,
     prefetch: bool = False,
     verify: bool = True,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -76,9 +80,8 @@ def load_modules(
     from pt2kit.runtime.session import first_session
 
     wanted, options = wanted_by(runtime), RunnerOptions(ignore_machine=ignore_machine)
-    loading = Loading(
-        f, map_location, mmap, prefetch, verify, trust, limits, progress, expected_opset_version
-    )
+    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
+    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
     with loading.reader as reader:
         names = list(dict.fromkeys(reader.select(model, wanted))) or [
             reader.select_one(None, wanted)

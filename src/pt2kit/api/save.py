@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.export import ExportedProgram
 
@@ -21,6 +21,9 @@ from pt2kit.fx.saving import (
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Progress, check_opset_argument, check_progress_argument, within_stack
 
+if TYPE_CHECKING:
+    from pt2kit.replay.examples import ExamplesArgument
+
 F = TypeVar("F", bound=File)
 
 
@@ -33,6 +36,7 @@ def save(
     pickle_protocol: int = 2,
     target: str | None = None,
     strip: bool = False,
+    examples: ExamplesArgument = None,
     progress: Progress | None = None,
 ) -> None:
     """Save one program, as ``torch.export.save`` does. `package_pt2` describes the options."""
@@ -46,6 +50,7 @@ def save(
         pickle_protocol=pickle_protocol,
         target=target,
         strip=strip,
+        examples=examples,
         progress=progress,
     )
 
@@ -62,6 +67,7 @@ def package_pt2(
     share_weights: bool = False,
     target: str | None = None,
     strip: bool = False,
+    examples: ExamplesArgument = None,
     progress: Progress | None = None,
 ) -> F:
     """Write an archive to `f`, a path, a binary file or an fsspec URL, and return `f`.
@@ -77,6 +83,9 @@ def package_pt2(
         target: The torch release that must read the file, such as ``"2.7"``. What it cannot
             read is then an error. By default it is the running release, and that is a warning.
         strip: Leave out stack traces and the values of the sample inputs.
+        examples: Calls to record with their answers, for `check`: True for the sample inputs, or
+            a list of `Example`, tuples of arguments or dicts of keywords, which run in order.
+            Or another archive, whose examples are taken with their answers.
         progress: Called with the bytes written so far and the total.
     """
     if all(part is None for part in (exported_programs, aoti_files, extra_files, executorch_files)):
@@ -101,5 +110,9 @@ def package_pt2(
             builds = linked_builds(aoti_files, checked, encoder.value_encoder(), share_weights)
         writer.add_models(checked, builds)
     warn_of_loading(writer, checked)
+    if examples is not None and examples is not False:
+        from pt2kit.replay.recording import add_examples
+
+        add_examples(writer, examples, programs, builds)
     writer.write(f, progress)
     return f

@@ -16,6 +16,8 @@ _KNOWN = (
     *(
         paths.OURS + paths.MODELS,
         paths.HIDDEN_WEIGHTS,
+        paths.EXAMPLES,
+        paths.EXAMPLE_TENSORS,
         paths.EXECUTORCH,
         paths.FLAT_EXTRA,
         ".data/",
@@ -27,6 +29,7 @@ class Directory:
     def __init__(self, container: Container, limits: Limits) -> None:
         self.container, self.limits, self.label = container, limits, container.label
         root, self.is_flat = _find_root(container)
+        self.root = root
         #: By their names below the root.
         self.members: dict[str, Member] = {}
         for name, member in container.members.items():

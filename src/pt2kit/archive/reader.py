@@ -46,6 +46,7 @@ from pt2kit.versions.releases import format_of
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds.build import CheckedBuild
+    from pt2kit.container.pinning import Pin
 
 #: What a caller can use: an exported program, a compiled build, or either.
 Wanted = Literal["program", "build", "either"]
@@ -64,11 +65,12 @@ class Reader:
         trust: Trust = TRUST_NOTHING,
         *,
         verify: bool = True,
+        pin: Pin | None = None,
         warn: Callable[[str, str], object] = warn,
     ) -> None:
         if not isinstance(limits, Limits):
             raise TypeError(f"limits must be a pt2kit.Limits, not {quote(limits)}")
-        self.container = open_container(f, limits=limits, verify=verify)
+        self.container = open_container(f, limits=limits, verify=verify, pin=pin)
         try:
             self.directory = directory = Directory(self.container, limits)
             self.manifest = Manifest(FORMAT_VERSIONS[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -41,6 +41,7 @@ from pt2kit.versions.features import Gap, refusal
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds.build import CheckedBuild
+    from pt2kit.schema.examples import Recording
 
 _EMPTY_CONFIG = msgspec.json.encode(PayloadConfig({}))
 _FOR_FOLDERS = Remedy("Pass {target} or later.", target="2.8")
@@ -48,6 +49,8 @@ _FOR_FOLDERS = Remedy("Pass {target} or later.", target="2.8")
 
 class Writer(Draft):
     """Nothing is written until all is planned, so a refusal touches no file."""
+
+    warn: Callable[[str], object] = staticmethod(warn)
 
     def add_extra_files(self, files: Mapping[str, Any]) -> None:
         folder = paths.FLAT_EXTRA if self.is_flat else paths.EXTRA
@@ -91,6 +94,15 @@ class Writer(Draft):
             self.manifest.same_weights = same_weights(programs, builds)
         if len({*programs, *builds}) > 1:
             self.manifest.sharing = sharing_groups(state_of(programs, builds))
+
+    def add_recordings(self, recordings: list[Recording]) -> None:
+        if recordings:
+            from pt2kit.archive.examples import example_members, renamed
+
+            if self.is_flat:
+                names = {call.model for one in recordings for call in one.calls}
+                recordings = renamed(recordings, dict.fromkeys(names, paths.DEFAULT_MODEL))
+            self.entries += example_members(recordings)
 
     def write(self, f: File, progress: Progress | None = None) -> None:
         write_zip(f, self.members(), progress)
@@ -163,7 +175,7 @@ class Writer(Draft):
         if self.is_explicit or self.release.layout != "raw":
             problem = f"{program} cannot be written for {torch}, which cannot read: {listing}."
             raise refusal(problem, *(gap.since for gap in features.values()))
-        warn(f"{program} will load only with pt2kit, since {torch} cannot read: {listing}.")
+        self.warn(f"{program} will load only with pt2kit, since {torch} cannot read: {listing}.")
 
     def _add_tables(self, model: Model, entry: ProgramEntry) -> list[bytes]:
         """Plan the weights and constants, and return their configs if the layout has any."""

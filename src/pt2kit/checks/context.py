@@ -34,7 +34,8 @@ class Context:
         raise CorruptArchiveError(f"{self.where(place)}: {problem}.")
 
     def unknown(self, place: str, thing: str) -> NoReturn:
-        program = self.model.program
+        if (program := self.model.program) is None:  # The values of recorded examples.
+            self.fail(place, f"{thing} is unknown")
         raise unknown(f"{self.where(place)}: {thing}", program.torch_version, schema_of(program))
 
     def require_trust(self, item: str, reason: str, place: str) -> None:

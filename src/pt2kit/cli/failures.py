@@ -18,6 +18,8 @@ _FLAGS: Final = {
     "limits": "--limit",
     "models": "--model",
     "map_location": "--device",
+    "examples": "--input",
+    "tolerances": "--tolerance",
     "runtime": "pt2kit run --runtime",
 }
 

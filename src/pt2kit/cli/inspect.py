@@ -107,6 +107,10 @@ def say_summary(found: Overview, in_full: bool) -> None:
             ]
             by_models.setdefault(label, []).append(row)
         say_groups(by_models)
+    if found.examples:
+        say()
+        calls = [[name, counted(n, "recorded call")] for name, n in found.examples.items()]
+        say_groups({"examples": calls})
     if found.extra_files:
         say()
         extras = found.extra_files

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pt2kit.checks import Checked, Input
 from pt2kit.compat.pytrees import pytree
 from pt2kit.container import File
+from pt2kit.container.pinning import SignatureBundle, pin_of
 from pt2kit.errors import InputError, Pt2Error, quote, warn
 from pt2kit.fx.decode.sample_inputs import decode_samples
 from pt2kit.limits import Limits, Progress, TrustArgument
@@ -21,6 +22,9 @@ from pt2kit.runtime.inputs import require_dtype
 from pt2kit.runtime.loader import RUNTIMES, modules_of
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
+
+if TYPE_CHECKING:
+    from pt2kit.replay.examples import Example
 
 #: Each value with the name of its input. One without a name takes the next input that is free.
 Given = Sequence[tuple[str | None, Any]]
@@ -35,21 +39,17 @@ def run_once(
     device: str | None,
     ignore_machine: bool,
     seed: int | None,
+    sha256: str | None,
+    signature: SignatureBundle | None,
     trust: TrustArgument,
     limits: Limits,
     progress: Progress | None,
 ) -> dict[str, Any]:
-    loading = Loading(f, device, False, False, True, trust, limits, progress)
+    pin = pin_of(sha256, signature, progress)
+    loading = Loading(f, device, False, False, True, trust, limits, progress, pin=pin)
     with loading.reader as reader:
         name = reader.select_one(model, RUNTIMES[runtime])
-        has_program = name in reader.program_names
-        with loading.refusing_all([name]):
-            checked = loading.program(name) if has_program else reader.build(name).signature
-        if checked is None:
-            args, kwargs = _positional_call(given, device), {}
-        else:
-            loading.expect_devices([checked])
-            args, kwargs = _call(checked, loading.with_new_memory(), given)
+        args, kwargs = _arguments(loading, name, given)
         options = RunnerOptions(ignore_machine=ignore_machine)
         module = modules_of(loading, [name], runtime, options)[name]
     if seed is not None:
@@ -66,7 +66,25 @@ def run_once(
     return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves}
 
 
-def _positional_call(given: Given, device: str | None) -> list[Any]:
+def example_of(loading: Loading, model: str | None, given: Given) -> Example:
+    from pt2kit.replay.examples import Example
+
+    args, kwargs = _arguments(loading, name := loading.reader.select_one(model, "either"), given)
+    return Example(tuple(args), kwargs, model=name)
+
+
+def _arguments(loading: Loading, name: str, given: Given) -> Any:
+    reader = loading.reader
+    with loading.refusing_all([name]):
+        has_program = name in reader.program_names
+        checked = loading.program(name) if has_program else reader.build(name).signature
+    if checked is None:
+        return _positional_call(given, loading.map_location), {}
+    loading.expect_devices([checked])
+    return _call(checked, loading.with_new_memory(), given)
+
+
+def _positional_call(given: Given, device: Any) -> list[Any]:
     if not given:
         raise InputError(
             "Compiled code has no sample inputs.", "Pass each, in order, with --input."

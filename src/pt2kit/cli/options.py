@@ -92,11 +92,43 @@ def output(help: str, *, required: bool = False) -> Callable[[Any], Any]:
     return click.option("-o", "--output", type=PATH, metavar="OUT", required=required, help=help)
 
 
+def pin(command: Any) -> Any:
+    """The options that say which file is meant. `with_signature` gathers them."""
+    for name, metavar, help in (
+        ("--issuer", "URL", "The OIDC issuer of that identity."),
+        ("--identity", "NAME", "Or the signer's Sigstore identity."),
+        ("--public-key", "FILE", "The signer's public key."),
+        ("--signature", "FILE", "A model-signing bundle that must be of this file."),
+        ("--sha256", "DIGEST", "The digest that the whole file must have."),
+    ):
+        kind = PATH if metavar == "FILE" else str
+        command = click.option(name, metavar=metavar, type=kind, help=help)(command)
+    return command
+
+
+def with_signature(settings: dict[str, Any]) -> dict[str, Any]:
+    """With ``signature`` as the library takes it."""
+    settings = dict(settings)
+    key, identity, issuer = map(settings.pop, ("public_key", "identity", "issuer"))
+    if settings["signature"] is not None:
+        from pt2kit.container.pinning import SignatureBundle
+
+        bundle, key = source(settings["signature"]), None if key is None else source(key)
+        settings["signature"] = SignatureBundle(
+            bundle, public_key=key, identity=identity, issuer=issuer
+        )
+    elif (key, identity, issuer) != (None, None, None):
+        raise click.UsageError("A key or an identity needs --signature.")
+    return settings
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 model = click.option("-m", "--model", metavar="NAME", help="One program of several.")
 in_place = output("Where to write. By default FILE is replaced.")
 strip = click.option(
-    "--strip", is_flag=True, help="Leave out stack traces and the values of the sample inputs."
+    "--strip",
+    is_flag=True,
+    help="Leave out stack traces, recorded examples and the values of the sample inputs.",
 )
 target = click.option(
     "--target",

@@ -96,7 +96,7 @@ def _width(cell: Cell) -> int:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress | None]:
+def progress_bar(label: str, *, is_bytes: bool = True) -> Iterator[Progress | None]:
     """A ``progress`` callback that draws on standard error, if that is a terminal."""
     if not _is_terminal(sys.stderr):
         yield None
@@ -106,21 +106,21 @@ def progress_bar(label: str) -> Iterator[Progress | None]:
 
         def progress(done: int, total: int) -> None:
             if not bars and time.monotonic() - started >= BAR_DELAY:
-                bars.append(stack.enter_context(_new_bar(label)))
+                bars.append(stack.enter_context(_new_bar(label, is_bytes)))
             for bar in bars:
                 bar.update(bar.task_ids[0], completed=done, total=total)
 
         yield progress
 
 
-def _new_bar(label: str) -> Any:
+def _new_bar(label: str, is_bytes: bool) -> Any:
     from rich import console, progress
 
+    amounts = [progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()]
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
+        *(amounts if is_bytes else [progress.MofNCompleteColumn()]),
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True),
         transient=True,

@@ -35,6 +35,16 @@ def storage_address(tensor: torch.Tensor) -> int:
     return torch._C._data_address(tensor)
 
 
+def is_fake(value: object) -> bool:
+    """Without importing the class, which takes long."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "fake_mode")
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the wrappers that exist inside ``vmap`` or ``jvp``."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def storage_identity(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

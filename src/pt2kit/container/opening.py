@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import IO, cast
 
@@ -10,7 +11,7 @@ from pt2kit.container.folders import is_folder, list_folder
 from pt2kit.container.members import Container, Member
 from pt2kit.container.sources import Source, open_object, open_path
 from pt2kit.container.zip_index import find_index, read_index
-from pt2kit.errors import NotAnArchiveError, Pt2Error
+from pt2kit.errors import NotAnArchiveError, Pt2Error, WrongFileError
 from pt2kit.limits import DEFAULT_LIMITS, Limits
 
 _HEAD = 512
@@ -26,10 +27,24 @@ _COMPRESSORS = {
 }
 
 
-def open_container(f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = True) -> Container:
-    """Open a zip file, a pipe, an unpacked folder or a URL, reading only its index."""
+def open_container(
+    f: File,
+    *,
+    limits: Limits = DEFAULT_LIMITS,
+    verify: bool = True,
+    pin: Callable[[Source], Source] | None = None,
+) -> Container:
+    """Open a zip file, a pipe, an unpacked folder or a URL, reading only its index.
+
+    `pin` gets the file before any of it is parsed, and returns what is to be read in its place.
+    """
     path = path_of(f, "read")
     if path is not None and is_folder(path):
+        if pin is not None:
+            raise WrongFileError(
+                f"{path}: is a folder, and a digest or a signature is that of one file.",
+                "Pass the .pt2 file that it was unpacked from.",
+            )
         container = Container(path, limits, verify)
         for name, source in list_folder(path, limits).items():
             container.members[name] = Member(container, None, name, source, None)
@@ -37,6 +52,8 @@ def open_container(f: File, *, limits: Limits = DEFAULT_LIMITS, verify: bool = T
         return container
     position = (position_of(f) or 0) if path is None else 0
     source = _open_source(f, path, magic=b"PK")
+    if pin is not None:
+        source = pin(source)
     container = Container(source.label, limits, verify)
     container.source, container.size = source, source.size
     try:

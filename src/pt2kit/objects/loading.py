@@ -13,6 +13,7 @@ import torch
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
 from pt2kit.container import File
+from pt2kit.container.pinning import Pin
 from pt2kit.errors import (
     UnsupportedError,
     UntrustedError,
@@ -60,13 +61,14 @@ class Loading:
         limits: Limits,
         progress: Progress | None,
         expected_opset_version: Mapping[str, int] | None = None,
+        pin: Pin | None = None,
     ) -> None:
         check_opset_argument("expected_opset_version", expected_opset_version)
         check_progress_argument(progress)
         self.expected_opset_version = expected_opset_version or {}
         self.map_location = map_location
         self.placement, self.memory = Placement(map_location), Memory(mmap, prefetch, progress)
-        self.reader = Reader(f, limits, Trust(trust), verify=verify)
+        self.reader = Reader(f, limits, Trust(trust), verify=verify, pin=pin)
 
     def with_new_memory(self) -> Loading:
         """So that what it loads never sees what an earlier module has written."""

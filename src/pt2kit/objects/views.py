@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pt2kit.compat.eager import has_own_dispatch, set_view_flags, storage_identity
+from pt2kit.compat.eager import has_own_dispatch, is_fake, set_view_flags, storage_identity
 from pt2kit.schema.values import part_name
 
 
@@ -125,7 +125,7 @@ class Cloner:
 
     def _part(self, part: Any) -> Any:
         if not is_ordinary(part):
-            return copy.deepcopy(part, self._memo)
+            return part if is_fake(part) else copy.deepcopy(part, self._memo)
         key = storage_identity(part.untyped_storage())
         if key not in self._storages:
             self._storages[key] = whole_storage(part).clone()

@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from pt2kit.checks import Checked
+from pt2kit.compat.eager import is_fake
 from pt2kit.compat.tracing_state import run_at_trace_time
 from pt2kit.errors import InputError
 from pt2kit.limits import Trust
@@ -20,9 +21,9 @@ from pt2kit.objects.devices import Placement
 from pt2kit.objects.operators import operator_schema
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.control_flow import with_effects
-from pt2kit.runtime.interpreter import NeedsGraphModule, Routine
+from pt2kit.runtime.interpreter import NeedsGraphModule, Routine, Watch
 from pt2kit.schema.arguments import value_name
-from pt2kit.schema.program import TensorMeta
+from pt2kit.schema.program import Graph, TensorMeta
 
 
 class GraphRuntime(Runtime):
@@ -69,6 +70,20 @@ class GraphRuntime(Runtime):
             self._fx.make()
             return self._fx.functions[0]
 
+    @property
+    def graph(self) -> Graph:
+        return self._checked.graph
+
+    @property
+    def can_be_watched(self) -> bool:
+        return isinstance(self._run, Routine)
+
+    def watched(self, watch: Watch) -> GraphRuntime:
+        """The same, with each node called through `watch`."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _run=Routine(self._checked.graph, self._operators, watch))
+        return twin
+
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         try:
             return self._call(self._run, weights, leaves)
@@ -108,7 +123,9 @@ class GraphRuntime(Runtime):
         if not self.has_hidden_state:
             return self
         model = self._checked.model
-        objects, constants = copy.deepcopy((model.objects, model.constants))
+        values = (*model.objects.values(), *model.constants.values())
+        fakes = {id(value): value for value in values if is_fake(value)}  # They cannot be copied.
+        objects, constants = copy.deepcopy((model.objects, model.constants), fakes)
         checked = replace(self._checked, model=replace(model, objects=objects, constants=constants))
         return type(self)(checked, self._weights, self._placement, self._trust)
 

@@ -102,7 +102,9 @@ class InputChecker:
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         """The flattened inputs. Raises `InputError` unless the program can take them."""
-        leaves = self.flatten(args, kwargs)
+        return self.check_leaves(self.flatten(args, kwargs))
+
+    def check_leaves(self, leaves: list[Any]) -> list[Any]:
         for leaf, rank, fixed in self._tensors:
             tensor = leaves[leaf]
             if not isinstance(tensor, torch.Tensor):

@@ -20,6 +20,8 @@ from pt2kit.schema.program import Argument, Graph, Node, NodeReference, Subgraph
 
 #: The function, what picks its arguments from the slots, its result's slot, the slots to clear.
 _Step = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]], int, list[int]]
+#: Given a node and the function that computes it, it returns the function to call in its place.
+Watch = Callable[[Node, Callable[..., Any]], Callable[..., Any]]
 _CONTAINERS = (list, tuple, dict, slice)
 
 
@@ -36,8 +38,8 @@ class _Slot(int):
 class Routine:
     """A graph as a function from its inputs to its outputs. Calls share no state."""
 
-    def __init__(self, graph: Graph, calls: Operators) -> None:
-        planner = _Planner(graph, calls)
+    def __init__(self, graph: Graph, calls: Operators, watch: Watch | None = None) -> None:
+        planner = _Planner(graph, calls, watch)
         self._steps, self._result = planner.steps, planner.result
         self._input_count = len(graph.inputs)
         self._rest = planner.slots[self._input_count :]
@@ -54,8 +56,9 @@ class Routine:
 
 
 class _Planner(ArgumentDecoder):
-    def __init__(self, graph: Graph, calls: Operators) -> None:
+    def __init__(self, graph: Graph, calls: Operators, watch: Watch | None) -> None:
         super().__init__(calls)
+        self.watch = watch
         self.functions = {name: fastest_call(op) for name, op in calls.operators.items()}
         self.subgraphs: dict[str, Routine] = {}
         #: What each slot holds when a call starts: a constant, or nothing yet.
@@ -77,7 +80,7 @@ class _Planner(ArgumentDecoder):
 
     def subgraph(self, subgraph: Subgraph) -> Routine:
         if subgraph.name not in self.subgraphs:
-            self.subgraphs[subgraph.name] = Routine(subgraph.graph, self.calls)
+            self.subgraphs[subgraph.name] = Routine(subgraph.graph, self.calls, self.watch)
         return self.subgraphs[subgraph.name]
 
     def attribute(self, name: str, value: Any) -> Any:
@@ -91,6 +94,8 @@ class _Planner(ArgumentDecoder):
         is_higher_order = node.target.startswith(HIGHER_ORDER)
         if is_higher_order:
             function = self.higher_order(node, function)
+        if self.watch is not None:
+            function = self.watch(node, function)
         args, kwargs = self.call_arguments(node)
         if kwargs and _has_slot(kwargs):
             function, args = partial(_call_with_keywords, function), (kwargs, *args)

@@ -29,6 +29,10 @@ class ModuleSignature:
         self.check = InputChecker(checked, decoder, compiled)
         self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model)
 
+    @property
+    def checked(self) -> Checked:
+        return self._made_from[0]
+
     def for_inspection(self) -> inspect.Signature:
         """Of ``forward``, with its ``self``. A keyword that is no identifier goes to ``**``."""
         names, parameter = self.check.names, inspect.Parameter

@@ -328,3 +328,21 @@ def test_two_thousand_nodes(show):
     assert len(page.texts(".box")) == 2002 and len(page.browser.current_url.partition("#")[2]) < 20
     page.search("step_1900\n")
     assert page.shows_all(".selected")
+
+
+def test_a_comparison_is_coloured_by_error_and_leads_to_its_cause(show, tmp_path):
+    changed = pt2kit.load(io.BytesIO(text_model()))
+    changed.state_dict["encoder.layers.7.down.bias"].data[0] += 1
+    page = show(text_model())
+    assert not page.texts("[class*=shade-]")
+    path = tmp_path / "comparison.html"
+    pt2kit.compare(io.BytesIO(text_model()), io.BytesIO(saved(changed)), page=path)
+    page.open(path.as_uri())
+    assert page.texts(".box.shade-0 .title") == ["▸ 16 operators"]
+    assert page.texts(".box.parting .title") == ["▸ layers × 12"]
+    assert page.texts(".box.shade-4 .title")[-1] == "output['logits']"
+    page.click("#details .link")
+    assert page.text(".selected.parting .line:nth-of-type(2)") == "down"
+    assert "The two first part here." in page.text("#details")
+    colour = "return getComputedStyle(document.querySelector(arguments[0])).fill"
+    assert page.run(colour, ".shade-0 .shape") != page.run(colour, ".shade-4 .shape")

@@ -67,6 +67,10 @@ class Box(msgspec.Struct, eq=False, omit_defaults=True):
     #: Of a program: names with their values, and dynamic sizes with their bounds.
     facts: list[tuple[str, str]] = []
     ranges: list[tuple[str, str]] = []
+    #: On the page of a comparison, as in `NodeError`. They are text, since JSON has no infinity.
+    error: str | None = None
+    added: str | None = None
+    is_first: bool = False
 
     children: list[Box] = []
     wires: list[Wire] = []

@@ -20,12 +20,13 @@ from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
 from pt2kit.tools.draw.boxes import LINE, Box, Scene
+from pt2kit.tools.draw.errors import ErrorMap
 from pt2kit.tools.draw.geometry import Frame
 from pt2kit.tools.draw.scene import build_scene
 
 _SCRIPTS: Final = (
     *("model.js", "geometry.js", "drawing.js", "view.js", "overview.js"),
-    *("search.js", "details.js", "place.js", "pointer.js", "controls.js"),
+    *("search.js", "details.js", "errors.js", "place.js", "pointer.js", "controls.js"),
 )
 _COLOURS: Final = {
     "input": "#d9f2e0",
@@ -67,6 +68,14 @@ def draw(
                 return _to_page(scene, depth)
             levels = sys.maxsize if depth is None else depth
             return (_to_svg if format == "svg" else _to_dot)(scene, levels)
+
+
+def draw_errors(a: str, b: str, errors: ErrorMap) -> str:
+    """The page of one program, coloured by how far a second one is from it."""
+    title = " against ".join(os.path.basename(label.rstrip("/")) for label in (a, b))
+    with paused_gc():
+        programs = {errors.name: errors.checked}
+        return _to_page(build_scene(title, programs, is_outlined=True, errors=errors), None)
 
 
 def _to_page(scene: Scene, depth: int | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Final
@@ -10,11 +11,12 @@ from pt2kit.checks import Checked
 from pt2kit.syntax.module_stack import StackEntry
 from pt2kit.tools.display import printable, shortened
 from pt2kit.tools.draw.boxes import Box, Placed, Scene, SceneValue, boxes_in, caption, connect, nest
+from pt2kit.tools.draw.errors import ErrorMap
 from pt2kit.tools.draw.facts import facts_of, ranges_of
-from pt2kit.tools.draw.flow import Operand, bookkeeping_of, is_number, operands_of, refs_of
 from pt2kit.tools.draw.grid import arrange
 from pt2kit.tools.draw.outline import outline
 from pt2kit.tools.listing.code import ModuleStacks
+from pt2kit.tools.listing.flow import Operand, bookkeeping_of, is_number, operands_of, refs_of
 from pt2kit.tools.listing.graph import Body, Ref, Step, Term, listing, subgraphs, term_text
 from pt2kit.tools.listing.shapes import readable_shapes
 
@@ -32,11 +34,17 @@ _MOST_LINES: Final = 5
 _DEEPEST: Final = 24
 
 
-def build_scene(title: str, programs: Mapping[str, Checked], *, is_outlined: bool) -> Scene:
+def build_scene(
+    title: str,
+    programs: Mapping[str, Checked],
+    *,
+    is_outlined: bool,
+    errors: ErrorMap | None = None,
+) -> Scene:
     scene = Scene(printable(title), Box("programs", ""), [], [])
     traces: dict[str, int] = {}
     for name, checked in programs.items():
-        scene.root.children.append(whole := _Drawer(scene, traces, checked).program(name))
+        scene.root.children.append(whole := _Drawer(scene, traces, checked, errors).program(name))
         if is_outlined:
             outline(whole)
     if len(programs) == 1:
@@ -50,7 +58,10 @@ def build_scene(title: str, programs: Mapping[str, Checked], *, is_outlined: boo
 
 
 class _Drawer:
-    def __init__(self, scene: Scene, traces: dict[str, int], checked: Checked) -> None:
+    def __init__(
+        self, scene: Scene, traces: dict[str, int], checked: Checked, errors: ErrorMap | None
+    ) -> None:
+        self.errors = errors
         self.values, self.traces, self.checked = scene.values, traces, checked
         self.shapes, self.stacks = readable_shapes(checked), ModuleStacks(checked)
         self.numbers: dict[Ref | Body, int] = {}
@@ -119,6 +130,8 @@ class _Drawer:
         box = Box("output", _line(label), name=printable(label))
         box.args = [("", self.spelled(term)) for term in terms]
         box.inputs = self.edges(token for term in terms for token in term)
+        if self.errors and label in self.errors.outputs:
+            box.error = json.dumps(self.errors.outputs[label])
         if not box.inputs:
             box.lines = [_line(", ".join(term_text(term, self.inlined) for term in terms))]
         return box
@@ -134,6 +147,12 @@ class _Drawer:
             box.inputs, box.outputs = self.edges(step.tokens()), list(box.results)
         if trace := step.node.metadata.get("stack_trace"):
             box.trace = self.traces.setdefault(trace, len(self.traces))
+        measured = self.errors.nodes if self.errors else {}
+        if found := [
+            measured[key] for r in step.results if (key := (id(step.node), r.name)) in measured
+        ]:
+            error, added, box.is_first = map(max, zip(*found, strict=True))
+            box.error, box.added = json.dumps(error), json.dumps(added)
         return box
 
     def lines(self, step: Step) -> list[str]:

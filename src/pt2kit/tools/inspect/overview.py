@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 
 from pt2kit.archive.directory import Directory
+from pt2kit.archive.examples import counts_by_model, read_recordings
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, open_container
 from pt2kit.container.files import NotAFile
+from pt2kit.container.pinning import SignatureBundle, pin_of
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.schema.values import tensors_in
@@ -30,8 +32,15 @@ from pt2kit.tools.rewrite.extra import ExtraInfo, list_extras
 class Archive(NotAFile):
     """An open archive. Each part is read when it is asked for, so keep it open until then."""
 
-    def __init__(self, f: File, *, limits: Limits = DEFAULT_LIMITS) -> None:
-        self._reader = Reader(f, limits, TRUST_ALL)
+    def __init__(
+        self,
+        f: File,
+        *,
+        sha256: str | None = None,
+        signature: SignatureBundle | None = None,
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> None:
+        self._reader = Reader(f, limits, TRUST_ALL, pin=pin_of(sha256, signature))
 
     def __enter__(self) -> Archive:
         return self
@@ -65,6 +74,11 @@ class Archive(NotAFile):
         return summarise_state(self._reader.state(self._reader.select(None), {}))
 
     @property
+    def examples(self) -> dict[str, int]:
+        """How many calls of each model are recorded."""
+        return counts_by_model(read_recordings(self._reader))
+
+    @property
     def extra_files(self) -> dict[str, Any]:
         """Each as it was saved: text, bytes or a JSON value."""
         return self._reader.extra_files()
@@ -90,9 +104,15 @@ class Archive(NotAFile):
         return found.read()
 
 
-def open(f: File, *, limits: Limits = DEFAULT_LIMITS) -> Archive:
+def open(
+    f: File,
+    *,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Archive:
     """Open an archive of any torch release from a path, a binary file or an fsspec URL."""
-    return Archive(f, limits=limits)
+    return Archive(f, sha256=sha256, signature=signature, limits=limits)
 
 
 def is_pt2_package(serialized_model: bytes | File) -> bool:
@@ -121,6 +141,7 @@ class Overview(msgspec.Struct, omit_defaults=True):
     extra_files: list[ExtraInfo]
     members: dict[str, int]
     state: list[StateInfo]
+    examples: dict[str, int] = {}
     code: dict[str, str] = {}
     canonical: dict[str, str] = {}
 
@@ -145,5 +166,7 @@ def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: boo
     # Another model is read only if it shares state with these.
     partners = (name for group in reader.sharing_groups() if {*group} & {*names} for name in group)
     state = reader.state([*names, *partners], programs)
+    counts = counts_by_model(read_recordings(reader))
+    found.examples = {name: counts[name] for name in names if name in counts}
     found.state = summarise_state(one for one in state if {*one.models} & {*names})
     return found

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pt2kit.archive import paths
+from pt2kit.archive.examples import renamed
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
@@ -47,7 +48,7 @@ def convert(
         target: The torch release that must read `dst`. By default it is the one that wrote
             `src`, or 2.9 if that is older than 2.6.
         models: The names of the programs and compiled builds to keep. By default, all.
-        strip: Leave out stack traces and the values of the sample inputs.
+        strip: Leave out stack traces, recorded examples and the values of the sample inputs.
         device: Where the programs are to run: a device, or a dict from saved devices to new
             ones. It moves what ``map_location`` would, and this machine need not have the device.
         drop_unused: Leave out the weights that a program never reads.
@@ -55,7 +56,7 @@ def convert(
     """
     devices = DeviceMap(_device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
-        contents = read_contents(reader, models)
+        contents = read_contents(reader, models, examples=not strip)
         if drop_builds:
             _drop_builds(contents, reader.label)
         if device is not None:
@@ -99,12 +100,13 @@ def merge(
         opened = [readers.enter_context(Reader(f, limits, Trust(trust))) for _, f in named]
         needs = (trust_needed(reader, reader.program_names) for reader in opened)
         with Trust(trust).refusing_all(lambda: ChainMap(*needs)):
-            read = list(map(read_contents, opened))
+            read = [read_contents(reader, examples=not strip) for reader in opened]
         for (given, f), reader, contents in zip(named, opened, read, strict=True):
             name = _stem(f) if given is None else given
             names = _new_names(reader.select(None), name, is_given=given is not None)
             _add_models(merged.programs, contents.programs, names, reader.label)
             _add_models(merged.builds, contents.builds, names, reader.label)
+            merged.recordings += renamed(contents.recordings, names)
             _add_files(merged, contents, f"{name}/" if prefix_extras else "", reader.label)
         write_contents(merged, out, target=target, strip=strip, progress=progress)
 

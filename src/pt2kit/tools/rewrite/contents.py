@@ -7,12 +7,14 @@ from typing import IO, TYPE_CHECKING, Any
 
 import msgspec
 
+from pt2kit.archive.examples import only_of, read_recordings
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked, check_model
 from pt2kit.container import Payload, Zip
 from pt2kit.errors import UnsupportedError, warn
 from pt2kit.limits import TRUST_ALL, Progress
+from pt2kit.schema.examples import Recording
 from pt2kit.schema.model import strip as strip_model
 from pt2kit.versions.releases import (
     OLDEST_RAW,
@@ -32,6 +34,7 @@ class Contents(msgspec.Struct):
     extra_files: dict[str, Any] = {}
     #: By member name: what pt2kit carries along without reading it.
     others: dict[str, Payload] = {}
+    recordings: list[Recording] = []
 
     def check_again(self) -> None:
         """After the programs were edited."""
@@ -39,7 +42,9 @@ class Contents(msgspec.Struct):
             self.programs[name] = check_model(checked.model, checked.limits, TRUST_ALL)
 
 
-def read_contents(reader: Reader, models: Iterable[str] | str | None = None) -> Contents:
+def read_contents(
+    reader: Reader, models: Iterable[str] | str | None = None, *, examples: bool = True
+) -> Contents:
     """`models` picks programs and builds by name."""
     names = reader.select(models)
     with reader.trust.refusing_all(lambda: trust_needed(reader, names)):
@@ -50,6 +55,7 @@ def read_contents(reader: Reader, models: Iterable[str] | str | None = None) -> 
         {name: reader.build(name, TRUST_ALL) for name in names if name in reader.build_files},
         reader.extra_files(),
         dict(reader.carried_members),
+        read_recordings(reader) if examples else [],
     )
     reader.join(contents.programs, contents.builds)
     return contents
@@ -73,6 +79,7 @@ def write_contents(
         for checked in contents.programs.values():
             strip_model(checked.model)
         contents.check_again()
+    contents.recordings = only_of(contents.recordings, {**contents.programs, **contents.builds})
     programs = [checked.model.program for checked in contents.programs.values()]
     needs_folders = bool(programs[1:] or contents.builds or contents.others)
     release = default_target(programs, needs_folders) if target is None else find_release(target)
@@ -92,4 +99,5 @@ def _planned(contents: Contents, writer: Writer) -> Writer:
     for name, payload in contents.others.items():
         writer.add_file(name, payload)
     writer.add_models(contents.programs, contents.builds)
+    writer.add_recordings(contents.recordings)
     return writer

@@ -84,8 +84,7 @@ def put_extra(
     # The source closes first, since Windows cannot replace an open file.
     with atomic_output(dst, [src]) as out, Reader(src, limits) as reader:
         directory, members = reader.directory, dict[str, Payload](reader.container.members)
-        marker = paths.FLAT_PROGRAM if directory.is_flat else paths.FORMAT
-        root = directory.members[marker].name.removesuffix(marker)
+        root = directory.root
         old_kind = reader.manifest.extra_files.get(name)
         if (kind := kinds.get(name, old_kind)) == "json":
             content = _checked_json(content, f"{reader.label}: the extra file {quote(name)}")
@@ -96,9 +95,14 @@ def put_extra(
         if (old := reader.extra_members.get(name)) is not None and old.name != member:
             del members[old.name]
         members[member] = content
-        # An unpacked folder may be the root itself, which a zip file must name.
-        prefix = "" if root or directory.is_flat else f"{paths.ROOT}/"
-        Zip(Entry(prefix + path, data) for path, data in members.items()).write(out, progress)
+        zip_like(directory, members).write(out, progress)
+
+
+def zip_like(directory: Directory, members: Mapping[str, Payload]) -> Zip:
+    """`members` are named as in the container of `directory`."""
+    # An unpacked folder may be the root itself, which a zip file must name.
+    prefix = "" if directory.root or directory.is_flat else f"{paths.ROOT}/"
+    return Zip(Entry(prefix + path, data) for path, data in members.items())
 
 
 def _manifest_with(directory: Directory, name: str, kind: ExtraKind) -> Payload:

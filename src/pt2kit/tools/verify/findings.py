@@ -15,6 +15,7 @@ from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.program import Checked
 from pt2kit.container import File, Member
 from pt2kit.container.files import label_of, path_of
+from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
 from pt2kit.errors import (
     LimitError,
     NotAnArchiveError,
@@ -22,6 +23,7 @@ from pt2kit.errors import (
     Remedy,
     UnsupportedError,
     UntrustedError,
+    WrongFileError,
     quote,
 )
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress, Trust, TrustArgument
@@ -30,9 +32,17 @@ from pt2kit.tools.inspect.builds import BuildInfo, summarise_build
 from pt2kit.tools.verify.requirements import Requirement, requirements_of
 
 FindingKind = Literal[
-    "damaged", "untrusted", "limit", "unsupported", "not an archive", "unverified", "strict"
+    "damaged",
+    "untrusted",
+    "limit",
+    "unsupported",
+    "not an archive",
+    "unverified",
+    "strict",
+    "wrong file",
 ]
 _KINDS: Final[dict[type[Pt2Error], FindingKind]] = {
+    WrongFileError: "wrong file",
     UntrustedError: "untrusted",
     LimitError: "limit",
     UnsupportedError: "unsupported",
@@ -71,15 +81,19 @@ def verify(
     *,
     trust: TrustArgument = False,
     strict: bool = False,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
 ) -> Report:
     """Check the CRC of every member, and every program and build by the rules of the loaders.
 
     What is wrong with the content is a finding. With `strict`, so is each warning, and each
-    requirement that `trust` does not name. Only a file that cannot be read raises.
+    requirement that `trust` does not name. Only a file that cannot be read raises. One that lacks
+    the given `sha256` or `signature` is looked at no further.
     """
-    return Verification(f, Trust(trust), str).run(strict, limits, progress)
+    pin = pin_of(sha256, signature, progress)
+    return Verification(f, Trust(trust), str).run(strict, limits, progress, pin)
 
 
 class Verification:
@@ -94,9 +108,11 @@ class Verification:
         self.warnings: list[str] = []
         self.builds: list[BuildInfo] = []
 
-    def run(self, strict: bool, limits: Limits, progress: Progress | None) -> Report:
+    def run(
+        self, strict: bool, limits: Limits, progress: Progress | None, pin: Pin | None
+    ) -> Report:
         # Trust is asked for afterwards, so that one refusal hides no other finding.
-        with self.step(""), Reader(self.f, limits, TRUST_ALL, warn=self.warn) as reader:
+        with self.step(""), Reader(self.f, limits, TRUST_ALL, pin=pin, warn=self.warn) as reader:
             self.members(reader, progress)
             for name in reader.program_names:
                 member = paths.FLAT_PROGRAM if reader.directory.is_flat else paths.program(name)
@@ -106,6 +122,8 @@ class Verification:
                 self.requirements.append(Requirement("native code", name, paths.BUILDS + name))
                 with self.step(paths.BUILDS + name):
                     self.build(reader, name)
+            with self.step(paths.EXAMPLES):
+                self.examples(reader)
             for name, file in reader.extra_members.items():
                 if reader.manifest.extra_files.get(name) == "json":
                     with self.step(paths.EXTRA + name):
@@ -170,6 +188,12 @@ class Verification:
             self.requirements.append(Requirement(need.kind, need.name, f"{folder}: {need.place}"))
         if build.signature is not None:
             self.ask_for_trust(build.signature, folder)
+
+    def examples(self, reader: Reader) -> None:
+        if paths.EXAMPLES in reader.directory.members:
+            from pt2kit.archive.examples import read_recordings
+
+            read_recordings(reader, self.trust)
 
     def ask_for_trust(self, checked: Checked, place: str) -> None:
         for item, (reason, where) in checked.usage.trust.items():

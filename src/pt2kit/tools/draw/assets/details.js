@@ -124,7 +124,7 @@ function showDetails(box) {
   byId("details").replaceChildren(
     element("header", "", heading, ...(isGroup(box) && box !== root ? [fold] : [])),
     ...notes.filter(Boolean).map((note) => element("div", "faint", note)),
-    element("article", "", ...describe(box)),
+    element("article", "", ...describeErrors(box), ...describe(box)),
   );
   byId("details").scrollTop = 0;
 }

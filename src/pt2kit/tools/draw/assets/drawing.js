@@ -20,7 +20,7 @@ function draw() {
     }
     if (box === root) continue;
     if (box.open) rectangle("border", box.x - box.left, box.y, box.left + box.right, box.tall, borders);
-    box.element = shape("g", { class: box.open ? "bar" : `box ${box.kind}`, "data-box": box.number }, fronts);
+    box.element = shape("g", { class: box.open ? "bar" : `box ${box.kind}${shadeOf(box)}`, "data-box": box.number }, fronts);
     (box.open ? drawHeading : drawBox)(box, box.element);
   }
   byId("world").replaceChildren(borders, wires, fronts);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -30,6 +30,7 @@ _MOST_OF_A_KIND = 20
     "classes, native code or pt2kit. --trust allows these by name.",
 )
 @click.option("-q", "--quiet", is_flag=True, help="Print only the files that fail.")
+@options.pin
 @options.trust
 @options.as_json
 @options.limits
@@ -40,16 +41,21 @@ def verify(
     trust: bool | set[str],
     as_json: bool,
     limits: Limits,
+    **settings: Any,
 ) -> int:
     """Check that archives are intact and safe to load. Exits with 1 if any is not."""
+    from pt2kit.container.pinning import pin_of
     from pt2kit.tools.verify.findings import Verification
 
+    settings = options.with_signature(settings)
     status, reports = 0, list[object]()
     for file in files:
         try:
             with progress_bar("Verifying") as progress:
                 verification = Verification(options.source(file), Trust(trust), spell)
-                report = verification.run(strict, limits, progress)
+                report = verification.run(
+                    strict, limits, progress, pin_of(**settings, progress=progress)
+                )
         except Pt2Error as error:
             report_error(error)
             reports.append({"file": file, "ok": False, "error": text_of_error(error)})

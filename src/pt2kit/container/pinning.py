@@ -1,0 +1,165 @@
+"""The arguments ``sha256`` and ``signature``: reading only the file that the caller meant.
+
+A file can change between a check and a read, even through one descriptor. So it is copied once to
+where no one else can reach it, and only that copy is checked and read.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any
+
+from pt2kit.container.files import File, access_error, label_of, path_of
+from pt2kit.container.opening import whole_file
+from pt2kit.container.sources import FileSource, MemorySource, Source, open_path
+from pt2kit.errors import Pt2Error, WrongFileError, quote
+from pt2kit.limits import Progress
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+_DIGEST = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
+_LARGEST_BUNDLE = 64 << 20
+_MAKE_ROOM = "Set TMPDIR to a folder that has room for a copy of it."
+
+
+@dataclasses.dataclass(frozen=True)
+class SignatureBundle:
+    """An OpenSSF model signature of one archive, and who must have made it.
+
+    Give either `public_key`, a PEM file, or a Sigstore `identity` with its OIDC `issuer`.
+    """
+
+    bundle: File
+    _: dataclasses.KW_ONLY
+    public_key: File | None = None
+    identity: str | None = None
+    issuer: str | None = None
+
+    def __post_init__(self) -> None:
+        path_of(self.bundle, "read")
+        if self.public_key is None:
+            is_valid = bool(self.identity and self.issuer)
+        else:
+            path_of(self.public_key, "read")
+            is_valid = self.identity is None and self.issuer is None
+        if not is_valid:
+            raise ValueError("A signature needs either a public key, or an identity and its issuer")
+
+
+class Pin:
+    """Turns the source of a file into one whose bytes have passed the checks and cannot change."""
+
+    def __init__(
+        self, sha256: str | None, signature: SignatureBundle | None, progress: Progress | None
+    ) -> None:
+        if not isinstance(signature, SignatureBundle | None):
+            raise TypeError(f"signature must be a pt2kit.SignatureBundle, not {quote(signature)}")
+        match = _DIGEST.fullmatch(sha256.strip().lower()) if isinstance(sha256, str) else None
+        if sha256 is not None and match is None:
+            raise ValueError(f"sha256 must be 64 hexadecimal digits, not {quote(sha256)}")
+        self._sha256, self._signature, self._progress = match and match[1], signature, progress
+
+    def __call__(self, source: Source) -> Source:
+        import tempfile
+
+        if self._signature is None and isinstance(source, MemorySource):
+            self._copy(source, None)
+            return source
+        try:
+            if self._signature is not None:
+                return self._signed(source, self._signature)
+            with tempfile.TemporaryFile() as file:
+                self._copy(source, file)
+                return FileSource(source.label, os.dup(file.fileno()))
+        except OSError as error:
+            if isinstance(error, Pt2Error):
+                raise
+            raise access_error(source.label, "copy it to check it", error, _MAKE_ROOM) from error
+        finally:
+            source.close()
+
+    def _copy(self, source: Source, out: IO[bytes] | None) -> None:
+        digest, done = hashlib.sha256(), 0
+        for chunk in source.chunks():
+            if self._sha256:
+                digest.update(chunk)
+            if out is not None:
+                out.write(chunk)
+            done += len(chunk)
+            if self._progress is not None:
+                self._progress(done, source.size)
+        if out is not None:
+            out.flush()
+        if self._sha256 and (found := digest.hexdigest()) != self._sha256:
+            raise WrongFileError(f"{source.label}: its SHA-256 is {found}, not {self._sha256}.")
+
+    def _signed(self, source: Source, signature: SignatureBundle) -> Source:
+        """The library takes only paths."""
+        config = _signing_library().verifying.Config()
+        with _private_folder() as folder:
+            bundle, archive = _fetched(signature.bundle, folder / "bundle"), folder / "model.pt2"
+            key = signature.public_key and _fetched(signature.public_key, folder / "key")
+            with open(archive, "wb") as file:
+                self._copy(source, file)
+            with _as_refusal(f"{source.label}: the signer's key or trust root cannot be used"):
+                if key:
+                    config.use_elliptic_key_verifier(public_key=key)
+                else:
+                    identity, issuer = signature.identity, signature.issuer
+                    config.use_sigstore_verifier(identity=identity, oidc_issuer=issuer)
+            name = label_of(path_of(signature.bundle, "read") or signature.bundle)
+            with _as_refusal(f"{source.label}: {name} is not this signer's signature of it"):
+                config.verify(archive, bundle)
+            copy = open_path(str(archive), b"")
+        copy.label = source.label
+        return copy
+
+
+def pin_of(
+    sha256: str | None, signature: SignatureBundle | None, progress: Progress | None = None
+) -> Pin | None:
+    return None if sha256 is None and signature is None else Pin(sha256, signature, progress)
+
+
+def _signing_library() -> Any:
+    try:
+        import model_signing
+    except ImportError as error:
+        message = 'A signature needs model-signing. Install it with: pip install "pt2kit[signing]"'
+        raise ModuleNotFoundError(message, name="model_signing") from error
+    return model_signing
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    import tempfile
+    from pathlib import Path
+
+    with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def _fetched(f: File, path: Path) -> Path:
+    with whole_file(f) as source:
+        if source.size > _LARGEST_BUNDLE:
+            raise WrongFileError(
+                f"{source.label}: is too large for a signature or a key.", "Check the path."
+            )
+        path.write_bytes(source.read(0, source.size))
+    return path
+
+
+@contextmanager
+def _as_refusal(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The library and those below it raise all kinds.
+        remedy = "Check the key, and that the bundle was made for this one file and not a folder."
+        reason = quote(str(error) or type(error).__name__, 300)
+        raise WrongFileError(f"{problem}: {reason}.", remedy) from error

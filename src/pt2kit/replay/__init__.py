@@ -1,0 +1,1 @@
+"""Calling models for their answers: recording them, checking them, and comparing two runs."""

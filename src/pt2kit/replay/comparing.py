@@ -1,0 +1,340 @@
+"""Two archives on the same calls: whether their outputs agree, and where they first part.
+
+A first run measures the error at every pair of values. A second feeds each node of one side the
+inputs that the other side had, which tells a node that adds error from one that passes it on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from pt2kit.container import File, atomic_output
+from pt2kit.container.identity import refuse_overwriting
+from pt2kit.errors import UnsupportedError, quote
+from pt2kit.limits import Limits, Progress, TrustArgument
+from pt2kit.objects.views import inner_tensors
+from pt2kit.replay.checking import OutputCheck, compare_outputs
+from pt2kit.replay.distance import EXACT, Distance, Tolerances, distance
+from pt2kit.replay.examples import ExampleMaker, ExamplesArgument
+from pt2kit.replay.lockstep import WatchedModel, run_in_step
+from pt2kit.replay.plain_values import is_measurable
+from pt2kit.replay.player import CallFailed
+from pt2kit.replay.sides import CallPair, Matchup, matchup_of, open_sides
+from pt2kit.tools.diff.counterparts import (
+    Counterparts,
+    Dataflow,
+    Point,
+    counterparts,
+    module_prefixes,
+)
+from pt2kit.tools.draw.errors import ErrorMap, NodeError
+
+
+class NodeInfo(msgspec.Struct, frozen=True):
+    """A node of a graph, and where it came from."""
+
+    module: str
+    """The path of the innermost module, or an empty string for the model itself."""
+    node: str
+    operator: str
+    source: str
+    """The file, the line and its code, or an empty string in a stripped archive."""
+
+
+class Divergence(NodeInfo, frozen=True):
+    """A node of the first program, and how far the second is from it there."""
+
+    other_node: str
+    other_operator: str
+    error: float
+    """The norm of the difference over that of the value, with all that came before."""
+    added: float
+    """The same when both sides get equal inputs, which leaves what is added here."""
+    weights: tuple[str, ...]
+    """Those that it takes, and that differ."""
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """What `compare` found. It is true if the outputs agree."""
+
+    a: str
+    b: str
+    ok: bool
+    outputs: tuple[OutputCheck, ...]
+    """Of every call, with `a` as what is expected."""
+    model: str
+    example: int
+    """The call that `first` and `layers` are of."""
+    first: Divergence | None
+    """Where they part. None if no value differs, or none could be compared."""
+    layers: tuple[Divergence, ...]
+    """The calls of modules in order, each under its node that adds most."""
+    nan_in_a: NodeInfo | None
+    nan_in_b: NodeInfo | None
+    """The first node that makes a NaN, in any call."""
+    notes: tuple[str, ...]
+
+    @property
+    def ranked(self) -> list[Divergence]:
+        """The layers that add to the error, worst first."""
+        return sorted((layer for layer in self.layers if layer.added), key=lambda x: -x.added)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def compare_files(
+    a: File,
+    b: File | None,
+    examples: ExamplesArgument | ExampleMaker,
+    *,
+    model: Any,
+    runtime: Any,
+    device: Any,
+    tolerances: Tolerances,
+    page: File | None,
+    ignore_machine: bool,
+    trust: TrustArgument,
+    limits: Limits,
+    progress: Progress | None,
+) -> Comparison:
+    """`pt2kit.compare` describes the options."""
+    for f in (a, b):
+        if page is not None and f is not None:
+            refuse_overwriting(page, f)
+    with open_sides(a, b, model, runtime, device, trust, limits) as sides:
+        matchup = matchup_of(sides, examples, ignore_machine)
+        comparer = _Comparer(matchup, tolerances, progress)
+        comparison, turn, first = comparer.run()
+        if page is not None:
+            from pt2kit.tools.draw.render import draw_errors
+
+            text = draw_errors(comparison.a, comparison.b, _error_map(turn, first))
+            with atomic_output(page) as out:
+                out.write(text.encode())
+    return comparison
+
+
+class _Pairing:
+    """A model of each side, and the values that stand for each other."""
+
+    def __init__(self, a: WatchedModel, b: WatchedModel) -> None:
+        self.models = a, b
+        self.pairs = counterparts(a.flow, b.flow) if a.flow and b.flow else []
+        self._prefixes = module_prefixes(a.flow, b.flow) if a.flow and b.flow else ("", "")
+        self._is_changed: dict[str, bool] = {}
+
+    def changed_weights(self, pair: Counterparts) -> list[str]:
+        own, other = self._prefixes
+        twins = {own + name.removeprefix(other): name for name in pair.weights[1]}
+        for name in (twins.keys() & pair.weights[0]) - self._is_changed.keys():
+            a, b = self.models
+            with a.player.plain_modes():
+                saved = a.player.saved(a.name, name), b.player.saved(b.name, twins[name])
+                self._is_changed[name] = not _is_same(*saved)
+        return [name for name in pair.weights[0] if self._is_changed.get(name)]
+
+
+class _Turn(msgspec.Struct, eq=False):
+    """One call on both sides, and what it showed."""
+
+    pairing: _Pairing
+    calls: CallPair
+    number: int
+    outputs: list[OutputCheck] = []
+    #: In the order of the first side's graph.
+    errors: dict[Counterparts, Distance] = {}
+    added: dict[Counterparts, Distance] = {}
+
+    @property
+    def size(self) -> int:
+        flow = self.pairing.models[1].flow
+        return len(flow.points) if flow else 0
+
+    @property
+    def badness(self) -> tuple[bool, float]:
+        """All that fail are equally bad, so that the first of them is looked into."""
+        if not all(output.ok for output in self.outputs):
+            return True, 0
+        return False, max((found.relative for found in self.errors.values()), default=0)
+
+    def added_by(self, pair: Counterparts) -> Distance:
+        return self.added.get(pair, Distance())
+
+
+class _Comparer:
+    def __init__(self, matchup: Matchup, tolerances: Tolerances, progress: Progress | None) -> None:
+        self._players, self._tolerances, self._progress = matchup.players, tolerances, progress
+        self._notes, self._done, self._total = list[str](), 0, 0
+        pairings: dict[str, _Pairing] = {}
+        numbers = Counter[str]()
+
+        def turn(calls: CallPair) -> _Turn:
+            if (name := calls[0].model) not in pairings:
+                pairings[name] = self._pairing(name, calls[1].model)
+            numbers[name] += 1
+            return _Turn(pairings[name], calls, numbers[name] - 1)
+
+        self._sequences = [list(map(turn, sequence)) for sequence in matchup.sequences]
+
+    def run(self) -> tuple[Comparison, _Turn, Counterparts | None]:
+        nans: list[Point | None] = [None, None]
+        turns = [turn for sequence in self._sequences for turn in sequence]
+        self._total = sum(turn.size for turn in turns) or 1
+        for sequence in self._sequences:
+            self._reset()
+            for turn in sequence:
+                self._measure(turn)
+                nans = [nans[n] or model.first_nan for n, model in enumerate(turn.pairing.models)]
+        turn, first = self._cause(max(turns, key=lambda turn: turn.badness))
+        if self._progress is not None:
+            self._progress(self._total, self._total)
+        outputs = tuple(output for turn in turns for output in turn.outputs)
+        if not (has_values := any(output.type != "None" for output in outputs)):
+            self._notes.append("The calls have no output that could be compared.")
+        comparison = Comparison(
+            a=self._players[0].reader.label,
+            b=self._players[1].reader.label,
+            ok=has_values and all(output.ok for output in outputs),
+            outputs=outputs,
+            model=turn.calls[0].model,
+            example=turn.number,
+            first=None if first is None else _divergence(turn, [first]),
+            layers=tuple(_layers(turn)),
+            nan_in_a=None if nans[0] is None else _node_info(nans[0]),
+            nan_in_b=None if nans[1] is None else _node_info(nans[1]),
+            notes=tuple(dict.fromkeys(self._notes)),
+        )
+        return comparison, turn, first
+
+    def _pairing(self, own: str, other: str) -> _Pairing:
+        a = WatchedModel(self._players[0], own, lambda: None)
+        b = WatchedModel(self._players[1], other, self._advance)
+        for model in (model for model in (a, b) if model.flow is None):
+            self._notes.append(
+                f"{quote(model.name)} {model.hindrance}, so only its outputs are compared."
+            )
+        return _Pairing(a, b)
+
+    def _advance(self) -> None:
+        self._done += 1
+        if self._progress is not None:
+            self._progress(min(self._done, self._total), self._total)
+
+    def _reset(self) -> None:
+        for player in self._players:
+            player.session.reset()
+
+    def _measure(self, turn: _Turn) -> None:
+        models, own = turn.pairing.models, turn.pairing.models[0]
+        a, b, errors = run_in_step(models, turn.calls, turn.pairing.pairs, self._tolerances)
+        with own.player.plain_modes():
+            found = own.name, turn.number, a.outputs, b.outputs, self._tolerances
+            turn.outputs = list(compare_outputs(*found, may_cast=True))
+        if a.is_random and not all(output.ok for output in turn.outputs):
+            self._notes.append(
+                f"{quote(own.name)} draws random numbers, which other kernels draw differently."
+            )
+        if own.flow is not None:
+            turn.errors = _true_pairs(errors, own.flow)
+
+    def _cause(self, worst: _Turn) -> tuple[_Turn, Counterparts | None]:
+        """An earlier call may have spoilt the state without any sign in its own outputs."""
+        sequence = next(sequence for sequence in self._sequences if worst in sequence)
+        turns = sequence[: sequence.index(worst) + 1]
+        if not any(found.largest for turn in turns for found in turn.errors.values()):
+            return worst, None
+        self._total += sum(turn.size for turn in turns)
+        self._reset()
+        for turn in turns:
+            try:
+                run = turn.pairing.models, turn.calls, turn.errors, self._tolerances
+                turn.added = run_in_step(*run, is_isolated=True)[2]
+            except CallFailed:
+                self._notes.append("The layers could not be run apart, so each has all the error.")
+                turn.added = turn.errors
+            for pair in turn.errors:
+                own = turn.added_by(pair)
+                if own.beyond or (own.largest and turn.pairing.changed_weights(pair)):
+                    return turn, pair
+        added = ((turn, pair) for turn in turns for pair, own in turn.added.items() if own.largest)
+        # If no node adds any, a kernel is not deterministic.
+        earliest = next((pair for pair, found in worst.errors.items() if found.largest), None)
+        return max(added, key=lambda one: one[0].added[one[1]].relative, default=(worst, earliest))
+
+
+def _true_pairs(
+    errors: dict[Counterparts, Distance], flow: Dataflow
+) -> dict[Counterparts, Distance]:
+    """The closest of each value's candidates, without the differences that come to nothing."""
+    taken, best = set[Point](), {}
+    for pair in sorted(errors, key=lambda pair: errors[pair].relative):
+        if taken.isdisjoint((pair.a, pair.b)):
+            taken |= {pair.a, pair.b}
+            best[pair.a] = pair
+    undone = flow.undone({point: errors[pair].relative for point, pair in best.items()})
+    kept = sorted(best.keys() - undone, key=lambda point: point.order)
+    return {best[point]: errors[best[point]] for point in kept}
+
+
+def _layers(turn: _Turn) -> Iterator[Divergence]:
+    for _, run in groupby(turn.errors, key=lambda pair: pair.a.module or pair):
+        yield _divergence(turn, list(run))
+
+
+def _divergence(turn: _Turn, pairs: list[Counterparts]) -> Divergence:
+    added = {pair: turn.added_by(pair).relative for pair in pairs}
+    main = max(reversed(pairs), key=added.__getitem__)
+    changed = (n for pair in pairs if added[pair] for n in turn.pairing.changed_weights(pair))
+    return Divergence(
+        **msgspec.structs.asdict(_node_info(main.a)),
+        other_node=main.b.step.name,
+        other_operator=main.b.step.target,
+        error=turn.errors[pairs[-1]].relative,
+        added=math.hypot(*added.values()),
+        weights=tuple(dict.fromkeys(changed)),
+    )
+
+
+def _node_info(point: Point) -> NodeInfo:
+    return NodeInfo(point.module, point.step.name, point.step.target, point.source)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    own, other = list(inner_tensors(a)), list(inner_tensors(b))
+    pairs = (pair for pair in zip(own, other, strict=False) if all(map(is_measurable, pair)))
+    differences = (distance(*_as_narrow(*pair), EXACT, may_cast=False).beyond for pair in pairs)
+    return len(own) == len(other) and not any(differences)
+
+
+def _as_narrow(a: Any, b: Any) -> tuple[Any, Any]:
+    """A weight that was only cast has not changed."""
+    if not (a.is_floating_point() and b.is_floating_point()):
+        return a, b
+    dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    return a.to(dtype), b.to(dtype)
+
+
+def _error_map(turn: _Turn, first: Counterparts | None) -> ErrorMap:
+    model = turn.pairing.models[0]
+    reader = model.player.reader
+    if model.name not in reader.program_names:
+        raise UnsupportedError(
+            f"{reader.label}: has only compiled code for {quote(model.name)}, so no graph to draw.",
+            "Put the archive that has the program first.",
+        )
+    checked = model.flow.checked if model.flow else reader.program(model.name, samples=False)
+    nodes = {
+        (id(pair.a.step.node), pair.a.ref.name): NodeError(
+            found.relative, turn.added_by(pair).relative, pair is first
+        )
+        for pair, found in turn.errors.items()
+    }
+    outputs = {output.name: output.relative for output in turn.outputs}
+    return ErrorMap(model.name, checked, nodes, outputs)

@@ -1,0 +1,170 @@
+"""How far one live value is from another, and how far it may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, NamedTuple, TypeAlias
+
+import torch
+
+from pt2kit.errors import quote
+
+#: A relative tolerance, or a relative and an absolute one.
+_Bounds: TypeAlias = float | tuple[float, float]
+TolerancesArgument: TypeAlias = _Bounds | Mapping[Any, _Bounds] | None
+
+#: By the bytes of one real number. They allow for rounding through a whole model.
+_RELATIVE: Final = {8: 1e-9, 4: 1e-4, 2: 1e-2, 1: 0.25}
+_BFLOAT16: Final = 5e-2
+#: Larger values are masks, and say nothing of a tensor's scale.
+_MASK: Final = 1e30
+_CHUNK: Final = 1 << 18
+
+
+class Tolerances:
+    """The ``tolerances`` argument."""
+
+    def __init__(self, given: TolerancesArgument = None) -> None:
+        is_by_dtype = isinstance(given, Mapping)
+        self._inexact = None if given is None or is_by_dtype else _parsed(given)
+        pairs = given.items() if isinstance(given, Mapping) else ()
+        self._by_dtype = {_dtype(key): _parsed(bounds) for key, bounds in pairs}
+
+    def of(self, dtype: torch.dtype) -> tuple[float, float | None]:
+        """Without an absolute tolerance, that follows from the tensor's scale."""
+        if dtype in self._by_dtype:
+            return self._by_dtype[dtype]
+        if not _is_inexact(dtype):
+            return 0, 0
+        size = dtype.itemsize // (2 if dtype.is_complex else 1)
+        return self._inexact or (_BFLOAT16 if dtype == torch.bfloat16 else _RELATIVE[size], None)
+
+
+def _dtype(key: object) -> torch.dtype:
+    dtype = getattr(torch, key.removeprefix("torch."), None) if isinstance(key, str) else key
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"tolerances: {quote(key)} is not a dtype")
+    return dtype
+
+
+def _parsed(bounds: Any) -> tuple[float, float | None]:
+    numbers = tuple(bounds) if isinstance(bounds, tuple | list) else (bounds,)
+    are_valid = (type(number) in (int, float) and 0 <= number < math.inf for number in numbers)
+    if len(numbers) not in (1, 2) or not all(are_valid):
+        raise ValueError(
+            f"A tolerance is rtol or (rtol, atol), finite and 0 or more, not {quote(bounds)}"
+        )
+    return numbers[0], numbers[1] if numbers[1:] else None
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+EXACT: Final = Tolerances((0, 0))
+
+
+class Distance(NamedTuple):
+    #: How many elements are beyond the tolerance, of how many.
+    beyond: int = 0
+    elements: int = 0
+    #: The largest difference, its index, and the two values there.
+    largest: float = 0.0
+    place: tuple[int, ...] | None = None
+    expected: str = ""
+    actual: str = ""
+    #: The norm of the difference over that of the larger side.
+    relative: float = 0.0
+
+
+def distance(expected: Any, actual: Any, tolerances: Tolerances, *, may_cast: bool) -> Distance:
+    """With `may_cast`, floating-point dtypes may differ, and the wider tolerance holds."""
+    if type(expected) is type(actual) is float:
+        # Most come from ``item()``, and are no finer than the tensor was.
+        expected, actual = (torch.tensor(v, dtype=torch.float64) for v in (expected, actual))
+        return _between(expected, actual, *tolerances.of(torch.float32))
+    if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
+        is_same = type(expected) is type(actual) and bool(expected == actual)
+        return Distance(0, 1) if is_same else unlike(type_text(expected), type_text(actual))
+    dtypes = {expected.dtype, actual.dtype}
+    can_cast = may_cast and all(dtype.is_floating_point for dtype in dtypes)
+    if expected.shape != actual.shape or (len(dtypes) > 1 and not can_cast):
+        return unlike(type_text(expected), type_text(actual))
+    bounds = max(map(tolerances.of, dtypes), key=lambda pair: pair[0])
+    return _between(expected, actual, *bounds)
+
+
+def unlike(expected: str, actual: str) -> Distance:
+    """For two things that cannot be subtracted."""
+    return Distance(1, 1, math.inf, None, expected, actual, math.inf)
+
+
+def type_text(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return quote(value)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def _between(
+    expected: torch.Tensor, actual: torch.Tensor, rtol: float, atol: float | None
+) -> Distance:
+    found = Distance(0, expected.numel())
+    is_alike = (expected.dtype, expected.device) == (actual.dtype, actual.device)
+    if is_alike and torch.equal(expected, actual):
+        return found
+    atol = rtol * _typical(expected) if atol is None else atol
+    beyond, squares = 0, torch.zeros(3, dtype=torch.float64)
+    for number, (own, other) in enumerate(zip(_chunks(expected), _chunks(actual), strict=True)):
+        a, b = _widened(own), _widened(other)
+        if _is_inexact(own.dtype):
+            differs = (a != b) & ~(a.isnan() & b.isnan())
+            errors = (a - b).abs().nan_to_num(math.inf, math.inf) if differs.any() else a.abs()
+        else:  # Doubles cannot tell all integers apart.
+            differs, errors = own != other, (a - b).abs().clamp(min=1)
+        errors = errors.where(differs, 0)
+        beyond += int((errors.isinf() | (errors > atol + rtol * a.abs())).sum())
+        sizes = (errors, *(side.abs().where(side.abs() < _MASK, 0) for side in (a, b)))
+        squares += torch.stack([size.square().sum() for size in sizes])
+        if (largest := float(errors[at := int(errors.argmax())])) > found.largest:
+            place = _index(number * _CHUNK + at, expected.shape)
+            found = Distance(0, found.elements, largest, place, _text(own[at]), _text(other[at]))
+    error, *norms = squares.sqrt().tolist()
+    relative = error / max(norms) if 0 < max(norms) < math.inf else math.inf if error else 0.0
+    return found._replace(beyond=beyond, relative=relative)
+
+
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    return (chunk.cpu() for chunk in tensor.reshape(-1).split(_CHUNK) if len(chunk))
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _typical(tensor: torch.Tensor) -> float:
+    """About the median magnitude of the elements that are neither zeros nor masks."""
+    sizes = (_widened(chunk).abs() for chunk in _chunks(tensor))
+    kept = (size[(size > 0) & (size < _MASK)] for size in sizes)
+    medians = [size[:: len(size) // 4096 | 1].median() for size in kept if len(size)]
+    return float(torch.stack(medians).median()) if medians else 0.0
+
+
+def _index(position: int, shape: torch.Size) -> tuple[int, ...]:
+    index = []
+    for size in reversed(shape):
+        position, rest = divmod(position, size)
+        index.append(rest)
+    return tuple(reversed(index))
+
+
+def _text(element: torch.Tensor) -> str:
+    digits = 17 if element.dtype in (torch.float64, torch.complex128) else 9
+    value = element.item()
+    return f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
+
+
+def has_nan(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return isinstance(value, float) and math.isnan(value)
+    return _is_inexact(value.dtype) and bool(value.isnan().any())

@@ -1,0 +1,182 @@
+"""An open archive's models on one runtime, called with stored inputs from a known seed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from typing import Any, Final, NamedTuple
+
+import torch
+
+from pt2kit.checks import Checked
+from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.container import File
+from pt2kit.container.pinning import Pin
+from pt2kit.errors import InputError, Pt2Error, quote
+from pt2kit.limits import Limits, TrustArgument
+from pt2kit.objects.decode.values import decoder_without_data
+from pt2kit.objects.devices import MapLocation, Placement
+from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.replay.distance import EXACT, distance
+from pt2kit.replay.plain_values import plain_values, snapshot
+from pt2kit.replay.randomness import Generators
+from pt2kit.runtime.base import Runtime
+from pt2kit.runtime.loader import modules_of, wanted_by
+from pt2kit.runtime.session import first_session
+from pt2kit.schema.examples import RecordedCall
+from pt2kit.schema.program import TensorMeta
+from pt2kit.schema.values import Value
+from pt2kit.syntax.treespec import leaf_labels
+
+#: Windows cannot replace a mapped file, and a mapping lasts until its module is collected.
+_MMAP: Final = os.name != "nt"
+
+
+class CallFailed(Pt2Error):
+    """A model raised an error, or refused its inputs."""
+
+
+class Answer(NamedTuple):
+    #: As in `RecordedCall`, but live.
+    outputs: dict[str, Any]
+    is_random: bool
+
+
+def open_for_replay(
+    f: File, device: MapLocation, trust: TrustArgument, limits: Limits, pin: Pin | None = None
+) -> Loading:
+    return Loading(f, device, _MMAP, False, True, trust, limits, None, pin=pin)
+
+
+class Player:
+    """It loads `names` and the models that share state with them, as one session."""
+
+    def __init__(
+        self, loading: Loading, names: Iterable[str], runtime: str, ignore_machine: bool = False
+    ) -> None:
+        reader, wanted = loading.reader, wanted_by(runtime)
+        names, held = reader.select(dict.fromkeys(names), wanted), reader.select(None, wanted)
+        groups = (group for group in reader.sharing_groups() if {*group} & {*names})
+        names += {name for group in groups for name in group if name in held} - {*names}
+        options = RunnerOptions(ignore_machine=ignore_machine)
+        self.loading, self.reader = loading, reader
+        self.session = first_session(modules_of(loading, names, runtime, options))
+        self.devices = {device for name in names for device in self._devices_of(name)}
+        self.generators = Generators(self.devices)
+
+    def signature(self, name: str) -> Checked:
+        return self.session[name]._signature.checked
+
+    def saved(self, model: str, weight: str) -> Any:
+        """A weight as it is in the archive, whatever calls have done to it since."""
+        module = self.session._saved[model]
+        names = [slot.name for slot in module._slots.weights]
+        return module._slots.read(module)[names.index(weight)]
+
+    def environment(self) -> dict[str, str]:
+        """What the answers may depend on, beside the archive."""
+        return {
+            "torch": str(torch.__version__),
+            "runtime": ", ".join(sorted({module.runtime for module in self.session.values()})),
+            "device": ", ".join(sorted(map(_device_text, self.devices))) or "cpu",
+            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "threads": str(torch.get_num_threads()),
+            "system": platform.system(),
+            "python": platform.python_version(),
+            "matmul precision": _matmul_precision(),
+        }
+
+    def live(self, value: Value) -> Any:
+        """A new copy on the CPU."""
+        decoder = decoder_without_data(Placement("cpu"), self.reader.trust, self.reader.limits)
+        with ordinary_tensors():
+            return decoder(value, f"{self.reader.label}: an example")
+
+    def play(self, call: RecordedCall, runtime: Runtime | None = None) -> Answer:
+        """Only while `generators` are borrowed. `runtime` takes the place of the model's own."""
+        module, checked = self.session[call.model], self.signature(call.model)
+        if len(call.inputs) != (count := len(checked.user_inputs)):
+            problem = f"takes {count} inputs, and the example has {len(call.inputs)}"
+            raise CallFailed(f"{self.reader.label}: {quote(call.model)} {problem}.")
+        runtime = runtime or module._runtime
+        with self.plain_modes():
+            before, leaves = self.live(call.inputs), self.live(call.inputs)
+            leaves = [self._placed(call.model, at, leaf) for at, leaf in enumerate(leaves)]
+            self.generators.seed(call.seed)
+            seeded = self.generators.states()
+            with self._failing_clearly(call.model), runtime.turn():
+                module._signature.check.check_leaves(leaves)
+                results = runtime.run(module._slots.read(module), leaves)
+            outputs = self.named_outputs(call.model, results)
+            for position, pair in enumerate(zip(before, leaves, strict=True)):
+                old, new = (dict(plain_values(f"input {position}", leaf)) for leaf in pair)
+                for name, value in new.items():
+                    if distance(old.get(name), value, EXACT, may_cast=False).beyond:
+                        outputs[f"{name} after the call"] = snapshot(value)
+            is_random = not all(map(torch.equal, seeded, self.generators.states()))
+        return Answer(outputs, is_random)
+
+    def named_outputs(self, model: str, results: list[Any]) -> dict[str, Any]:
+        labels = leaf_labels(self.signature(model).call.outputs, "output")
+        outputs: dict[str, Any] = {}
+        if len(set(labels)) != len(results):
+            labels = [f"output[{position}]" for position in range(len(results))]
+        for label, result in zip(labels, results, strict=True):
+            outputs |= {name: snapshot(value) for name, value in plain_values(label, result)}
+        return outputs
+
+    @contextlib.contextmanager
+    def plain_modes(self) -> Iterator[None]:
+        """The answers must not depend on what the caller has switched on."""
+        with ordinary_tensors(), torch.no_grad(), contextlib.ExitStack() as regions:
+            for kind in {"cpu", *(device.type for device in self.devices)}:
+                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                    regions.enter_context(torch.autocast(kind, enabled=False))
+            yield
+
+    def _devices_of(self, name: str) -> Iterator[torch.device]:
+        if (facts := getattr(self.session[name]._runtime, "facts", None)) is not None:
+            yield facts.device
+        else:
+            devices = map(self.loading.placement, self.signature(name).usage.devices)
+            yield from (device for device in devices if device.type != "meta")
+
+    def _placed(self, name: str, position: int, leaf: Any) -> Any:
+        """An example has no device of its own, and goes where the model takes it."""
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        meta = self.signature(name).user_inputs[position].description
+        saved = meta.device if isinstance(meta, TensorMeta) else None
+        facts = getattr(self.session[name]._runtime, "facts", None)
+        if facts is not None and (saved is None or saved.type == facts.device.type):
+            return leaf.to(facts.device)
+        return leaf if saved is None else leaf.to(self.loading.placement(saved))
+
+    @contextlib.contextmanager
+    def _failing_clearly(self, name: str) -> Iterator[None]:
+        where = f"{self.reader.label}: {quote(name)}"
+        try:
+            yield
+        except InputError as error:
+            raise CallFailed(
+                f"{where} refuses the inputs. {error.problem}", error.remedy
+            ) from error
+        except (Pt2Error, MemoryError):
+            raise
+        except Exception as error:  # Operators raise all kinds.
+            first = str(error).strip().partition("\n")[0].rstrip(".")
+            raise CallFailed(f"{where} failed with {type(error).__name__}: {first}.") from error
+
+
+def _device_text(device: torch.device) -> str:
+    name_of = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    return f"{device} ({name_of(device)})" if name_of else str(device)
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # torch declines once the precision was set for single backends.
+        return "by backend"

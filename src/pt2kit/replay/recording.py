@@ -1,0 +1,279 @@
+"""Running examples for their answers: on a finished archive, or on one that is being saved."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from pt2kit.archive import paths
+from pt2kit.archive.examples import counts_by_model, example_members, read_recordings
+from pt2kit.archive.reader import Reader
+from pt2kit.archive.writer import Writer
+from pt2kit.checks import Checked
+from pt2kit.checks.portability import refuse_process_indices
+from pt2kit.compat import running_release
+from pt2kit.container import File, Payload, Zip, atomic_output
+from pt2kit.container.identity import refuse_same_file
+from pt2kit.errors import InputError, MismatchError, Pt2Error, Remedy, UnsupportedError, quote, warn
+from pt2kit.limits import UNLIMITED, Limits, Progress, TrustArgument
+from pt2kit.objects.devices import MapLocation
+from pt2kit.objects.loading import Loading
+from pt2kit.replay.checking import check_archive, compare_outputs, describe_failure, recordings_of
+from pt2kit.replay.distance import Tolerances, TolerancesArgument, has_nan
+from pt2kit.replay.examples import (
+    Example,
+    ExampleMaker,
+    ExamplesArgument,
+    Script,
+    has_data,
+    independent_parts,
+    is_archive,
+    listed_examples,
+    no_samples,
+    recordings_from,
+    sample_of,
+    stored_call,
+    stored_outputs,
+    with_models,
+)
+from pt2kit.replay.player import Player, open_for_replay
+from pt2kit.runtime.loader import wanted_by
+from pt2kit.schema.examples import RecordedCall, Recording
+from pt2kit.tools.rewrite.extra import zip_like
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+#: A call, and what the eager model returned for it or None.
+_Take = tuple[RecordedCall, Any]
+
+
+def record_archive(
+    src: File,
+    dst: File,
+    examples: ExamplesArgument | ExampleMaker,
+    *,
+    model: str | None,
+    is_replacing: bool,
+    runtime: str,
+    device: MapLocation,
+    ignore_machine: bool,
+    trust: TrustArgument,
+    limits: Limits,
+    progress: Progress | None,
+) -> dict[str, int]:
+    """Returns how many examples each model now has. `pt2kit.record` describes the options."""
+    wanted = wanted_by(runtime)
+    if not (examples is None or examples is True or callable(examples) or is_archive(examples)):
+        examples = listed_examples(examples)
+    with atomic_output(dst, [src]) as out:
+        loading = open_for_replay(src, device, trust, limits)
+        with loading.reader as reader:
+            names = reader.select(model, "either" if is_archive(examples) or model else wanted)
+            names = names or [reader.select_one(None, wanted)]
+            old = [] if is_replacing and model is None else read_recordings(reader)
+            own = recordings_of(old, names) if is_replacing or examples is None else []
+            kept = [one for one in old if not any(one is other for other in own)]
+            if is_archive(examples):
+                refuse_same_file(dst, examples, "the source of the examples")  # type: ignore[arg-type]
+                kept += recordings_from(examples, names, reader.trust, limits)
+            else:
+                stale = [] if is_replacing else own
+                scripts = _scripts(loading, examples, model, names, stale)
+                kept += _recorded(loading, stale, scripts, runtime, ignore_machine, progress)
+            _with_examples(reader, kept).write(out, None)
+    return counts_by_model(kept)
+
+
+def _scripts(
+    loading: Loading, examples: Any, model: str | None, names: list[str], stale: list[Recording]
+) -> list[Script]:
+    if examples is None or examples is True:
+        done = set(counts_by_model(stale))
+        return _samples(loading, [name for name in names if name not in done], done)
+    script = examples(loading, model) if callable(examples) else examples
+    return independent_parts(with_models(script, loading.reader, model), loading.reader)
+
+
+def _with_examples(reader: Reader, recordings: list[Recording]) -> Zip:
+    """Every other member is copied as it is."""
+    root, ours = reader.directory.root, (paths.EXAMPLES, paths.EXAMPLE_TENSORS)
+    members: dict[str, Payload] = {
+        name: member
+        for name, member in reader.container.members.items()
+        if not name.removeprefix(root).startswith(ours)
+    }
+    members |= {root + name: payload for name, payload in example_members(recordings)}
+    return zip_like(reader.directory, members)
+
+
+def _samples(loading: Loading, names: list[str], done: set[str]) -> list[Script]:
+    samples = {name: sample_of(loading, name) for name in names}
+    if lacking := [name for name, sample in samples.items() if sample is None]:
+        error = no_samples(loading.reader.label, lacking)
+        if not done and len(lacking) == len(names):
+            raise error
+        warn(error.problem, error.remedy)
+    return [[sample] for sample in samples.values() if sample is not None]
+
+
+def _recorded(
+    loading: Loading,
+    stale: list[Recording],
+    scripts: list[Script],
+    runtime: str,
+    ignore_machine: bool = False,
+    progress: Progress | None = None,
+) -> list[Recording]:
+    """The `stale` recordings with new answers, and then the `scripts`."""
+    names = [call.model for one in stale for call in one.calls]
+    names += [example.model or "" for script in scripts for example in script]
+    player = Player(loading, names, runtime, ignore_machine)
+    takes: list[list[_Take]] = [[(call, None) for call in one.calls] for one in stale]
+    takes += [[(stored_call(one, player), one.outputs) for one in script] for script in scripts]
+    recordings, numbers, report = [], Counter[str](), progress or (lambda *_: None)
+    for sequence in takes:
+        player.session.reset()
+        recordings.append(recording := Recording(player.environment(), []))
+        for call, given in sequence:
+            report(numbers.total(), len(names))
+            recording.calls.append(_answered(player, call, given, numbers[call.model]))
+            numbers[call.model] += 1
+    report(len(names), len(names))
+    return recordings
+
+
+def _answered(player: Player, call: RecordedCall, given: Any, number: int) -> RecordedCall:
+    with player.generators.borrowed():
+        own, is_random = player.play(call)
+    with player.plain_modes():
+        outputs = own if given is None else own | _eager_outputs(player, call.model, given)
+        checks = compare_outputs(call.model, number, outputs, own, Tolerances())
+        if given is not None and (failed := next((c for c in checks if not c.ok), None)):
+            warn(
+                f"The archive's outputs are not the given ones: {describe_failure(failed)}. "
+                "They are recorded, so a check will fail at the default tolerances.",
+                "Check that the eager model was in the exported mode and state.",
+            )
+        if nans := [name for name, value in outputs.items() if has_nan(value)]:
+            warn(
+                f"Example {number} of {quote(call.model)} is recorded with NaN in {quote(nans)}.",
+                "pt2kit compare finds the node that makes it.",
+            )
+        return replace(call, outputs=stored_outputs(outputs), is_random=is_random)
+
+
+def _eager_outputs(player: Player, model: str, given: Any) -> dict[str, Any]:
+    try:
+        leaves = player.session[model]._signature.out_spec.flatten_up_to(given)
+    except ValueError as error:
+        raise InputError(
+            f"The outputs of an example are not of the form that {quote(model)} returns: {error}",
+            "Pass what the eager model returned, as it is.",
+        ) from error
+    return player.named_outputs(model, leaves)
+
+
+def _writers_scripts(
+    examples: ExamplesArgument, programs: Mapping[str, ExportedProgram]
+) -> list[Script]:
+    """A writer's argument. It takes the samples of the live programs, which may be stripped."""
+    if examples is not True:
+        return [listed_examples(examples)]
+    samples = {name: program.example_inputs for name, program in programs.items()}
+    lacking = [name for name, found in samples.items() if found is None or not has_data(found)]
+    if not programs:
+        remedy = Remedy("Give the calls with {examples}.", examples=None)
+        raise Pt2Error("Compiled code has no sample inputs to record.", remedy)
+    if lacking:
+        raise no_samples("The archive", lacking)
+    return [[Example(tuple(args), kwargs, model=name)] for name, (args, kwargs) in samples.items()]
+
+
+def add_examples(
+    writer: Writer,
+    examples: ExamplesArgument,
+    programs: Mapping[str, ExportedProgram],
+    builds: Iterable[str],
+) -> None:
+    """For a writer whose models are planned."""
+    if is_archive(examples):
+        writer.add_recordings(recordings_from(examples, dict.fromkeys([*programs, *builds])))
+    else:
+        writer.add_recordings(_answers_of(writer, _writers_scripts(examples, programs)))
+
+
+@contextmanager
+def _as_written(writer: Writer) -> Iterator[Loading]:
+    """What runs is a copy, so the caller's state stays as it is. It comes from the caller."""
+    with tempfile.TemporaryFile() as scratch:
+        writer.write(scratch)
+        scratch.raw.name = "The archive"  # type: ignore[attr-defined]
+        loading = open_for_replay(scratch, None, True, UNLIMITED)
+        with loading.reader:
+            yield loading
+
+
+def _answers_of(writer: Writer, scripts: Iterable[Script]) -> list[Recording]:
+    """The answers of the planned programs, or of the builds where there is no program."""
+    with _as_written(writer) as loading:
+        reader = loading.reader
+        if writer.is_flat:  # Its one program loses its name.
+            scripts = [
+                [Example(e.args, e.kwargs, outputs=e.outputs, seed=e.seed) for e in s]
+                for s in scripts
+            ]
+        parts = [p for s in scripts for p in independent_parts(with_models(s, reader), reader)]
+        has_programs = all(one.model in reader.program_names for part in parts for one in part)
+        return _recorded(loading, [], parts, "python" if has_programs else "auto")
+
+
+class BuildProof:
+    """The answers that compiled code must give. Compiling takes minutes, so they come first."""
+
+    def __init__(
+        self,
+        examples: ExamplesArgument,
+        programs: Mapping[str, ExportedProgram],
+        encoded: Mapping[str, Checked],
+        tolerances: TolerancesArgument,
+    ) -> None:
+        self._tolerances, self._recordings = Tolerances(tolerances), list[Recording]()
+        if is_archive(examples):
+            self._recordings = recordings_from(examples, programs)
+            return
+        self._scripts = _writers_scripts(examples, programs)
+        try:
+            for checked in encoded.values():
+                refuse_process_indices(checked)
+            can_run = encoded.keys() == programs.keys()
+        except UnsupportedError:
+            can_run = False
+        if can_run:
+            writer = Writer(running_release(), is_explicit=False)
+            writer.warn = lambda _: None  # This file is not kept.
+            writer.add_models(encoded)
+            self._recordings = _answers_of(writer, self._scripts)
+        elif any(example.outputs is None for script in self._scripts for example in script):
+            raise UnsupportedError(
+                "A program cannot be stored, so it cannot give the answers for its compiled code.",
+                "Give each call the eager model's, as pt2kit.Example(args, outputs=...).",
+            )
+
+    def add_to(self, writer: Writer) -> None:
+        """Raises `MismatchError` unless the planned builds give them."""
+        writer.add_recordings(self._recordings or _answers_of(writer, self._scripts))
+        with _as_written(writer) as loading:
+            report = check_archive(loading, None, "aoti", self._tolerances)
+        if not report.ok:
+            failures = [f"{describe_failure(one)}." for one in report.outputs if not one.ok]
+            found = " ".join([*failures[:1], *report.problems, *report.notes])
+            raise MismatchError(
+                f"The compiled code gives other answers, so nothing is written: {found}",
+                Remedy("If that is only rounding, pass {tolerances}.", tolerances=None),
+            )
