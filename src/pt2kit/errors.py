@@ -93,6 +93,10 @@ class WrongFileError(Pt2Error):
     _usual_remedy = "Download it again. If it was replaced on purpose, pass the new digest."
 
 
+class CallError(Pt2Error):
+    """A model raised an error or refused its inputs, while an example was recorded or compared."""
+
+
 class MismatchError(Pt2Error):
     """Compiled code does not give the answers of its program."""
 

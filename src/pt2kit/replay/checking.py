@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 from pt2kit.archive.examples import read_recordings
-from pt2kit.errors import quote
+from pt2kit.errors import CallError, quote
 from pt2kit.limits import Progress
 from pt2kit.objects.loading import Loading
 from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, unlike
-from pt2kit.replay.player import CallFailed, Player
+from pt2kit.replay.player import Player
 from pt2kit.runtime.loader import wanted_by
 from pt2kit.schema.examples import Recording
 
@@ -145,7 +145,7 @@ def check_archive(
             try:
                 with player.generators.borrowed():
                     actual = player.play(call).outputs
-            except CallFailed as error:
+            except CallError as error:
                 problem = error.problem.removeprefix(f"{reader.label}: ")
                 problems.append(f"In example {number}, {problem}")
                 has_failed = True

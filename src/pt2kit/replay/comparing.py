@@ -16,7 +16,7 @@ import msgspec
 
 from pt2kit.container import File, atomic_output
 from pt2kit.container.identity import refuse_overwriting
-from pt2kit.errors import UnsupportedError, quote
+from pt2kit.errors import CallError, UnsupportedError, quote
 from pt2kit.limits import Limits, Progress, TrustArgument
 from pt2kit.objects.views import inner_tensors
 from pt2kit.replay.checking import OutputCheck, compare_outputs
@@ -24,7 +24,6 @@ from pt2kit.replay.distance import EXACT, Distance, Tolerances, distance
 from pt2kit.replay.examples import ExampleMaker, ExamplesArgument
 from pt2kit.replay.lockstep import WatchedModel, run_in_step
 from pt2kit.replay.plain_values import is_measurable
-from pt2kit.replay.player import CallFailed
 from pt2kit.replay.sides import CallPair, Matchup, matchup_of, open_sides
 from pt2kit.tools.diff.counterparts import (
     Counterparts,
@@ -256,7 +255,7 @@ class _Comparer:
             try:
                 run = turn.pairing.models, turn.calls, turn.errors, self._tolerances
                 turn.added = run_in_step(*run, is_isolated=True)[2]
-            except CallFailed:
+            except CallError:
                 self._notes.append("The layers could not be run apart, so each has all the error.")
                 turn.added = turn.errors
             for pair in turn.errors:

@@ -14,7 +14,7 @@ from pt2kit.checks import Checked
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.container import File
 from pt2kit.container.pinning import Pin
-from pt2kit.errors import InputError, Pt2Error, quote
+from pt2kit.errors import CallError, InputError, Pt2Error, quote
 from pt2kit.limits import Limits, TrustArgument
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import MapLocation, Placement
@@ -32,10 +32,6 @@ from pt2kit.syntax.treespec import leaf_labels
 
 #: Windows cannot replace a mapped file, and a mapping lasts until its module is collected.
 _MMAP: Final = os.name != "nt"
-
-
-class CallFailed(Pt2Error):
-    """A model raised an error, or refused its inputs."""
 
 
 class Answer(NamedTuple):
@@ -99,7 +95,7 @@ class Player:
         module, checked = self.session[call.model], self.signature(call.model)
         if len(call.inputs) != (count := len(checked.user_inputs)):
             problem = f"takes {count} inputs, and the example has {len(call.inputs)}"
-            raise CallFailed(f"{self.reader.label}: {quote(call.model)} {problem}.")
+            raise CallError(f"{self.reader.label}: {quote(call.model)} {problem}.")
         runtime = runtime or module._runtime
         with self.plain_modes():
             before, leaves = self.live(call.inputs), self.live(call.inputs)
@@ -160,14 +156,12 @@ class Player:
         try:
             yield
         except InputError as error:
-            raise CallFailed(
-                f"{where} refuses the inputs. {error.problem}", error.remedy
-            ) from error
+            raise CallError(f"{where} refuses the inputs. {error.problem}", error.remedy) from error
         except (Pt2Error, MemoryError):
             raise
         except Exception as error:  # Operators raise all kinds.
             first = str(error).strip().partition("\n")[0].rstrip(".")
-            raise CallFailed(f"{where} failed with {type(error).__name__}: {first}.") from error
+            raise CallError(f"{where} failed with {type(error).__name__}: {first}.") from error
 
 
 def _device_text(device: torch.device) -> str:
