@@ -145,7 +145,7 @@ def test_a_signature_holds_for_the_bytes_under_any_name(path, sign):
     module = pt2kit.load_module(path, signature=in_memory, mmap=True, progress=swap)
     assert path.read_bytes() == EVIL and module(X).equal(answer(GOOD))
     for loader in LOADERS:
-        with pytest.raises(WrongFileError, match="Hash mismatch"):
+        with pytest.raises(WrongFileError, match="is not the file that .*signer.sig signs"):
             getattr(pt2kit, loader)(path, signature=signature)
 
 
@@ -153,9 +153,11 @@ def test_what_is_not_this_signers_signature_is_refused(path, sign):
     (bundle, key), (forged, _) = sign(path), sign(path, "other")
     (folder := path.parent / "repository").mkdir()
     (folder / "model.pt2").write_bytes(GOOD)
-    for pair in ((forged, key), (key, key), (bundle, bundle), sign(folder, "whole")):
+    for pair in ((forged, key), (key, key), sign(folder, "whole")):
         with pytest.raises(WrongFileError):
             pt2kit.load(path, signature=SignatureBundle(pair[0], public_key=pair[1]))
+    with pytest.raises(ValueError, match="not an elliptic-curve public key"):
+        pt2kit.verify(path, signature=SignatureBundle(key, public_key=bundle))
     with pytest.raises(MissingFileError, match="absent.sig"):
         pt2kit.verify(path, signature=SignatureBundle(path.parent / "absent.sig", public_key=key))
     with pytest.raises(MissingFileError):

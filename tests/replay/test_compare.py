@@ -283,3 +283,42 @@ def test_forward_mode_ad_is_compared_at_its_outputs():
         pytest.skip("this torch cannot export jvp")
     found = pt2kit.compare(file_of(program))
     assert found and "forward-mode" in found.notes[0]
+
+
+def test_a_node_that_one_side_lacks_is_the_place(base):
+    model = net()
+    block = model.blocks[1]
+    block.norm.register_forward_hook(lambda _, inputs, y: y + inputs[0])
+    for program in (exported(model), exported(model).run_decompositions()):
+        for files, side in (((base, file_of(program)), "b"), ((file_of(program), base), "a")):
+            found = pt2kit.compare(*files)
+            first = found.first
+            assert (first.only_in, first.operator, first.other) == (side, "aten.add.Tensor", None)
+            assert first.module.startswith("blocks.1")
+            assert all(layer.added < 1e-5 for layer in found.ranked[1:])
+
+
+def test_a_lost_write_to_state_is_named():
+    def program(function):
+        return file_of(export(function, X, buffers={"cache": torch.zeros(9)}))
+
+    found = pt2kit.compare(
+        program(lambda m, x: m.cache.add_(x) * 2), program(lambda m, x: m.cache * 2)
+    )
+    assert "after add_" in found.notes[0] and "the second side lacks" in found.notes[0]
+
+
+def test_the_calls_of_both_sides_are_made_once_and_no_model_is_passed_over():
+    whole, part = file_of(stateful(), examples=conversation()), conversation()[:1]
+    assert len(pt2kit.compare(whole, io.BytesIO(whole.getvalue())).outputs) == 5
+    assert not pt2kit.compare(file_of(stateful(1), examples=part), whole)
+    found = pt2kit.compare(file_of(stateful(), examples=part))
+    assert [output.model for output in found.outputs] == ["fill", "read", "other"]
+    assert "['read', 'other']" in pt2kit.compare(whole, examples=part).notes[0]
+    apart = file_of(stateful() | {"read": stateful()["read"]})
+    assert "share their state on one side" in pt2kit.compare(whole, apart).notes[0]
+    only = file_of({"fill": stateful()["fill"]})
+    with pytest.raises(pt2kit.Pt2Error, match=r"cannot run \['read'\]"):
+        pt2kit.compare(whole, only)
+    with pytest.warns(pt2kit.Pt2Warning, match="left out"):
+        assert len(pt2kit.compare(whole, only, model="fill").outputs) == 1

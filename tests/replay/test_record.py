@@ -336,3 +336,26 @@ def test_a_leftover_fake_constant_does_no_harm():
     program = mlp()
     program.constants["cached"] = program.graph.find_nodes(op="placeholder")[-1].meta["val"]
     assert pt2kit.check(file_of(program, examples=True))
+
+
+def test_examples_of_a_model_that_is_gone_are_not_dropped_silently():
+    last = file_of(stateful(), examples=conversation())
+    with pytest.warns(pt2kit.Pt2Warning, match=r"examples of \['fill', 'read'\] are left out"):
+        file_of({"other": stateful()["other"]}, examples=last)
+
+
+def test_recording_again_touches_only_what_was_asked_for():
+    def program(scale):
+        buffers = {"total": total}
+        return export(lambda m, x: m.total.add_(x) * scale, torch.ones(2), buffers=buffers)
+
+    total, calls = torch.zeros(2), [Example((torch.ones(2),), model=name) for name in "ab"]
+    last = file_of({"a": program(1), "b": program(1)}, examples=calls)
+    f = file_of({"a": program(2), "b": program(2)}, examples=last)
+    assert [o.ok for o in pt2kit.check(recorded(f, model="b")).outputs] == [False, True]
+    assert [o.ok for o in pt2kit.check(recorded(f, calls)).outputs] == [True, True]
+    assert counts(recorded(f, True, model="b", replace=True)) == {"a": 1, "b": 1}
+    with pytest.raises(pt2kit.Pt2Error, match=r"Example\(args, model="):
+        recorded(f, [(torch.ones(2),)])
+    with pytest.raises(errors.InputError, match="no tensor for output"):
+        recorded(f, [Example((torch.ones(2),), model="a", outputs=torch.ones(2).numpy())])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import takewhile
@@ -15,14 +16,14 @@ from pt2kit.archive.reader import Reader
 from pt2kit.archive.storages import Storages
 from pt2kit.checks.allowed_values import check_value
 from pt2kit.checks.context import Context
-from pt2kit.container import Buffer, Entry
+from pt2kit.container import Buffer, Entry, read_all
 from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote, warn
 from pt2kit.limits import Trust, within_stack
 from pt2kit.schema import json_io
 from pt2kit.schema.examples import EXAMPLES_VERSION, RecordedCall, RecordedExamples, Recording
 from pt2kit.schema.model import Model
 from pt2kit.schema.tagged import from_tagged, to_tagged
-from pt2kit.schema.values import Fake, Tensor, Value, Wrapper, walk
+from pt2kit.schema.values import Fake, Storage, Tensor, Value, Wrapper, walk
 
 _RECORD_AGAIN = "Record them again, or leave them out by stripping the archive."
 _SEEDS = range(1 << 63)
@@ -96,6 +97,15 @@ def _converted(recordings: list[Recording], convert: Callable[[Value], Value]) -
 
 def counts_by_model(recordings: Iterable[Recording]) -> dict[str, int]:
     return dict(Counter(call.model for recording in recordings for call in recording.calls))
+
+
+def calls_key(recording: Recording) -> str:
+    """Equal for recordings of the same calls, whatever their answers."""
+
+    def digest(storage: Storage) -> str:
+        return hashlib.sha256(read_all(storage.data)).hexdigest()
+
+    return repr([(c.model, c.seed, to_tagged(c.inputs, digest)) for c in recording.calls])
 
 
 def renamed(recordings: list[Recording], names: Mapping[str, str]) -> list[Recording]:

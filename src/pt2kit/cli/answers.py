@@ -259,10 +259,12 @@ def _say_comparison(found: Comparison, in_full: bool) -> None:
             _say_node(f"The first NaN of {side}", node, [])
     if (first := found.first) is None:
         return
-    other = f"{first.other_node} ({first.other_operator})"
-    rows = [["in B", other]] * (
-        (first.node, first.operator) != (first.other_node, first.other_operator)
-    )
+    rows = [["only in", first.only_in.upper()]] * bool(first.only_in)
+    if (other := first.other) is not None:
+        rows += [["node in B", f"{other.node} ({other.operator})"]] * (
+            (first.node, first.operator) != (other.node, other.operator)
+        )
+        rows += [["source in B", other.source]] * (other.source not in ("", first.source))
     rows += [["weights", f"{', '.join(first.weights)} changed"]] * bool(first.weights)
     heading = "Within the tolerance, they part most" if found.ok else "They first part"
     rows += [["adds", f"{first.added:.1e}"]]
@@ -295,7 +297,7 @@ def _say_layers(found: Comparison, first: Divergence, in_full: bool) -> None:
         )
         count, rest = min(_MOST_ROWS, len(layers) - start), layers[start:]
         layers = tuple(rest[n * (len(rest) - 1) // max(count - 1, 1)] for n in range(count))
-    _say_table("The relative error, layer by layer", layers)
+    _say_table("The relative error, layer by layer, at the node of each that adds most", layers)
     _say_rest(len(found.layers) - len(layers))
     if ranked[1:]:
         _say_table(

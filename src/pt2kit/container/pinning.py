@@ -104,18 +104,14 @@ class Pin:
         config = _signing_library().verifying.Config()
         with _private_folder() as folder:
             bundle, archive = _fetched(signature.bundle, folder / "bundle"), folder / "model.pt2"
-            key = signature.public_key and _fetched(signature.public_key, folder / "key")
+            key = _fetched(signature.public_key, folder / "key") if signature.public_key else None
             with open(archive, "wb") as file:
                 self._copy(source, file)
-            with _as_refusal(f"{source.label}: the signer's key or trust root cannot be used"):
-                if key:
-                    config.use_elliptic_key_verifier(public_key=key)
-                else:
-                    identity, issuer = signature.identity, signature.issuer
-                    config.use_sigstore_verifier(identity=identity, oidc_issuer=issuer)
-            name = label_of(path_of(signature.bundle, "read") or signature.bundle)
-            with _as_refusal(f"{source.label}: {name} is not this signer's signature of it"):
+            _choose_signer(config, signature, key)
+            try:
                 config.verify(archive, bundle)
+            except Exception as error:  # The library and those below it raise all kinds.
+                raise _refusal(source.label, _label(signature.bundle), error) from error
             copy = open_path(str(archive), b"")
         copy.label = source.label
         return copy
@@ -155,11 +151,31 @@ def _fetched(f: File, path: Path) -> Path:
     return path
 
 
-@contextmanager
-def _as_refusal(problem: str) -> Iterator[None]:
+def _choose_signer(config: Any, signature: SignatureBundle, key: Path | None) -> None:
     try:
-        yield
-    except Exception as error:  # The library and those below it raise all kinds.
-        remedy = "Check the key, and that the bundle was made for this one file and not a folder."
-        reason = quote(str(error) or type(error).__name__, 300)
-        raise WrongFileError(f"{problem}: {reason}.", remedy) from error
+        if key is not None:
+            config.use_elliptic_key_verifier(public_key=key)
+        else:
+            config.use_sigstore_verifier(identity=signature.identity, oidc_issuer=signature.issuer)
+    except Exception as error:
+        problem = "Sigstore's trust root cannot be had"
+        if signature.public_key is not None:
+            problem = f"{_label(signature.public_key)}: is not an elliptic-curve public key as PEM"
+        raise ValueError(f"{problem} ({quote(str(error))}).") from error
+
+
+def _refusal(archive: str, bundle: str, error: Exception) -> WrongFileError:
+    if str(error).startswith("Signature mismatch"):
+        return WrongFileError(
+            f"{archive}: is not the file that {bundle} signs.",
+            "Download it again. If it was changed on purpose, or its folder was signed, sign it.",
+        )
+    reason = quote(str(error) or type(error).__name__, 200)
+    return WrongFileError(
+        f"{archive}: {bundle} is not a signature by this signer ({reason}).",
+        "Check the bundle and the key.",
+    )
+
+
+def _label(f: File) -> str:
+    return label_of(path_of(f, "read") or f)

@@ -6,7 +6,6 @@ inputs that the other side had, which tells a node that adds error from one that
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
@@ -49,8 +48,10 @@ class NodeInfo(msgspec.Struct, frozen=True):
 class Divergence(NodeInfo, frozen=True):
     """A node of the first program, and how far the second is from it there."""
 
-    other_node: str
-    other_operator: str
+    other: NodeInfo | None
+    """Its counterpart in the second program."""
+    only_in: str
+    """``a`` or ``b`` if it has no counterpart, and then it is a node of that side."""
     error: float
     """The norm of the difference over that of the value, with all that came before."""
     added: float
@@ -170,7 +171,7 @@ class _Turn(msgspec.Struct, eq=False):
 class _Comparer:
     def __init__(self, matchup: Matchup, tolerances: Tolerances, progress: Progress | None) -> None:
         self._players, self._tolerances, self._progress = matchup.players, tolerances, progress
-        self._notes, self._done, self._total = list[str](), 0, 0
+        self._notes, self._done, self._total = list(matchup.notes), 0, 0
         pairings: dict[str, _Pairing] = {}
         numbers = Counter[str]()
 
@@ -197,6 +198,7 @@ class _Comparer:
         outputs = tuple(output for turn in turns for output in turn.outputs)
         if not (has_values := any(output.type != "None" for output in outputs)):
             self._notes.append("The calls have no output that could be compared.")
+        self._notes += [] if first is None else _lone_inputs(first)
         comparison = Comparison(
             a=self._players[0].reader.label,
             b=self._players[1].reader.label,
@@ -204,7 +206,7 @@ class _Comparer:
             outputs=outputs,
             model=turn.calls[0].model,
             example=turn.number,
-            first=None if first is None else _divergence(turn, [first]),
+            first=None if first is None else _divergence(turn, first),
             layers=tuple(_layers(turn)),
             nan_in_a=None if nans[0] is None else _node_info(nans[0]),
             nan_in_b=None if nans[1] is None else _node_info(nans[1]),
@@ -272,33 +274,41 @@ def _true_pairs(
     errors: dict[Counterparts, Distance], flow: Dataflow
 ) -> dict[Counterparts, Distance]:
     """The closest of each value's candidates, without the differences that come to nothing."""
-    taken, best = set[Point](), {}
-    for pair in sorted(errors, key=lambda pair: errors[pair].relative):
-        if taken.isdisjoint((pair.a, pair.b)):
+    taken, best = set[Point](), []
+    for pair in sorted(errors, key=lambda pair: (pair.lone is not None, errors[pair].relative)):
+        if taken.isdisjoint((pair.a, pair.b) if pair.lone is None else (pair.lone,)):
             taken |= {pair.a, pair.b}
-            best[pair.a] = pair
-    undone = flow.undone({point: errors[pair].relative for point, pair in best.items()})
-    kept = sorted(best.keys() - undone, key=lambda point: point.order)
-    return {best[point]: errors[best[point]] for point in kept}
+            best.append(pair)
+    best.sort(key=lambda pair: errors[pair].relative)  # So that a value keeps its largest.
+    undone = flow.undone({pair.a: errors[pair].relative for pair in best})
+    best.sort(key=lambda pair: (pair.a.order, pair.b.order))
+    return {pair: errors[pair] for pair in best if pair.a not in undone}
 
 
 def _layers(turn: _Turn) -> Iterator[Divergence]:
-    for _, run in groupby(turn.errors, key=lambda pair: pair.a.module or pair):
-        yield _divergence(turn, list(run))
+    for _, run in groupby(turn.errors, key=lambda pair: (pair.lone or pair.a).module or pair):
+        pairs = reversed(list(run))
+        yield _divergence(turn, max(pairs, key=lambda pair: turn.added_by(pair).relative))
 
 
-def _divergence(turn: _Turn, pairs: list[Counterparts]) -> Divergence:
-    added = {pair: turn.added_by(pair).relative for pair in pairs}
-    main = max(reversed(pairs), key=added.__getitem__)
-    changed = (n for pair in pairs if added[pair] for n in turn.pairing.changed_weights(pair))
+def _divergence(turn: _Turn, pair: Counterparts) -> Divergence:
+    added = turn.added_by(pair).relative
+    own, other = (pair.b, pair.a) if pair.lone is pair.b else (pair.a, pair.b)
     return Divergence(
-        **msgspec.structs.asdict(_node_info(main.a)),
-        other_node=main.b.step.name,
-        other_operator=main.b.step.target,
-        error=turn.errors[pairs[-1]].relative,
-        added=math.hypot(*added.values()),
-        weights=tuple(dict.fromkeys(changed)),
+        **msgspec.structs.asdict(_node_info(own)),
+        other=None if pair.lone else _node_info(other),
+        only_in="" if pair.lone is None else "a" if pair.lone is pair.a else "b",
+        error=turn.errors[pair].relative,
+        added=added,
+        weights=tuple(turn.pairing.changed_weights(pair) if added else ()),
     )
+
+
+def _lone_inputs(first: Counterparts) -> Iterator[str]:
+    for points, side in zip(first.lone_inputs, ("second", "first"), strict=True):
+        for point in points:
+            source = f" ({point.source})" if point.source else ""
+            yield f"They first part after {point.step.name}{source}, which the {side} side lacks."
 
 
 def _node_info(point: Point) -> NodeInfo:
@@ -333,7 +343,7 @@ def _error_map(turn: _Turn, first: Counterparts | None) -> ErrorMap:
         (id(pair.a.step.node), pair.a.ref.name): NodeError(
             found.relative, turn.added_by(pair).relative, pair is first
         )
-        for pair, found in turn.errors.items()
+        for pair, found in sorted(turn.errors.items(), key=lambda item: item[0] is first)
     }
     outputs = {output.name: output.relative for output in turn.outputs}
     return ErrorMap(model.name, checked, nodes, outputs)

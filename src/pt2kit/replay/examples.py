@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 
 import torch
 
-from pt2kit.archive.examples import only_of, read_recordings, renamed
+from pt2kit.archive.examples import counts_by_model, only_of, read_recordings, renamed
+from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.archive.reader import Reader
 from pt2kit.compat.eager import is_fake, ordinary_tensors
 from pt2kit.compat.pytrees import pytree
 from pt2kit.container import Buffer, File, read_all
-from pt2kit.errors import InputError, Pt2Error, Remedy, quote
+from pt2kit.errors import InputError, Pt2Error, Remedy, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_NOTHING, Limits, Trust
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.decode.values import decoder_without_data
@@ -73,10 +74,17 @@ def recordings_from(
         recordings, held = read_recordings(reader), reader.select(None)
         if len(held) == len(models) == 1:
             recordings = renamed(recordings, dict(zip(held, models, strict=True)))
+        lost = {name: n for name, n in counts_by_model(recordings).items() if name not in models}
         if not (recordings := only_of(recordings, models)):
             raise Pt2Error(
                 f"{reader.label}: has no recorded example of {quote(list(models))}.",
                 "Record some there first.",
+            )
+        if lost:
+            warn(
+                f"{reader.label}: its examples of {quote(list(lost))} are left out, since only "
+                f"those of {quote(list(models))} are taken.",
+                "Give the models the names that they have there.",
             )
         values = [[call.inputs, call.outputs] for one in recordings for call in one.calls]
         for storage in {tensor.storage for tensor in tensors_in(values)}:
@@ -112,6 +120,12 @@ def _example(item: object, position: int) -> Example:
 
 def with_models(script: Script, reader: Reader, default: str | None = None) -> Script:
     """With the model that each example means."""
+    held = reader.select(None)
+    if not (default or held[1:] == [] or DEFAULT_MODEL in held or all(e.model for e in script)):
+        raise Pt2Error(
+            f"An example must say which of {quote(held, 400)} it calls.",
+            "Give it as pt2kit.Example(args, model=...).",
+        )
     names = (reader.select_one(one.model or default, "either") for one in script)
     return [dataclasses.replace(one, model=n) for one, n in zip(script, names, strict=True)]
 

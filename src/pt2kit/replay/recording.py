@@ -8,10 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from msgspec.structs import replace
 
 from pt2kit.archive import paths
-from pt2kit.archive.examples import counts_by_model, example_members, read_recordings
+from pt2kit.archive.examples import (
+    calls_key,
+    counts_by_model,
+    example_members,
+    only_of,
+    read_recordings,
+)
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked
@@ -19,7 +26,16 @@ from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.compat import running_release
 from pt2kit.container import File, Payload, Zip, atomic_output
 from pt2kit.container.identity import refuse_same_file
-from pt2kit.errors import InputError, MismatchError, Pt2Error, Remedy, UnsupportedError, quote, warn
+from pt2kit.errors import (
+    CallError,
+    InputError,
+    MismatchError,
+    Pt2Error,
+    Remedy,
+    UnsupportedError,
+    quote,
+    warn,
+)
 from pt2kit.limits import UNLIMITED, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading
@@ -49,6 +65,7 @@ from pt2kit.tools.rewrite.extra import zip_like
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+_AS_IT_IS = "Pass what the eager model returned, as it is."
 #: A call, and what the eager model returned for it or None.
 _Take = tuple[RecordedCall, Any]
 
@@ -81,11 +98,20 @@ def record_archive(
             kept = [one for one in old if not any(one is other for other in own)]
             if is_archive(examples):
                 refuse_same_file(dst, examples, "the source of the examples")  # type: ignore[arg-type]
-                kept += recordings_from(examples, names, reader.trust, limits)
+                new = recordings_from(examples, names, reader.trust, limits)
             else:
                 stale = [] if is_replacing else own
                 scripts = _scripts(loading, examples, model, names, stale)
-                kept += _recorded(loading, stale, scripts, runtime, ignore_machine, progress)
+                new = _recorded(loading, stale, scripts, runtime, ignore_machine, progress)
+                for before, after in zip(
+                    stale, new, strict=False
+                ):  # Other models only set the state.
+                    pairs = zip(before.calls, after.calls, strict=True)
+                    after.calls = [pair[pair[0].model in names] for pair in pairs]
+            if is_replacing:
+                kept += only_of(own, [name for name in reader.select(None) if name not in names])
+            # The same calls again take the place of the old ones.
+            kept = list({calls_key(one): one for one in (*kept, *new)}.values())
             _with_examples(reader, kept).write(out, None)
     return counts_by_model(kept)
 
@@ -149,16 +175,24 @@ def _recorded(
 
 
 def _answered(player: Player, call: RecordedCall, given: Any, number: int) -> RecordedCall:
-    with player.generators.borrowed():
-        own, is_random = player.play(call)
+    try:
+        with player.generators.borrowed():
+            own, is_random = player.play(call)
+    except CallError as error:
+        raise CallError(f"{error.problem} That was its example {number}.", error.remedy) from error
     with player.plain_modes():
         outputs = own if given is None else own | _eager_outputs(player, call.model, given)
+        for name, value in own.items():
+            if isinstance(value, torch.Tensor) and not isinstance(outputs[name], torch.Tensor):
+                problem = f"Example {number} of {quote(call.model)} gives no tensor for {name}."
+                raise InputError(problem, _AS_IT_IS)
         checks = compare_outputs(call.model, number, outputs, own, Tolerances())
         if given is not None and (failed := next((c for c in checks if not c.ok), None)):
             warn(
                 f"The archive's outputs are not the given ones: {describe_failure(failed)}. "
                 "They are recorded, so a check will fail at the default tolerances.",
-                "Check that the eager model was in the exported mode and state.",
+                "Check that the eager model was in the exported mode and the saved state, and that "
+                "no input or output has been written to since.",
             )
         if nans := [name for name, value in outputs.items() if has_nan(value)]:
             warn(
@@ -174,7 +208,7 @@ def _eager_outputs(player: Player, model: str, given: Any) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(
             f"The outputs of an example are not of the form that {quote(model)} returns: {error}",
-            "Pass what the eager model returned, as it is.",
+            _AS_IT_IS,
         ) from error
     return player.named_outputs(model, leaves)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pt2kit.archive.examples import read_recordings
+from pt2kit.archive.examples import calls_key, only_of, read_recordings, renamed
 from pt2kit.container import File
 from pt2kit.errors import InputError, Pt2Error, Remedy, quote
 from pt2kit.limits import Limits, TrustArgument
@@ -44,6 +45,7 @@ class Matchup(NamedTuple):
     players: tuple[Player, Player]
     #: Each sequence runs in order from the saved state.
     sequences: list[list[CallPair]]
+    notes: list[str]
 
 
 @contextlib.contextmanager
@@ -82,26 +84,43 @@ def matchup_of(
     sides: tuple[Side, Side], examples: ExamplesArgument | ExampleMaker, ignore_machine: bool
 ) -> Matchup:
     names = _paired_names(sides)
-    giver, sequences = _calls(sides, names, examples)
-    by_name = {pair[giver]: pair for pair in names}
-    used = list(dict.fromkeys(call.model for sequence in sequences for call in sequence))
-    if lacking := [name for name in used if name not in by_name]:
-        raise Pt2Error(
-            f"The examples call {quote(lacking)}, which only one side can run.",
-            Remedy("Give other calls with {examples}.", examples=None),
-        )
+    chosen = [pair for pair in names if all(sides[n].model in (None, pair[n]) for n in (0, 1))]
+    by_name = [{pair[n]: pair for pair in names} for n in (0, 1)]
+    sequences = _calls(sides, by_name, chosen, examples)
+    for giver, calls in sequences:
+        if lacking := {call.model: None for call in calls if call.model not in by_name[giver]}:
+            raise Pt2Error(
+                f"{sides[1 - giver].loading.reader.label}: cannot run {quote(list(lacking))}, "
+                "which the examples call.",
+                Remedy("Name one that both have with {model}.", model=None),
+            )
+    used = dict.fromkeys(by_name[giver][call.model] for giver, calls in sequences for call in calls)
     a, b = (
-        Player(side.loading, (by_name[name][n] for name in used), side.runtime, ignore_machine)
+        Player(side.loading, (pair[n] for pair in used), side.runtime, ignore_machine)
         for n, side in enumerate(sides)
     )
 
-    def paired(given: Example | RecordedCall) -> CallPair:
+    def paired(given: Example | RecordedCall, giver: int) -> CallPair:
         player = (a, b)[giver]
         call = stored_call(given, player) if isinstance(given, Example) else given
-        own, other = by_name[call.model]
+        own, other = by_name[giver][call.model]
         return _as_call_of(a, own, call, player), _as_call_of(b, other, call, player)
 
-    return Matchup((a, b), [list(map(paired, sequence)) for sequence in sequences])
+    pairs = [[paired(call, giver) for call in calls] for giver, calls in sequences]
+    return Matchup((a, b), pairs, list(_notes(sides, list(used))))
+
+
+def _notes(sides: tuple[Side, Side], used: list[tuple[str, str]]) -> Iterator[str]:
+    groups = []
+    for n, side in enumerate(sides):
+        reader, names = side.loading.reader, {pair[n]: pair for pair in used}
+        idle = [name for name in reader.select(None) if name not in names]
+        if idle and all(one.model is None for one in sides):
+            yield f"No call is made of {quote(idle)}, so that is not compared."
+        shared = ({names[name] for name in one if name in names} for one in reader.sharing_groups())
+        groups.append(sorted(sorted(group) for group in shared if len(group) > 1))
+    if groups[0] != groups[1]:
+        yield "The models share their state on one side and not on the other. pt2kit diff says how."
 
 
 def _paired_names(sides: tuple[Side, Side]) -> list[tuple[str, str]]:
@@ -123,26 +142,34 @@ def _paired_names(sides: tuple[Side, Side]) -> list[tuple[str, str]]:
 
 
 def _calls(
-    sides: tuple[Side, Side], names: list[tuple[str, str]], examples: Any
-) -> tuple[int, list[list[Any]]]:
-    """Which side they are written for, and their sequences."""
-    chosen = [[p[n] for p in names if side.model in (None, p[n])] for n, side in enumerate(sides)]
+    sides: tuple[Side, Side],
+    by_name: list[dict[str, tuple[str, str]]],
+    chosen: list[tuple[str, str]],
+    examples: Any,
+) -> list[tuple[int, list[Any]]]:
+    """The sequences, each with the side that it is written for."""
+    loading, own = sides[0].loading, [pair[0] for pair in chosen]
     if is_archive(examples):
-        reader = sides[0].loading.reader
-        taken = recordings_from(examples, chosen[0], reader.trust, reader.limits)
-        return 0, [recording.calls for recording in taken]
+        taken = recordings_from(examples, by_name[0], loading.reader.trust, loading.reader.limits)
+        return [(0, recording.calls) for recording in recordings_of(taken, own)]
     if examples is not None and examples is not True:
-        loading, default = sides[0].loading, chosen[0][0] if len(chosen[0]) == 1 else None
+        default = own[0] if len(own) == 1 else None
         script = examples(loading, default) if callable(examples) else listed_examples(examples)
-        return 0, [with_models(script, loading.reader, default)]
+        return [(0, with_models(script, loading.reader, default))]
+    found: dict[str, tuple[int, list[Any]]] = {}
     for n, side in enumerate(sides if examples is None else ()):
-        if found := recordings_of(read_recordings(side.loading.reader), chosen[n]):
-            return n, [recording.calls for recording in found]
-    for n, side in enumerate(sides):
-        samples = [sample_of(side.loading, name) for name in chosen[n]]
-        if all(samples):
-            return n, [[sample] for sample in samples]
-    raise no_samples(sides[0].loading.reader.label, chosen[0])
+        recordings = recordings_of(read_recordings(side.loading.reader), [p[n] for p in chosen])
+        for one in only_of(recordings, by_name[n]) if side.model else recordings:
+            as_first = {c.model: by_name[n].get(c.model, (c.model,))[0] for c in one.calls}
+            found.setdefault(calls_key(renamed([one], as_first)[0]), (n, one.calls))
+    sequences = list(found.values())
+    done = {by_name[n].get(call.model) for n, calls in sequences for call in calls}
+    for pair in (pair for pair in chosen if pair not in done):
+        samples = ((n, sample_of(side.loading, pair[n])) for n, side in enumerate(sides))
+        sequences += islice(((n, [sample]) for n, sample in samples if sample is not None), 1)
+    if not sequences:
+        raise no_samples(loading.reader.label, own)
+    return sequences
 
 
 def _as_call_of(player: Player, name: str, call: RecordedCall, giver: Player) -> RecordedCall:

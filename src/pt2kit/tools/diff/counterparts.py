@@ -88,6 +88,7 @@ class Dataflow:
         self.points: list[Point] = []
         #: By the position of the node in `nodes_in_order` and the name of the value.
         self.by_place: dict[tuple[int, str], Point] = {}
+        self._by_ref: dict[Ref, Point] = {}
         self.units: list[_Unit] = []
         self._steps: list[Step] = []
         self._users: defaultdict[Ref, list[Step]] = defaultdict(list)
@@ -120,6 +121,7 @@ class Dataflow:
         for ref in tensors:
             self.points.append(point := Point(len(self.points), ref, step, unit.module))
             self.by_place[self._positions[id(step.node)], ref.name] = point
+            self._by_ref[ref] = point
             unit.points.append(point)
 
     def leaving(self, unit: _Unit) -> list[Point]:
@@ -129,6 +131,12 @@ class Dataflow:
             for point in unit.points
             if point.ref in self._returned or not own.issuperset(self._users[point.ref])
         ]
+
+    def entering(self, unit: _Unit) -> list[Point | None]:
+        """The tensors that it takes, with None for an input of the graph."""
+        own = {point.ref for point in unit.points}
+        refs = dict.fromkeys(ref for step in unit.steps for ref in refs_of(step) if ref not in own)
+        return [self._by_ref.get(ref) for ref in refs if isinstance(ref.meta, TensorMeta)]
 
     def is_only_user(self, unit: _Unit, point: Point) -> bool:
         users = self._users[point.ref]
@@ -155,6 +163,10 @@ class Counterparts(msgspec.Struct, eq=False):
     is_sure: bool
     #: Those that each side takes on its way from the values before.
     weights: tuple[list[str], list[str]]
+    #: The one of the two that a node without a counterpart makes. The other goes to the same place.
+    lone: Point | None = None
+    #: What such nodes of each side feed into the two, where nothing can be paired with it.
+    lone_inputs: tuple[list[Point], list[Point]] = ([], [])
 
 
 class _Span(NamedTuple):
@@ -201,7 +213,28 @@ def counterparts(a: Dataflow, b: Dataflow) -> list[Counterparts]:
             values += _values_of(a, a.units[i + 1], b, b.units[j])
         if _may_be_folded(b, j, matched[1]):
             values += _values_of(a, a.units[i], b, b.units[j + 1])
-    return values
+    return values + _around_lone_nodes(a, b, pairs, values)
+
+
+def _around_lone_nodes(
+    a: Dataflow, b: Dataflow, units: list[tuple[int, int]], values: list[Counterparts]
+) -> list[Counterparts]:
+    """A node that one side lacks shows in what two counterparts take, as a lost residual does."""
+    paired = {p for i, j in units for unit in (a.units[i], b.units[j]) for p in unit.points}
+    known, found = {(value.a, value.b) for value in values}, []
+    by_point = {value.a: value for value in values}
+    for i, j in units:
+        left, right = a.entering(a.units[i]), b.entering(b.units[j])
+        lone = [[p for p in side if p is not None and p not in paired] for side in (left, right)]
+        for x, y in zip(left, right, strict=True) if len(left) == len(right) else ():
+            if x is not None and y is not None and not paired.issuperset((x, y)):
+                lone = [[p for p in side if p not in (x, y)] for side in lone]
+                if (x, y) not in known:
+                    known.add((x, y))
+                    found.append(Counterparts(x, y, False, ([], []), y if x in paired else x))
+        for point in (point for point in a.units[i].points if point in by_point):
+            by_point[point].lone_inputs = lone[0], lone[1]
+    return found
 
 
 def module_prefixes(a: Dataflow, b: Dataflow) -> tuple[str, str]:
