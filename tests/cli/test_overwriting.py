@@ -223,3 +223,15 @@ def test_an_export_that_fails_leaves_the_earlier_one(archive, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         pt2kit.export_weights(archive, ".", shard_bytes=1, progress=interrupt)
     assert files_in(tmp_path) == before
+
+
+def test_an_export_replaces_no_other_archive_and_no_weights_with_none(tmp_path):
+    pt2kit.save(mlp(), path := tmp_path / "a.pt2")
+    before = path.read_bytes()
+    assert "would replace an archive" in error_of(
+        "weights", "export", "-", "-o", path, stdin=before
+    )
+    command("weights", "export", path, "-o", weights := tmp_path / "w.safetensors")
+    exported = weights.read_bytes()
+    assert "--exclude" in error_of("weights", "export", path, "-o", weights, "--exclude", "*")
+    assert (path.read_bytes(), weights.read_bytes()) == (before, exported)

@@ -167,3 +167,11 @@ def test_the_command(tmp_path):
     assert "OLD=NEW" in error_of("convert", path, out, "--device", "a", "--device", "b")
     for device in ("meta", "cuda:x", ""):
         assert "is not a device" in error_of("convert", path, out, "--device", device)
+
+
+@pytest.mark.parametrize(
+    ("device", "text"), [("gpu", "has no device 'gpu'"), ({"cuda:1": "cpu"}, "nothing is moved")]
+)
+def test_converting_warns_of_a_slip(device, text):
+    with pytest.warns(pt2kit.Pt2Warning, match=text):
+        pt2kit.convert(io.BytesIO(saved(mlp())), io.BytesIO(), device=device)

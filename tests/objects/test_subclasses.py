@@ -135,3 +135,8 @@ def test_an_attribute_that_cannot_be_pickled_does_not_stop_a_save():
     for loaded in (pt2kit.load(io.BytesIO(data)), torch.export.load(io.BytesIO(data))):
         assert torch.equal(loaded.module()(X).b.a, want.b.a)
     assert pt2kit.diff(io.BytesIO(data), io.BytesIO(saved(nested_pairs()))) == []
+
+
+def test_quantised_weights_of_a_stock_file_are_no_state():
+    with pt2kit.open(io.BytesIO(stock_saved(quantised()))) as archive:
+        assert archive.state == []

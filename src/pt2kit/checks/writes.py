@@ -26,6 +26,12 @@ _UNDECLARED_VIEWS: Final = re.compile(
     r"(\w+_)?dropout|type_as|atleast_\dd|broadcast_tensors|meshgrid|cartesian_prod|set_"
     r"|_unsafe_view|unsafe_(chunk|split\w*)|sum_to_size|to_dense|conj_physical|data"
 )
+#: torch's own operators for quantised weights, which are not in the table of ATen's.
+_READ_ONLY: Final = (
+    "torch.ops.export.access_subclass_inner_tensor.",
+    "torch.ops.quantized_decomposed.dequantize_",
+    "torch.ops.quantized_decomposed.quantize_",
+)
 #: The last operands of these are the inputs of their subgraphs.
 _PASS_OPERANDS: Final = re.compile(
     "cond|while_loop|map_impl|scan|invoke_subgraph|wrap_with_(set_grad_enabled|autocast)"
@@ -78,6 +84,8 @@ class _Flow:
             return self._higher_order_effects(node, args)
         if not node.target.startswith(("torch.ops.", "#")):
             return [], args  # A Python function, such as getitem.
+        if node.target.startswith(_READ_ONLY):
+            return [], args
         schema = self._schemas.get(node.target)
         known = aliasing_of(node.target) if schema is None else aliasing_of_schema(schema)
         if known is None:

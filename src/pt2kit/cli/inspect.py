@@ -227,6 +227,12 @@ def say_listings(found: Overview, wanted: Sequence[str]) -> None:
             say_table([need.name] for need in build.requirements if need.kind == "operator")
         if "weights" in wanted:
             say_table(_weight_rows(build.weights or ()), right=[3])
+    for build in builds if {"code", "canonical"} & {*wanted} else ():
+        say(
+            Styled("warning: ", "yellow"),
+            f"{build.name} is compiled code, with no graph.",
+            err=True,
+        )
     if "members" in wanted:
         say_members(found.members)
 

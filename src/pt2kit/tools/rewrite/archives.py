@@ -13,7 +13,7 @@ from pt2kit.archive.examples import renamed
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
-from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import DeviceMap, DeviceRule, parse_device
 from pt2kit.schema.dtypes import device_text
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
+_KINDS = {"cpu", "cuda", "hip", "hpu", "ipu", "lazy", "maia", "meta", "mps", "mtia", "xla", "xpu"}
 DeviceArgument: TypeAlias = "str | torch.device | Mapping[Any, Any] | None"
 
 
@@ -54,13 +55,14 @@ def convert(
         drop_unused: Leave out the weights that a program never reads.
         drop_builds: Leave out the compiled builds, which cannot move to another device.
     """
-    devices = DeviceMap(_device_rule(device))
+    devices = DeviceMap(rule := _device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
         contents = read_contents(reader, models, examples=not strip)
         if drop_builds:
             _drop_builds(contents, reader.label)
         if device is not None:
             _move(contents, devices, reader.label)
+            _warn_of_slips(rule, devices, reader.label)
         if drop_unused:
             for checked in contents.programs.values():
                 drop_unused_weights(checked)
@@ -123,11 +125,21 @@ def _device_rule(device: DeviceArgument) -> DeviceRule:
     return None if device is None else parsed(device)
 
 
+def _warn_of_slips(rule: DeviceRule, devices: DeviceMap, label: str) -> None:
+    """A backend may have any name, so a misspelt one is no error."""
+    for kind in sorted({device.type for device in devices.chosen.values()} - _KINDS):
+        if all(saved.type != kind for saved in devices.used):
+            warn(f"torch has no device {quote(kind)}, unless a package adds it when it is loaded.")
+    if isinstance(rule, Mapping) and all(old == new for old, new in devices.chosen.items()):
+        used = sorted(map(device_text, devices.used))
+        warn(f"{label}: nothing is moved, since its programs are on {quote(used)}.")
+
+
 def _drop_builds(contents: Contents, label: str) -> None:
     if alone := [name for name in contents.builds if name not in contents.programs]:
         raise Pt2Error(
             f"{label}: has only compiled code for {quote(alone)}, so nothing would be left of it.",
-            Remedy("Name the others with {models}.", models=None),
+            Remedy("Name the others with {models}.", models=None) if contents.programs else "",
         )
     contents.builds = {}
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
+from pt2kit.container.files import path_of
 from pt2kit.container.identity import refuse_overwriting
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
@@ -47,6 +49,9 @@ def export_weights(
     if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes < 0):
         raise ValueError(f"shard_bytes must be a number of bytes, not {quote(shard_bytes)}")
     refuse_overwriting(dst, src)
+    path = path_of(dst, "write")
+    if path is not None and path.lower().endswith(".pt2") and os.path.isfile(path):
+        raise ValueError(f"{path}: the weights would replace an archive. Name a .safetensors file.")
     patterns = [exclude] if isinstance(exclude, str) else exclude
     with Reader(src, limits, TRUST_ALL) as reader:
         contents = read_contents(reader, model)
@@ -81,6 +86,9 @@ def export_weights(
                 tensors[short] = value
             else:
                 tied[short] = first
+        if patterns and not tensors:
+            problem = f"{reader.label}: no weight is left to export."
+            raise Pt2Error(problem, Remedy("Check {exclude}.", exclude=None))
         checkpoint = plan_checkpoint(dst, tensors, shard_bytes)
         for file in checkpoint.files:
             refuse_overwriting(file, src)
