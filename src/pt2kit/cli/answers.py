@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -287,23 +288,15 @@ def _say_node(heading: str, node: NodeInfo, more: list[list[str]]) -> None:
 def _say_layers(found: Comparison, first: Divergence, in_full: bool) -> None:
     layers, ranked = found.layers, found.ranked
     if not in_full:
-        start = next(
-            (
-                n
-                for n, layer in enumerate(layers)
-                if layer.added >= first.added and layer.module == first.module
-            ),
-            0,
-        )
-        count, rest = min(_MOST_ROWS, len(layers) - start), layers[start:]
+        # Evenly spaced, from the first place to the end.
+        before = dropwhile(lambda x: x.module != first.module or x.added < first.added, layers)
+        count = min(_MOST_ROWS, len(rest := tuple(before) or layers))
         layers = tuple(rest[n * (len(rest) - 1) // max(count - 1, 1)] for n in range(count))
     _say_table("The relative error, layer by layer, at the node of each that adds most", layers)
     _say_rest(len(found.layers) - len(layers))
     if ranked[1:]:
-        _say_table(
-            "The layers by the error that each adds",
-            shown := ranked if in_full else ranked[:_MOST_ROWS],
-        )
+        shown = ranked if in_full else ranked[:_MOST_ROWS]
+        _say_table("The layers by the error that each adds", shown)
         _say_rest(len(ranked) - len(shown))
 
 

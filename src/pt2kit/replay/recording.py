@@ -103,11 +103,10 @@ def record_archive(
                 stale = [] if is_replacing else own
                 scripts = _scripts(loading, examples, model, names, stale)
                 new = _recorded(loading, stale, scripts, runtime, ignore_machine, progress)
-                for before, after in zip(
-                    stale, new, strict=False
-                ):  # Other models only set the state.
+                # The calls of other models have run only to set the state, and keep their answers.
+                for before, after in zip(stale, new, strict=False):
                     pairs = zip(before.calls, after.calls, strict=True)
-                    after.calls = [pair[pair[0].model in names] for pair in pairs]
+                    after.calls = [now if now.model in names else was for was, now in pairs]
             if is_replacing:
                 kept += only_of(own, [name for name in reader.select(None) if name not in names])
             # The same calls again take the place of the old ones.
