@@ -157,7 +157,11 @@ def oblivious_sizes(shape_env: Any) -> list[str]:
     """The sizes with example values that tracing did not assume to be 2 or more."""
     hints = getattr(shape_env, "backed_var_to_val", None)
     backed = shape_env.var_to_val if hints is None else hints
-    return sorted(size.name for size in getattr(shape_env, "size_like", ()) if size in backed)
+    if hasattr(shape_env, "size_like"):
+        return sorted(size.name for size in shape_env.size_like if size in backed)
+    ranges = shape_env.var_to_range  # Newer releases keep no list, so only the range tells.
+    sizes = (size for size in backed if size in ranges and size.is_positive and size.is_integer)
+    return sorted(size.name for size in sizes if ranges[size].lower < min(int(backed[size]), 2))
 
 
 def reserve_symbol_numbers(shape_env: Any, backed: set[int], ints: int, floats: int) -> None:
