@@ -21,5 +21,5 @@ def test_each_runs_and_every_subcommand_has_one(tmp_path, monkeypatch):
     blocks = re.findall(r"^```sh\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.S | re.M)
     lines = [shlex.split(line)[1:] for line in "".join(blocks).splitlines()]
     for line in lines:
-        command(*line, status=int(line[0] == "diff"))
+        command(*line, status=int(line[0] in ("diff", "compare")))
     assert {line[0] for line in lines} == cli.command.commands.keys() - {"completion"}

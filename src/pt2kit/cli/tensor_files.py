@@ -109,6 +109,7 @@ def _tensor(name: str, value: Any) -> torch.Tensor:
 def _stored(tensor: torch.Tensor) -> Tensor:
     data = bytearray(tensor.numel() * tensor.element_size())
     if data:
-        torch.frombuffer(data, dtype=tensor.dtype).copy_(tensor.reshape(-1))
+        flat = tensor.as_strided((tensor.numel(),), (1,))  # Some dtypes copy only as bytes.
+        torch.frombuffer(data, dtype=torch.uint8).copy_(flat.view(torch.uint8))
     dtype, sizes = DTYPE_BY_NAME[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape)
     return Tensor(Storage(Buffer(data)), dtype, sizes, contiguous_strides(sizes))
