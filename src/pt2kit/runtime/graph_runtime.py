@@ -15,12 +15,12 @@ from pt2kit.compat.eager import is_fake
 from pt2kit.compat.tracing_state import run_at_trace_time
 from pt2kit.errors import InputError
 from pt2kit.limits import Trust
+from pt2kit.objects.control_flow import with_effects
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
 from pt2kit.objects.operators import operator_schema
 from pt2kit.runtime.base import Runtime
-from pt2kit.runtime.control_flow import with_effects
 from pt2kit.runtime.interpreter import NeedsGraphModule, Routine, Watch
 from pt2kit.schema.arguments import value_name
 from pt2kit.schema.program import Graph, TensorMeta

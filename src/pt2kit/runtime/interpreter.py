@@ -13,8 +13,8 @@ from typing import Any
 
 from pt2kit.compat.dispatcher import fastest_call
 from pt2kit.errors import UnsupportedError
+from pt2kit.objects.control_flow import IMPLEMENTATIONS
 from pt2kit.objects.decode.arguments import ArgumentDecoder, Operators
-from pt2kit.runtime.control_flow import IMPLEMENTATIONS
 from pt2kit.schema.arguments import HIGHER_ORDER, result_items, result_of, subgraphs_of, value_name
 from pt2kit.schema.program import Argument, Graph, Node, NodeReference, Subgraph
 
