@@ -50,10 +50,11 @@ def program_rows(
         lambda: torch.export.load(stock).module(),
         repeats=repeats,
     )
-    sides = {"direct": ours, "stock": stock}
+    sides = {"load": ours, "direct": ours, "stock": stock}
     cold = interleaved_probes(
         {how: ("first_answer", how, path, inputs) for how, path in sides.items()}, min(repeats, 3)
     )
+    yield Row(f"{label}: first answer, module()", cold["load"]["ms"], cold["stock"]["ms"])
     yield Row(f"{label}: first answer", cold["direct"]["ms"], cold["stock"]["ms"])
     yield Row(
         f"{label}: first answer, peak", cold["direct"]["peak"], cold["stock"]["peak"], unit="MiB"
@@ -63,7 +64,7 @@ def program_rows(
         yield compare(
             "later call", lambda: direct(*args), lambda: generated(*args), repeats=repeats * 3
         )
-    peaks = [probe("later_call", how, path, inputs)["peak"] for how, path in sides.items()]
+    peaks = [probe("later_call", how, sides[how], inputs)["peak"] for how in ("direct", "stock")]
     yield Row(f"{label}: later call, peak", *peaks, unit="MiB")
 
 

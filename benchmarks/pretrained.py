@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from measure import PROBE, Row, interleaved, probe
+from measure import PROBE, Row, interleaved, interleaved_probes, probe
 
 import pt2kit
 
@@ -41,10 +41,10 @@ def _model_rows(name: str, folder: Path, repeats: int) -> Iterator[Row]:
     saves["stock"](stock)
     loads = {"ours": lambda: pt2kit.load(ours), "stock": lambda: torch.export.load(stock)}
     yield Row(f"{name}: load", *interleaved(loads, repeats).values())
-    direct, by_stock = (
-        probe("first_answer", how, path, inputs)
-        for how, path in (("direct", ours), ("stock", stock))
-    )
+    sides = {"load": ours, "direct": ours, "stock": stock}
+    probes = {how: ("first_answer", how, path, inputs) for how, path in sides.items()}
+    loaded, direct, by_stock = interleaved_probes(probes, repeats).values()
+    yield Row(f"{name}: first answer, module()", loaded["ms"], by_stock["ms"])
     yield Row(f"{name}: first answer", direct["ms"], by_stock["ms"])
     yield Row(f"{name}: first answer, peak", direct["peak"], by_stock["peak"], unit="MiB")
     direct, by_stock = (

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from round_trips.comparison import assert_same, assert_same_state
 from round_trips.isolation import FORKS, in_copy_of_this_process
+from same_module import assert_same_module
 from torch.utils import _pytree as pytree
 
 import pt2kit
@@ -123,6 +124,9 @@ class Trip:
                 api.save(self.original, str(folder / "saved.pt2"))
             with stage("load"):
                 loaded = api.load(str(folder / "saved.pt2"))
+            if reader == "load":
+                with stage("module"):
+                    assert_same_module(api.load(str(folder / "saved.pt2")))
             self.compare_results(loaded, reader)
             self.compare_programs(loaded, reader)
             races = reader.startswith("stock") and self.name in RACES_IN_STOCK

@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 import torch
+from same_module import assert_same_module
 from versions.corpus import NO_FBGEMM, AsStockReads, all_cases, cases, runs_here
 
 import pt2kit
@@ -44,6 +45,11 @@ def test_every_program_gives_its_recorded_results(case):
     extra_files = dict.fromkeys(case.record["extra_files"], "")
     cases.check(case, load(case, extra_files=extra_files))
     cases.check_extra_files(case, extra_files)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_programs_module_is_what_torch_would_make(case):
+    assert assert_same_module(load(case)) is not None
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -55,7 +55,8 @@ def lazy_graph_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torc
 
 
 def generate_code(graph_module: Any) -> None:
-    graph_module.real_recompile()
+    if hasattr(graph_module, "real_recompile"):  # Any other kind has its code already.
+        graph_module.real_recompile()
 
 
 def find_verifier(dialect: str) -> Any:
@@ -65,15 +66,17 @@ def find_verifier(dialect: str) -> Any:
         return None
 
 
-def assemble_program(graph_module: torch.fx.GraphModule, guards: list[str], **parts: Any) -> Any:
-    """An ``ExportedProgram`` of parts that our checks have passed.
+def assemble_program(
+    cls: type, graph_module: torch.fx.GraphModule, guards: list[str], **parts: Any
+) -> Any:
+    """An ``ExportedProgram`` of the subclass `cls`, of parts that our checks have passed.
 
     The constructor would generate code and read every example value, so it gets an empty graph.
     """
     empty = torch.fx.Graph()
     empty.output(())
     signature = torch.export.ExportGraphSignature([], [])
-    program = torch.export.ExportedProgram({}, empty, signature, {}, {}, [])
+    program = cls({}, empty, signature, {}, {}, [])
     for name, value in {"graph_module": graph_module, "guards_code": guards, **parts}.items():
         if f"_{name}" not in vars(program):
             raise UnsupportedError(

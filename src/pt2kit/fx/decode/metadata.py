@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,6 +35,15 @@ class Filler:
         self._lock = ForkSafeLock()
         self._running_in: int | None = None
         self._waiting: list[LazyMeta] = []
+        self._followers: weakref.WeakSet[Filler] = weakref.WeakSet()
+
+    def follow(self, leader: Filler) -> None:
+        """Run as part of `leader`, before anyone can edit what that has filled in."""
+        with leader._lock():
+            self._lock = leader._lock
+            leader._followers.add(self)
+            if leader._fill is None:
+                self.run()
 
     def new_meta(self) -> dict[str, Any]:
         # C code that asks a dict's size directly must not take it for empty.
@@ -49,6 +59,8 @@ class Filler:
             try:
                 self._running_in = os.getpid()
                 self._fill()
+                for follower in list(self._followers):
+                    follower.run()
             finally:
                 self._running_in = None
             self._fill, waiting, self._waiting = None, self._waiting, []
@@ -70,6 +82,11 @@ class Meta(dict[str, Any]):
 class LazyMeta(Meta):
     __slots__ = ()
 
+    def get(self, key: str, default: Any = None, /) -> Any:
+        if key != "is_wrapped":  # Generating code asks for this key alone, which no archive has.
+            self.filler.run()
+        return dict.get(self, key, default)
+
 
 def _after_filling(name: str) -> Callable[..., Any]:
     method = getattr(Meta, name)
@@ -85,7 +102,7 @@ def _after_filling(name: str) -> Callable[..., Any]:
 
 _NOT_ABOUT_ITEMS = {"__new__", "__init__", "__getattribute__", "__class_getitem__", "fromkeys"}
 for _name in ("__copy__", *vars(dict)):
-    if callable(getattr(Meta, _name)) and _name not in _NOT_ABOUT_ITEMS:
+    if callable(getattr(Meta, _name)) and _name not in (*_NOT_ABOUT_ITEMS, "get"):
         setattr(LazyMeta, _name, _after_filling(_name))
 
 

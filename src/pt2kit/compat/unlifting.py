@@ -1,0 +1,191 @@
+"""The insides of ``ExportedProgram.module()`` and of the graph module that it returns.
+
+torch's own ``_unlift`` imports dynamo and sympy, so it is imported only where it is called.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType, SimpleNamespace
+from typing import Any, Final
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx.graph import _Namespace, _PyTreeCodeGen, _PyTreeInfo
+from torch.fx.graph_module import _copy_attr
+from torch.fx.traceback import NodeSource, NodeSourceAction
+
+from pt2kit.compat import import_module
+from pt2kit.compat.pytrees import pytree, tree_children
+
+GUARDS: Final = "_guards_fn"
+#: torch leaves the guards out if the path of any caller's file has one of these in it.
+_CALLERS_WITHOUT_GUARDS: Final = ("executorch", "torchao", "modai", "on_device_ai")
+
+
+class LazyRanges:
+    """Range constraints that are made when they are first read, since they need sympy."""
+
+    def __init__(self, make: Callable[[], dict[Any, Any]]) -> None:
+        self._make: Callable[[], dict[Any, Any]] | None = make
+        self._made: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+
+    def __call__(self) -> dict[Any, Any]:
+        if (make := self._make) is not None:
+            ranges = make()
+            self._made.append((ranges, ranges.copy()))  # Of racing threads, the first counts.
+            self._make = None
+        return self._made[0][0]
+
+    def is_as_made(self, ranges: object) -> bool:
+        """Whether `ranges`, which may be this object, says what the archive does."""
+        if not self._made:
+            return ranges is self
+        return (self() if ranges is self else ranges) == self._made[0][1]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (self(),)
+
+
+class _Ranges:
+    """An attribute that may be set to `LazyRanges`, and is read as a dict."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if self.name not in vars(instance):
+            raise AttributeError(self.name)
+        ranges = vars(instance)[self.name]
+        return ranges() if type(ranges) is LazyRanges else ranges
+
+    def __set__(self, instance: Any, ranges: Any) -> None:
+        vars(instance)[self.name] = ranges
+
+
+class ProgramWithLazyRanges(ExportedProgram):
+    _range_constraints = _Ranges()
+
+    def unread_ranges(self) -> Any:
+        return vars(self)["_range_constraints"]
+
+    def plain_state(self) -> dict[str, Any]:
+        return {**vars(self), "_range_constraints": self._range_constraints}
+
+
+class ModuleWithLazyRanges(fx.GraphModule):
+    range_constraints = _Ranges()
+
+
+def is_called_by_a_client_without_guards() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and not any(part in frame.f_code.co_filename for part in _CALLERS_WITHOUT_GUARDS):
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def name_giver(graph: fx.Graph) -> Callable[[str], str]:
+    """What ``create_node`` makes of a name. Each is given out once."""
+    create = graph._graph_namespace.create_name
+    return lambda name: create(name, None)
+
+
+def attribute_node_name(graph: fx.Graph, path: str) -> str:
+    return graph._target_to_str(path)
+
+
+def take_trees(graph: fx.Graph, names: list[str], in_spec: Any, out_spec: Any) -> None:
+    """Have the generated code flatten its arguments and rebuild its results."""
+    graph._codegen = _PyTreeCodeGen(_PyTreeInfo(names, in_spec, out_spec))
+
+
+def install_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
+    """``module.graph = graph``, for nodes whose names came from `name_giver`.
+
+    FX would name them all again for the code, which only a clash with one of its globals needs.
+    """
+
+    def python_code(root_module: str, **options: Any) -> Any:
+        code = graph._python_code(root_module, _Namespace(), **options)
+        if graph._graph_namespace._used_names.isdisjoint(code.globals):
+            return code
+        return fx.Graph.python_code(graph, root_module, **options)
+
+    graph.python_code = python_code
+    try:
+        module.graph = graph
+    finally:
+        del graph.python_code
+
+
+def copy_attribute(source: torch.nn.Module, target: torch.nn.Module, path: str) -> None:
+    _copy_attr(source, target, path)
+
+
+def provenance(node: SimpleNamespace | None, is_replaced: bool = False) -> list[Any]:
+    """The ``from_node`` of a copy of `node`, or of what unlifting put in its place."""
+    if is_replaced:
+        actions = [NodeSourceAction.CREATE, NodeSourceAction.REPLACE]
+        return [NodeSource(node, "ExportedProgram.module().unlift()", actions)]
+    return [NodeSource(node, "ExportedProgram.module()", NodeSourceAction.CREATE)]
+
+
+def require(condition: Any, message: str) -> None:
+    torch._assert(condition, message)
+
+
+class GuardsFn(torch.nn.Module):
+    """Its instance is given a ``forward``. Nothing uses its result, but no pass may drop it."""
+
+    def __init__(self, forward: Callable[..., None]) -> None:
+        super().__init__()
+        self.forward, self._is_impure = forward, True
+
+
+def torchs_guards(
+    program: Any, inputs: Sequence[fx.Node], paths: Sequence[Any], signature: inspect.Signature
+) -> torch.nn.Module:
+    """The guards as torch works them out, from the example values of `inputs`."""
+    unlift, traced = import_module("torch.export._unlift"), program._guards_code
+    if hasattr(unlift, "_force_gm_signature_match"):
+        traced = unlift._force_ep_signature_match(traced, paths)
+        traced = unlift._force_gm_signature_match(traced, signature)
+    implied = unlift._get_input_guards_for_graph(inputs, program.range_constraints, paths)
+    return unlift._convert_guards_code_to_fn([*implied, *traced], paths)
+
+
+class CallCheck:
+    """The pre-hook. It passes a call of the right structure, and leaves any other to torch's."""
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_dynamo_compiling() or not _passes(module, args, kwargs):
+            from torch.export._unlift import _check_input_constraints_pre_hook
+
+            _check_input_constraints_pre_hook(module, args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """``torch.export`` runs no hooks, but makes this check if it finds its own among them."""
+        name = getattr(other, "__name__", None)
+        return type(other) is CallCheck or name == "_check_input_constraints_pre_hook"
+
+    def __hash__(self) -> int:
+        return hash(CallCheck)
+
+
+def _passes(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not module.validate_inputs:
+        return True
+    keywords = tree_children(module._in_spec)[1].context
+    if GUARDS not in module._modules or kwargs.keys() != set(keywords):
+        return False
+    ordered = {keyword: kwargs[keyword] for keyword in keywords}
+    return pytree.tree_structure((args, ordered)) == module._in_spec
