@@ -60,3 +60,14 @@ def test_a_weight_never_gets_the_updates_of_one_that_was_its_equal(wrap):
     assert contents(io.BytesIO(read_all(Zip(planned)))) == {"a": read_all(first)}
     with pytest.raises(Pt2Error, match="'a': it was to hold several equal weights"):
         write_zip(Meddler(memory), planned)
+
+
+def test_a_big_file_is_sound_when_its_second_thread_writes_it(tmp_path):
+    memory = bytearray(40 * MIB)
+
+    def meddle(done, total):
+        memory[:] = bytes([done // MIB]) * len(memory)
+
+    write_zip(tmp_path / "a.zip", [Entry("a", Buffer(memory))], meddle)
+    data = contents(tmp_path / "a.zip")["a"]
+    assert len(data) == len(memory) and len(set(data[::MIB])) > 2

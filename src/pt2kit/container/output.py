@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import errno
 import io
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import IO, Any
 
 from pt2kit.container.drafts import is_replaceable, local_output
 from pt2kit.container.files import File, access_error, is_url, label_of, path_of, position_of
 from pt2kit.container.identity import is_same_file, refuse_overwriting_member
+from pt2kit.container.threads import in_background, usable_cores
 from pt2kit.errors import Pt2Error
 
+Piece = bytes | memoryview
+
+_WORTH_A_THREAD = 16 << 20
+_PIECES_AHEAD = 2
 # Other OSErrors in the caller's block are not about our file, and pass through untouched.
 _WRITE_FAILURES = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO})
 
@@ -49,6 +57,23 @@ def atomic_output(f: File, sources: Iterable[File] = (), size: int = 0) -> Itera
         if isinstance(error, Pt2Error) or error.errno not in _WRITE_FAILURES:
             raise
         raise access_error(label, "write", error) from error
+
+
+def piece_writer(out: IO[bytes], size: int) -> AbstractContextManager[Callable[[Piece], object]]:
+    """What writes `size` bytes to `out`, in pieces that nobody changes afterwards.
+
+    A big file on disk is written by a second thread, while the caller prepares the next piece.
+    """
+    write = partial(write_fully, out)
+    if size >= _WORTH_A_THREAD and usable_cores() > 1 and _is_on_disk(out):
+        return in_background(write, _PIECES_AHEAD)
+    return nullcontext(write)
+
+
+def _is_on_disk(out: IO[bytes]) -> bool:
+    """A pipe might block that thread for ever, and a caller's own class may not expect it."""
+    is_plain = type(out) is io.BufferedWriter and type(out.raw) is io.FileIO
+    return is_plain and stat.S_ISREG(os.fstat(out.fileno()).st_mode)
 
 
 def write_fully(out: IO[bytes], data: bytes | memoryview) -> None:

@@ -8,8 +8,12 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TypeVar
 
+T = TypeVar("T")
 OnBytes = Callable[[int], object]
 Task = Callable[[], int]
 """Does some work and returns the number of bytes it covered."""
@@ -71,3 +75,42 @@ def run_tasks(tasks: Sequence[Task], workers: int, on_bytes: OnBytes | None = No
     if errors:
         raise errors[0]
     report()
+
+
+@contextmanager
+def in_background(consume: Callable[[T], object], depth: int) -> Iterator[Callable[[T], object]]:
+    """A function that hands an item to `consume` on another thread, at most `depth` items ahead.
+
+    An error there is raised by a later call or by the block's end, when that thread has ended too.
+    """
+    items: SimpleQueue[T | None] = SimpleQueue()
+    room: SimpleQueue[None] = SimpleQueue()
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        while (item := items.get()) is not None:
+            try:
+                if not errors:
+                    consume(item)
+            except BaseException as error:
+                errors.append(error)
+            room.put(None)
+
+    def hand_over(item: T) -> None:
+        items.put(item)
+        room.get()
+        if errors:
+            raise errors[0]
+
+    for _ in range(depth):
+        room.put(None)
+    thread = None
+    try:
+        thread = _start(work)
+        yield consume if thread is None else hand_over
+    finally:
+        items.put(None)
+        if thread is not None:
+            thread.join()
+    if errors:
+        raise errors[0]

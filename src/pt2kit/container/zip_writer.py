@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from pt2kit.container import zip_format as r
 from pt2kit.container.crc import crc32
 from pt2kit.container.files import File
-from pt2kit.container.output import atomic_output, write_fully
+from pt2kit.container.output import atomic_output, piece_writer
 from pt2kit.container.payloads import Payload
 from pt2kit.container.zip_format import encode_name, refuse_duplicates
 from pt2kit.errors import Pt2Error, quote
@@ -28,10 +28,9 @@ _VERSION, _VERSION64 = 20, 45
 _MADE_BY = 3 << 8 | _VERSION64  # Unix, or unzip would take the names for a DOS code page.
 _ATTRIBUTES = 0o100644 << 16
 
-# A piece is copied into the processor's cache, where the CRC and the write find it. That hides the
-# CRC's cost as well as a second thread does, and needs no free core. Pieces end at multiples of
-# this in the file, since the system takes whole pages faster.
-_PIECE = 256 << 10
+# A piece is copied into the processor's cache, where the CRC and the write find it. Pieces end at
+# multiples of this in the file, since the system takes whole pages faster.
+_PIECE = 512 << 10
 _REPORT = 4 << 20  # Bytes between two reports of progress.
 _GATHER = 64 << 10  # Smaller pieces are joined, to save calls of write().
 
@@ -100,12 +99,13 @@ class Zip:
 
     def write(self, out: IO[bytes], progress: Progress | None = None) -> None:
         done = reported = 0
-        for chunk in self.chunks():
-            write_fully(out, chunk)
-            done += len(chunk)
-            if progress is not None and (done - reported >= _REPORT or done == self.size):
-                progress(done, self.size)
-                reported = done
+        with piece_writer(out, self.size) as write:
+            for chunk in self.chunks():
+                write(chunk)
+                done += len(chunk)
+                if progress is not None and (done - reported >= _REPORT or done == self.size):
+                    progress(done, self.size)
+                    reported = done
 
 
 def write_zip(f: File, entries: Iterable[Entry], progress: Progress | None = None) -> None:
