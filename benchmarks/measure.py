@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import json
+import mmap
 import statistics
 import subprocess
 import sys
@@ -52,14 +53,32 @@ def interleaved(
     calls: Mapping[str, Callable[[], object]],
     repeats: int,
     before: Callable[[], object] = lambda: None,
+    pick: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Each call's median time. They take turns, after one round that is not counted."""
+    """Each call's time. They take turns, after one round that is not counted."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats + 1):
         for name, call in calls.items():
             before()
             times[name].append(milliseconds(call))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: pick(values[1:]) for name, values in times.items()}
+
+
+def best_of_seven(
+    calls: Mapping[str, Callable[[], object]], before: Callable[[], object] = lambda: None
+) -> dict[str, float]:
+    """For calls that fill a gigabyte of memory or of the page cache.
+
+    A virtual machine gives free pages back to its host, and the first touch of one then costs
+    several times as much. So the pages that a call will get are touched and freed just before it.
+    """
+
+    def prepare() -> None:
+        before()
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+        mmap.mmap(-1, 3072 * MIB, flags=flags).close()
+
+    return interleaved(calls, 7, prepare, min)
 
 
 def probe(*args: object) -> dict[str, Any]:

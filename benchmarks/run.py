@@ -38,7 +38,7 @@ def main() -> None:
         parser.error(f"there is no suite {min(unknown)}")
     compileall.compile_dir(Path(pt2kit.__file__).parent, quiet=1)  # As an installation does.
     torch.set_num_threads(1)
-    print(f"torch {torch.__version__}, medians of wall time")
+    print(f"torch {torch.__version__}, wall time")
     for name in options.suites or SUITES:
         rows = []
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:

@@ -10,7 +10,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from isal.isal_zlib import crc32
-from measure import MIB, Row, interleaved, probe
+from measure import MIB, Row, best_of_seven, interleaved, probe
 
 import pt2kit
 
@@ -44,7 +44,7 @@ def weights(folder: Path, repeats: int) -> Iterator[Row]:
         "safetensors": lambda path=new: safetensors.torch.save_file(state, path),
         "stock": lambda path=new: torch.export.save(program, path),
     }
-    times = interleaved(writers, repeats, lambda: new.unlink(missing_ok=True))
+    times = best_of_seven(writers, lambda: new.unlink(missing_ok=True))
     for peer in ("safetensors", "stock"):
         yield Row("1 GiB: save", times["ours"], times[peer], peer)
     ours, plain, stock = paths = [folder / f"{name}.pt2" for name in writers]
@@ -52,8 +52,9 @@ def weights(folder: Path, repeats: int) -> Iterator[Row]:
         write(path)
     new.unlink()
     os.sync()
+    copying = {"ours": lambda: pt2kit.load(stock), "stock": lambda: torch.export.load(stock)}
+    yield Row("1 GiB: load", *best_of_seven(copying).values())
     for name, options, peer, call in (
-        ("load", {}, "stock", lambda: torch.export.load(stock)),
         ("load(mmap)", {"mmap": True}, "CRC pass", lambda: _crc_pass(ours)),
         (
             "load(mmap, verify=False)",
@@ -63,7 +64,7 @@ def weights(folder: Path, repeats: int) -> Iterator[Row]:
         ),
     ):
         calls = {"ours": lambda options=options: pt2kit.load(ours, **options), peer: call}
-        yield Row(f"1 GiB: {name}", *interleaved(calls, repeats).values(), peer)
+        yield Row(f"1 GiB: {name}", *interleaved(calls, 7, pick=min).values(), peer)
     private = {how: probe("load", how, ours)["private"] for how in ("load", "mapped", "unchecked")}
     by_stock = probe("load", "stock", stock)["private"]
     for name, value in zip(("", "(mmap)", "(mmap, verify=False)"), private.values(), strict=True):
@@ -79,9 +80,9 @@ def _evict(path: Path) -> None:
 
 
 def disk(folder: Path, repeats: int) -> Iterator[Row]:
-    """Until every page of the weights has been touched, with the file out of the page cache."""
+    """Until every page of the weights has been touched, with stock's file out of the page cache."""
     path = folder / "cold.pt2"
-    pt2kit.save(_program(), path)
+    torch.export.save(_program(), path)
 
     def touch(program: torch.export.ExportedProgram) -> object:
         return [tensor.detach().view(-1)[::1024].sum() for tensor in program.state_dict.values()]
@@ -97,6 +98,6 @@ def disk(folder: Path, repeats: int) -> Iterator[Row]:
         name: lambda o=options: touch(pt2kit.load(path, **o)) for name, options in modes.items()
     }
     calls["stock"] = lambda: touch(torch.export.load(path))
-    times = interleaved(calls, repeats, lambda: _evict(path))
+    times = best_of_seven(calls, lambda: _evict(path))
     for name in modes:
         yield Row(f"1 GiB, evicted: {name}", times[name], times["stock"])
