@@ -40,6 +40,7 @@ __all__ = [
     "Session",
     "SignatureBundle",
     "StateInfo",
+    "TorchPatch",
     "ValueInfo",
     "WeightInfo",
     "aoti_compile_and_package",
@@ -63,6 +64,7 @@ __all__ = [
     "open",
     "package_aoti",
     "package_pt2",
+    "patch_torch",
     "record",
     "register_extension",
     "replace_weights",
@@ -81,6 +83,7 @@ _WITH_TORCH = {
     "api.save": "package_pt2 save",
     "objects.operators": "register_extension",
     "objects.namedtuple_adapter": "NamedTupleAdapter",
+    "patching": "TorchPatch patch_torch",
     "replay.checking": "CheckReport OutputCheck",
     "replay.comparing": "Comparison Divergence NodeInfo",
     "replay.examples": "Example",
@@ -146,6 +149,7 @@ if TYPE_CHECKING:
     from pt2kit.limits import Limits
     from pt2kit.objects.namedtuple_adapter import NamedTupleAdapter
     from pt2kit.objects.operators import register_extension
+    from pt2kit.patching import TorchPatch, patch_torch
     from pt2kit.replay.checking import CheckReport, OutputCheck
     from pt2kit.replay.comparing import Comparison, Divergence, NodeInfo
     from pt2kit.replay.examples import Example
