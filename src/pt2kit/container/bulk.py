@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pt2kit.container.crc import crc32, join_crcs
 from pt2kit.container.members import Member
 from pt2kit.container.threads import OnBytes, Task, run_tasks, usable_cores
+from pt2kit.gc_pause import paused_gc
 
 _PART = 8 << 20  # One thread's share of a big member, and one request to a server.
 _STEP = 512 << 10  # Read, then checked while it is still in the processor's cache.
@@ -56,7 +57,8 @@ def read_into(jobs: Sequence[tuple[Member, memoryview]], on_bytes: OnBytes | Non
 
     `on_bytes` is told of each further amount that is done, on the caller's thread.
     """
-    flat = [_flatten(member, view) for member, view in jobs]
+    with paused_gc():
+        flat = [_flatten(member, view) for member, view in jobs]
     workers = _workers([job.member for job in flat])
     big: list[_Parts] = []
     whole: list[_Job] = []

@@ -20,6 +20,7 @@ from pt2kit.errors import (
     quote,
     warn,
 )
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import (
     Limits,
     Needs,
@@ -159,6 +160,7 @@ class Weights(NamedTuple):
     constants: dict[str, Any]
 
 
+@paused_gc()
 def placed_storages(model: Model, placement: Placement) -> list[tuple[Storage, torch.device]]:
     """Each storage whose data is needed, and the device that it goes to."""
     values: Iterable[Value] = (*(value for _, _, value in model.entries()), model.samples)

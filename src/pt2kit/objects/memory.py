@@ -14,6 +14,7 @@ from pt2kit.container import Buffer, Member, Payload, read_all
 from pt2kit.container.bulk import read_into
 from pt2kit.container.mapping import map_file
 from pt2kit.errors import Remedy, UnsupportedError
+from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Progress
 from pt2kit.objects.devices import CPU
 from pt2kit.schema.values import Storage
@@ -136,12 +137,13 @@ class Memory:
 
     def _copy(self, members: dict[Storage, Member]) -> None:
         jobs, repeats = [], []
-        for storage, member in members.items():
-            if member in self._copies:
-                repeats.append((storage, member))
-            else:
-                flat = self._flat[storage, CPU] = self._copies[member] = _allocate(member.size)
-                jobs.append((member, host_bytes(flat)))
+        with paused_gc():
+            for storage, member in members.items():
+                if member in self._copies:
+                    repeats.append((storage, member))
+                else:
+                    flat = self._flat[storage, CPU] = self._copies[member] = _allocate(member.size)
+                    jobs.append((member, host_bytes(flat)))
         read_into(jobs, self._advance)
         for storage, member in repeats:
             # torch's copy-on-write storages would save the copy, but are not safe in threads.

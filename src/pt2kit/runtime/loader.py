@@ -204,10 +204,11 @@ class _Loader:
             key = value.view, value.device, value.is_parameter, value.requires_grad
             return value if value.attributes else self._records.setdefault(key, value)
 
-        state, constants = (
-            {name: record(name, value) for name, value in table.items() if name in wanted}
-            for table in (model.state, model.constants)
-        )
+        with paused_gc():
+            state, constants = (
+                {name: record(name, value) for name, value in table.items() if name in wanted}
+                for table in (model.state, model.constants)
+            )
         live = decode_weights(replace(model, state=state, constants=constants), decoder)
         tables = {**live.constants, **live.state}
         return [tables[safe_path(weight.name)] for weight in weights]

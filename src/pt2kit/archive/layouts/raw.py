@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Final
 
 import msgspec
@@ -11,6 +12,7 @@ from pt2kit.archive.draft import Draft, Payloads
 from pt2kit.archive.layouts.torch_save import read_bare, write_bare, write_saved
 from pt2kit.archive.storages import Storages
 from pt2kit.errors import CorruptArchiveError, quote
+from pt2kit.gc_pause import paused_gc
 from pt2kit.schema import json_io
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
 from pt2kit.schema.manifest import ProgramEntry, Table
@@ -28,12 +30,27 @@ _OPAQUE, _TORCHBIND = "opaque_obj_", "custom_obj_"
 def read_config(
     table: Table, text: bytes, entry: ProgramEntry, storages: Storages
 ) -> dict[str, Value]:
-    directory = storages.directory
-    where = directory.where(paths.config(table, storages.model))
-    subclasses = entry.subclasses.get(table, {})
+    where = storages.directory.where(paths.config(table, storages.model))
+    with paused_gc():
+        payloads = json_io.decode(text, PayloadConfig, where).config
+    has_pickles = entry.subclasses.get(table) or any(
+        payload.use_pickle or payload.path_name.startswith(_OPAQUE) for payload in payloads.values()
+    )
+    with nullcontext() if has_pickles else paused_gc():  # Only a pickle is read here.
+        return _read_payloads(table, payloads, entry, storages, where)
+
+
+def _read_payloads(
+    table: Table,
+    payloads: dict[str, PayloadEntry],
+    entry: ProgramEntry,
+    storages: Storages,
+    where: str,
+) -> dict[str, Value]:
+    directory, subclasses = storages.directory, entry.subclasses.get(table, {})
     values: dict[str, Value] = {}
     dtypes: dict[str, object] = {}
-    for name, payload in json_io.decode(text, PayloadConfig, where).config.items():
+    for name, payload in payloads.items():
         member = paths.folder(table) + payload.path_name
         if name in subclasses:
             flattened = from_tagged(subclasses[name], directory.limits, where, storages.at)
