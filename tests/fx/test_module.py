@@ -293,3 +293,15 @@ def test_neither_keeps_the_other_or_the_weights_alive():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_neither_keeps_the_file_that_it_came_from():
+    class Download(io.BytesIO):
+        pass
+
+    file = Download(saved(mlp()))
+    program, kept = pt2kit.load(file), weakref.ref(file)
+    module = program.module()
+    del file
+    gc.collect()
+    assert kept() is None and is_deferred(module)

@@ -115,8 +115,8 @@ def install_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
     """
 
     def python_code(root_module: str, **options: Any) -> Any:
-        code = graph._python_code(root_module, _Namespace(), **options)
-        if graph._graph_namespace._used_names.isdisjoint(code.globals):
+        code = graph._python_code(root_module, others := _Namespace(), **options)
+        if graph._graph_namespace._used_names.isdisjoint(others._used_names):
             return code
         return fx.Graph.python_code(graph, root_module, **options)
 

@@ -44,6 +44,10 @@ class Model(msgspec.Struct):
         """The parameters, buffers and constants, by name."""
         return {**self.state, **self.constants}
 
+    def forget_values(self) -> None:
+        """Their records lead to the archive's file, and to whatever was read into memory of it."""
+        self.state, self.constants, self.objects, self.samples = {}, {}, {}, None
+
     def module_paths(self) -> set[str]:
         """The modules that the program lists, and the owners of its weights."""
         paths = {entry.fqn for entry in self.program.graph_module.module_call_graph}

@@ -23,6 +23,9 @@ from pt2kit.schema.program import Tagged
 from pt2kit.schema.values import Global
 from pt2kit.syntax.module_stack import awkward_paths, read_stack
 
+#: FX looks for these while it generates code, and no archive has them.
+_READ_BY_CODEGEN = ("is_wrapped", "boxed_arg_indices")
+
 
 class Filler:
     """Runs `fill` until it has once finished, since Ctrl-C or a fork may cut it short.
@@ -83,7 +86,7 @@ class LazyMeta(Meta):
     __slots__ = ()
 
     def get(self, key: str, default: Any = None, /) -> Any:
-        if key != "is_wrapped":  # Generating code asks for this key alone, which no archive has.
+        if key not in _READ_BY_CODEGEN:
             self.filler.run()
         return dict.get(self, key, default)
 

@@ -115,14 +115,16 @@ class _Decoder:
         self.origin = Origin(checked, self.graph.graph, guards, self.ranges, filler)
         # Only a key that is not linear can turn out to be nonsense, which must be said now.
         can_wait = checked.ranges and all(linear_form(size) for size, _, _ in checked.ranges)
+        with paused_gc():
+            signature = specs.ExportGraphSignature(
+                list(map(self.input_spec, checked.inputs)),
+                list(map(self.output_spec, checked.outputs)),
+            )
         program = assemble_program(
             LoadedProgram,
             self.graph.module,
             list(guards),
-            graph_signature=specs.ExportGraphSignature(
-                list(map(self.input_spec, checked.inputs)),
-                list(map(self.output_spec, checked.outputs)),
-            ),
+            graph_signature=signature,
             state_dict=self.weights.state,
             constants=self.weights.constants,
             range_constraints=self.ranges if can_wait else self.ranges(),
@@ -137,6 +139,7 @@ class _Decoder:
         # The nodes keep this object alive until they are filled, and it needs no weight then.
         self.decoder.forget_tensors()
         del self.weights
+        self.model.forget_values()
         return program
 
     def fill(self) -> None:

@@ -42,11 +42,11 @@ def unlift(program: Any, origin: Origin, check_guards: bool) -> fx.GraphModule |
     """None where the job is torch's."""
     if not has_known_module(torch.__version__) or is_called_by_a_client_without_guards():
         return None
-    try:
-        plan = _Plan(program)
-    except _NotUsual:
-        return None
     with paused_gc():
+        try:
+            plan = _Plan(program)
+        except _NotUsual:
+            return None
         graph = UnliftedGraph(program.graph, origin, plan.paths, plan.updated)
         take_trees(graph.graph, list(plan.signature.parameters), *program.call_spec)
         module = _module_with_weights(program, plan)
