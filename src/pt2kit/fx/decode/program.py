@@ -21,7 +21,7 @@ from pt2kit.fx.decode.example_values import ExampleDecoder
 from pt2kit.fx.decode.graph import GraphDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.fx.decode.sample_inputs import decode_samples
-from pt2kit.fx.unlift.origin import Origin
+from pt2kit.fx.unlift.as_loaded import AsLoaded
 from pt2kit.fx.unlift.program import ExportedProgram as LoadedProgram
 from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.arguments import Operators
@@ -112,7 +112,7 @@ class _Decoder:
         self.graph.module.meta = self.graph_metadata()
         self.decode_exact_metadata(self.graph)
         guards, filler = self.examples.guards, self.graph.filler
-        self.origin = Origin(checked, self.graph.graph, guards, self.ranges, filler)
+        self.as_loaded = AsLoaded(checked, self.graph.graph, guards, self.ranges, filler)
         # Only a key that is not linear can turn out to be nonsense, which must be said now.
         can_wait = checked.ranges and all(linear_form(size) for size, _, _ in checked.ranges)
         with paused_gc():
@@ -132,7 +132,7 @@ class _Decoder:
             example_inputs=decode_samples(checked, calls[0].signature.in_spec, self.decoder),
             verifiers=self.verifiers,
         )
-        program.remember(self.origin)
+        program.remember(self.as_loaded)
         if any(verifier.dialect not in ("ATEN", "TRAINING") for verifier in self.verifiers):
             with self.translating("fails its own verifier"):
                 program.validate()
@@ -150,7 +150,7 @@ class _Decoder:
         ):
             self.examples.start_over()
             self.graph.fill(self.examples, self.metadata)
-            self.origin.forget()
+            self.as_loaded.forget()
 
     @contextlib.contextmanager
     def translating(self, problem: str) -> Any:

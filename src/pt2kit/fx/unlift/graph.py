@@ -14,7 +14,7 @@ from torch import fx
 from pt2kit.compat.tracing import node_adder
 from pt2kit.compat.unlifting import GUARDS, attribute_node_name, name_giver, provenance
 from pt2kit.fx.decode.metadata import Filler
-from pt2kit.fx.unlift.origin import Origin
+from pt2kit.fx.unlift.as_loaded import AsLoaded
 
 #: A node's name, target and metadata, as they were when the graph was copied.
 _Snapshot = tuple[str, Any, dict[str, Any]]
@@ -26,16 +26,16 @@ class UnliftedGraph:
     def __init__(
         self,
         source: fx.Graph,
-        origin: Origin,
+        as_loaded: AsLoaded,
         weights: Mapping[fx.Node, str],
         updated: Sequence[fx.Node | None],
     ) -> None:
         """`weights` has each lifted input's path, and `updated` the input that each output sets."""
         self.graph, nodes = fx.Graph(), list(source.nodes)
-        self._metadata = _Metadata(source, self.graph, origin.filler)
-        self._is_deferred = all(map(origin.is_unread, nodes))
+        self._metadata = _Metadata(source, self.graph, as_loaded.filler)
+        self._is_deferred = all(map(as_loaded.is_unread, nodes))
         if not self._is_deferred:
-            origin.filler.run()
+            as_loaded.filler.run()
         self._add, give_name = node_adder(self.graph), name_giver(self.graph)
         names = [give_name("output" if node.op == "output" else node.name) for node in nodes]
         by_name = {node.name: node for node in nodes if node.op != "placeholder"}
@@ -107,7 +107,7 @@ class _Metadata:
 
     def fill(self) -> None:
         self.leader.run()
-        first_stack = []
+        first_stack: list[Any] = []
         for op, meta, original, source, replaced in self._notes:
             sources = provenance(source and _stand_in(source, self.source))
             if replaced is not None:

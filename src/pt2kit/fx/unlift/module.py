@@ -23,9 +23,9 @@ from pt2kit.compat.unlifting import (
     take_trees,
     torchs_guards,
 )
+from pt2kit.fx.unlift.as_loaded import AsLoaded
 from pt2kit.fx.unlift.graph import UnliftedGraph
 from pt2kit.fx.unlift.guards import guard_function
-from pt2kit.fx.unlift.origin import Origin
 from pt2kit.fx.unlift.regions import spare_dynamo
 from pt2kit.gc_pause import paused_gc
 from pt2kit.syntax.escaping import safe_path
@@ -38,7 +38,7 @@ class _NotUsual(Exception):
     """torch's own ``module()`` would do more for this program, or warn, or raise."""
 
 
-def unlift(program: Any, origin: Origin, check_guards: bool) -> fx.GraphModule | None:
+def unlift(program: Any, as_loaded: AsLoaded, check_guards: bool) -> fx.GraphModule | None:
     """None where the job is torch's."""
     if not has_known_module(torch.__version__) or is_called_by_a_client_without_guards():
         return None
@@ -47,11 +47,11 @@ def unlift(program: Any, origin: Origin, check_guards: bool) -> fx.GraphModule |
             plan = _Plan(program)
         except _NotUsual:
             return None
-        graph = UnliftedGraph(program.graph, origin, plan.paths, plan.updated)
+        graph = UnliftedGraph(program.graph, as_loaded, plan.paths, plan.updated)
         take_trees(graph.graph, list(plan.signature.parameters), *program.call_spec)
         module = _module_with_weights(program, plan)
     if check_guards and plan.inputs and program.example_inputs:
-        module.add_module(GUARDS, _guards(program, origin, plan))
+        module.add_module(GUARDS, _guards(program, as_loaded, plan))
         graph.add_guards_call()
     graph.finish()
     with paused_gc():
@@ -173,11 +173,11 @@ def _module_with_weights(program: Any, plan: _Plan) -> fx.GraphModule:
     return module
 
 
-def _guards(program: Any, origin: Origin, plan: _Plan) -> torch.nn.Module:
+def _guards(program: Any, as_loaded: AsLoaded, plan: _Plan) -> torch.nn.Module:
     args, kwargs = program.example_inputs
     arguments = plan.signature.bind(*args, **kwargs).arguments
     paths = [path for path, _ in pytree.tree_leaves_with_path(arguments)]
-    checked = origin.describing(program, plan.inputs)
+    checked = as_loaded.describing(program, plan.inputs)
     if function := checked and guard_function(checked, guards_of(program), paths):
         return GuardsFn(function)
     return torchs_guards(program, plan.inputs, paths, plan.signature)

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 
 from pt2kit.compat.unlifting import ProgramWithLazyRanges
+from pt2kit.fx.unlift.as_loaded import AsLoaded
 from pt2kit.fx.unlift.module import unlift
-from pt2kit.fx.unlift.origin import Origin
 
 
 class ExportedProgram(ProgramWithLazyRanges):
     """torch's own in all but the speed of `module`. It copies and pickles as torch's own."""
 
-    _origin: Origin | None = None
+    _as_loaded: AsLoaded | None = None
 
-    def remember(self, origin: Origin) -> None:
-        self._origin = origin
+    def remember(self, as_loaded: AsLoaded) -> None:
+        self._as_loaded = as_loaded
 
     def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
-        module = None if self._origin is None else unlift(self, self._origin, check_guards)
+        module = None if self._as_loaded is None else unlift(self, self._as_loaded, check_guards)
         return super().module(check_guards) if module is None else module
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {name: value for name, value in self.plain_state().items() if name != "_origin"}
+        state = {name: value for name, value in self.plain_state().items() if name != "_as_loaded"}
         return object.__new__, (torch.export.ExportedProgram,), state

@@ -13,7 +13,7 @@ from pt2kit.compat.unlifting import LazyRanges
 from pt2kit.fx.decode.metadata import Filler, LazyMeta
 
 
-class Origin:
+class AsLoaded:
     def __init__(
         self,
         checked: Checked,
