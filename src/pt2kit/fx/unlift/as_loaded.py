@@ -23,7 +23,7 @@ class AsLoaded:
         filler: Filler,
     ) -> None:
         placeholders = graph.find_nodes(op="placeholder")
-        self._inputs = [placeholders[given.position] for given in checked.user_inputs]
+        self._inputs = [placeholders[given.position].meta for given in checked.user_inputs]
         self._checked: Checked | None = checked
         self._guards, self._ranges, self.filler = guards, ranges, filler
 
@@ -38,7 +38,7 @@ class AsLoaded:
     def describing(self, program: Any, inputs: Sequence[fx.Node]) -> Checked | None:
         """The stored program, if it is still true of `inputs` and of what guards them."""
         is_true = (
-            list(inputs) == self._inputs
+            [id(node.meta) for node in inputs] == list(map(id, self._inputs))
             and all(map(self.is_unread, inputs))
             and guards_of(program) == self._guards
             and self._ranges.is_as_made(program.unread_ranges())
