@@ -7,7 +7,7 @@ from html import escape
 
 from measure import Row
 
-_LABELS, _BARS, _VALUES, _LINE = 270, 330, 200, 24
+_LABELS, _BARS, _VALUES, _LINE = 310, 330, 200, 24
 
 
 def chart(rows: Sequence[Row], title: str) -> str:
