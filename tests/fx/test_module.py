@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import math
+import pickle
 import threading
 import weakref
 
@@ -243,13 +244,22 @@ def test_it_can_be_copied_traced_and_compiled():
 
 
 @pytest.mark.parametrize("make", [copy.copy, copy.deepcopy])
-def test_a_copy_of_the_program_is_torchs_own(make):
-    program = round_trip(mlp())
+@pytest.mark.parametrize("exported", [mlp, regions])
+def test_a_copy_of_the_program_is_torchs_own(make, exported):
+    program = round_trip(exported())
     twin = make(program)
     assert type(twin) is torch.export.ExportedProgram
     assert type(program).__name__ == "ExportedProgram"
     assert twin.range_constraints == program.range_constraints != {}
     assert twin.module()(X).equal(program.module()(X))
+
+
+@pytest.mark.parametrize("check_guards", [True, False])
+def test_it_cannot_be_pickled_any_more_than_torchs_and_says_what_can(check_guards):
+    program = round_trip(mlp())
+    assert outcome(pickle.dumps, torchs_module(program, check_guards=check_guards))
+    with pytest.raises(pickle.PicklingError, match="load_module"):
+        pickle.dumps(program.module(check_guards))
 
 
 def test_a_caller_that_torch_gives_no_guards_gets_none():

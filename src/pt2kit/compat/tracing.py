@@ -51,7 +51,14 @@ def lazy_graph_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torc
     for name, value in attributes.items():
         setattr(graph_module, name, value)
     graph_module.graph = graph
+    type(graph_module).__deepcopy__ = _deepcopy_with_code  # Each has a class of its own.
     return graph_module
+
+
+def _deepcopy_with_code(graph_module: Any, memo: dict[int, Any]) -> Any:
+    """Copying fills the metadata, which would add the code to the dict that is being copied."""
+    generate_code(graph_module)
+    return torch.fx.GraphModule.__deepcopy__(graph_module, memo)
 
 
 def generate_code(graph_module: Any) -> None:

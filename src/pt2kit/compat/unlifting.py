@@ -8,8 +8,9 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from pickle import PicklingError
 from types import FrameType, SimpleNamespace
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 import torch
 from torch import fx
@@ -179,6 +180,15 @@ class CallCheck:
 
     def __hash__(self) -> int:
         return hash(CallCheck)
+
+    def __deepcopy__(self, memo: object) -> CallCheck:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise PicklingError(
+            "What module() returns cannot be pickled, with pt2kit or without. Load the archive in "
+            "each process, or use pt2kit.load_module, whose modules can be."
+        )
 
 
 def _passes(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
