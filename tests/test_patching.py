@@ -1,5 +1,6 @@
 """`patch_torch`, through torch's own calls."""
 
+import hashlib
 import io
 import logging
 import threading
@@ -94,18 +95,39 @@ def test_an_error_ends_the_block_and_the_patch():
     assert torch.export.save is original
 
 
+@pytest.mark.parametrize(
+    "option", [{"sha256": "zz"}, {"map_location": "nonsense"}, {"trust": 3}, {"limits": 3}]
+)
+def test_a_bad_option_is_refused_at_once(option):
+    original = torch.export.load
+    with pytest.raises((TypeError, ValueError)):
+        pt2kit.patch_torch(**option)
+    assert torch.export.load is original
+
+
+def test_an_inner_patch_keeps_the_digest_of_an_outer_one():
+    data = saved(mlp())
+    with pt2kit.patch_torch(sha256="0" * 64), pt2kit.patch_torch(mmap=True):
+        with pytest.raises(pt2kit.errors.WrongFileError):
+            torch.export.load(io.BytesIO(data))
+        with pt2kit.patch_torch(sha256=hashlib.sha256(data).hexdigest()):
+            assert torch.export.load(io.BytesIO(data)).module()(X).equal(mlp().module()(X))
+
+
 def test_torchs_conventions_win(tmp_path):
     several = saved({"first": mlp(1), "model": mlp(2)}, extra_files={"note": "hi"})
     with pt2kit.patch_torch():
-        from torch.export.pt2_archive._package import load_pt2, package_pt2
+        from torch.export.pt2_archive._package import PT2ArchiveContents, load_pt2, package_pt2
 
         empty = {}
         program = torch.export.load(io.BytesIO(several), extra_files=empty)
         assert program.module()(X).equal(mlp(2).module()(X)) and not empty
-        assert list(load_pt2(io.BytesIO(several)).exported_programs) == ["first", "model"]
+        contents = load_pt2(io.BytesIO(several))
+        assert list(contents.exported_programs) == ["first", "model"]
+        assert type(contents) is PT2ArchiveContents
         path = package_pt2(tmp_path / "a.pt2", exported_programs={"other": program})
         assert path == str(tmp_path / "a.pt2")
-        with pytest.raises(pt2kit.Pt2Error, match="other"):
+        with pytest.raises(pt2kit.Pt2Error, match="other.*go to pt2kit.patch_torch"):
             torch.export.load(path)
         with pytest.raises(TypeError):
             torch.export.load(path, mmap=True)

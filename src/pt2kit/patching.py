@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
+import io
 import logging
 import os
 from collections.abc import Mapping
@@ -13,7 +15,7 @@ from typing import Any, Final
 
 from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.compat import running_release
-from pt2kit.compat.entry_points import HOMES, Call, rebind, when_imported
+from pt2kit.compat.entry_points import HOMES, Call, as_torchs_contents, rebind, when_imported
 from pt2kit.errors import Pt2Error
 from pt2kit.locks import ForkSafeLock
 
@@ -58,15 +60,23 @@ def patch_torch(**load_options: Any) -> TorchPatch:
         load_options: For every load: `model`, `map_location`, `mmap`, `prefetch`, `verify`,
             `sha256`, `signature`, `trust`, `limits`, `progress` and `ignore_machine`.
     """
-    if unknown := [name for name in load_options if name not in _LOAD_OPTIONS]:
-        known = ", ".join(_LOAD_OPTIONS)
-        raise TypeError(f"patch_torch() has no option {unknown[0]!r}. It takes {known}")
+    _check_options(load_options)
     patch = TorchPatch(load_options)
     with _LOCK():
         _PATCHES.append(patch)
     for home in HOMES:
         when_imported(home, _swap_calls)
     return patch
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    """Now, rather than at the first load, deep inside some library."""
+    if unknown := [name for name in options if name not in _LOAD_OPTIONS]:
+        known = ", ".join(_LOAD_OPTIONS)
+        raise TypeError(f"patch_torch() has no option {unknown[0]!r}. It takes {known}")
+    # A loader checks its arguments before it looks at the file.
+    with contextlib.suppress(Pt2Error):
+        _ours("load_pt2")(io.BytesIO(), **options)
 
 
 def _swap_calls(home: ModuleType) -> None:
@@ -80,19 +90,21 @@ def _swap_calls(home: ModuleType) -> None:
 def _replacement(name: str, torchs: Call) -> Call:
     @functools.wraps(torchs)
     def call(*args: Any, **kwargs: Any) -> Any:
-        newest = _PATCHES[-1:]
-        if not newest:  # Someone has kept this function past its patch.
+        if not (patches := _PATCHES.copy()):  # Someone has kept this function past its patch.
             return torchs(*args, **kwargs)
         given = inspect.signature(torchs).bind(*args, **kwargs).arguments
         try:
-            if name in _LOADERS:
-                return _load(name, given, newest[0]._load_options)
-            return _save(name, given)
+            if name not in _LOADERS:
+                return _save(name, given)
+            # An inner patch must not switch off the digest or the limits of an outer one.
+            options = {key: value for one in patches for key, value in one._load_options.items()}
+            loaded = _load(name, given, options)
+            return as_torchs_contents(loaded, torchs) if name == "load_pt2" else loaded
         except Pt2Error as error:
+            if name in _LOADERS and not error.remedy.options.keys().isdisjoint(_LOAD_OPTIONS):
+                error.args = (f"{error} Such options go to pt2kit.patch_torch().",)
             # Some callers swallow it and try another format, which would hide the cause.
-            hint = " Such options go to pt2kit.patch_torch()." * bool(error.remedy.options)
-            message = "pt2kit refused torch's %s(): %s%s"
-            logging.getLogger("pt2kit").error(message, name, error, hint * (name in _LOADERS))
+            logging.getLogger("pt2kit").error("pt2kit refused torch's %s(): %s", name, error)
             raise
 
     return call
@@ -102,8 +114,7 @@ def _ours(name: str) -> Call:
     return getattr(importlib.import_module("pt2kit"), name)
 
 
-def _load(name: str, given: dict[str, Any], load_options: Mapping[str, Any]) -> Any:
-    options = dict(load_options)
+def _load(name: str, given: dict[str, Any], options: dict[str, Any]) -> Any:
     if name == "load":
         options.pop("ignore_machine", None)
         given["extra_files"] = given.get("extra_files") or None  # torch fills no empty dict.

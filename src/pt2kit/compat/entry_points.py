@@ -29,6 +29,11 @@ def when_imported(home: str, action: Callable[[ModuleType], None]) -> None:
         register_post_import_hook(action, home)
 
 
+def as_torchs_contents(contents: Any, load_pt2: Call) -> Any:
+    """In the class that torch's `load_pt2` returns."""
+    return load_pt2.__globals__["PT2ArchiveContents"](**vars(contents))
+
+
 def rebind(name: str, old: Call, new: Call) -> None:
     """In every module, so that it reaches those that have run ``from torch.export import load``."""
     for module in list(sys.modules.values()):
