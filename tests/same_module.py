@@ -17,7 +17,7 @@ def torchs_module(program, **options):
 
 
 def is_ours(module):
-    return type(module).__mro__[1].__module__.startswith("pt2kit")
+    return any(type(hook).__name__ == "CallCheck" for hook in module._forward_pre_hooks.values())
 
 
 def outcome(call, *args, **kwargs):

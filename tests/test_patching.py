@@ -18,6 +18,7 @@ from compiled_models import (
     net_inputs,
     net_package,
 )
+from same_module import is_ours
 from support import export, members, mlp, run_python, saved, stock_saved
 
 import pt2kit
@@ -83,7 +84,7 @@ def test_patches_nest_and_end_in_any_order():
         thread.join()
         assert seen == ["meta"]
     assert torch.export.load is original and device() == "cpu"
-    assert type(kept(io.BytesIO(data))) is torch.export.ExportedProgram
+    assert not is_ours(kept(io.BytesIO(data)).module())
 
 
 def test_an_error_ends_the_block_and_the_patch():

@@ -183,6 +183,16 @@ def test_an_edit_before_it_counts(edit):
     assert_same_module(program)
 
 
+def test_an_attribute_that_is_replaced_counts_though_the_program_is_gone():
+    def edited():
+        program = round_trip(mlp(1))
+        program._state_dict = mlp(2).state_dict
+        return program
+
+    module = edited().module()
+    assert is_ours(module) and module(X).equal(mlp(2).module()(X))
+
+
 def test_an_edit_after_it_does_not():
     program = round_trip(mlp())
     module, code = program.module(), program.module().code
@@ -248,8 +258,8 @@ def test_it_can_be_copied_traced_and_compiled():
 def test_a_copy_of_the_program_is_torchs_own(make, exported):
     program = round_trip(exported())
     twin = make(program)
-    assert type(twin) is torch.export.ExportedProgram
-    assert type(program).__name__ == "ExportedProgram"
+    assert type(twin) is type(program) is torch.export.ExportedProgram
+    assert not is_ours(twin.module())
     assert twin.range_constraints == program.range_constraints != {}
     assert twin.module()(X).equal(program.module()(X))
 

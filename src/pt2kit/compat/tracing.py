@@ -73,17 +73,15 @@ def find_verifier(dialect: str) -> Any:
         return None
 
 
-def assemble_program(
-    cls: type, graph_module: torch.fx.GraphModule, guards: list[str], **parts: Any
-) -> Any:
-    """An ``ExportedProgram`` of the subclass `cls`, of parts that our checks have passed.
+def assemble_program(graph_module: torch.fx.GraphModule, guards: list[str], **parts: Any) -> Any:
+    """An ``ExportedProgram`` of parts that our checks have passed.
 
     The constructor would generate code and read every example value, so it gets an empty graph.
     """
     empty = torch.fx.Graph()
     empty.output(())
     signature = torch.export.ExportGraphSignature([], [])
-    program = cls({}, empty, signature, {}, {}, [])
+    program = torch.export.ExportedProgram({}, empty, signature, {}, {}, [])
     for name, value in {"graph_module": graph_module, "guards_code": guards, **parts}.items():
         if f"_{name}" not in vars(program):
             raise UnsupportedError(

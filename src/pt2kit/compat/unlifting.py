@@ -14,7 +14,6 @@ from typing import Any, Final, NoReturn
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 from torch.fx.graph import _Namespace, _PyTreeCodeGen, _PyTreeInfo
 from torch.fx.graph_module import _copy_attr
 from torch.fx.traceback import NodeSource, NodeSourceAction
@@ -25,62 +24,6 @@ from pt2kit.compat.pytrees import pytree, tree_children
 GUARDS: Final = "_guards_fn"
 #: torch leaves the guards out if the path of any caller's file has one of these in it.
 _CALLERS_WITHOUT_GUARDS: Final = ("executorch", "torchao", "modai", "on_device_ai")
-
-
-class LazyRanges:
-    """Range constraints that are made when they are first read, since they need sympy."""
-
-    def __init__(self, make: Callable[[], dict[Any, Any]]) -> None:
-        self._make: Callable[[], dict[Any, Any]] | None = make
-        self._made: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-
-    def __call__(self) -> dict[Any, Any]:
-        if (make := self._make) is not None:
-            ranges = make()
-            self._made.append((ranges, ranges.copy()))  # Of racing threads, the first counts.
-            self._make = None
-        return self._made[0][0]
-
-    def is_as_made(self, ranges: object) -> bool:
-        """Whether `ranges`, which may be this object, says what the archive does."""
-        if not self._made:
-            return ranges is self
-        return (self() if ranges is self else ranges) == self._made[0][1]
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return dict, (self(),)
-
-
-class _Ranges:
-    """An attribute that may be set to `LazyRanges`, and is read as a dict."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        if self.name not in vars(instance):
-            raise AttributeError(self.name)
-        ranges = vars(instance)[self.name]
-        return ranges() if type(ranges) is LazyRanges else ranges
-
-    def __set__(self, instance: Any, ranges: Any) -> None:
-        vars(instance)[self.name] = ranges
-
-
-class ProgramWithLazyRanges(ExportedProgram):
-    _range_constraints = _Ranges()
-
-    def unread_ranges(self) -> Any:
-        return vars(self)["_range_constraints"]
-
-    def plain_state(self) -> dict[str, Any]:
-        return {**vars(self), "_range_constraints": self._range_constraints}
-
-
-class ModuleWithLazyRanges(fx.GraphModule):
-    range_constraints = _Ranges()
 
 
 def is_called_by_a_client_without_guards() -> bool:

@@ -14,7 +14,6 @@ from pt2kit.checks import Checked
 from pt2kit.checks.signature import CallTrees, Input, Output
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.tracing import assemble_program, find_verifier, generate_code
-from pt2kit.compat.unlifting import LazyRanges
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote
 from pt2kit.fx.codegen_quirks import guard_code
 from pt2kit.fx.decode.example_values import ExampleDecoder
@@ -22,7 +21,7 @@ from pt2kit.fx.decode.graph import GraphDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.fx.decode.sample_inputs import decode_samples
 from pt2kit.fx.unlift.as_loaded import AsLoaded
-from pt2kit.fx.unlift.program import ExportedProgram as LoadedProgram
+from pt2kit.fx.unlift.program import add_module_method
 from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.containers import decode_tree
@@ -31,7 +30,6 @@ from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import HIGHER_ORDER, value_name, variant
 from pt2kit.schema.program import DIM_NAMES, Argument
 from pt2kit.syntax.escaping import inert, safe_module_path, safe_path
-from pt2kit.syntax.sizes import linear_form
 from pt2kit.versions.newer import blaming_older_torch
 
 _ARGUMENTS = {
@@ -97,12 +95,11 @@ class _Decoder:
         operators = Operators(checked, self.decoder)  # Before any weight, in case one is missing.
         self.weights = decode_weights(self.model, self.decoder)
         names = {given.position: given.name for given in checked.user_inputs}
-        self.ranges = LazyRanges(self.range_constraints)
         with paused_gc():
             self.graph = GraphDecoder(checked.graph, operators, Filler(self.fill), names)
 
     def range_constraints(self) -> dict[Any, Any]:
-        return self.examples.symbols.range_constraints() if self.checked.ranges else {}
+        return self.examples.symbols.range_constraints()
 
     def program(self) -> ExportedProgram:
         checked, module = self.checked, self.stored.graph_module
@@ -112,27 +109,24 @@ class _Decoder:
         self.graph.module.meta = self.graph_metadata()
         self.decode_exact_metadata(self.graph)
         guards, filler = self.examples.guards, self.graph.filler
-        self.as_loaded = AsLoaded(checked, self.graph.graph, guards, self.ranges, filler)
-        # Only a key that is not linear can turn out to be nonsense, which must be said now.
-        can_wait = checked.ranges and all(linear_form(size) for size, _, _ in checked.ranges)
+        self.as_loaded = AsLoaded(checked, self.graph.graph, guards, self.range_constraints, filler)
         with paused_gc():
             signature = specs.ExportGraphSignature(
                 list(map(self.input_spec, checked.inputs)),
                 list(map(self.output_spec, checked.outputs)),
             )
         program = assemble_program(
-            LoadedProgram,
             self.graph.module,
             list(guards),
             graph_signature=signature,
             state_dict=self.weights.state,
             constants=self.weights.constants,
-            range_constraints=self.ranges if can_wait else self.ranges(),
+            range_constraints=self.as_loaded.ranges,
             module_call_graph=calls,
             example_inputs=decode_samples(checked, calls[0].signature.in_spec, self.decoder),
             verifiers=self.verifiers,
         )
-        program.remember(self.as_loaded)
+        add_module_method(program, self.as_loaded)
         if any(verifier.dialect not in ("ATEN", "TRAINING") for verifier in self.verifiers):
             with self.translating("fails its own verifier"):
                 program.validate()

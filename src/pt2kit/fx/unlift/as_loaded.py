@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
 from pt2kit.checks import Checked
 from pt2kit.compat.tracing import guards_of
-from pt2kit.compat.unlifting import LazyRanges
 from pt2kit.fx.decode.metadata import Filler, LazyMeta
+from pt2kit.syntax.sizes import linear_form
 
 
 class AsLoaded:
@@ -19,21 +19,41 @@ class AsLoaded:
         checked: Checked,
         graph: fx.Graph,
         guards: list[str],
-        ranges: LazyRanges,
+        make_ranges: Callable[[], dict[Any, Any]],
         filler: Filler,
     ) -> None:
         placeholders = graph.find_nodes(op="placeholder")
         self._inputs = [placeholders[given.position].meta for given in checked.user_inputs]
         self._checked: Checked | None = checked
-        self._guards, self._ranges, self.filler = guards, ranges, filler
+        self._guards, self.filler = guards, filler
+        self._stored_ranges: dict[Any, Any] = {}
+        #: The program's ``range_constraints``, which need sympy and so wait to be read.
+        self.ranges: dict[Any, Any] = {}
+        if not checked.ranges:
+            return
+
+        def fill() -> None:
+            self._stored_ranges = make_ranges()
+            dict.clear(self.ranges)
+            dict.update(self.ranges, self._stored_ranges)
+
+        # Only a key that is not linear can turn out to be nonsense, which loading must report.
+        if all(linear_form(size) for size, _, _ in checked.ranges):
+            self.ranges = Filler(fill).new_meta()
+        else:
+            fill()
 
     def forget(self) -> None:
         """Once the nodes have their metadata, they say all that the archive did."""
-        self._ranges()
+        if type(self.ranges) is LazyMeta:
+            self.ranges.filler.run()
         self._checked = None
 
     def is_unread(self, node: fx.Node) -> bool:
         return type(node.meta) is LazyMeta and node.meta.filler is self.filler
+
+    def has_unread_ranges(self, program: Any) -> bool:
+        return program.range_constraints is self.ranges and type(self.ranges) is LazyMeta
 
     def describing(self, program: Any, inputs: Sequence[fx.Node]) -> Checked | None:
         """The stored program, if it is still true of `inputs` and of what guards them."""
@@ -41,6 +61,11 @@ class AsLoaded:
             [id(node.meta) for node in inputs] == list(map(id, self._inputs))
             and all(map(self.is_unread, inputs))
             and guards_of(program) == self._guards
-            and self._ranges.is_as_made(program.unread_ranges())
+            and (self.has_unread_ranges(program) or self._has_stored_ranges(program))
         )
         return self._checked if is_true else None
+
+    def _has_stored_ranges(self, program: Any) -> bool:
+        return (
+            type(self.ranges) is not LazyMeta and program.range_constraints == self._stored_ranges
+        )

@@ -16,7 +16,6 @@ from pt2kit.compat.unlifting import (
     GUARDS,
     CallCheck,
     GuardsFn,
-    ModuleWithLazyRanges,
     copy_attribute,
     install_graph,
     is_called_by_a_client_without_guards,
@@ -50,6 +49,8 @@ def unlift(program: Any, as_loaded: AsLoaded, check_guards: bool) -> fx.GraphMod
         graph = UnliftedGraph(program.graph, as_loaded, plan.paths, plan.updated)
         take_trees(graph.graph, list(plan.signature.parameters), *program.call_spec)
         module = _module_with_weights(program, plan)
+    ranges = program.range_constraints
+    module.range_constraints = ranges if as_loaded.has_unread_ranges(program) or ranges else []
     if check_guards and plan.inputs and program.example_inputs:
         module.add_module(GUARDS, _guards(program, as_loaded, plan))
         graph.add_guards_call()
@@ -141,8 +142,8 @@ def _has_dead_code(program: Any) -> bool:
 
 
 def _module_with_weights(program: Any, plan: _Plan) -> fx.GraphModule:
-    root, ranges = program.graph_module, program.unread_ranges()
-    module = ModuleWithLazyRanges(root, fx.Graph())
+    root = program.graph_module
+    module = fx.GraphModule(root, fx.Graph())
     owners: dict[str, torch.nn.Module] = {"": module}
 
     def owner_of(path: str) -> torch.nn.Module:
@@ -167,7 +168,7 @@ def _module_with_weights(program: Any, plan: _Plan) -> fx.GraphModule:
     for path in plan.unused:
         place(path)
     module.meta.update(root.meta)
-    module.range_constraints, module.validate_inputs = ranges or [], True
+    module.validate_inputs = True
     module.register_forward_pre_hook(CallCheck(), with_kwargs=True)
     module.train, module.eval = (types.MethodType(call, module) for call in (_train, _eval))
     return module

@@ -1,28 +1,48 @@
-"""The class of a loaded program."""
+"""Giving a loaded program our ``module()``, while it stays an instance of torch's own class."""
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Any, Final
 
-import torch
+from torch import fx
+from torch.export import ExportedProgram
 
-from pt2kit.compat.unlifting import ProgramWithLazyRanges
 from pt2kit.fx.unlift.as_loaded import AsLoaded
 from pt2kit.fx.unlift.module import unlift
 
+#: With the second, a copy or a pickle leaves both out, so no copy runs its original.
+_ADDED: Final = ("module", "__reduce_ex__")
 
-class ExportedProgram(ProgramWithLazyRanges):
-    """torch's own in all but the speed of `module`. It copies and pickles as torch's own."""
 
-    _as_loaded: AsLoaded | None = None
+def add_module_method(program: ExportedProgram, as_loaded: AsLoaded) -> None:
+    methods = _Methods(program, as_loaded)
+    vars(program).update(module=methods.module, __reduce_ex__=methods.reduce)
 
-    def remember(self, as_loaded: AsLoaded) -> None:
+
+class _Methods:
+    """They hold the program's attributes rather than the program.
+
+    In ``load(f).module()`` the program is gone before the call. Its end also breaks the cycle
+    through its attributes, so the weights never wait for the garbage collector.
+    """
+
+    def __init__(self, program: ExportedProgram, as_loaded: AsLoaded) -> None:
+        attributes = self._attributes = vars(program)
         self._as_loaded = as_loaded
+        self._end = weakref.ref(program, lambda _: [attributes.pop(n, None) for n in _ADDED])
 
-    def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
-        module = None if self._as_loaded is None else unlift(self, self._as_loaded, check_guards)
-        return super().module(check_guards) if module is None else module
+    def module(self, check_guards: bool = True) -> fx.GraphModule:
+        """A graph module that holds the weights, as ``ExportedProgram.module`` describes."""
+        program = object.__new__(ExportedProgram)
+        vars(program).update(self._state())
+        module = unlift(program, self._as_loaded, check_guards)
+        return program.module(check_guards) if module is None else module
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {name: value for name, value in self.plain_state().items() if name != "_as_loaded"}
-        return object.__new__, (torch.export.ExportedProgram,), state
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        return object.__new__, (ExportedProgram,), self._state()
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in self._attributes.copy().items() if name not in _ADDED
+        }
