@@ -171,7 +171,7 @@ def test_deep_metadata_ends_in_no_raw_recursion_error():
     }
     program = edit.load()
     with pytest.warns(UserWarning, match="from_node is damaged or too deep"):
-        program.module()
+        program.module().print_readable(print_output=False)
     with contextlib.suppress(LimitError):  # Newer Pythons have the stack for it.
         pt2kit.save(program, io.BytesIO())
 

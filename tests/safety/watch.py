@@ -90,7 +90,9 @@ class Watch:
             for entry_point in (pt2kit.load_module, _convert):
                 with contextlib.suppress(pt2kit.Pt2Error):
                     entry_point(io.BytesIO(data), **options)
-            for use in (self._print, _module, _unflatten) if program is not None else ():
+            # `module()` writes its own guards until the metadata is read, and then takes torch's.
+            uses = (_module, self._print, _module, _torchs_module, _unflatten)
+            for use in uses if program is not None else ():
                 # torch may reject a program that makes no sense, in any way that it likes.
                 with contextlib.suppress(Exception):
                     use(program)
@@ -108,6 +110,10 @@ def _convert(f, **options):
 
 def _module(program):
     return program.module().code
+
+
+def _torchs_module(program):
+    return torch.export.ExportedProgram.module(program).code
 
 
 def _unflatten(program):
