@@ -104,7 +104,8 @@ def test_the_first_answer_imports_neither_sympy_nor_dynamo(tmp_path):
         assert not {"sympy", "torch._dynamo"} & set(sys.modules)
 
         outer = torch.nn.Sequential(module)
-        assert torch.equal(torch.compile(outer, backend="eager", fullgraph=True)(x), want)
+        is_whole = torch.__version__ >= "2.13"  # Before, torch's own hooks break the graph too.
+        assert torch.equal(torch.compile(outer, backend="eager", fullgraph=is_whole)(x), want)
         assert torch.equal(module(x), want)
         """
     output = run_python(code, tmp_path / "a.pt2", tmp_path / "call.pt")

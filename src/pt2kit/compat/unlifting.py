@@ -110,6 +110,12 @@ def torchs_guards(
 class CallCheck:
     """The pre-hook. It passes a call of the right structure, and leaves any other to torch's."""
 
+    def __init__(self) -> None:
+        # As for torch's hook: dynamo may inline it, but must not compile it as a frame of its own.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(self.__call__.__code__, frames._FrameExecStrategy(skip, skip))
+
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_dynamo_compiling() or not _passes(module, args, kwargs):
             from torch.export._unlift import _check_input_constraints_pre_hook
