@@ -38,7 +38,7 @@ from pt2kit.schema.program import (
     UserValue,
 )
 from pt2kit.schema.tagged import to_tagged
-from pt2kit.syntax.module_stack import awkward_paths, read_as_stock, read_stack, write_stack
+from pt2kit.syntax.module_stack import awkward_paths, is_read_by_stock, read_stack, write_stack
 from pt2kit.versions.features import NEVER, Gap
 from pt2kit.versions.releases import SINCE, Release
 
@@ -213,7 +213,7 @@ class _Lowering:
     def with_readable_stacks(self, nodes: list[Node], entry: GraphEntry) -> list[Node]:
         """A copy of `nodes`. Stock torch writes module stacks that it cannot read; fix those."""
         texts = {node.metadata.get("nn_module_stack", "") for node in nodes}
-        broken = {text for text in texts if read_as_stock(text) is None}
+        broken = {text for text in texts if not is_read_by_stock(text)}
         nodes = list(nodes)
         if not broken:
             return nodes

@@ -30,6 +30,7 @@ _LITERALS = frozenset({"as_none", "as_int", "as_float", "as_bool", "as_string", 
 _NEED_NO_CHECK = (_LITERALS - {"as_value"}) | frozenset(
     "as_ints as_floats as_bools as_strings as_complex as_int_lists as_float_lists".split()  # noqa: SIM905
 )
+_TORCH_CONSTANTS = frozenset({"as_scalar_type", "as_device", "as_layout", "as_memory_format"})
 
 
 def check_graph(context: Context, graph: Graph, depth: int = 1) -> set[str]:
@@ -175,6 +176,9 @@ class _GraphCheck:
             context.usage.variants[key] = self.place
         if key in _NEED_NO_CHECK:
             self.harmless.add(key)
+            return
+        if key in _TORCH_CONSTANTS:
+            self.literal(key, value)
             return
         if key == "as_sym_ints" and all(map(self.is_known_size, value)):
             return

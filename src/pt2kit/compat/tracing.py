@@ -134,6 +134,15 @@ def device_of(tensor: torch.Tensor) -> torch.device:
     return tensor.fake_device if type(tensor) is FakeTensor else tensor.device
 
 
+def static_description(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """A key that is quick to make and to hash, for a dense fake tensor with no symbolic size."""
+    is_plain = type(tensor) is FakeTensor and not tensor._has_symbolic_sizes_strides
+    if not is_plain or tensor.layout is not torch.strided:
+        return None
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return geometry, tensor.dtype, tensor.fake_device, tensor.requires_grad
+
+
 def symbolic_parts(number: Any) -> tuple[Any, Any, Any]:
     """The expression, example value and shape environment of a symbolic number."""
     if not hasattr(number.node, "expr"):

@@ -9,6 +9,7 @@ from typing import Final
 StackEntry = tuple[str, str, str]
 
 _SEPARATORS: Final = re.compile(r"[,;()\[\]]")
+_NO_SEPARATORS: Final = bytes(set(range(256)) - set(b",;()[]"))
 _CLASS_AT_END: Final = re.compile(r",([^\W\d][\w.<>\[\]]*|)(?:;|\Z)")
 
 
@@ -20,11 +21,21 @@ def read_as_stock(text: str) -> list[StackEntry] | None:
     return list(map(tuple, items)) if set(map(len, items)) <= {3} else None  # type: ignore[arg-type]
 
 
+def is_read_by_stock(text: str) -> bool:
+    return _plain_entries(text) > 0 or read_as_stock(text) is not None
+
+
+def _plain_entries(text: str) -> int:
+    """How many entries there are, if no field has a separator or a bracket. Otherwise 0."""
+    marks = text.encode(errors="replace").translate(None, _NO_SEPARATORS) + b";"
+    count = len(marks) // 3
+    return count if marks == b",,;" * count else 0
+
+
 def write_stack(entries: Sequence[StackEntry]) -> tuple[str, bool]:
     """Text that stock torch can read, and whether it says exactly `entries`."""
-    text, count = ";".join(map(",".join, entries)), len(entries)
-    is_plain = (text.count(","), text.count(";")) == (2 * count, count - 1)
-    if (is_plain and not _has_brackets(text)) or read_as_stock(text) == list(entries):
+    text = ";".join(map(",".join, entries))
+    if _plain_entries(text) == len(entries) or read_as_stock(text) == list(entries):
         return text, True
     return ";".join(",".join(_SEPARATORS.sub("_", f) for f in entry) for entry in entries), False
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pt2kit.compat import import_module
-from pt2kit.compat.tracing import device_of, symbolic_parts, traced_exprs
+from pt2kit.compat.tracing import device_of, static_description, symbolic_parts, traced_exprs
 from pt2kit.objects.devices import LAYOUT_CODES, stored_device, stored_dtype
 from pt2kit.schema.arguments import json_float
 from pt2kit.schema.program import Hint, Range, SymBool, SymExpr, SymFloat, SymInt, TensorMeta
@@ -24,6 +24,12 @@ class ExampleEncoder:
         self.shape_env: Any = None
 
     def tensor(self, tensor: torch.Tensor) -> TensorMeta:
+        key = static_description(tensor)
+        if key is None:
+            return self._described(tensor)
+        return self._metas.get(key) or self._metas.setdefault(key, self._described(tensor))
+
+    def _described(self, tensor: torch.Tensor) -> TensorMeta:
         layout, sizes = tensor.layout, tensor.shape
         if layout is torch.strided or layout is torch.jagged:
             numbers = (*sizes, *tensor.stride(), tensor.storage_offset())

@@ -45,6 +45,7 @@ _FAILURES = (TypeError, ValueError, KeyError, IndexError, AttributeError, Unsupp
 
 
 class Target(NamedTuple):
+    op: Any
     name: str
     schema: Any
     parameters: Sequence[str]
@@ -58,7 +59,8 @@ class Encoding:
         self.encoder, self.examples = encoder, examples
         self.metadata = MetadataEncoder(encoder)
         self.objects: dict[str, Value] = {}
-        self.targets: dict[Any, Target] = {}
+        #: By id, since an operator hashes itself in Python.
+        self.targets: dict[int, Target] = {}
 
     def target(self, op: Any) -> Target:
         name, op_schema = operator_name(op), operator_schema(op)
@@ -68,8 +70,9 @@ class Encoding:
             parameters = [p.name for p in op_schema.arguments if not p.kwarg_only]
         elif name.startswith(("_operator.", "math.", "torch.sym_", "torch._sym_")):
             parameters = (*inspect.signature(op).parameters, *_UNNAMED)
-        self.targets[op] = Target(name, op_schema, parameters, isinstance(op, HigherOrderOperator))
-        return self.targets[op]
+        is_higher_order = isinstance(op, HigherOrderOperator)
+        self.targets[id(op)] = Target(op, name, op_schema, parameters, is_higher_order)
+        return self.targets[id(op)]
 
 
 class GraphEncoder(ArgumentEncoder):
@@ -138,7 +141,7 @@ class GraphEncoder(ArgumentEncoder):
         return arg["as_node"].value if "as_node" in arg else arg
 
     def call(self, node: fx.Node) -> None:
-        target = self.encoding.targets.get(node.target) or self.encoding.target(node.target)
+        target = self.encoding.targets.get(id(node.target)) or self.encoding.target(node.target)
         metadata, exact = self.encoding.metadata(node.meta, node.name)
         if exact:
             self.notes.values[node.name] = dict(exact)

@@ -19,7 +19,7 @@ from pt2kit.schema.arguments import json_float
 from pt2kit.schema.json_io import is_json
 from pt2kit.schema.program import Tagged
 from pt2kit.schema.tagged import to_tagged
-from pt2kit.syntax.module_stack import write_stack
+from pt2kit.syntax.module_stack import StackEntry, write_stack
 
 _RARE = frozenset({"source_fn_stack", "from_node", "custom", "quantization_tag"})
 _NO_VALUES: Mapping[str, Tagged] = {}
@@ -32,6 +32,7 @@ class MetadataEncoder:
     def __init__(self, encoder: ValueEncoder) -> None:
         self.encoder = encoder
         self._stacks: dict[tuple[Any, ...], tuple[str, Tagged]] = {}
+        self._stack_entries: dict[tuple[Any, ...], StackEntry] = {}
         #: torch labels graphs and modules by address, which no two processes share.
         self._addresses: dict[Any, int] = {}
         self._generated_files: dict[str, str] = {}
@@ -65,17 +66,21 @@ class MetadataEncoder:
         )
 
     def _module_stack(self, stack: Mapping[str, Any]) -> tuple[str, Tagged]:
-        entries = []
-        for key, (path, cls) in stack.items():
-            if not isinstance(key, str) or key[:9].isdigit():
-                address, at, call = str(key).partition("@")
-                key = f"{self._renumbered(address) if len(address) > 8 else address}{at}{call}"
-            class_name = cls if isinstance(cls, str) else str(global_of(cls))
-            entries.append((key, text_of(path), class_name))
+        known = self._stack_entries
+        entries = [
+            known.get(item) or known.setdefault(item, self._stack_entry(item[0], *item[1]))
+            for item in stack.items()
+        ]
         text, is_exact = write_stack(entries)
         return text, None if is_exact else to_tagged(
             {key: (path, cls) for key, path, cls in entries}
         )
+
+    def _stack_entry(self, key: Any, path: str, cls: Any) -> StackEntry:
+        if not isinstance(key, str) or key[:9].isdigit():
+            address, at, call = str(key).partition("@")
+            key = f"{self._renumbered(address) if len(address) > 8 else address}{at}{call}"
+        return key, text_of(path), cls if isinstance(cls, str) else str(global_of(cls))
 
     def _rare(
         self, meta: Mapping[str, Any], where: str, text: dict[str, str], exact: dict[str, Tagged]
@@ -89,7 +94,9 @@ class MetadataEncoder:
         if (sources := meta.get("from_node")) is not None:
             plain = [self._source(item.to_dict()) for item in sources if hasattr(item, "to_dict")]
             text["from_node"] = msgspec.json.encode(plain).decode()
-        if (custom := meta.get("custom")) is not None:
+        if type(custom := meta.get("custom")) is dict and not custom:  # As export leaves it.
+            text["custom"] = "{}"
+        elif custom is not None:
             if not is_json(custom):
                 exact["custom"] = to_tagged(self.encoder.data(custom, f"{where}, meta['custom']"))
             text["custom"] = json.dumps(_approximate(custom))

@@ -124,8 +124,8 @@ class _Encoder:
         """What torch's verifiers would refuse on loading. Our checks cover the rest of theirs."""
         dialects = {verifier.dialect for verifier in self.program.verifiers}
         mutates = any(
-            isinstance(op, OpOverload) and target.schema.is_mutable
-            for op, target in self.encoding.targets.items()
+            isinstance(target.op, OpOverload) and target.schema.is_mutable
+            for target in self.encoding.targets.values()
         )
         if not dialects <= {"TRAINING", "ATEN"} or ("ATEN" in dialects and mutates):
             try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import numbers
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,13 @@ from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Value
 
 _SCALAR_VARIANTS = {int: "as_int", bool: "as_bool", str: "as_string"}
+_CONSTANTS: dict[type, Callable[[Any], Argument]] = {
+    float: lambda number: {"as_float": json_float(number)},
+    torch.dtype: lambda dtype: {"as_scalar_type": stored_dtype(dtype).code},
+    torch.device: lambda device: {"as_device": stored_device(device)},
+    torch.layout: lambda layout: {"as_layout": LAYOUT_CODES[layout]},
+    torch.memory_format: lambda order: {"as_memory_format": MEMORY_FORMAT_CODES[order]},
+}
 _EMPTY_LIST_VARIANTS = {
     "int": "as_ints",
     "bool": "as_bools",
@@ -43,6 +51,8 @@ class ArgumentEncoder(ABC):
         kind = type(arg)
         if kind in _SCALAR_VARIANTS:
             return {_SCALAR_VARIANTS[kind]: arg}  # type: ignore[misc]
+        if kind in _CONSTANTS:
+            return _CONSTANTS[kind](arg)
         if isinstance(arg, list):
             if not arg:
                 return argument(_empty_list_variant(op_schema, name), [])
@@ -62,7 +72,9 @@ class ArgumentEncoder(ABC):
         if isinstance(arg, slice):
             start, stop, step = map(self.argument, (arg.start, arg.stop, arg.step))
             return {"as_slice": (start, stop, step)}
-        return _number_or_text(arg) or _torch_constant(arg) or self.stored_object(arg)
+        if isinstance(arg, (OpOverload, HigherOrderOperator)):
+            return {"as_operator": operator_name(arg)}
+        return _number_or_text(arg) or self.stored_object(arg)
 
     def constant(self, value: Any) -> Argument:
         """A constant input or output, whose type the caller sees."""
@@ -96,20 +108,6 @@ def _number_or_text(arg: Any) -> Argument | None:
         return {"as_float": json_float(float(arg))}
     if isinstance(arg, numbers.Complex):
         return {"as_complex": Complex(json_float(float(arg.real)), json_float(float(arg.imag)))}
-    return None
-
-
-def _torch_constant(arg: Any) -> Argument | None:
-    if isinstance(arg, torch.dtype):
-        return {"as_scalar_type": stored_dtype(arg).code}
-    if isinstance(arg, torch.device):
-        return {"as_device": stored_device(arg)}
-    if isinstance(arg, torch.layout):
-        return {"as_layout": LAYOUT_CODES[arg]}
-    if isinstance(arg, torch.memory_format):
-        return {"as_memory_format": MEMORY_FORMAT_CODES[arg]}
-    if isinstance(arg, (OpOverload, HigherOrderOperator)):
-        return {"as_operator": operator_name(arg)}
     return None
 
 
