@@ -1,4 +1,4 @@
-"""The runtimes that run a program's graph: our interpreter, and torch's native one."""
+"""The Python runtime, which is also the base of the others that run a program's graph."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
 from pt2kit.objects.operators import operator_schema
+from pt2kit.plans.wiring import Wiring
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.interpreter import NeedsGraphModule, Routine, Watch
-from pt2kit.schema.arguments import value_name
 from pt2kit.schema.program import Graph, TensorMeta
 
 
@@ -39,23 +39,7 @@ class GraphRuntime(Runtime):
         self._trust = trust
         self._operators = Operators(checked, decoder_without_data(placement, trust, checked.limits))
         self.has_hidden_state = bool(checked.model.objects or checked.model.constants)
-        # A call's values are its weights, its leaves, and None for the tokens.
-        slots = {name: slot for slot, name in enumerate(weights)}
-        leaves = {given.position: len(weights) + at for at, given in enumerate(checked.user_inputs)}
-        self._sources = [
-            leaves.get(given.position, -1) if given.target is None else slots[given.target]
-            for given in checked.inputs
-        ]
-        updates = [output for output in checked.outputs if output.updates]
-        #: Each input that an output is copied into, and that output.
-        self._updates = [(o.updates.position, o.position) for o in updates if o.updates]
-        updated = {value_name(o.arg): o.updates.position for o in updates if o.updates}
-        #: Whether each result is an input (one that was updated to it), and its position.
-        self._results = [
-            ((name := value_name(output.arg)) in updated, updated.get(name, output.position))
-            for output in checked.outputs
-            if output.updates is None and output.kind != "token"
-        ]
+        self._wiring = Wiring(checked, weights)
         #: It gets the graph as FX when something first traces it.
         self._fx = _LazyGraph(checked, self._operators)
         self._run = self._prepare()
@@ -86,7 +70,7 @@ class GraphRuntime(Runtime):
 
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         try:
-            return self._call(self._run, weights, leaves)
+            return self._compute(weights, leaves)
         except RuntimeError as error:
             if not str(error).startswith("Tensor dtype mismatch"):
                 raise
@@ -97,15 +81,10 @@ class GraphRuntime(Runtime):
 
     def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         self._fx.make()
-        return self._call(self._fx.functions[0], weights, leaves)
+        return self._wiring.call(self._fx.functions[0], _copy, weights, leaves)
 
-    def _call(self, run: Callable[..., Any], weights: list[Any], leaves: list[Any]) -> list[Any]:
-        values: list[Any] = [*weights, *leaves, None]
-        inputs = [values[source] for source in self._sources]
-        outputs = run(*inputs)
-        for target, place in self._updates:
-            inputs[target].copy_(outputs[place])
-        return [(inputs if is_input else outputs)[place] for is_input, place in self._results]
+    def _compute(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        return self._wiring.call(self._run, _copy, weights, leaves)
 
     @cached_property
     def written(self) -> Collection[str]:
@@ -143,6 +122,10 @@ class GraphRuntime(Runtime):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._checked, self._weights, self._placement, self._trust)
+
+
+def _copy(target: Any, source: Any) -> None:
+    target.copy_(source)
 
 
 class _LazyGraph:

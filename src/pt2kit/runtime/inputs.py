@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -15,28 +15,13 @@ from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree, guards_by_leaf
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.stand_ins import saved_name
-from pt2kit.schema.program import SymInt, TensorMeta
+from pt2kit.plans.expectations import Dynamic, Expectations, lost_input
 from pt2kit.syntax import guards
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.sizes import Linear, enforced_minimum, linear_form, normal_form, to_infix
 from pt2kit.syntax.treespec import Tree
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds.generated_cpp import CompiledInput
-
-
-class _Dynamic(NamedTuple):
-    """A size that may vary, of a tensor's dimension or (with no `dim`) an int input."""
-
-    leaf: int
-    dim: int | None
-    label: str
-    #: Sizes with one key are equal, once solved for their root where they are derived.
-    key: object
-    line: Linear | None
-    name: str
-    low: int | None
-    high: int | None
 
 
 class InputChecker:
@@ -49,14 +34,19 @@ class InputChecker:
         self.tree = checked.call.inputs
         self.spec = decode_tree(self.tree, decoder, checked.model)
         self.guards = guards_by_leaf(checked, self.spec)
-        for guard in self.guards:
-            if lost := [node for node in guards.inputs_in(guard) if node.args[1] is None]:
-                raise NotRegisteredError(
-                    f"{checked.model.where}: a guard is on {quote(guards.input_text(lost[0]))}, "
-                    "which only the class of its container can find.",
-                    "Import and register that class first.",
-                )
-        self.labels = [given.label for given in checked.user_inputs]
+        if (lost := lost_input(self.guards)) is not None:
+            raise NotRegisteredError(
+                f"{checked.model.where}: a guard is on {quote(lost)}, "
+                "which only the class of its container can find.",
+                "Import and register that class first.",
+            )
+        expected = self._expected = Expectations(checked, compiled)
+        self.labels, self._tensors = expected.labels, expected.tensors
+        self._dynamic = expected.dynamic
+        self._constants = [
+            (leaf, constant_input(arg, decoder, checked.model.where))
+            for leaf, arg in expected.constants
+        ]
         args, kwargs = self.tree.children
         #: Each parameter of ``forward``: those that were exported by position, then the others.
         self.names: list[Any] = [
@@ -66,39 +56,6 @@ class InputChecker:
         self._trees = [*args.children, *kwargs.children]
         self._specs = [spec for group in tree_children(self.spec) for spec in tree_children(group)]
         self._is_flat = all(tree.kind == "leaf" for tree in self._trees)
-        self._tensors: list[tuple[int, int, list[tuple[int, int]]]] = []
-        self._constants: list[tuple[int, Any]] = []
-        self._dynamic: list[_Dynamic] = []
-        notes = checked.model.program.notes
-        self._names = {
-            normal_form(checked.sizes[key]): name
-            for key, name in (notes.dim_names if notes else {}).items()
-        }
-        self._ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
-        narrowed, self._is_compiled = iter(compiled), bool(compiled)
-        for leaf, given in enumerate(checked.user_inputs):
-            if given.kind == "constant_input":
-                value = constant_input(given.arg, decoder, checked.model.where)
-                self._constants.append((leaf, value))
-            elif isinstance(meta := given.description, TensorMeta):
-                self._expect_tensor(leaf, meta, next(narrowed, None), checked)
-            elif isinstance(meta, SymInt) and meta.as_int is not None:
-                self._constants.append((leaf, meta.as_int))
-            elif isinstance(meta, SymInt):
-                self._expect_dynamic(leaf, None, checked.size_of(meta))
-
-    def _expect_tensor(
-        self, leaf: int, meta: TensorMeta, compiled: CompiledInput | None, checked: Checked
-    ) -> None:
-        fixed = []
-        for dim, size in enumerate(meta.sizes):
-            number = compiled.sizes.get(dim) if compiled and size.as_int is None else size.as_int
-            if isinstance(number, int):
-                fixed.append((dim, number))
-            if size.as_expr is not None:
-                bounds = (compiled.lows.get(dim), compiled.highs.get(dim)) if compiled else ()
-                self._expect_dynamic(leaf, dim, checked.size_of(size), *bounds)
-        self._tensors.append((leaf, len(meta.sizes), fixed))
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         """The flattened inputs. Raises `InputError` unless the program can take them."""
@@ -148,30 +105,8 @@ class InputChecker:
             _flatten(value, spec, tree, name, leaves)
         return leaves
 
-    def _expect_dynamic(
-        self,
-        leaf: int,
-        dim: int | None,
-        size: Expr,
-        low: int | None = None,
-        high: int | None = None,
-    ) -> None:
-        """`low` and `high` narrow the program's own range."""
-        tree = normal_form(size)
-        line, declared = linear_form(tree), self._ranges.get(tree, (None, None))
-        least = max(low or 0, declared[0] or 0)
-        # Compiled code may divide by a size, so it is held to a minimum of 1 that torch ignores.
-        low = 1 if self._is_compiled and declared[0] == 1 and least < 3 else enforced_minimum(least)
-        high = min((bound for bound in (high, declared[1]) if bound is not None), default=None)
-        roots = {node.args[0]: name for node, name in self._names.items() if node.op == "Symbol"}
-        name = self._names.get(tree) or to_infix(tree, roots)
-        label = self.labels[leaf] + ("" if dim is None else f".shape[{dim}]")
-        self._dynamic.append(
-            _Dynamic(leaf, dim, label, line.symbol if line else tree, line, name, low, high)
-        )
-
     def _check_dynamic(self, leaves: list[Any]) -> None:
-        seen: dict[object, tuple[int, _Dynamic, int]] = {}
+        seen: dict[object, tuple[int, Dynamic, int]] = {}
         for size in self._dynamic:
             value = leaves[size.leaf] if size.dim is None else leaves[size.leaf].shape[size.dim]
             if not isinstance(value, (int, torch.SymInt)):
@@ -200,28 +135,13 @@ class InputChecker:
                 return
         except (ArithmeticError, ValueError, TypeError, IndexError, AttributeError):
             pass  # It cannot even be worked out for these inputs.
-        names = {
-            (size.leaf, size.dim): size.name
-            for size in self._dynamic
-            if size.name in self._names.values()
-        }
+        text, subjects = self._expected.wording(guard)
         values: dict[str, object] = {}
-
-        def spell(node: Expr) -> str | None:
-            if node.op not in ("size", "input"):
-                return None
-            leaf, dim = (
-                (node.args[0].args[1], node.args[1]) if node.op == "size" else (node.args[1], None)
-            )
-            label = self.labels[leaf] + ("" if dim is None else f".shape[{dim}]")
-            name = names.get((leaf, dim), label)
+        for name, (leaf, dim) in subjects.items():
             if dim is not None and dim < len(getattr(leaves[leaf], "shape", ())):
                 values[name] = leaves[leaf].shape[dim]
             elif not isinstance(leaves[leaf], torch.Tensor):
                 values[name] = leaves[leaf]
-            return f"({name})" if " " in name or "*" in name else name
-
-        text = guards.guard_text(guard, spell)
         found = ", ".join(f"{name} is {value}" for name, value in values.items())
         refuse_input(
             f"The program assumes {text}" + (f", but {found}" if found else ", which is false")

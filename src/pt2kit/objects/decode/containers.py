@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,9 +26,10 @@ from pt2kit.objects.classes import (
 )
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.stand_ins import saved_name, spec_with_stand_in, stand_in
+from pt2kit.plans.expectations import located_guards
 from pt2kit.schema.model import Model
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.guards import InputPath, below_parameter, is_literal_step, paths_in, with_leaves
+from pt2kit.syntax.guards import InputPath, is_literal_step
 from pt2kit.syntax.treespec import DEFAULTDICT, NAMEDTUPLE, Tree
 
 
@@ -91,25 +91,7 @@ def leaf_paths(tree: Tree, spec: Any) -> list[InputPath | None]:
 def guards_by_leaf(checked: Checked, in_spec: Any) -> list[Expr]:
     """The guards, with the leaves found below containers whose keys only their classes know."""
     specs = [spec for group in tree_children(in_spec) for spec in tree_children(group)]
-
-    def leaf_of(path: InputPath) -> int | None:
-        start = 0
-        for (name, tree), spec in zip(checked.parameters, specs, strict=True):
-            if (rest := below_parameter(path, name)) is not None:
-                keys, leaves = [key for _, key in rest], range(start, start + tree.leaf_count)
-                for leaf, own in zip(leaves, leaf_paths(tree, spec), strict=True):
-                    if own is not None and [key for _, key in own] == keys:
-                        return leaf
-                # torch names each input of a graph after the keys that lead to it.
-                spelled = re.sub(r"[^a-z0-9]", "_", "_".join(map(str, (name, *keys))).lower())
-                named = [leaf for leaf in leaves if checked.user_inputs[leaf].name == spelled]
-                # A program that was saved again with a stand-in has the stand-in's spelling.
-                named += [at for at, own in zip(leaves, paths_in(tree), strict=True) if own == rest]
-                return named[0] if named else start if tree.leaf_count == 1 else None
-            start += tree.leaf_count
-        return None
-
-    return [with_leaves(guard, leaf_of) for guard in checked.guards]
+    return located_guards(checked, lambda at: leaf_paths(checked.parameters[at][1], specs[at]))
 
 
 def find_container(name: str) -> Any:

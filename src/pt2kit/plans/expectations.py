@@ -1,0 +1,147 @@
+"""What a program expects of its flat inputs: ranks, sizes, ranges, constants and guards."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from pt2kit.checks import Checked
+from pt2kit.schema.program import Argument, SymInt, TensorMeta
+from pt2kit.syntax import guards
+from pt2kit.syntax.expressions import Expr
+from pt2kit.syntax.guards import InputPath
+from pt2kit.syntax.sizes import Linear, enforced_minimum, linear_form, normal_form, to_infix
+
+if TYPE_CHECKING:
+    from pt2kit.archive.builds.generated_cpp import CompiledInput
+
+#: Given the position of a parameter, the way to each of its leaves as its own classes spell it.
+OwnPaths = Callable[[int], Sequence[InputPath | None]]
+
+
+class Dynamic(NamedTuple):
+    """A size that may vary, of a tensor's dimension or (with no `dim`) an int input."""
+
+    leaf: int
+    dim: int | None
+    label: str
+    #: Sizes with one key are equal, once solved for their root where they are derived.
+    key: object
+    line: Linear | None
+    name: str
+    low: int | None
+    high: int | None
+
+
+class Expectations:
+    def __init__(self, checked: Checked, compiled: Sequence[CompiledInput] = ()) -> None:
+        """`compiled` says how a compiler has narrowed the sizes of each tensor."""
+        self.labels = [given.label for given in checked.user_inputs]
+        #: The leaf of each, its rank, and the dimensions that are fixed with their sizes.
+        self.tensors: list[tuple[int, int, list[tuple[int, int]]]] = []
+        self.constants: list[tuple[int, Argument]] = []
+        self.dynamic: list[Dynamic] = []
+        notes = checked.model.program.notes
+        self._names = {
+            normal_form(checked.sizes[key]): name
+            for key, name in (notes.dim_names if notes else {}).items()
+        }
+        self._roots = {key.args[0]: name for key, name in self._names.items() if key.op == "Symbol"}
+        self._ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
+        narrowed, self._is_compiled = iter(compiled), bool(compiled)
+        for leaf, given in enumerate(checked.user_inputs):
+            if given.kind == "constant_input":
+                self.constants.append((leaf, given.arg))
+            elif isinstance(meta := given.description, TensorMeta):
+                self._expect_tensor(leaf, meta, next(narrowed, None), checked)
+            elif isinstance(meta, SymInt) and meta.as_int is not None:
+                self.constants.append((leaf, {"as_int": meta.as_int}))
+            elif isinstance(meta, SymInt):
+                self._expect_dynamic(leaf, None, checked.size_of(meta))
+        declared = set(self._names.values())
+        self._declared = {(s.leaf, s.dim): s.name for s in self.dynamic if s.name in declared}
+
+    def name_of(self, size: Expr) -> str:
+        """In terms of the ``Dim`` objects that the program was exported with."""
+        tree = normal_form(size)
+        return self._names.get(tree) or to_infix(tree, self._roots)
+
+    def wording(self, guard: Expr) -> tuple[str, dict[str, tuple[int, int | None]]]:
+        """A guard for people, and the leaf and the dimension behind each name in it."""
+        subjects = {}
+
+        def spell(node: Expr) -> str | None:
+            if node.op not in ("size", "input"):
+                return None
+            is_size = node.op == "size"
+            subject = (node.args[0].args[1], node.args[1]) if is_size else (node.args[1], None)
+            name = self._declared.get(subject) or self._label(*subject)
+            subjects[name] = subject
+            return f"({name})" if " " in name or "*" in name else name
+
+        return guards.guard_text(guard, spell), subjects
+
+    def _label(self, leaf: int, dim: int | None) -> str:
+        return self.labels[leaf] + ("" if dim is None else f".shape[{dim}]")
+
+    def _expect_tensor(
+        self, leaf: int, meta: TensorMeta, compiled: CompiledInput | None, checked: Checked
+    ) -> None:
+        fixed = []
+        for dim, size in enumerate(meta.sizes):
+            number = compiled.sizes.get(dim) if compiled and size.as_int is None else size.as_int
+            if isinstance(number, int):
+                fixed.append((dim, number))
+            if size.as_expr is not None:
+                bounds = (compiled.lows.get(dim), compiled.highs.get(dim)) if compiled else ()
+                self._expect_dynamic(leaf, dim, checked.size_of(size), *bounds)
+        self.tensors.append((leaf, len(meta.sizes), fixed))
+
+    def _expect_dynamic(
+        self,
+        leaf: int,
+        dim: int | None,
+        size: Expr,
+        low: int | None = None,
+        high: int | None = None,
+    ) -> None:
+        """`low` and `high` narrow the program's own range."""
+        tree = normal_form(size)
+        line, declared = linear_form(tree), self._ranges.get(tree, (None, None))
+        least = max(low or 0, declared[0] or 0)
+        # Compiled code may divide by a size, so it is held to a minimum of 1 that torch ignores.
+        low = 1 if self._is_compiled and declared[0] == 1 and least < 3 else enforced_minimum(least)
+        high = min((bound for bound in (high, declared[1]) if bound is not None), default=None)
+        key, label = line.symbol if line else tree, self._label(leaf, dim)
+        self.dynamic.append(Dynamic(leaf, dim, label, key, line, self.name_of(tree), low, high))
+
+
+def located_guards(checked: Checked, own_paths: OwnPaths = lambda _: ()) -> list[Expr]:
+    """The guards, with the leaves found below containers whose keys only their classes know."""
+
+    def leaf_of(path: InputPath) -> int | None:
+        start = 0
+        for position, (name, tree) in enumerate(checked.parameters):
+            if (rest := guards.below_parameter(path, name)) is not None:
+                keys, leaves = [key for _, key in rest], range(start, start + tree.leaf_count)
+                for leaf, own in zip(leaves, own_paths(position), strict=False):
+                    if own is not None and [key for _, key in own] == keys:
+                        return leaf
+                # torch names each input of a graph after the keys that lead to it.
+                spelled = re.sub(r"[^a-z0-9]", "_", "_".join(map(str, (name, *keys))).lower())
+                named = [leaf for leaf in leaves if checked.user_inputs[leaf].name == spelled]
+                # A program that was saved again with a stand-in has the stand-in's spelling.
+                paths = zip(leaves, guards.paths_in(tree), strict=True)
+                named += [leaf for leaf, own in paths if own == rest]
+                return named[0] if named else start if tree.leaf_count == 1 else None
+            start += tree.leaf_count
+        return None
+
+    return [guards.with_leaves(guard, leaf_of) for guard in checked.guards]
+
+
+def lost_input(located: Sequence[Expr]) -> str | None:
+    """The first input of any of these guards whose leaf was not found."""
+    lost = (node for guard in located for node in guards.inputs_in(guard) if node.args[1] is None)
+    return next(map(guards.input_text, lost), None)
