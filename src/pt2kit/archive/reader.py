@@ -47,6 +47,7 @@ from pt2kit.versions.releases import format_of
 if TYPE_CHECKING:
     from pt2kit.archive.builds.build import CheckedBuild
     from pt2kit.container.pinning import Pin
+    from pt2kit.container.sources import Source
 
 #: What a caller can use: an exported program, a compiled build, or either.
 Wanted = Literal["program", "build", "either"]
@@ -60,7 +61,7 @@ class Reader:
 
     def __init__(
         self,
-        f: File,
+        f: File | Source,
         limits: Limits = DEFAULT_LIMITS,
         trust: Trust = TRUST_NOTHING,
         *,
@@ -169,7 +170,7 @@ class Reader:
 
     def state(self, names: Collection[str], known: Programs) -> list[sharing.State]:
         """Of these models. Those that are not `known` are read and trusted, as none is loaded."""
-        trusting = self._trusting()
+        trusting = self.trusting()
         programs = {
             n: known.get(n) or trusting.program(n, samples=False)
             for n in self.program_names
@@ -183,7 +184,7 @@ class Reader:
         """The programs among `names` that can be read at all, whatever trust they need."""
         for name in (name for name in names if name in self.program_names):
             with suppress(Pt2Error):
-                yield self._trusting().program(name, samples=samples)
+                yield self.trusting().program(name, samples=samples)
 
     def sharing_groups(self) -> list[list[str]]:
         """The sets of models that share state."""
@@ -216,7 +217,7 @@ class Reader:
             self.limits.enforce("json_bytes", member.size, where)
         return decode_extra(member.read(), kind, where)
 
-    def _trusting(self) -> Reader:
+    def trusting(self) -> Reader:
         trusting = copy.copy(self)
         trusting.trust, trusting._warn = TRUST_ALL, lambda *_: None
         return trusting

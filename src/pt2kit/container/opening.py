@@ -28,7 +28,7 @@ _COMPRESSORS = {
 
 
 def open_container(
-    f: File,
+    f: File | Source,
     *,
     limits: Limits = DEFAULT_LIMITS,
     verify: bool = True,
@@ -38,6 +38,8 @@ def open_container(
 
     `pin` gets the file before any of it is parsed, and returns what is to be read in its place.
     """
+    if isinstance(f, Source):
+        return _open_zip(f, 0, limits, verify)
     path = path_of(f, "read")
     if path is not None and is_folder(path):
         if pin is not None:
@@ -52,8 +54,10 @@ def open_container(
         return container
     position = (position_of(f) or 0) if path is None else 0
     source = _open_source(f, path, magic=b"PK")
-    if pin is not None:
-        source = pin(source)
+    return _open_zip(source if pin is None else pin(source), position, limits, verify)
+
+
+def _open_zip(source: Source, position: int, limits: Limits, verify: bool) -> Container:
     container = Container(source.label, limits, verify)
     container.source, container.size = source, source.size
     try:

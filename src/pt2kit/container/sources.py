@@ -6,11 +6,14 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import accumulate
 from typing import IO, Any
 
 from pt2kit.container.files import access_error, label_of, position_of
+from pt2kit.container.payloads import Payload, Window, read_all
 from pt2kit.container.system import open_existing
 from pt2kit.errors import CorruptArchiveError, FileAccessError, Pt2Error
 
@@ -119,6 +122,20 @@ class MemorySource(Source):
     def close(self) -> None:
         super().close()
         self._data = b""
+
+
+class JoinedSource(Source):
+    """Payloads end to end."""
+
+    def __init__(self, label: str, parts: Iterable[Payload]) -> None:
+        self._parts = list(parts)
+        self._starts = list(accumulate((part.size for part in self._parts), initial=0))
+        super().__init__(label, self._starts[-1])
+
+    def _read(self, offset: int, size: int) -> bytes:
+        at = bisect_right(self._starts, offset) - 1
+        start, part = offset - self._starts[at], self._parts[at]
+        return read_all(Window(part, start, min(size, part.size - start)))
 
 
 class DeferredSource(Source):

@@ -14,7 +14,8 @@ from pt2kit.container import zip_format as r
 from pt2kit.container.crc import crc32
 from pt2kit.container.files import File
 from pt2kit.container.output import atomic_output, piece_writer
-from pt2kit.container.payloads import Payload
+from pt2kit.container.payloads import Buffer, Payload
+from pt2kit.container.sources import JoinedSource, Source
 from pt2kit.container.zip_format import encode_name, refuse_duplicates
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import Progress
@@ -97,6 +98,19 @@ class Zip:
         yield from index
         yield self._end
 
+    def preview(self, label: str) -> Source:
+        """The file with zeros for its CRCs, of which any part can be read without the rest."""
+        return JoinedSource(label, self._parts())
+
+    def _parts(self) -> Iterator[Payload]:
+        for slot in self._slots:
+            payload = slot.entry.payload
+            payload = payload.first if isinstance(payload, Shared) else payload
+            yield Buffer(slot.header)
+            yield from payload._parts() if isinstance(payload, Zip) else [payload]
+            yield Buffer(_descriptor(slot.size, 0))
+        yield Buffer(b"".join(_index_record(slot, 0) for slot in self._slots) + self._end)
+
     def write(self, out: IO[bytes], progress: Progress | None = None) -> None:
         done = reported = 0
         with piece_writer(out, self.size) as write:
@@ -133,7 +147,7 @@ def _data(slot: _Slot, start: int, written: _Written) -> Generator[bytes | memor
         raise _changed(slot, f"got {done:,} bytes to write where {slot.size:,} were planned")
     if written.crcs.setdefault(id(payload), crc) != crc:  # They would load as two storages.
         raise _changed(slot, "the data is stored twice, and changed between the two copies")
-    if written.copied > copied and any(_crc_of(other) != crc for other in equals):
+    if written.copied > copied and any(crc_of(other) != crc for other in equals):
         raise _changed(slot, "it was to hold several equal weights, and one of them has changed")
     return crc
 
@@ -148,7 +162,7 @@ def _aligned(chunks: Iterable[bytes | memoryview], position: int) -> Iterator[me
             yield piece
 
 
-def _crc_of(payload: Payload) -> int:
+def crc_of(payload: Payload) -> int:
     crc = 0
     for chunk in payload.chunks():
         crc = crc32(chunk, crc)
