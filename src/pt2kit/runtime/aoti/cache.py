@@ -6,15 +6,12 @@ it loads any. So no lock is needed, and a damaged or half-made entry is fixed, n
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import functools
 import hashlib
 import mmap
 import os
-import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final
 
@@ -23,9 +20,9 @@ import torch
 from pt2kit.archive import paths
 from pt2kit.compat.inductor import LoadedCode, load_code
 from pt2kit.container import Buffer, Entry, Payload, Zip, read_all
-from pt2kit.container.files import access_error
-from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote, warn
+from pt2kit.errors import CorruptArchiveError, UnsupportedError, quote
 from pt2kit.objects.loading import RunnerOptions
+from pt2kit.runtime.code_cache import in_cache
 
 MODEL: Final = paths.DEFAULT_MODEL
 _FOLDER: Final = f"{paths.ROOT}/{paths.BUILDS}{MODEL}/"
@@ -34,7 +31,6 @@ COMPILE_HERE: Final = (
 )
 _WORTH_MAPPING: Final = 64 << 10
 _PIECE: Final = 64 << 10
-_REMEDY: Final = "Set PT2KIT_CACHE to a folder of your own that has room."
 
 
 class Library:
@@ -98,7 +94,7 @@ def extract(files: Mapping[str, Payload]) -> str:
         _remove_strangers(root / entry, {root / entry / _FOLDER / name for name in files})
         return str(root / entry)
 
-    return _in_cache(fill)
+    return in_cache("aoti", fill)
 
 
 def extract_zipped(files: Mapping[str, Payload]) -> str:
@@ -109,7 +105,7 @@ def extract_zipped(files: Mapping[str, Payload]) -> str:
         _place(Zip([Entry(_FOLDER + file, files[file]) for file in files]), root / name, root)
         return str(root / name)
 
-    return _in_cache(fill)
+    return in_cache("aoti", fill)
 
 
 def _digest(files: Mapping[str, Payload]) -> str:
@@ -119,47 +115,6 @@ def _digest(files: Mapping[str, Payload]) -> str:
         for chunk in files[name].chunks():
             digest.update(chunk)
     return digest.hexdigest()[:40]
-
-
-def _in_cache(fill: Callable[[Path], str]) -> str:
-    try:
-        return fill(_private_folder())
-    except OSError as error:
-        if "PT2KIT_CACHE" in os.environ:
-            warn(f"The cache cannot be used ({error}), so a temporary folder is.", _REMEDY)
-    try:
-        return fill(_temporary_folder(os.getpid()))
-    except OSError as error:
-        raise access_error("The cache", "hold the compiled code", error, _REMEDY) from error
-
-
-def _private_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    base = os.environ.get("PT2KIT_CACHE") or os.path.join(home, "pt2kit")
-    if base.startswith("~"):
-        raise PermissionError(f"{base} is in no home folder")
-    root = Path(base, "aoti").absolute()
-    root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    root.mkdir(mode=0o700, exist_ok=True)
-    root = root.resolve()
-    if hasattr(os, "geteuid"):
-        own, outer = root.stat(), root.parent.stat()
-        can_be_swapped = outer.st_mode & 0o002 and not outer.st_mode & 0o1000
-        if own.st_uid != os.geteuid() or own.st_mode & 0o022 or can_be_swapped:
-            raise PermissionError(f"other users can change {root}")
-    return root
-
-
-@functools.cache
-def _temporary_folder(process: int) -> Path:
-    root = Path(tempfile.mkdtemp(prefix="pt2kit-"))
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == process:  # A forked child runs its parent's exit handlers too.
-            shutil.rmtree(root, ignore_errors=True)
-
-    return root
 
 
 def _place(payload: Payload, path: Path, root: Path) -> None:
