@@ -70,7 +70,9 @@ def package(path, compiled=False):
         options = {"package_path": path, "extra_files": files, "share_weights": True}
         pt2kit.aoti_compile_and_package(export(model), **options)
     else:
-        pt2kit.package_pt2(path, exported_programs=export(model), extra_files=files, strip=True)
+        pt2kit.package_pt2(
+            path, exported_programs=export(model), extra_files=files, strip=True, cpp=True
+        )
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cpp.building import HAS_COMPILER
 from support import export, saved, stock_saved
 
 import pt2kit
@@ -25,6 +26,8 @@ LOADERS = {
     "load": lambda data, **options: pt2kit.load(io.BytesIO(data), **options).module(),
     "load_module": lambda data, **options: pt2kit.load_module(io.BytesIO(data), **options),
 }
+if HAS_COMPILER:
+    LOADERS["cpp"] = lambda data, **options: pt2kit.load_module(io.BytesIO(data), "cpp", **options)
 by_loader = pytest.mark.parametrize("load", LOADERS.values(), ids=LOADERS)
 X = torch.linspace(-1, 1, 12).view(3, 4)
 

@@ -50,8 +50,8 @@ Tensor toy_empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<Scalar
 
 Tensor on_host(const Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
-  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(),
-                       tensor.strides(), tensor.options().device(kCPU));
+  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
+                       tensor.options().device(kCPU));
 }
 
 Tensor toy_copy(const Tensor& from, const Tensor& to, bool) {

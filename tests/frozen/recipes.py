@@ -339,3 +339,33 @@ def recorded_examples():
     net = Net(function)
     net.register_buffer("total", torch.zeros(4))
     return torch.export.export(net, ([ramp(), Pair(ramp(), ramp()), "fast"],))
+
+
+# Plans for C++.
+
+
+@recipe(lambda program: ((ramp(12).reshape(6, 2), 3, "fast"),), cpp=True, extra_files={"a": "b"})
+def plan():
+    def function(m, given):
+        x, count, _ = given
+        with torch.no_grad():
+            m.total.add_(m.w.sum())
+        pairs = x[::3].to(torch.float64) * m.row + (x.shape[0] - 10) // count
+        chosen = torch.cond(m.total > 20, lambda t: t + 1, lambda t: t - 0.5, (pairs,))
+        return (
+            chosen[:, : m.w[2].long().item()],
+            torch.ones(2, device="cpu") * m.total,
+            x.shape[0] / 4,
+        )
+
+    net = Net(function, w=torch.nn.Parameter(ramp(6)))
+    net.row = net.w.detach()[5:]
+    net.register_buffer("total", torch.zeros(()))
+    shapes = ({0: 3 * Dim("thirds", min=2, max=9)}, Dim.DYNAMIC, None)
+    args = ramp(18).reshape(9, 2), 4, "fast"
+    return torch.export.export(net, (args,), dynamic_shapes=(shapes,))
+
+
+@recipe(cpp=True, target="2.8")
+def plan_with_pickled_weights():
+    return export(lambda m, x: x * m.a + m.b, a=torch.nn.Parameter(ramp() + 1), b=ramp(8)[1::2])

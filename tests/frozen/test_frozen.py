@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from cpp import c_api
+from cpp.building import needs_cmake
 from frozen import extensions
 from frozen.builds import observe_builds
 from frozen.observing import observe, plain, results
@@ -80,6 +82,15 @@ def test_it_runs_as_a_module(name):
     for model, program in programs.items():
         module = pt2kit.load_module(path_of(name), model=model)
         assert results(module, inputs(program)) == observed[model]["results"]
+
+
+@needs_cmake
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if "cpp" in RECIPES[Path(name).name].options]
+)
+def test_its_plan_runs_without_python(name):
+    inputs, observed = recipe_of(name).inputs(None), record_of(name)["observed"]
+    assert results(c_api.module_of(path_of(name)), inputs) == observed["model"]["results"]
 
 
 def test_state_is_shared_as_it_was_saved():

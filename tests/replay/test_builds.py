@@ -13,7 +13,6 @@ from support import export
 
 import pt2kit
 from pt2kit import errors
-from pt2kit.compat.inductor import has_native_runtime
 
 pytestmark = compiled.needs_compiler
 
@@ -79,7 +78,7 @@ def test_package_aoti_records_the_builds_own_answers(tmp_path):
     assert pt2kit.check(f, runtime="aoti")
 
 
-@pytest.mark.skipif(not has_native_runtime(), reason="this torch has no native runtime")
-def test_the_native_runtime():
+@pytest.mark.parametrize("runtime", ["cpp", "native"])
+def test_the_runtimes_in_cpp(runtime):
     f = file_of(exported(), examples=True)
-    assert pt2kit.check(f, runtime="native") and pt2kit.compare(f, runtime=("python", "native"))
+    assert pt2kit.check(f, runtime=runtime) and pt2kit.compare(f, runtime=("python", runtime))

@@ -1,4 +1,4 @@
-"""Small programs, many from public bug reports, saved by pt2kit and read in three ways.
+"""Small programs, many from public bug reports, saved by pt2kit and read in five ways.
 
 A case is a file in ``cases`` that defines
 
@@ -11,8 +11,11 @@ from contextlib import closing
 
 import pytest
 import torch
+from cpp.building import HAS_CMAKE, HAS_COMPILER, built
 from round_trips.isolation import FORKS, Worker, in_fresh_process
 from round_trips.trips import CASES, failures_of
+
+from pt2kit.runtime.cpp_library import runner_class
 
 NAMES = sorted(path.stem for path in CASES.glob("*.py"))
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -25,6 +28,16 @@ NO_EXPORT_UP_TO = {
     "input_enum": ((2, 10), "an enum cannot be an input"),
     "op_opaque_value": ((2, 9), "there are no opaque value types"),
     "sym_unbacked_slice": ((2, 9), "slicing guards on the sign of a data-dependent bound"),
+}
+_NEED_PYTHON = {
+    *("arg_generator", "arg_huge_int", "op_opaque_value", "hop_flex_attention", "hop_jvp"),
+    *("hop_out_dtype", "hop_subclass_built_in_graph", "hop_vmap"),
+}
+#: What the C++ runtime may refuse when it makes the plan. Without Python it has fewer values.
+REFUSED_IN_CPP = {
+    "cpp": _NEED_PYTHON,
+    "plan": _NEED_PYTHON
+    | {"input_enum", "subclass_of_parameter", "weight_fake", "weight_mkldnn", "weight_sparse_coo"},
 }
 
 
@@ -46,11 +59,20 @@ def test_no_case_is_missing():
 
 @pytest.fixture(scope="module")
 def worker():
+    if HAS_COMPILER:  # Before any case, which would run out of time.
+        runner_class()
+    if HAS_CMAKE:
+        built()
     with closing(Worker()) as worker:
         yield worker
 
 
-def report_of(failures):
+def report_of(name, failures):
+    for reader, stage in (("cpp", "load"), ("plan", "save")):
+        failure = failures.get(reader)
+        is_refusal = failure and failure.stage == stage and "the C++ runtime" in failure.summary
+        if is_refusal and name in REFUSED_IN_CPP[reader]:
+            del failures[reader]
     alone = failures.pop("stock alone", None)
     if failures["stock"] and stock_is_excused(failures["stock"], alone):
         del failures["stock"]
@@ -65,7 +87,7 @@ def test_round_trip(name, tmp_path, worker):
         assert failures["load"] and failures["load"].stage == "build", "it exports after all"
         pytest.xfail(f"this torch cannot export the case: {reason}")
     # A failure in the shared process may be due to what an earlier case registered.
-    if not FORKS and not report_of(worker.call(failures_of, name, tmp_path)):
+    if not FORKS and not report_of(name, worker.call(failures_of, name, tmp_path)):
         return
-    if report := report_of(in_fresh_process(failures_of, name, tmp_path)):
+    if report := report_of(name, in_fresh_process(failures_of, name, tmp_path)):
         pytest.fail("\n".join(report), pytrace=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib.util
 import logging.handlers
 import re
@@ -13,6 +14,8 @@ import warnings
 from pathlib import Path
 
 import torch
+from cpp import c_api
+from cpp.building import HAS_CMAKE, HAS_COMPILER
 from round_trips.comparison import assert_same, assert_same_state
 from round_trips.isolation import FORKS, in_copy_of_this_process
 from same_module import assert_same_module
@@ -33,6 +36,15 @@ NEEDS_THE_PROGRAM = {
 }
 #: Whether stock torch passes the `check_api` of these is a matter of timing.
 RACES_IN_STOCK = {"api_load_in_threads"}
+#: The C++ runtime called from Python, and a stored plan called through C.
+IN_CPP = ("cpp",) * HAS_COMPILER + ("plan",) * HAS_CMAKE
+#: DLPack has no offset in a storage, no sparse layout, no meta device and no `Parameter`.
+NOT_THROUGH_C = {
+    "after_decompose_offset_input",
+    "input_sparse",
+    "weight_meta_and_empty_cpu",
+    "output_repeated",
+}
 
 
 class Failure(Exception):
@@ -84,14 +96,19 @@ def call(module, args, kwargs):
     return results, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def load_with_our_module(file, **options):
+def load_with_our_module(file, runtime="python", **options):
     """The loaded program, but its `module()` is the one that `load_module` gives."""
     program = pt2kit.load(file, **options)
     if hasattr(file, "seek"):
         file.seek(0)
-    module = pt2kit.load_module(file)
+    module = pt2kit.load_module(file, runtime)
     program.module = lambda: module
     return program
+
+
+def load_plan(file):
+    module = c_api.module_of(file)
+    return types.SimpleNamespace(module=lambda: module)
 
 
 APIS = {
@@ -102,6 +119,10 @@ APIS = {
         package_pt2=pt2kit.package_pt2,
         load_pt2=pt2kit.load_pt2,
     ),
+    "cpp": types.SimpleNamespace(
+        save=pt2kit.save, load=functools.partial(load_with_our_module, runtime="cpp")
+    ),
+    "plan": types.SimpleNamespace(save=functools.partial(pt2kit.save, cpp=True), load=load_plan),
     "stock": types.SimpleNamespace(save=pt2kit.save, load=torch.export.load),
     "stock alone": torch.export,
 }
@@ -128,9 +149,10 @@ class Trip:
                 with stage("module"):
                     assert_same_module(api.load(str(folder / "saved.pt2")))
             self.compare_results(loaded, reader)
-            self.compare_programs(loaded, reader)
+            if reader != "plan":
+                self.compare_programs(loaded, reader)
             races = reader.startswith("stock") and self.name in RACES_IN_STOCK
-            if hasattr(self.case, "check_api") and not races:
+            if hasattr(self.case, "check_api") and not races and reader not in IN_CPP:
                 with stage("api"):
                     self.case.check_api(api, self.original, folder)
         except Failure as failure:
@@ -139,7 +161,7 @@ class Trip:
 
     def compare_results(self, loaded, reader):
         with stage("original"):
-            is_eager = reader == "load_module" and self.name in WRONG_IN_GENERATED_CODE
+            is_eager = reader in ("load_module", *IN_CPP) and self.name in WRONG_IN_GENERATED_CODE
             reference = self.case.Model() if is_eager else self.original.module()
             want, want_inputs = call(reference, self.args, self.kwargs)
         with stage("run"):
@@ -149,7 +171,7 @@ class Trip:
             assert_same("input", want_inputs, got_inputs)
 
     def compare_programs(self, loaded, reader):
-        is_direct = reader == "load_module"
+        is_direct = reader in ("load_module", "cpp")
         if not is_direct:  # There the module ran on weights of its own, not on the program's.
             with stage("state"):
                 assert_same_state(self.original, loaded)
@@ -175,7 +197,8 @@ def failures_of(name, folder):
             return in_copy_of_this_process(trip.through, reader)
         return (trip if reader == "load" else Trip(name, case, folder)).through(reader)
 
-    failures = {reader: through(reader) for reader in ("load", "load_module", "stock")}
+    readers = [reader for reader in IN_CPP if reader == "cpp" or name not in NOT_THROUGH_C]
+    failures = {reader: through(reader) for reader in ("load", "load_module", "stock", *readers)}
     if failures["stock"]:
         failures["stock alone"] = through("stock alone")
     return failures

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from compiled_models import needs_compiler
+from cpp.building import needs_cpp
 from runtime.decoder import WIDTH, Decoder, generate, package, programs_of, serve, shared_package
 from support import TORCH, saved
 
@@ -43,6 +44,7 @@ def without_build_of_prefill():
 #: Each with its file, the runtime to ask for, and what runs ``decode``.
 FORMS = {
     "python": (lambda: io.BytesIO(programs_only()), "python", "python"),
+    "cpp": (lambda: io.BytesIO(programs_only()), "cpp", "cpp"),
     "native": (lambda: io.BytesIO(programs_only()), "native", "native"),
     "aoti": (package, "aoti", "aoti"),
     "aoti, shared weights": (shared_package, "aoti", "aoti"),
@@ -52,12 +54,14 @@ FORMS = {
 
 
 def _marks(name):
-    return {"python": (), "native": needs_native}.get(name, needs_compiler)
+    return {"python": (), "cpp": needs_cpp, "native": needs_native}.get(name, needs_compiler)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=_marks(name)) for name in FORMS])
 def load(request):
     file, runtime, expected = FORMS[request.param]
+    if runtime == "cpp":
+        request.getfixturevalue("shared_cache")
 
     def load(function=pt2kit.load_modules, **options):
         return function(file(), runtime, **options)
@@ -235,7 +239,7 @@ def test_it_differentiates_or_says_that_it_cannot(modules, is_compiled):
     torch._dynamo.reset()
     decode = torch.compile(modules["decode"], backend="eager") if is_compiled else modules["decode"]
     loss = decode(TOKENS[:1], scale).sum() + scale.sum()
-    if modules["decode"].runtime != "python":
+    if modules["decode"].runtime not in ("python", "cpp"):
         with pytest.raises(UnsupportedError, match="cannot compute gradients.*python"):
             loss.backward()
         assert not modules["decode"](TOKENS[:1], SCALE).requires_grad
@@ -266,7 +270,7 @@ def test_it_is_traced_or_says_that_it_cannot(modules):
     module, args = modules["decode"], (TOKENS[:1], SCALE)
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(module, backend="eager")(*args), Decoder()(*args))
-    if module.runtime == "python":
+    if module.runtime in ("python", "cpp"):
         return
     for trace in (
         lambda: torch.export.export(module, args),

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from compiled_models import Net, assert_runs_like, export_net, needs_compiler, net_package
+from cpp.building import needs_cpp
 from support import TORCH, assert_same_values, export, mlp, run, saved
 from torch.export import Dim
 
@@ -23,9 +24,12 @@ def native(program, **options):
 
 
 @pytest.mark.skipif(TORCH <= (2, 11), reason="this torch has the native runtime")
-def test_a_torch_without_it_names_those_with_it():
-    with pytest.raises(UnsupportedError, match="2.9, 2.10 and 2.11"):
-        native(mlp())
+@needs_cpp
+@pytest.mark.usefixtures("shared_cache")
+def test_a_torch_without_it_gets_ours():
+    module = native(export_net(Net()))
+    assert module.runtime == "cpp"
+    assert_runs_like(module, Net())
 
 
 @needs_native

@@ -12,6 +12,9 @@ from container.zips import ours
 from safety import specimens as s
 from safety.fuzzing import mutate
 from safety.isolation import in_child
+from support import members as members_of
+from support import rezipped
+from versions.corpus import all_cases
 
 import pt2kit
 
@@ -59,3 +62,17 @@ def test_nonsense_raises_only_our_errors(count):
         loaded, escaped = loaded + more, escaped + others
     assert not escaped, "\n".join(escaped)
     assert count / 20 < loaded < count / 2
+
+
+def test_planning_nonsense_raises_only_our_errors():
+    newest = [case.path for case in all_cases() if case.version.startswith("2.13.")]
+    archives, planned = [members_of(path.read_bytes()) for path in newest], 0
+    for rng in map(random.Random, range(1500)):
+        files = dict(rng.choice(archives))
+        name = next(name for name in files if name.startswith("models/"))
+        files[name] = mutate.mutate_json(files[name].decode(), rng)
+        with contextlib.suppress(pt2kit.Pt2Error), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pt2kit.convert(rezipped(files), io.BytesIO(), cpp=True)
+            planned += 1
+    assert 100 < planned < 1000

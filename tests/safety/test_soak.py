@@ -50,6 +50,8 @@ def runner(**options):
 CASES = {
     "python": ("program", one("python")),
     "python, mmap, session": ("program", second_session("python", mmap=True)),
+    "cpp": ("program", one("cpp")),
+    "cpp, mmap, session": ("program", second_session("cpp", mmap=True)),
     "native": ("program", one("native")),
     "native, mmap, session": ("program", second_session("native", mmap=True)),
     "aoti": ("default", one("aoti")),
@@ -124,7 +126,8 @@ def soak(case, path, cycles):
 def growth(case, cycles, folder, monkeypatch):
     if "native" in case and not has_native_runtime():
         pytest.skip("this torch has no native runtime")
-    monkeypatch.setenv("PT2KIT_CACHE", str(folder / "cache"))
+    if "cpp" not in case:
+        monkeypatch.setenv("PT2KIT_CACHE", str(folder / "cache"))
     code = """
         import sys
         sys.path.insert(0, sys.argv[1])
@@ -140,7 +143,8 @@ def growth(case, cycles, folder, monkeypatch):
 
 
 def marked(cases):
-    return [pytest.param(c, marks=[needs_compiler] * (CASES[c][0] != "program")) for c in cases]
+    compiles = {case for case in cases if CASES[case][0] != "program" or "cpp" in case}
+    return [pytest.param(case, marks=[needs_compiler] * (case in compiles)) for case in cases]
 
 
 @pytest.mark.slow
@@ -149,7 +153,9 @@ def test_a_thousand_cycles(case, tmp_path, monkeypatch):
     assert growth(case, 1000, tmp_path, monkeypatch) < 16
 
 
-@pytest.mark.parametrize("case", marked(["python, mmap, session", "native", "aoti, mmap, session"]))
+@pytest.mark.parametrize(
+    "case", marked(["python, mmap, session", "cpp", "native", "aoti, mmap, session"])
+)
 def test_a_few_cycles(case, tmp_path, monkeypatch):
     """Keeping one set of weights in each would add 15 MiB."""
     assert growth(case, 60, tmp_path, monkeypatch) < 8

@@ -37,10 +37,11 @@ def load_module(
     """A module that behaves like ``load(f).module()`` and is ready much sooner.
 
     Args:
-        runtime: ``"python"``; ``"aoti"`` for the archive's compiled code; ``"auto"`` for that
-            where it can run here, and otherwise the program, with a warning that says why; or
-            ``"native"`` for the C++ interpreter of torch 2.9 to 2.11. The module's ``runtime``
-            attribute says which one runs it.
+        runtime: ``"python"``; ``"cpp"`` for pt2kit's C++ interpreter, which is compiled on first
+            use; ``"aoti"`` for the archive's compiled code; ``"auto"`` for that where it can run
+            here, and otherwise the program, with a warning that says why; or ``"native"`` for
+            the C++ interpreter of torch 2.9 to 2.11, and ``"cpp"`` on other releases. The
+            module's ``runtime`` attribute says which one runs it.
         ignore_machine: As in `aoti_load_package`.
 
     `load` describes the other options.

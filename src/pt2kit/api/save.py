@@ -37,6 +37,7 @@ def save(
     target: str | None = None,
     strip: bool = False,
     examples: ExamplesArgument = None,
+    cpp: bool = False,
     progress: Progress | None = None,
 ) -> None:
     """Save one program, as ``torch.export.save`` does. `package_pt2` describes the options."""
@@ -51,6 +52,7 @@ def save(
         target=target,
         strip=strip,
         examples=examples,
+        cpp=cpp,
         progress=progress,
     )
 
@@ -68,6 +70,7 @@ def package_pt2(
     target: str | None = None,
     strip: bool = False,
     examples: ExamplesArgument = None,
+    cpp: bool = False,
     progress: Progress | None = None,
 ) -> F:
     """Write an archive to `f`, a path, a binary file or an fsspec URL, and return `f`.
@@ -86,6 +89,7 @@ def package_pt2(
         examples: Calls to record with their answers, for `check`: True for the sample inputs, or
             a list of `Example`, tuples of arguments or dicts of keywords, which run in order.
             Or another archive, whose examples are taken with their answers.
+        cpp: Add the plan that lets a C or C++ program run the archive without Python.
         progress: Called with the bytes written so far and the total.
     """
     if all(part is None for part in (exported_programs, aoti_files, extra_files, executorch_files)):
@@ -109,6 +113,8 @@ def package_pt2(
             refuse_overwriting_builds(f, aoti_files)
             builds = linked_builds(aoti_files, checked, encoder.value_encoder(), share_weights)
         writer.add_models(checked, builds)
+        if cpp:
+            writer.add_plan()
     warn_of_loading(writer, checked)
     if examples is not None and examples is not False:
         from pt2kit.replay.recording import add_examples

@@ -16,6 +16,7 @@ _KNOWN = (
     *(
         paths.OURS + paths.MODELS,
         paths.HIDDEN_WEIGHTS,
+        paths.PLAN,
         paths.EXAMPLES,
         paths.EXAMPLE_TENSORS,
         paths.EXECUTORCH,

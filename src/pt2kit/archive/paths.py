@@ -35,6 +35,7 @@ MANIFEST: Final = "pt2kit/manifest.json"
 HIDDEN_WEIGHTS: Final = "pt2kit/weights/"
 #: Stock torch fails on a file under ``extra/`` that is not UTF-8.
 BINARY_EXTRA: Final = "pt2kit/extra/"
+PLAN: Final = "pt2kit/plan.msgpack"
 EXAMPLES: Final = "pt2kit/examples.json"
 EXAMPLE_TENSORS: Final = "pt2kit/examples/"
 

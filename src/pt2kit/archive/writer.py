@@ -104,6 +104,12 @@ class Writer(Draft):
                 recordings = renamed(recordings, dict.fromkeys(names, paths.DEFAULT_MODEL))
             self.entries += example_members(recordings)
 
+    def add_plan(self) -> None:
+        """For C++, once the models are planned."""
+        from pt2kit.archive.plan import plan_for
+
+        self.add_file(paths.PLAN, plan_for(self.members()))
+
     def write(self, f: File, progress: Progress | None = None) -> None:
         write_zip(f, self.members(), progress)
 

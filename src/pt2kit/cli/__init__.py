@@ -73,6 +73,12 @@ def completion(shell: str) -> None:
     shell_complete(command, {}, _NAME, "_PT2KIT_COMPLETE", f"{shell}_source")
 
 
+@command.command("cmake-path")
+def cmake_path() -> None:
+    """Print the folder of the C++ runtime, for CMAKE_PREFIX_PATH."""
+    click.echo(os.path.join(os.path.dirname(os.path.dirname(__file__)), "cpp"))
+
+
 for _subcommand in (
     *(inspect.inspect, verify.verify, verify.diff),
     *(run.run, answers.record, answers.check, answers.compare),

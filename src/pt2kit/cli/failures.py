@@ -30,6 +30,8 @@ def _as_option(name: str, value: Any) -> str:
         return "NAME=FILE"
     if value is None or value is True:
         return flag
+    if value is False:
+        return f"--no-{flag.removeprefix('--')}"
     if name == "limits":
         return f"{flag} {min(value)}=N"
     values = [value] if type(value) is str else sorted(value)

@@ -81,9 +81,12 @@ def say_verified_build(build: BuildInfo) -> None:
 
 
 def say_summary(found: Overview, in_full: bool) -> None:
+    from pt2kit.archive import paths
+
     say_groups = functools.partial(_say_groups, in_full=in_full)
     parts = [counted(len(found.programs), "program")]
     parts += [counted(len(found.builds), "compiled build")] * bool(found.builds)
+    parts += ["a plan for C++"] * (paths.PLAN in found.members)
     parts += [f"{bytes_text(found.shared_bytes)} saved by sharing weights"] * bool(
         found.shared_bytes
     )

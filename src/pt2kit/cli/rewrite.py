@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from pt2kit.container import File
 
 _FORMATS: dict[str, Any] = {"html": "html", "htm": "html", "svg": "svg", "dot": "dot", "gv": "dot"}
+_cpp = click.option(
+    "--cpp/--no-cpp",
+    default=None,
+    help="Add or leave out the plan that C and C++ run. By default a plan is kept.",
+)
 
 
 @click.command()
@@ -83,11 +88,12 @@ def _to_devices(context: click.Context, option: click.Parameter, given: tuple[st
 )
 @click.option("--drop-unused", is_flag=True, help="Leave out the weights that are never read.")
 @click.option("--drop-builds", is_flag=True, help="Leave out the compiled builds.")
+@_cpp
 @options.strip
 @options.trust
 @options.limits
 def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> None:
-    """Write an archive again, for another torch release or device, or with less in it."""
+    """Write an archive again, for another torch release or device, for C++, or with less in it."""
     from pt2kit.tools.rewrite import archives as tool
 
     with progress_bar("Converting") as progress:
@@ -101,6 +107,7 @@ def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> Non
 @click.option(
     "--prefix-extras", is_flag=True, help="Put each archive's extra files in a folder, NAME/."
 )
+@_cpp
 @options.target
 @options.strip
 @options.trust

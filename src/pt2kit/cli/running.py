@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 #: A name may hold any key of a dict, as in ``batch['a=b']``.
 _NAMED = re.compile(r"((?:[\w.]|\[[^\]]*\])+)=(.+)", re.DOTALL)
-RUNTIME = click.Choice(["python", "aoti", "native", "auto"])
+RUNTIME = click.Choice(["python", "cpp", "aoti", "native", "auto"])
 
 inputs = click.option(
     "-i",
@@ -37,7 +37,7 @@ runtime = click.option(
     "--runtime",
     type=RUNTIME,
     default="python",
-    help="As in pt2kit.load_module. Any but python may run native code from the archive.",
+    help="As in pt2kit.load_module. aoti and auto may run native code from the archive.",
 )
 device = click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
 ignore_machine = click.option(

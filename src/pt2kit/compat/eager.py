@@ -167,3 +167,10 @@ def apply_to_weights(module: torch.nn.Module, function: Any) -> None:
 
 
 write_count = operator.attrgetter("_version")
+
+
+def overrides_functions(value: Any) -> bool:
+    """Whether it is a tensor whose class sees each call from Python before the dispatcher does."""
+    if not isinstance(value, torch.Tensor) or type(value) is torch.Tensor:
+        return False
+    return type(value).__torch_function__ is not torch._C._disabled_torch_function_impl

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from pt2kit.archive.reader import Wanted
 from pt2kit.checks.program import Checked
 from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.compat.inductor import has_native_runtime
 from pt2kit.errors import NotRegisteredError, UnsupportedError, UntrustedError, quote, warn
 from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.values import ValueDecoder
@@ -39,6 +40,7 @@ RUNTIMES: Final[dict[str, Wanted]] = {
     "python": "program",
     "aoti": "build",
     "auto": "either",
+    "cpp": "program",
     "native": "program",
 }
 #: A build may well run where its program cannot be loaded.
@@ -138,10 +140,16 @@ class _Loader:
 
     def _from_graph(self, checked: Checked) -> ProgramModule:
         kind, trust, model = GraphRuntime, self.loading.reader.trust, checked.model
-        if self.runtime == "native":
+        if self.runtime == "native" and has_native_runtime():
             from pt2kit.runtime.native import NativeRuntime
 
             kind = NativeRuntime
+        elif self.runtime in ("cpp", "native"):
+            from pt2kit.runtime.cpp import CppRuntime
+            from pt2kit.runtime.cpp_library import runner_class
+
+            kind = CppRuntime
+            runner_class()  # Compiling takes too long to pause the garbage collector for.
         slots = WeightSlots(_weights_of(checked))
         # A graph may name a constant that is not among its inputs.
         unlisted = [

@@ -30,7 +30,7 @@ class ProgramModule(FamilyMember):
 
     @property
     def runtime(self) -> str:
-        """What runs it: ``python``, ``aoti`` or ``native``."""
+        """What runs it: ``python``, ``cpp``, ``aoti`` or ``native``."""
         return self._runtime.name
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

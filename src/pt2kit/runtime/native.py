@@ -21,8 +21,8 @@ from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked
 from pt2kit.checks.program import check_model
 from pt2kit.compat import running_release
-from pt2kit.compat.inductor import has_native_runtime, load_native
-from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
+from pt2kit.compat.inductor import load_native
+from pt2kit.errors import Pt2Error, UnsupportedError, quote
 from pt2kit.limits import TRUST_ALL
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.runtime.base import RUN_IN_PYTHON, Runtime
@@ -67,12 +67,6 @@ class NativeRuntime(GraphRuntime):
     traced = Runtime.traced
 
     def _prepare(self) -> Callable[..., Any]:
-        if not has_native_runtime():
-            raise UnsupportedError(
-                f"torch {torch.__version__} has no native runtime: "
-                "only 2.9, 2.10 and 2.11 ship it.",
-                Remedy("Install one of those, or run it with {runtime}.", runtime="python"),
-            )
         return _NativeGraph(self._checked, self._operators)
 
 

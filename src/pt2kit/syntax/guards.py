@@ -60,7 +60,7 @@ _UNARY: Final[dict[str, Callable[[Any], Any]]] = {
     "~": operator.invert,
     "not": operator.not_,
 }
-_BINARY: Final[dict[str, Callable[[Any, Any], Any]]] = {
+BINARY: Final[dict[str, Callable[[Any, Any], Any]]] = {
     symbol: getattr(operator, name)
     for symbol, name in zip(
         (*COMPARISONS, "+", "-", "*", "/", "//", "%", "<<", ">>", "&", "|", "^"),
@@ -215,11 +215,11 @@ def _evaluate_chain(args: tuple[Any, ...], leaves: Sequence[Any]) -> Any:
             value = evaluate(operand, leaves)
         elif symbol in COMPARISONS:
             right = evaluate(operand, leaves)
-            if not _BINARY[symbol](value, right):
+            if not BINARY[symbol](value, right):
                 return False
             value = right
         else:
-            value = _BINARY[symbol](value, evaluate(operand, leaves))
+            value = BINARY[symbol](value, evaluate(operand, leaves))
     return True if args[1] in COMPARISONS else value
 
 

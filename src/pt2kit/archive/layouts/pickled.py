@@ -23,7 +23,7 @@ from pt2kit.versions.features import needed_imports
 from pt2kit.versions.releases import Release
 
 FLAT_SAMPLES = "serialized_example_inputs.pt"
-_FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_constants"}
+FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_constants"}
 
 
 def table_member(directory: Directory, table: Table, model: str, release: Release) -> str | None:
@@ -33,7 +33,7 @@ def table_member(directory: Directory, table: Table, model: str, release: Releas
     if table == "constants" and not release.has("table of constants"):
         return None
     # The earliest releases called these members .json.
-    name = _FLAT_TABLES[table]
+    name = FLAT_TABLES[table]
     return f"{name}.json" if f"{name}.json" in directory.members else f"{name}.pt"
 
 
@@ -58,7 +58,7 @@ def read_literals(literals: dict[str, bytes], directory: Directory) -> dict[str,
 
 
 def write_table(table: Table, model: Model, draft: Draft) -> None:
-    flat = f"{_FLAT_TABLES[table]}.pt"
+    flat = f"{FLAT_TABLES[table]}.pt"
     member = flat if draft.is_flat else paths.pickled_table(table, model.name)
     file, storages = write_saved(_with_imports(model, table, draft.release), draft.protocol)
     draft.payloads.note_nested(member, storages)

@@ -39,6 +39,7 @@ def convert(
     device: DeviceArgument = None,
     drop_unused: bool = False,
     drop_builds: bool = False,
+    cpp: bool | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -54,6 +55,7 @@ def convert(
             ones. It moves what ``map_location`` would, and this machine need not have the device.
         drop_unused: Leave out the weights that a program never reads.
         drop_builds: Leave out the compiled builds, which cannot move to another device.
+        cpp: Whether `dst` has the plan that lets C and C++ run it. By default, if `src` has one.
     """
     devices = DeviceMap(rule := _device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
@@ -67,6 +69,7 @@ def convert(
             for checked in contents.programs.values():
                 drop_unused_weights(checked)
             contents.check_again()
+        contents.has_plan = contents.has_plan if cpp is None else cpp
         write_contents(contents, out, target=target, strip=strip, progress=progress)
 
 
@@ -77,6 +80,7 @@ def merge(
     target: str | None = None,
     strip: bool = False,
     prefix_extras: bool = False,
+    cpp: bool | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -89,6 +93,7 @@ def merge(
             model keeps its name, unless that is ``model``, which becomes the name of its file.
         prefix_extras: Put each archive's extra files in a folder of that name. Otherwise extra
             files of one name must be equal.
+        cpp: Whether `dst` has a plan for C and C++. By default, if any of the sources has one.
 
     `convert` describes the other options.
     """
@@ -110,6 +115,7 @@ def merge(
             _add_models(merged.builds, contents.builds, names, reader.label)
             merged.recordings += renamed(contents.recordings, names)
             _add_files(merged, contents, f"{name}/" if prefix_extras else "", reader.label)
+        merged.has_plan = any(one.has_plan for one in read) if cpp is None else cpp
         write_contents(merged, out, target=target, strip=strip, progress=progress)
 
 

@@ -7,6 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import msgspec
 
+from pt2kit.archive import paths
 from pt2kit.archive.examples import only_of, read_recordings
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
@@ -35,6 +36,8 @@ class Contents(msgspec.Struct):
     #: By member name: what pt2kit carries along without reading it.
     others: dict[str, Payload] = {}
     recordings: list[Recording] = []
+    #: Whether to write a plan for C++. It is always made anew.
+    has_plan: bool = False
 
     def check_again(self) -> None:
         """After the programs were edited."""
@@ -56,6 +59,7 @@ def read_contents(
         reader.extra_files(),
         dict(reader.carried_members),
         read_recordings(reader) if examples else [],
+        bool(programs) and paths.PLAN in reader.directory.members,
     )
     reader.join(contents.programs, contents.builds)
     return contents
@@ -91,6 +95,8 @@ def write_contents(
         # An old release may have written what it cannot read back.
         writer = _planned(contents, Writer(OLDEST_RAW, is_explicit=False))
         warn(f"The result is for torch {OLDEST_RAW.name}, since {release.name} cannot read it.")
+    if contents.has_plan:
+        writer.add_plan()
     Zip(writer.members()).write(out, progress)
 
 

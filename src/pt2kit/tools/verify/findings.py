@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Final, Literal
 
 import msgspec
@@ -124,6 +124,9 @@ class Verification:
                     self.build(reader, name)
             with self.step(paths.EXAMPLES):
                 self.examples(reader)
+            if paths.PLAN in reader.directory.members and not self.findings:
+                with self.step(paths.PLAN):
+                    self.plan(reader)
             for name, file in reader.extra_members.items():
                 if reader.manifest.extra_files.get(name) == "json":
                     with self.step(paths.EXTRA + name):
@@ -195,6 +198,18 @@ class Verification:
 
             read_recordings(reader, self.trust)
 
+    def plan(self, reader: Reader) -> None:
+        """C++ runs the plan and not the programs, so only an equal plan has been verified."""
+        from pt2kit.archive.plan import plan_of
+
+        with suppress(UnsupportedError):
+            if reader.directory.text(paths.PLAN) == plan_of(reader.trusting()):
+                return
+        self.warnings.append(
+            f"{paths.PLAN}: is not the plan that this pt2kit makes of the programs, so C++ may "
+            "refuse it or compute something else. Make it again with pt2kit convert --cpp."
+        )
+
     def ask_for_trust(self, checked: Checked, place: str) -> None:
         for item, (reason, where) in checked.usage.trust.items():
             with self.step(place):
@@ -218,7 +233,8 @@ class Verification:
 
     def refuse_the_rest(self) -> None:
         for warning in self.warnings:
-            self.add("strict", paths.MANIFEST, warning, Remedy())
+            place = paths.PLAN if warning.startswith(paths.PLAN) else paths.MANIFEST
+            self.add("strict", place, warning, Remedy())
         refused = [need for need in self.requirements if not self.trust.allows(need.name)]
         for need in refused:
             problem = f"{need.place}: needs {need.kind} {quote(need.name)}."

@@ -1,0 +1,211 @@
+// Opening an archive, and loading what all its sessions share.
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+#include "contents.hpp"
+
+namespace pt2kit {
+namespace detail {
+namespace {
+
+constexpr std::string_view plan_member = "pt2kit/plan.msgpack";
+constexpr uint64_t free_inflation = 64 << 20;
+constexpr const char* add_plan = " with: pt2kit convert --cpp FILE FILE";
+constexpr const char* export_it =
+    " Export the model, and save it with pt2kit.save(program, file, cpp=True).";
+
+// The folder that holds the archive's members, with its slash.
+std::string root_of(ZipFile& zip) {
+  std::vector<std::string> roots;
+  bool is_script = false, is_archive = false;
+  for (const auto& [name, member] : zip.members()) {
+    is_archive |= name.ends_with("archive_format") || name.ends_with("_exported_program.json");
+    is_script |= name.ends_with("/constants.pkl");
+    if (name == plan_member || name.ends_with("/" + std::string(plan_member))) {
+      roots.push_back(name.substr(0, name.size() - plan_member.size()));
+    }
+  }
+  if (roots.size() == 1) return roots[0];
+  if (!roots.empty()) damaged("holds several archives");
+  if (is_script) {
+    fail(Kind::no_plan, "is a TorchScript file, not a PT2 archive.", export_it,
+         " Without the model, torch's TS2EPConverter can make a program of this file.");
+  }
+  if (!is_archive) fail(Kind::damaged, "is a zip file, but no PT2 archive.", export_it);
+  fail(Kind::no_plan, "has no plan for C++. Add one", add_plan);
+}
+
+}  // namespace
+
+Linked::Linked(const Plan::Entry& planned, const Options& options)
+    : entry(planned), checks(planned.checks, options), code(planned.code, options) {
+  const size_t inputs = entry.program.inputs.size();
+  if (checks.input_count() != inputs || code.input_count() != entry.weights.size() + inputs) {
+    Reader::malformed();
+  }
+}
+
+Contents::Contents(std::string name, std::unique_ptr<ZipFile> zip, Options given)
+    : label(std::move(name)), options(std::move(given)), zip_(std::move(zip)) {
+  read_plan();
+  choose_programs();
+  for (const std::string_view folder : plan->extra_folders) {
+    const std::string start = root_ + std::string(folder);
+    auto& members = zip_->members();
+    for (auto at = members.lower_bound(start); at != members.end(); ++at) {
+      if (!at->first.starts_with(start)) break;
+      if (!at->first.ends_with('/')) extra_members_[at->first.substr(start.size())] = at->first;
+    }
+  }
+  for (const auto& [file, member] : extra_members_) extra_files.push_back(file);
+}
+
+void Contents::read_plan() {
+  root_ = root_of(*zip_);
+  Member& member = zip_->member(root_ + std::string(plan_member));
+  enforce("json_bytes", options.limits.json_bytes, member.size, "the plan");
+  plan.emplace(plan_bytes_ = zip_->text(member));
+  if (plan->extra_folders.size() > 8) Reader::malformed();  // Each is a pass over the members.
+  for (const Plan::Source& source : plan->sources) {
+    const auto found = zip_->members().find(root_ + std::string(source.member));
+    if (found == zip_->members().end() || found->second.size != source.size ||
+        found->second.crc != source.crc) {
+      fail(Kind::no_plan, "its plan is stale, since ", quote(source.member),
+           " was changed after it was made. Make it again", add_plan);
+    }
+  }
+}
+
+void Contents::choose_programs() {
+  const auto& wanted = options.programs;
+  for (const Plan::Entry& entry : plan->entries) {
+    if (wanted.empty() || std::count(wanted.begin(), wanted.end(), entry.program.name)) {
+      chosen_.push_back(&entry);
+      programs.push_back(entry.program);
+    }
+  }
+  for (const std::string& name : wanted) select(name);
+}
+
+size_t Contents::select(const std::string& name) const {
+  if (name.empty() && programs.size() == 1) return 0;
+  for (size_t at = 0; at < programs.size(); ++at) {
+    if (programs[at].name == (name.empty() ? "model" : name)) return at;
+  }
+  std::string held;
+  for (const Plan::Entry& entry : plan->entries) held += " " + quote(entry.program.name);
+  fail(Kind::input, name.empty() ? "Name a program" : "No program " + quote(name) + " is loaded",
+       ". The archive has:", held, ".");
+}
+
+std::string Contents::extra_file(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  const auto found = extra_members_.find(name);
+  if (found == extra_members_.end()) fail(Kind::input, "has no extra file ", quote(name), ".");
+  return zip_->text(zip_->member(found->second));
+}
+
+void Contents::load() {
+  const std::lock_guard lock(mutex_);
+  if (is_loaded_) return;
+  linked.clear();
+  for (const Plan::Entry* entry : chosen_) {  // Before any weight is read.
+    naming([&] { return "program " + quote(entry->program.name); },
+           [&] { linked.emplace_back(*entry, options); });
+  }
+  std::set<uint64_t> seen;
+  for (const Plan::Entry* entry : chosen_) {
+    for (const Plan::Use& use : entry->weights) {
+      if (!seen.insert(use.weight).second) continue;
+      // State is made too, which reads its storages and proves its ranges.
+      IValue made = make_weight(use, [&](uint64_t number) { return read_storage(number); });
+      if (!plan->weights[use.weight].is_state) weights[use.weight] = std::move(made);
+    }
+  }
+  is_loaded_ = true;
+}
+
+IValue Contents::make_weight(const Plan::Use& use, const FindStorage& find) const {
+  return naming([&] { return "weight " + quote(use.name); },
+                [&] {
+                  Reader reader(plan->weights[use.weight].value);
+                  IValue made = read_value(reader, options, find);
+                  reader.finish();
+                  return made;
+                });
+}
+
+at::Tensor Contents::read_storage(uint64_t number) {
+  if (number >= plan->storages.size()) Reader::malformed();
+  if (storages_.count(number)) return storages_[number];
+  const Plan::Storage& storage = plan->storages[number];
+  Member& member = zip_->member(root_ + std::string(storage.member));
+  bytes_read_ += std::min(storage.size, member.size);  // Many storages may name one member.
+  if (bytes_read_ > free_inflation) {
+    enforce("inflation_ratio", options.limits.inflation_ratio, bytes_read_ / zip_->size(),
+            "the weights");
+  }
+  Reader device_reader(storage.device);
+  const c10::Device device = read_device(device_reader, options);
+  const at::Tensor bytes = zip_->bytes(member, storage.offset, storage.size);
+  try {
+    return storages_[number] = bytes.to(device);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    fail(Kind::unsupported, "it is for the device ", device,
+         ", which this libtorch cannot use. Name one that it has in the option device.");
+  }
+}
+
+}  // namespace detail
+
+namespace {
+
+template <typename Source>
+std::shared_ptr<detail::Contents> open(const std::string& label, Source source, Options options) {
+  return detail::naming([&] { return label; },
+                        [&] {
+                          auto zip = std::make_unique<detail::ZipFile>(std::move(source), options);
+                          return std::make_shared<detail::Contents>(label, std::move(zip), options);
+                        });
+}
+
+std::string label_of(const std::filesystem::path& path) {
+  const std::u8string text = path.u8string();
+  return {text.begin(), text.end()};
+}
+
+}  // namespace
+
+Archive::Archive(const std::filesystem::path& path, Options options)
+    : contents_(open(label_of(path), path, std::move(options))) {}
+
+Archive Archive::from_bytes(std::string bytes, Options options) {
+  return Archive(open("The archive in memory", std::move(bytes), std::move(options)));
+}
+
+const std::vector<Program>& Archive::programs() const { return contents_->programs; }
+
+const Program& Archive::program(const std::string& name) const {
+  return contents_->programs[contents_->select(name)];
+}
+
+const std::vector<std::string>& Archive::extra_files() const { return contents_->extra_files; }
+
+std::string Archive::extra_file(const std::string& name) const {
+  return detail::naming([&] { return contents_->label; },
+                        [&] { return contents_->extra_file(name); });
+}
+
+Session Archive::session() const {
+  const c10::InferenceMode ordinary(false);  // Weights outlast the mode that they were read in.
+  return detail::naming([&] { return contents_->label; },
+                        [&] {
+                          contents_->load();
+                          return Session(std::make_shared<detail::State>(contents_));
+                        });
+}
+
+}  // namespace pt2kit

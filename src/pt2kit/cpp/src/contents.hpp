@@ -1,0 +1,66 @@
+// What an Archive and its Sessions have in common.
+#pragma once
+
+#include <mutex>
+
+#include "code.hpp"
+#include "plan.hpp"
+#include "zip.hpp"
+
+namespace pt2kit::detail {
+
+struct Linked {
+  Linked(const Plan::Entry& entry, const Options& options);
+
+  const Plan::Entry& entry;
+  Code checks, code;
+};
+
+class Contents {
+ public:
+  Contents(std::string label, std::unique_ptr<ZipFile> zip, Options options);
+
+  // The place of a program among `programs` and `linked`.
+  size_t select(const std::string& name) const;
+  std::string extra_file(const std::string& name);
+
+  // Finds the operators and reads the weights, unless that was done.
+  void load();
+  // After `load`: the saved bytes of a storage, and a weight on the storages that `find` gives.
+  const at::Tensor& saved(uint64_t storage) const { return storages_.at(storage); }
+  IValue make_weight(const Plan::Use& use, const FindStorage& find) const;
+
+  const std::string label;
+  const Options options;
+  std::optional<Plan> plan;
+  std::vector<Program> programs;
+  std::vector<std::string> extra_files;
+  std::deque<Linked> linked;
+  // By number, those of the loaded programs that are not state.
+  std::map<uint64_t, IValue> weights;
+
+ private:
+  void read_plan();
+  void choose_programs();
+  at::Tensor read_storage(uint64_t number);
+
+  std::unique_ptr<ZipFile> zip_;
+  std::mutex mutex_;
+  std::string root_, plan_bytes_;
+  std::vector<const Plan::Entry*> chosen_;
+  std::map<std::string, std::string> extra_members_;
+  std::map<uint64_t, at::Tensor> storages_;
+  uint64_t bytes_read_ = 0;
+  bool is_loaded_ = false;
+};
+
+struct State {
+  explicit State(std::shared_ptr<Contents> contents);
+  void reset();
+
+  std::shared_ptr<Contents> contents;
+  std::map<uint64_t, at::Tensor> storages;  // By number, this session's copies.
+  std::vector<Values> weights;              // For each program, in the order that it takes them.
+};
+
+}  // namespace pt2kit::detail

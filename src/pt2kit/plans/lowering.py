@@ -1,0 +1,227 @@
+"""A checked program to the code that the C++ runtime executes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any, Final
+
+from pt2kit.checks import Checked
+from pt2kit.checks.portability import refuse_process_indices
+from pt2kit.errors import Remedy, UnsupportedError, quote
+from pt2kit.plans.encoding import (
+    CHOSEN_LATER,
+    Code,
+    Unplannable,
+    constant_form,
+    device_fields,
+    tag,
+    torch_constant,
+)
+from pt2kit.plans.higher_order import Callee, add_higher_order
+from pt2kit.plans.operators import Operator, OperatorWriter
+from pt2kit.plans.schedule import GraphSchedule, Register, first_registers
+from pt2kit.plans.wiring import Wiring
+from pt2kit.schema.arguments import (
+    HIGHER_ORDER,
+    SYMBOLIC_VARIANTS,
+    items_of,
+    label_of_node,
+    leaves_of,
+    value_name,
+    variant,
+)
+from pt2kit.schema.devices import DeviceMap
+from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS
+from pt2kit.schema.manifest import Table
+from pt2kit.schema.program import Argument, NamedArgument, Node, Subgraph
+from pt2kit.schema.tagged import from_tagged
+
+_IN_PYTHON: Final = Remedy("Run it with {runtime}.", runtime="python")
+_ARITHMETIC = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge xor invert"
+_MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan log2"
+#: A graph's plain functions, to the builtins that compute them.
+_BUILTINS: Final = {
+    **{f"_operator.{name}": name for name in f"{_ARITHMETIC} lshift rshift getitem".split()},
+    **{f"_operator.{name}_": name for name in ("and", "or", "not")},
+    **{f"math.{name}": name for name in ("ceil", "floor", "trunc")},
+    **{f"builtins.{name}": name for name in ("round", "abs", "min", "max")},
+    **{f"torch.sym_{name}": name for name in ("float", "ite", "not", "sqrt")},
+    **{f"torch._sym_{name}": name for name in _MATH.split()},
+    **{f"torch.sym_{name}": f"sym_{name}" for name in ("max", "min")},
+    "torch.sym_int": "trunc",
+    "torch.fx.experimental.symbolic_shapes.cast_symbool_to_symint_guardless": "trunc",
+}
+#: The constants that reach the caller as what they were. A dtype would be a number.
+_RETURNABLE: Final = frozenset(
+    f"as_{kind}" for kind in ("none", "int", "float", "bool", "string", "complex")
+)
+
+
+@contextmanager
+def refusing(where: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except Unplannable as error:
+        raise _refusal(where, place, error) from None
+
+
+def _refusal(where: str, place: str, error: Unplannable) -> UnsupportedError:
+    return UnsupportedError(f"{where}: {place}: the C++ runtime {error}.", _IN_PYTHON)
+
+
+def inline_objects(checked: Checked) -> list[tuple[Table, str]]:
+    """What the graph's own nodes take from the model's tables, though it is no input."""
+    model, found = checked.model, dict[tuple[Table, str], None]()
+    unlisted = model.constants.keys() - checked.weight_inputs.keys()
+    for node in checked.graph.nodes if model.objects or unlisted else ():
+        for leaf in (leaf for named in node.inputs for leaf in leaves_of(named.arg)):
+            if "as_object" in leaf:
+                found["objects", leaf["as_object"].key] = None
+            elif "as_custom_obj" in leaf and leaf["as_custom_obj"].name in unlisted:
+                found["constants", leaf["as_custom_obj"].name] = None
+    return list(found)
+
+
+def lower_program(checked: Checked, devices: DeviceMap) -> bytes:
+    """The code takes the weights that are inputs, the `inline_objects`, and then the leaves."""
+    refuse_process_indices(checked)
+    weights, inline = list(checked.weight_inputs), inline_objects(checked)
+    slots = first_registers(len(weights) + len(inline) + len(checked.user_inputs))
+    objects = dict(zip(inline, slots[len(weights) :], strict=False))
+    main = GraphWriter(Code(), len(slots), checked, devices, objects)
+    wiring = Wiring(checked, weights)
+    for output in wiring.returned:
+        with refusing(checked.model.where, output.label):
+            for leaf in leaves_of(output.arg):
+                kind, value = variant(leaf)
+                if kind not in _RETURNABLE and (
+                    kind == "as_named_constant" or value_name(leaf) is None
+                ):
+                    raise Unplannable(f"cannot return the constant {quote(value)}")
+                constant_form(value if kind == "as_int" else None)
+
+    def update(target: Register, source: Register) -> None:
+        main.node = ""
+        main.operator(Operator("torch.ops.aten.copy_.default"), [target, source], {})
+
+    leaves = slots[len(weights) + len(inline) :]
+    with refusing(checked.model.where, "its outputs"):
+        results = wiring.call(
+            lambda *inputs: main.add_graph(checked.graph, inputs),
+            update,
+            slots[: len(weights)],
+            leaves,
+        )
+        main.close(tuple(results))
+    return main.code.encoded()
+
+
+class GraphWriter(OperatorWriter, GraphSchedule):
+    def __init__(
+        self,
+        code: Code,
+        input_count: int,
+        checked: Checked,
+        devices: DeviceMap,
+        objects: Mapping[tuple[Table, str], Register],
+    ) -> None:
+        super().__init__(code, input_count)
+        self._checked, self._devices, self._objects = checked, devices, objects
+        self._bodies: dict[str, Callee] = {}
+
+    def add_call(self, node: Node) -> Register:
+        self.node = node.name or (node.outputs and value_name(node.outputs[0])) or ""
+        try:
+            return self._add_call(node)
+        except Unplannable as error:
+            raise _refusal(self._checked.model.where, label_of_node(node), error) from None
+
+    def _add_call(self, node: Node) -> Register:
+        values = [self._named_argument(node, named) for named in node.inputs]
+        if node.target.startswith(HIGHER_ORDER):
+            return add_higher_order(self, node, values)
+        if node.target.startswith("torch.ops."):
+            by_name = {named.name: value for named, value in zip(node.inputs, values, strict=True)}
+            if len(by_name) != len(values) or "" in by_name:
+                raise Unplannable("needs one name for each argument of an operator")
+            return self.operator(Operator(node.target), [], by_name)
+        if any("as_tensor" in named.arg for named in node.inputs):
+            raise Unplannable("has no Python functions of tensors")
+        if node.target == "torch.sym_sum":
+            terms = values[0] if len(values) == 1 and type(values[0]) in (list, tuple) else values
+            return reduce(partial(self.builtin, "add"), terms, self.builtin("pos", 0))
+        if node.target not in _BUILTINS:
+            raise Unplannable("does not have this Python function")
+        match _BUILTINS[node.target], *values:
+            case "round", number, None:
+                return self.builtin("round", number)
+            case "round", _, int(digits) if digits < 0:
+                raise Unplannable("cannot round to a negative number of digits")
+            case "round", number, digits:
+                return self.builtin("round_to_digits", number, digits)
+        return self.builtin(_BUILTINS[node.target], *values)
+
+    def _named_argument(self, node: Node, named: NamedArgument) -> Any:
+        if "as_string" not in named.arg:
+            return self.argument(named.arg)
+        saved, placed = named.arg["as_string"], self._devices.text(node, named)
+        follows = placed == CHOSEN_LATER.type != saved
+        return tag("device", (saved, True)) if follows else placed
+
+    def argument(self, arg: Argument) -> Any:
+        key, value = variant(arg)
+        if (name := value_name(arg)) is not None:
+            return self.values[name] if name in self.values else self._object("constants", name)
+        if (items := items_of(arg)) is not None:
+            return (tuple if key == "as_tuple" else list)(map(self.argument, items))
+        if key in SYMBOLIC_VARIANTS or key == "as_optional_tensor":
+            return self.argument(value)
+        match key:
+            case "as_int" | "as_bool" | "as_string":
+                return value
+            case "as_none":
+                return None
+            case "as_float":
+                return float(value)
+            case "as_complex":
+                return tag("complex", (float(value.real), float(value.imag)))
+            case "as_scalar_type":
+                return torch_constant(DTYPE_BY_CODE[value].name)
+            case "as_layout":
+                return torch_constant(LAYOUTS[value])
+            case "as_memory_format":
+                return torch_constant(MEMORY_FORMATS[value])
+            case "as_device":
+                return tag("device", device_fields(value, self._devices))
+            case "as_string_to_argument":
+                return {name: self.argument(item) for name, item in value.items()}
+            case "as_dict":
+                pairs = [(self.argument(name), self.argument(item)) for name, item in value]
+                if all(type(name) in (int, str) for name, _ in pairs):
+                    return dict(pairs)
+            case "as_value":
+                return from_tagged(value, self._checked.limits, self._checked.model.where)
+            case "as_node":
+                return self.argument(value.value)
+            case "as_object":
+                return self._object("objects", value.key)
+            case "as_operator":
+                return Operator(value)
+            case "as_graph":
+                return self._body(value)
+        raise Unplannable(f"has no such {key.removeprefix('as_')} as an argument")
+
+    def _object(self, table: Table, name: str) -> Register:
+        if (table, name) not in self._objects:
+            raise Unplannable(f"cannot reach the object {quote(name)} from a subgraph")
+        return self._objects[table, name]
+
+    def _body(self, subgraph: Subgraph) -> Callee:
+        if subgraph.name not in self._bodies:
+            count = len(subgraph.graph.inputs)
+            inner = GraphWriter(self.code, count, self._checked, self._devices, {})
+            result = inner.add_graph(subgraph.graph, first_registers(count))
+            self._bodies[subgraph.name] = Callee(inner.close(result))
+        return self._bodies[subgraph.name]

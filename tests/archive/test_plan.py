@@ -1,0 +1,79 @@
+"""Making, keeping and verifying the plan for C++, none of which needs a compiler."""
+
+import io
+
+import pytest
+import torch
+from cli.shell import command
+from safetensors.torch import save_file
+from support import assert_same_values, export, members, mlp, rezipped, run_python, saved
+
+import pt2kit
+from pt2kit.errors import UnsupportedError
+
+PLAN = "pt2kit/plan.msgpack"
+X = torch.ones(5, 4)
+
+
+def rewritten(tool, source, *args, **options):
+    tool(source, file := io.BytesIO(), *args, **options)
+    assert pt2kit.verify(io.BytesIO(file.getvalue()), strict=True).findings == ()
+    return members(file.getvalue())
+
+
+@pytest.mark.parametrize("target", [None, "2.7", "2.8", "2.9"])
+def test_the_plan_is_all_that_is_added(target):
+    program = mlp()
+    plain, planned = (saved(program, target=target, cpp=cpp) for cpp in (False, True))
+    (added,) = members(planned).items() - members(plain).items()
+    assert added[0].endswith("plan.msgpack") and members(plain).items() < members(planned).items()
+    assert pt2kit.verify(io.BytesIO(planned), strict=True)
+    if target is None:
+        assert_same_values(torch.export.load(io.BytesIO(planned)).module()(X), program.module()(X))
+
+
+def test_converting_needs_no_torch_and_gives_the_plan_of_a_save(tmp_path):
+    (path := tmp_path / "a.pt2").write_bytes(saved(program := mlp()))
+    code = """
+        import sys, pt2kit.cli
+        status = pt2kit.cli.main(["convert", "--cpp", sys.argv[1], sys.argv[1]])
+        print(status, "torch" in sys.modules)
+    """
+    assert run_python(code, path) == "0 False"
+    assert members(path.read_bytes())[PLAN] == members(saved(program, cpp=True))[PLAN]
+    assert "a plan for C++" in command("inspect", path).out
+
+
+def test_every_tool_keeps_a_plan_true(tmp_path):
+    (path := tmp_path / "a.pt2").write_bytes(saved(mlp(), cpp=True))
+    save_file(dict(mlp(1).state_dict), tmp_path / "new.safetensors")
+
+    def replace(source, file):
+        pt2kit.replace_weights(source, tmp_path / "new.safetensors", file)
+
+    assert PLAN in rewritten(pt2kit.convert, path, strip=True, device="cuda")
+    assert PLAN in rewritten(pt2kit.merge, {"a": path, "b": io.BytesIO(saved(mlp(1)))})
+    assert PLAN in rewritten(pt2kit.set_extra, path, "settings", {"a": 1})
+    assert PLAN in rewritten(pt2kit.record, path)
+    assert PLAN in rewritten(replace, path)
+    assert PLAN not in rewritten(pt2kit.convert, path, cpp=False)
+    assert PLAN not in rewritten(pt2kit.merge, [path], cpp=False)
+
+
+def test_verify_notices_a_plan_that_computes_something_else():
+    files = members(saved(mlp(), cpp=True))
+    files[PLAN] = files[PLAN].replace(b"aten::relu", b"aten::gelu")
+    (warning,) = pt2kit.verify(rezipped(files)).warnings
+    (finding,) = pt2kit.verify(rezipped(files), strict=True).findings
+    assert "convert --cpp" in warning and finding.place == PLAN
+
+
+def test_the_command_names_its_own_flag_in_a_refusal(tmp_path):
+    (path := tmp_path / "a.pt2").write_bytes(saved(export(lambda m, x: (x, 1 << 70), X)))
+    error = command("convert", "--cpp", path, path, status=2).err
+    assert "output[1]: the C++ runtime has no integers of more" in error and "--no-cpp" in error
+
+
+def test_an_archive_without_a_program_has_no_plan():
+    with pytest.raises(UnsupportedError, match="no exported program"):
+        pt2kit.package_pt2(io.BytesIO(), extra_files={"a": "b"}, cpp=True)
