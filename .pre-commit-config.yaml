@@ -10,6 +10,7 @@ repos:
         require_serial: true
         # One list, so that the hooks share one environment. mypy reads the last three for types.
         additional_dependencies: &tools
+          - clang-format~=21.1
           - import-linter>=2.3
           - mypy~=2.5.0
           - ruff~=0.17.8
@@ -22,6 +23,12 @@ repos:
         language: python
         types_or: [python, pyi, markdown]
         require_serial: true
+        additional_dependencies: *tools
+      - id: clang-format
+        name: clang-format
+        entry: clang-format --dry-run --Werror
+        language: python
+        types_or: [c, c++]
         additional_dependencies: *tools
       - id: mypy
         name: mypy

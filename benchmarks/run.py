@@ -14,6 +14,7 @@ import torch
 from chart import chart
 from command import command
 from compiled import compiled
+from cpp import cpp
 from graphs import graph, scaling
 from pretrained import pretrained, sharing
 from tools import tools
@@ -23,7 +24,7 @@ import pt2kit
 
 SUITES = {
     suite.__name__: suite
-    for suite in (graph, weights, disk, scaling, tools, pretrained, sharing, compiled, command)
+    for suite in (graph, weights, disk, scaling, tools, pretrained, sharing, compiled, cpp, command)
 }
 
 

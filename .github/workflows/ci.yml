@@ -31,6 +31,7 @@ jobs:
       - run: python -m pip install -e ".[lint]"
       - run: ruff check .
       - run: ruff format --check .
+      - run: git ls-files -z '*.c' '*.h' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
       - run: mypy
       - run: lint-imports
 
