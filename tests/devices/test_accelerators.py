@@ -136,26 +136,29 @@ def test_a_deliberate_move_to_the_cpu_stays(load):
     assert found.device.type == "cpu" and torch.equal(found, X * 3)
 
 
+SEEN = []
+
+
+@torch.library.custom_op("pt2kit_test::note_autocast", mutates_args=())
+def note_autocast(x: torch.Tensor) -> torch.Tensor:
+    SEEN.append((torch.is_autocast_enabled(KIND), torch.is_autocast_enabled("cpu")))
+    return x.clone()
+
+
+note_autocast.register_fake(lambda x: torch.empty_like(x))
+
+
 @needs_one
 @by_loader
 def test_an_autocast_region_moves_with_its_tensors(load):
     def forward(m, x):
         with torch.autocast("cpu", torch.bfloat16):
-            return x.sin()
+            return note_autocast(x)
 
     module = load(saved(export(forward, X)), map_location=FIRST)
-    seen = []
-
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if "sin" in str(func):
-                seen.append((torch.is_autocast_enabled(KIND), torch.is_autocast_enabled("cpu")))
-            return func(*args, **(kwargs or {}))
-
-    x = X.to(FIRST)
-    with Watch():
-        module(x)
-    assert set(seen) == {(True, False)}
+    SEEN.clear()
+    module(X.to(FIRST))
+    assert SEEN == [(True, False)]
 
 
 @needs_one

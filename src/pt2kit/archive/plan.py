@@ -104,13 +104,8 @@ def _port(label: str, arg: Argument, checked: Checked, expected: Expectations) -
     if value_name(arg) is None:
         return label, "constant", "", [], constant_text(arg)
     kind = "object" if key == "as_custom_obj" else key.removeprefix("as_sym_")
-    return (
-        label,
-        kind,
-        "",
-        [],
-        expected.name_of(checked.size_of(meta)) if isinstance(meta, SymInt) else kind,
-    )
+    text = expected.name_of(checked.size_of(meta)) if isinstance(meta, SymInt) else kind
+    return label, kind, "", [], text
 
 
 class _Weights:

@@ -26,7 +26,7 @@ _HOME: Final = Path(__file__).parents[1] / "cpp"
 _UNITS: Final = ("values", "linking", "executor", "numbers", "builtins", "python")
 _LOCK: Final = ForkSafeLock()
 _INSTALL: Final = Remedy(
-    "Install g++ 10 or clang 14, or later (apt install g++, xcode-select --install, or conda "
+    "Install g++ 12 or clang 14, or later (apt install g++, xcode-select --install, or conda "
     "install cxx-compiler), name yours in CXX, or run it with {runtime}.",
     runtime="python",
 )
