@@ -139,6 +139,8 @@ class Trip:
 
     def through(self, reader):
         """The first failure, or None."""
+        # After a fork torch makes its thread pool anew, and autograd's threads would race to do it.
+        torch.set_num_threads(1)
         api, folder = APIS[reader], Path(tempfile.mkdtemp(dir=self.folder))
         try:
             with stage("save"):
