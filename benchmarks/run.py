@@ -17,6 +17,7 @@ from compiled import compiled
 from cpp import cpp
 from graphs import graph, scaling
 from pretrained import pretrained, sharing
+from remote import remote
 from tools import tools
 from weights import disk, weights
 
@@ -24,7 +25,10 @@ import pt2kit
 
 SUITES = {
     suite.__name__: suite
-    for suite in (graph, weights, disk, scaling, tools, pretrained, sharing, compiled, cpp, command)
+    for suite in (
+        *(graph, weights, disk, scaling, tools, pretrained),
+        *(sharing, compiled, cpp, command, remote),
+    )
 }
 
 

@@ -1,6 +1,7 @@
 """Fast, safe and portable PT2 archives for PyTorch.
 
-The names in ``__all__`` and the classes in `pt2kit.errors` are public. All else is private.
+The names in ``__all__``, `pt2kit.distributed` and the classes in `pt2kit.errors` are public. All
+else is private.
 """
 
 from __future__ import annotations
@@ -111,6 +112,8 @@ _WITHOUT_TORCH = {
 
 
 def _import_name(name: str) -> Any:
+    if name == "distributed":
+        return importlib.import_module("pt2kit.distributed")
     homes = {**_WITH_TORCH, **_WITHOUT_TORCH}
     home = next((home for home, names in homes.items() if name in names.split()), None)
     if home is None:
@@ -133,6 +136,7 @@ def __dir__() -> list[str]:
 
 
 if TYPE_CHECKING:
+    from pt2kit import distributed as distributed
     from pt2kit.api.answers import check, compare, record
     from pt2kit.api.aoti import (
         aoti_compile_and_package,

@@ -12,7 +12,9 @@ from typing import Any
 def _as_parameter(name: str, value: Any) -> str:
     if name == "limits":
         return f"limits=pt2kit.Limits({min(value)}=...)"
-    if isinstance(value, set):  # Whole, since it is there to be copied.
+    if isinstance(value, dict):  # Whole, since it is there to be copied.
+        return f"{name}={value!r}"
+    if isinstance(value, set):
         return f"{name}={{{', '.join(map(repr, sorted(value)))}}}"
     shown = f'"{value}"' if isinstance(value, str) else "" if value is None else quote(value)
     return f"{name}={shown}"
@@ -99,6 +101,10 @@ class CallError(Pt2Error):
 
 class MismatchError(Pt2Error):
     """Compiled code does not give the answers of its program."""
+
+
+class RankError(Pt2Error):
+    """A program is for another rank, world size or group than this process has."""
 
 
 class UntrustedError(Pt2Error):

@@ -133,5 +133,5 @@ def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec.core", None)
     with pytest.raises(UnsupportedError, match="pip install s3fs"):
         open_container("s3://bucket/a")
-    with pytest.raises(UnsupportedError, match=r"pip install 'pt2kit\[remote\]'"):
-        write_zip("https://127.0.0.1/a", [])
+    with pytest.raises(UnsupportedError, match="pip install gcsfs"):
+        write_zip("gs://bucket/a", [])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pt2kit.container import File
 from pt2kit.container.pinning import SignatureBundle, pin_of
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import with_parameter_renamed
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
@@ -14,6 +15,7 @@ from pt2kit.replay.examples import ExamplesArgument
 from pt2kit.replay.player import open_for_replay
 
 
+@takes_storage_options("src", "dst", "examples")
 def record(
     src: File,
     dst: File,
@@ -27,6 +29,7 @@ def record(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write `src` as `dst`, which may be the same path, with calls and their answers recorded.
 
@@ -59,6 +62,7 @@ def record(
         )
 
 
+@takes_storage_options("f")
 def check(
     f: File,
     *,
@@ -72,6 +76,7 @@ def check(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> CheckReport:
     """Replay the recorded examples. An archive that has none does not pass.
 
@@ -93,6 +98,7 @@ def check(
             return check_archive(loading, model, runtime, allowed, ignore_machine, progress)
 
 
+@takes_storage_options("a", "b", "page", "examples")
 def compare(
     a: File,
     b: File | None = None,
@@ -107,6 +113,7 @@ def compare(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> Comparison:
     """Run two archives, or `a` twice, on the same inputs, and find the first place where they part.
 

@@ -12,6 +12,7 @@ from pt2kit.archive.sharing import sharing_groups, state_of
 from pt2kit.container import File
 from pt2kit.container.files import path_of
 from pt2kit.container.pinning import SignatureBundle, pin_of
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
@@ -29,6 +30,7 @@ F = TypeVar("F", bound=File)
 _OUTPUT_PATH = "aot_inductor.output_path"
 
 
+@takes_storage_options("package_path", "examples")
 def aoti_compile_and_package(
     exported_program: ExportedProgram | Mapping[str, ExportedProgram],
     _deprecated_unused_args: Any = None,
@@ -43,6 +45,7 @@ def aoti_compile_and_package(
     examples: ExamplesArgument = None,
     tolerances: TolerancesArgument = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Compile a program, or several by name, and write one archive. Returns `package_path`.
 
@@ -115,6 +118,7 @@ def aoti_compile_and_package(
     return package_path
 
 
+@takes_storage_options("archive_file", "examples")
 def package_aoti(
     archive_file: F,
     aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]],
@@ -123,6 +127,7 @@ def package_aoti(
     target: str | None = None,
     examples: ExamplesArgument = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> F:
     """`package_pt2` for compiled code alone."""
     from pt2kit.api.save import package_pt2
@@ -137,6 +142,7 @@ def package_aoti(
     )
 
 
+@takes_storage_options("path")
 def aoti_load_package(
     path: File,
     run_single_threaded: bool = False,
@@ -155,6 +161,7 @@ def aoti_load_package(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> CompiledModel:
     """Load one compiled model, and nothing else. This runs native code from the archive.
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.tools.listing.canonical import key_of, text_for_key
@@ -16,23 +17,27 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
+@takes_storage_options("program_or_file")
 def fingerprint(
     program_or_file: ExportedProgram | File,
     *,
     weights: bool = False,
     model: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    storage_options: StorageOptions = None,
 ) -> str:
     """A cache key: a version prefix, then the SHA-256 of the `canonical_form`."""
     return key_of(canonical_form(program_or_file, weights=weights, model=model, limits=limits))
 
 
+@takes_storage_options("program_or_file")
 def canonical_form(
     program_or_file: ExportedProgram | File,
     *,
     weights: bool = False,
     model: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    storage_options: StorageOptions = None,
 ) -> str:
     """The signature, ranges, guards, weight shapes and graph of a program, as text.
 

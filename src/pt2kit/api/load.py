@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from pt2kit.container import File
 from pt2kit.container.pinning import SignatureBundle, pin_of
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import quote
 from pt2kit.fx.decode.program import load_programs
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
@@ -30,6 +31,7 @@ class PT2ArchiveContents:
     extra_files: dict[str, Any]
 
 
+@takes_storage_options("f")
 def load(
     f: File,
     *,
@@ -45,6 +47,7 @@ def load(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> ExportedProgram:
     """Load one program, as ``torch.export.load`` does, from an archive of any torch release.
 
@@ -63,6 +66,8 @@ def load(
         trust: True, or the names of operators and classes to allow that are refused by default.
         limits: Caps on what the archive may ask for.
         progress: Called with the bytes of tensor data read so far and the total.
+        storage_options: For the fsspec backend of a URL. With URLs of several kinds in one call,
+            a dict of them by scheme.
     """
     if extra_files is not None and not isinstance(extra_files, MutableMapping):
         raise TypeError(f"extra_files must be a dict to fill, not {quote(extra_files)}")
@@ -76,6 +81,7 @@ def load(
     return program
 
 
+@takes_storage_options("f")
 def load_pt2(
     f: File,
     *,
@@ -96,6 +102,7 @@ def load_pt2(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> PT2ArchiveContents:
     """Load all that an archive holds, or with `model` only that one.
 

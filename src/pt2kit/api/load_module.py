@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pt2kit.container import File
 from pt2kit.container.pinning import SignatureBundle, pin_of
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading, RunnerOptions
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from pt2kit.runtime.session import Session
 
 
+@takes_storage_options("f")
 def load_module(
     f: File,
     runtime: str = "python",
@@ -33,6 +35,7 @@ def load_module(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> ProgramModule:
     """A module that behaves like ``load(f).module()`` and is ready much sooner.
 
@@ -56,6 +59,7 @@ def load_module(
     return module
 
 
+@takes_storage_options("f")
 def load_modules(
     f: File,
     runtime: str = "python",
@@ -72,6 +76,7 @@ def load_modules(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> Session:
     """A module for each model, with the weights once and the state shared as it was when saved.
 

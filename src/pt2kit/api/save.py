@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.export import ExportedProgram
 
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.container import File
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
 from pt2kit.fx.saving import (
@@ -22,11 +24,15 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Progress, check_opset_argument, check_progress_argument, within_stack
 
 if TYPE_CHECKING:
+    import torch
+
     from pt2kit.replay.examples import ExamplesArgument
+    from pt2kit.tools.weights.renaming import RenameArgument
 
 F = TypeVar("F", bound=File)
 
 
+@takes_storage_options("f", "weights", "examples")
 def save(
     ep: ExportedProgram,
     f: File,
@@ -38,7 +44,14 @@ def save(
     strip: bool = False,
     examples: ExamplesArgument = None,
     cpp: bool = False,
+    weights: File | None = None,
+    prefix: str = "",
+    rename: RenameArgument = None,
+    cast: bool = False,
+    ignore_unknown: bool = False,
+    device: str | torch.device | None = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Save one program, as ``torch.export.save`` does. `package_pt2` describes the options."""
     if not isinstance(ep, ExportedProgram):
@@ -53,10 +66,17 @@ def save(
         strip=strip,
         examples=examples,
         cpp=cpp,
+        weights=weights,
+        prefix=prefix,
+        rename=rename,
+        cast=cast,
+        ignore_unknown=ignore_unknown,
+        device=device,
         progress=progress,
     )
 
 
+@takes_storage_options("f", "weights", "examples")
 def package_pt2(
     f: F,
     *,
@@ -71,7 +91,14 @@ def package_pt2(
     strip: bool = False,
     examples: ExamplesArgument = None,
     cpp: bool = False,
+    weights: File | None = None,
+    prefix: str = "",
+    rename: RenameArgument = None,
+    cast: bool = False,
+    ignore_unknown: bool = False,
+    device: str | torch.device | None = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> F:
     """Write an archive to `f`, a path, a binary file or an fsspec URL, and return `f`.
 
@@ -90,7 +117,11 @@ def package_pt2(
             a list of `Example`, tuples of arguments or dicts of keywords, which run in order.
             Or another archive, whose examples are taken with their answers.
         cpp: Add the plan that lets a C or C++ program run the archive without Python.
+        weights: A safetensors checkpoint whose values are streamed into the archive, as for
+            programs that were exported on ``meta``. Real tensors that it lacks are kept.
+            `replace_weights` describes it and the five options that follow it.
         progress: Called with the bytes written so far and the total.
+        storage_options: As for `load`.
     """
     if all(part is None for part in (exported_programs, aoti_files, extra_files, executorch_files)):
         raise ValueError("Nothing to save: pass exported_programs, aoti_files or extra_files")
@@ -100,6 +131,8 @@ def package_pt2(
         raise ValueError(f"pickle_protocol must be from 0 to 5, not {quote(pickle_protocol)}")
     check_progress_argument(progress)
     writer = new_writer(target, extra_files, pickle_protocol, executorch_files)
+    if weights is None and (prefix or rename or cast or ignore_unknown or device):
+        raise ValueError("prefix, rename, cast, ignore_unknown and device are options of weights")
     with paused_gc(), within_stack("The archive"):
         encoder, builds = ProgramEncoder(), {}
         checked = {
@@ -112,13 +145,21 @@ def package_pt2(
 
             refuse_overwriting_builds(f, aoti_files)
             builds = linked_builds(aoti_files, checked, encoder.value_encoder(), share_weights)
-        writer.add_models(checked, builds)
-        if cpp:
-            writer.add_plan()
-    warn_of_loading(writer, checked)
-    if examples is not None and examples is not False:
-        from pt2kit.replay.recording import add_examples
+    with ExitStack() as opened:
+        if weights is not None:
+            from pt2kit.fx.filling import fill_programs
 
-        add_examples(writer, examples, programs, builds)
-    writer.write(f, progress)
+            options = prefix, rename, cast, ignore_unknown, device
+            checked = fill_programs(programs, checked, builds, weights, f, opened, *options)
+        # The collector is never paused while a server is waited for.
+        with paused_gc() if weights is None else nullcontext(), within_stack("The archive"):
+            writer.add_models(checked, builds)
+            if cpp:
+                writer.add_plan()
+        warn_of_loading(writer, checked)
+        if examples is not None and examples is not False:
+            from pt2kit.replay.recording import add_examples
+
+            add_examples(writer, examples, programs, builds)
+        writer.write(f, progress)
     return f

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NoReturn
 
 from pt2kit.archive import paths
 from pt2kit.archive.layouts.torch_save import check_byte_order
 from pt2kit.container import Container, Member
+from pt2kit.container.read_plan import fetch_spans
 from pt2kit.errors import CorruptArchiveError, NotAnArchiveError, UnsupportedError, quote
 from pt2kit.limits import Limits
 
@@ -40,6 +42,7 @@ class Directory:
             if not (name.startswith(root) and relative.startswith(_KNOWN)):
                 # Reads its own header: it may be a known member whose name the index garbled.
                 member.start()
+        self.prefetch([paths.FORMAT, paths.ARCHIVE_VERSION, paths.BYTE_ORDER, paths.MANIFEST])
         if not self.is_flat:
             self._check_format()
 
@@ -56,6 +59,14 @@ class Directory:
         member = self.member(name)
         self.limits.enforce("json_bytes", member.size, self.where(name))
         return member.read()
+
+    def prefetch(self, files: Iterable[str] = (), zips: Iterable[str] = ()) -> None:
+        """From a server, get at once what is about to be read: files whole, and zips' indexes."""
+        if self.container.source is not None and self.container.source.remote:
+            whole, inner = (list(filter(None, map(self.members.get, n))) for n in (files, zips))
+            small = (member for member in whole if member.size <= self.limits.json_bytes)
+            spans = [span for member in small for span in member.spans(0, member.size)]
+            fetch_spans(spans + [span for member in inner for span in member.index_spans()])
 
     def under(self, folder: str) -> dict[str, Member]:
         return {

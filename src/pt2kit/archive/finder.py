@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from pt2kit.container import Payload, read_all, same_bytes
-from pt2kit.container.crc import crc32
-from pt2kit.container.payloads import resized
+from pt2kit.container import Payload, same_bytes
+from pt2kit.container.payloads import crc_of, peek, resized, spans_of
+from pt2kit.container.read_plan import fetch
 
 #: torch pads each storage in a blob to a multiple of this, with zeros.
 _ALIGNMENT = 64
@@ -35,12 +35,27 @@ class Finder:
         return None if candidates is None else candidates.claim(payload, needed)
 
     def _likeness(self, payload: Payload) -> tuple[int, bytes]:
-        """What a payload has in common with its padded copy."""
         # Kept, so that a weight which another thread is updating still finds itself.
         if payload not in self._likenesses:
-            start = read_all(resized(payload, _ALIGNMENT))
-            self._likenesses[payload] = -(-payload.size // _ALIGNMENT), start
+            self._likenesses[payload] = likeness(payload)
         return self._likenesses[payload]
+
+
+def likeness(payload: Payload) -> tuple[int, bytes]:
+    """What a payload has in common with its equals, and with its padded copy."""
+    return -(-payload.size // _ALIGNMENT), peek(payload, 0, _ALIGNMENT).ljust(_ALIGNMENT, b"\0")
+
+
+def fetch_alike(groups: Iterable[Iterable[Payload]]) -> None:
+    """From servers, get in two rounds what comparing the payloads of each group would read."""
+    lists = [list(dict.fromkeys(group)) for group in groups]
+    lists = [one for one in lists if one[1:] and any(spans_of(p, 0, p.size) for p in one)]
+    fetch((payload for group in lists for payload in group), first=_ALIGNMENT)
+    alike: defaultdict[object, list[Payload]] = defaultdict(list)
+    for number, group in enumerate(lists):
+        for payload in group:
+            alike[number, likeness(payload)].append(payload)
+    fetch(payload for group in alike.values() if group[1:] for payload in group)
 
 
 class _Candidates:
@@ -79,10 +94,8 @@ class _Candidates:
 
     def _digest(self, payload: Payload, needed: int | None) -> object:
         if (payload, needed) not in self._digests:
-            value = 0
-            for chunk in (payload if needed is None else resized(payload, needed)).chunks():
-                value = crc32(chunk, value)
-            self._digests[payload, needed] = needed, value
+            part = payload if needed is None else resized(payload, needed)
+            self._digests[payload, needed] = needed, crc_of(part)
         return self._digests[payload, needed]
 
 

@@ -41,7 +41,19 @@ EXAMPLE_TENSORS: Final = "pt2kit/examples/"
 
 NEEDS_PT2KIT: Final = "needs pt2kit: "
 
+_OF_RANK: Final = re.compile(r"(.+)\.rank(0|[1-9][0-9]{0,8})")
 _PART: Final = re.compile(r"(.+)@(0|[1-9][0-9]{0,18})\+(0|[1-9][0-9]{0,18})", re.DOTALL)
+
+
+def of_rank(model: str, rank: int) -> str:
+    """What one rank's program is called in an archive of all ranks."""
+    return f"{model}.rank{rank}"
+
+
+def split_rank(name: str) -> tuple[str, int] | None:
+    """Invert `of_rank`."""
+    match = _OF_RANK.fullmatch(name)
+    return None if match is None else (match[1], int(match[2]))
 
 
 def program(model: str) -> str:

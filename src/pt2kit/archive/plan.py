@@ -14,7 +14,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import state_of
 from pt2kit.checks import Checked
 from pt2kit.container import Entry, Member, Zip
-from pt2kit.container.zip_writer import crc_of
+from pt2kit.container.payloads import crc_of
 from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import TRUST_ALL, UNLIMITED

@@ -18,6 +18,7 @@ from pt2kit.archive.stock_form import refine
 from pt2kit.archive.storages import Known, Storages
 from pt2kit.checks.program import Checked, check_model
 from pt2kit.container import File, Member, open_container
+from pt2kit.container.read_plan import read_ahead
 from pt2kit.errors import CorruptArchiveError, Pt2Error, Remedy, quote, warn
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import (
@@ -140,10 +141,13 @@ class Reader:
     def program(self, name: str, *, samples: bool = True) -> Checked:
         directory, entry = self.directory, self.manifest.programs.get(name)
         member = paths.FLAT_PROGRAM if directory.is_flat else paths.program(name)
+        configs = [paths.config(table, name) for table in raw.STOCK_TABLES]
+        directory.prefetch(
+            [member, *configs, paths.whole_program(name)], [paths.samples(name)] * samples
+        )
         if entry is not None and IN_BUILD in entry.needs and member not in directory.members:
             member, texts = paths.whole_program(name), []
         else:
-            configs = [paths.config(table, name) for table in raw.STOCK_TABLES]
             texts = [directory.text(part) for part in (member, *configs * self._is_raw(name))]
             entry = self._current_entry(name, texts, member)
         storages = Storages(directory, name, entry.same_storage, self._storages)
@@ -161,6 +165,8 @@ class Reader:
         from pt2kit.archive.builds.read import read_build
 
         files, entry = self.build_files[name], self.manifest.builds.get(name)
+        texts = (file for file in files if file.endswith((".json", ".cpp")))
+        self.directory.prefetch(f"{paths.BUILDS}{name}/{file}" for file in texts)
         return read_build(name, files, entry, self.directory, trust or self.trust, self._storages)
 
     def join(self, programs: Programs, builds: Builds) -> None:
@@ -209,7 +215,8 @@ class Reader:
         return {name: member for name, member in members if name.startswith(paths.EXECUTORCH)}
 
     def extra_files(self) -> dict[str, Any]:
-        return {name: self.extra_file(name, member) for name, member in self.extra_members.items()}
+        with read_ahead(self.extra_members.values()):
+            return {name: self.extra_file(name, file) for name, file in self.extra_members.items()}
 
     def extra_file(self, name: str, member: Member) -> Any:
         kind, where = self.manifest.extra_files.get(name), self.directory.where(member.name)
@@ -228,6 +235,12 @@ class Reader:
         if wanted == "program" and (name in builds or (builds and not held)):
             problem = f"has only compiled code for {quote(name or builds)}, and no exported program"
             remedy = _RUN_COMPILED
+        elif name is None and held and all(map(paths.split_rank, held)):
+            problem = "holds the programs of several ranks"
+            template = (
+                "Load it with pt2kit.distributed.load_module, or pass {model} with one of {}."
+            )
+            remedy = Remedy(template, quote(held, 1000), model=None)
         elif held:
             problem = f"holds several {noun}s" if name is None else f"holds no {noun} {quote(name)}"
             remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -13,13 +13,14 @@ from pt2kit.archive import paths
 from pt2kit.archive.critical import IN_BUILD, critical_features, stub, wording
 from pt2kit.archive.draft import Draft, pad_to_whole_elements
 from pt2kit.archive.extra_files import encode_extra
+from pt2kit.archive.finder import fetch_alike
 from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.layouts.torch_save import write_saved
 from pt2kit.archive.paths import check_model_name
 from pt2kit.archive.sharing import same_weights, sharing_groups, state_of
 from pt2kit.archive.stock_form import lower
 from pt2kit.checks.program import Checked
-from pt2kit.container import Buffer, Entry, File, write_zip
+from pt2kit.container import Buffer, Entry, File, Payload, write_zip
 from pt2kit.errors import Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import Progress
 from pt2kit.schema import json_io
@@ -36,7 +37,7 @@ from pt2kit.schema.manifest import (
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import PayloadConfig, Program, SchemaVersion
 from pt2kit.schema.tagged import to_tagged
-from pt2kit.schema.values import Storage
+from pt2kit.schema.values import Storage, tensors_in
 from pt2kit.versions.features import Gap, refusal
 
 if TYPE_CHECKING:
@@ -72,6 +73,11 @@ class Writer(Draft):
                 f"and there are {quote([*programs, *builds], 400)}.",
                 _FOR_FOLDERS,
             )
+        signatures = filter(None, (build.signature for build in builds.values()))
+        if any(checked.ranks for checked in (*programs.values(), *signatures)):
+            self.manifest.format_version = FORMAT_VERSIONS[1]
+        if len(programs) + len(builds) > 1:
+            fetch_alike([_payloads(programs, builds)])
         # A target asks for programs that stock torch reads.
         held = [n for n in builds if builds[n].can_hold_program and not self.is_explicit]
         if programs.keys() - held:  # Pickled weights are then shared, and so hold nothing.
@@ -205,6 +211,14 @@ class Writer(Draft):
         }
         whole = WholeProgram(model.program, tables, to_tagged(model.samples, sample))
         self.add_file(paths.whole_program(model.name), _encode(whole))
+
+
+def _payloads(
+    programs: Mapping[str, Checked], builds: Mapping[str, CheckedBuild]
+) -> Iterator[Payload]:
+    values = [value for checked in programs.values() for _, _, value in checked.model.entries()]
+    values += [weight for build in builds.values() for weight in build.weights.values()]
+    return (t.storage.data for value in values for t in tensors_in(value) if t.storage)
 
 
 def _writes(checked: Checked) -> list[str] | None:

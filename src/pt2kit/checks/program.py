@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from pt2kit.checks.allowed_values import check_tagged, check_value
+from pt2kit.checks.collectives import check_ranks
 from pt2kit.checks.context import Context
 from pt2kit.checks.graph import check_graph
 from pt2kit.checks.signature import (
@@ -26,7 +27,7 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Limits, Trust, within_stack
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
-from pt2kit.schema.program import Graph, SymInt
+from pt2kit.schema.program import Graph, Ranks, SymInt
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import parse_guards
 from pt2kit.syntax.sizes import integer
@@ -68,6 +69,11 @@ class Checked(msgspec.Struct, dict=True):
     @property
     def graph(self) -> Graph:
         return self.model.program.graph_module.graph
+
+    @property
+    def ranks(self) -> Ranks | None:
+        notes = self.model.program.notes
+        return None if notes is None else notes.ranks
 
     def size_of(self, number: SymInt) -> Expr:
         expr = number.as_expr
@@ -133,6 +139,8 @@ def _check_metadata(context: Context) -> None:
     if custom := program.graph_module.metadata.get("custom"):
         plain_json(custom, context.where(place))
     if program.notes is not None:
+        if program.notes.ranks is not None:
+            check_ranks(context, program.notes.ranks)
         for key in program.notes.dim_names:
             context.size(key, place)
         for tagged in program.notes.values.values():

@@ -34,6 +34,8 @@ def _as_option(name: str, value: Any) -> str:
         return f"--no-{flag.removeprefix('--')}"
     if name == "limits":
         return f"{flag} {min(value)}=N"
+    if name == "rename":
+        value = [f"{old}={new}" for old, new in value.items()]
     values = [value] if type(value) is str else sorted(value)
     return " ".join(f"{flag} {shlex.quote(one)}" for one in values)
 

@@ -161,6 +161,7 @@ def get(file: str, name: str, output: str | None, limits: Limits) -> None:
     from pt2kit.archive.reader import Reader
     from pt2kit.container import atomic_output
     from pt2kit.container.identity import refuse_overwriting
+    from pt2kit.container.read_plan import read_ahead
     from pt2kit.tools.rewrite.extra import find_extra
 
     src = options.source(file)
@@ -174,7 +175,7 @@ def get(file: str, name: str, output: str | None, limits: Limits) -> None:
         dst = options.destination(output or options.STANDARD)
         refuse_overwriting(dst, src)
         member.check()  # What went down a pipe cannot be taken back.
-        with atomic_output(dst) as out:
+        with atomic_output(dst) as out, read_ahead([member]):
             out.writelines(member.chunks())
 
 

@@ -19,6 +19,12 @@ _prefix = click.option(
 )
 
 
+def _to_rules(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> object:
+    if wrong := [rule for rule in given if "=" not in rule]:
+        raise click.BadParameter(f"{wrong[0]!r} is not of the form OLD=NEW.")
+    return dict(rule.split("=", 1) for rule in given)
+
+
 @click.group()
 def weights() -> None:
     """Move weights to and from safetensors."""
@@ -55,6 +61,15 @@ def export(file: str, output: str, **settings: Any) -> None:
 @click.argument("file", type=options.PATH)
 @click.argument("checkpoint", type=options.PATH)
 @options.in_place
+@click.option(
+    "--rename",
+    metavar="OLD=NEW",
+    multiple=True,
+    callback=_to_rules,
+    help="Replace these dotted parts of the checkpoint's names. May be repeated.",
+)
+@click.option("--cast", is_flag=True, help="Convert the values to the dtypes of the weights.")
+@click.option("--device", metavar="DEVICE", help="What takes the place of meta. By default, cpu.")
 @click.option("--partial", is_flag=True, help="Keep the weights that the checkpoint lacks.")
 @click.option("--ignore-unknown", is_flag=True, help="Skip tensors that the archive lacks.")
 @click.option(
@@ -69,8 +84,9 @@ def export(file: str, output: str, **settings: Any) -> None:
 def replace(file: str, checkpoint: str, output: str | None, as_json: bool, **settings: Any) -> None:
     """Put the values of a checkpoint into the programs and compiled builds.
 
-    CHECKPOINT is a .safetensors file, the index of its shards, or their folder. Names, shapes
-    and dtypes must match. One name of a tied weight is enough.
+    CHECKPOINT is a .safetensors file, the index of its shards, or their folder or repository.
+    Names, shapes and dtypes must match. One name of a tied weight is enough. A program that was
+    exported on meta or with fake weights gets its data in this way.
     """
     from pt2kit.tools.weights.replace import replace_weights
 
@@ -85,4 +101,7 @@ def replace(file: str, checkpoint: str, output: str | None, as_json: bool, **set
     if as_json:
         say_json(done)
     else:
-        say(f"{counted(len(done.changed), 'weight')} changed", err=output == options.STANDARD)
+        line = f"{counted(len(done.changed), 'weight')} changed, {len(done.unchanged)} unchanged"
+        line += f" ({len(done.missing)} not in the checkpoint)" * bool(done.missing)
+        line += f", {counted(len(done.ignored), 'tensor')} ignored" * bool(done.ignored)
+        say(line, err=output == options.STANDARD)

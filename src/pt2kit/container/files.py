@@ -15,6 +15,8 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 # A scheme has two letters or more, so that a Windows drive is never taken for one.
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))", re.IGNORECASE)
+# Elsewhere a name alone before the @ is part of the address, as a container or a repository is.
+_LOGIN = re.compile(r"((?<=http)s?://|://(?=[^/@]*:))[^/]*@", re.IGNORECASE)
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or choose another disk.",
@@ -100,8 +102,8 @@ def position_of(f: Any) -> int | None:
 
 
 def label_of(f: object) -> str:
-    """What messages call a file. A URL loses its password and its query, which may be secret."""
+    """What messages call a file. A URL loses its login and its query, which may be secret."""
     if isinstance(f, str):
-        return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", f).partition("?")[0] if is_url(f) else f
+        return _LOGIN.sub(r"\1", f.partition("?")[0]) if is_url(f) else f
     name = getattr(f, "name", None)
     return name if isinstance(name, str) and name else f"<{type(f).__name__}>"

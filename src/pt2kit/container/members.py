@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pt2kit.container import zip_format
 from pt2kit.container.crc import InflateError, crc32, inflate
-from pt2kit.container.payloads import cut
+from pt2kit.container.payloads import Span, cut, spans_of
 from pt2kit.container.sources import DeferredSource, Source
 from pt2kit.container.zip_index import ZipRecord, damaged, find_data, find_index, read_index
 from pt2kit.errors import quote
@@ -15,6 +15,8 @@ from pt2kit.limits import Limits
 
 # An inner zip's index has no CRC of its own. Up to this size, the outer CRC is cheap enough.
 _CHECK_NESTED_WHOLE = 1 << 20
+_USUAL_HEADER = 256  # Beside the name. A longer one only costs another request.
+_ENDS = 32 << 10  # Of an inner zip: room for its pickle at one end, and its index at the other.
 
 
 class Member:
@@ -98,6 +100,33 @@ class Member:
         else:
             yield from self.source.chunks_between(self.start() + start, self.start() + stop)
 
+    def peek(self, start: int, stop: int) -> bytes:
+        if self.compressed:
+            return b"".join(cut(self._unchecked_chunks(), start, stop))
+        return self.source.read(self.start() + start, stop - start)
+
+    def spans(self, start: int, stop: int, is_peek: bool = False) -> list[Span]:
+        if not self.source.remote:
+            return []
+        first, last = self.span(_USUAL_HEADER + len(self.record.raw_name) if self.record else 0)
+        guard = None if is_peek else self.pending_guard()
+        if guard is not None and (guard is not self or stop - start < self.size):
+            return [span._replace(is_kept=True) for span in guard.spans(0, guard.size)]
+        if self.compressed or stop - start == self.size:
+            return spans_of(self.source, first, last)
+        # Until the header is read, it is not known just where the bytes lie.
+        header = last - first - self.size
+        if self._start:
+            first, header = self._start, 0
+        spans = [(first, first + header), (first + start, first + header + stop)]
+        return [Span(self.source, *span) for span in spans]
+
+    def index_spans(self) -> list[Span]:
+        """What `nested` fetches, and reading the small members at the start."""
+        if self.compressed or self.size <= _CHECK_NESTED_WHOLE:
+            return self.spans(0, self.size)
+        return self.spans(0, _ENDS, True) + self.spans(self.size - _ENDS, self.size, True)
+
     def check(self) -> None:
         """Raise `CorruptArchiveError` if the CRC is wrong. A pass is remembered."""
         if (guard := self.pending_guard()) is not None:
@@ -152,6 +181,11 @@ class Member:
         """The `guard`, unless it has passed already."""
         guard = self.guard()
         return None if guard is None or guard._checked else guard
+
+    def unchecked_outer(self) -> Member | None:
+        """The member that holds these very bytes, if its CRC is yet to be checked."""
+        outer = None if self.parent is None or self.compressed else self.parent.pending_guard()
+        return outer if outer and outer.source is self.source and not outer.compressed else None
 
     def prepare_read(self) -> bool:
         """Whether the reader must give `accept` a CRC. If an outer CRC stands in, check that."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+from pt2kit.container.crc import crc32
 
 # Small enough that the copy made for each comparison stays in the processor's cache.
 _COMPARE_STEP = 256 << 10
@@ -18,6 +20,28 @@ class Payload(Protocol):
     def chunks(self) -> Iterator[bytes | memoryview]:
         """Flat pieces of any size, afresh at each call. Earlier pieces stay valid."""
         ...
+
+
+class Span(NamedTuple):
+    """A range of a remote source."""
+
+    source: Any
+    start: int
+    stop: int
+    #: Whether it will be read more than once.
+    is_kept: bool = False
+
+
+def spans_of(payload: Payload, start: int, stop: int, is_peek: bool = False) -> list[Span]:
+    """What reading this range of a payload would fetch. One that may be remote offers ``spans``."""
+    spans = getattr(payload, "spans", None)
+    return [] if spans is None else spans(start, stop, is_peek)
+
+
+def peek(payload: Payload, start: int, stop: int) -> bytes:
+    """A few bytes to tell payloads apart by. They are not checked, which would read all."""
+    direct, stop = getattr(payload, "peek", None), min(stop, payload.size)
+    return read_all(Window(payload, start, stop - start)) if direct is None else direct(start, stop)
 
 
 class Buffer:
@@ -66,6 +90,12 @@ class Window:
             return seek(start, stop)
         return cut(self._payload.chunks(), start, stop)
 
+    def spans(self, start: int, stop: int, is_peek: bool) -> list[Span]:
+        return spans_of(self._payload, self._start + start, self._start + stop, is_peek)
+
+    def peek(self, start: int, stop: int) -> bytes:
+        return peek(self._payload, self._start + start, self._start + stop)
+
 
 def cut(chunks: Iterable[bytes | memoryview], start: int, stop: int) -> Iterator[memoryview]:
     """The bytes of a stream from `start` up to `stop`."""
@@ -88,6 +118,13 @@ def split(chunks: Iterable[bytes | memoryview], step: int) -> Iterator[memoryvie
 
 def read_all(payload: Payload) -> bytes:
     return b"".join(payload.chunks())
+
+
+def crc_of(payload: Payload) -> int:
+    crc = 0
+    for chunk in payload.chunks():
+        crc = crc32(chunk, crc)
+    return crc
 
 
 def same_bytes(a: Payload, b: Payload) -> bool:
@@ -118,6 +155,10 @@ class Joined:
     def chunks(self) -> Iterator[bytes | memoryview]:
         for part in self.parts:
             yield from part.chunks()
+
+    def spans(self, start: int, stop: int, is_peek: bool) -> list[Span]:
+        parts = () if is_peek else self.parts
+        return [span for part in parts for span in spans_of(part, 0, part.size)]
 
 
 def resized(payload: Payload, size: int) -> Payload:

@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from pt2kit.container.files import File, access_error, label_of, path_of
 from pt2kit.container.opening import whole_file
+from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.sources import FileSource, MemorySource, Source, open_path
 from pt2kit.errors import Pt2Error, WrongFileError, quote
 from pt2kit.limits import Progress
@@ -86,14 +87,15 @@ class Pin:
 
     def _copy(self, source: Source, out: IO[bytes] | None) -> None:
         digest, done = hashlib.sha256(), 0
-        for chunk in source.chunks():
-            if self._sha256:
-                digest.update(chunk)
-            if out is not None:
-                out.write(chunk)
-            done += len(chunk)
-            if self._progress is not None:
-                self._progress(done, source.size)
+        with read_ahead([source]):
+            for chunk in source.chunks():
+                if self._sha256:
+                    digest.update(chunk)
+                if out is not None:
+                    out.write(chunk)
+                done += len(chunk)
+                if self._progress is not None:
+                    self._progress(done, source.size)
         if out is not None:
             out.flush()
         if self._sha256 and (found := digest.hexdigest()) != self._sha256:

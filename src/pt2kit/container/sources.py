@@ -8,7 +8,7 @@ import stat
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import accumulate
 from typing import IO, Any
 
@@ -72,8 +72,9 @@ class Source:
         for offset in range(start, stop, self.step):
             yield self.read(offset, min(self.step, stop - offset))
 
-    def expect(self, start: int, stop: int) -> None:
-        """A hint that this thread is about to read within this range."""
+    def expecting(self, start: int, stop: int) -> AbstractContextManager[None]:
+        """For a block in which this thread reads through this range, in order."""
+        return nullcontext()
 
     def fileno(self) -> int | None:
         """A descriptor of these very bytes, if there is one."""

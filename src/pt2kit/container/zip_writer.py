@@ -14,7 +14,8 @@ from pt2kit.container import zip_format as r
 from pt2kit.container.crc import crc32
 from pt2kit.container.files import File
 from pt2kit.container.output import atomic_output, piece_writer
-from pt2kit.container.payloads import Buffer, Payload
+from pt2kit.container.payloads import Buffer, Payload, Span, crc_of, spans_of
+from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.sources import JoinedSource, Source
 from pt2kit.container.zip_format import encode_name, refuse_duplicates
 from pt2kit.errors import Pt2Error, quote
@@ -52,6 +53,9 @@ class Shared:
     def chunks(self) -> Iterator[bytes | memoryview]:
         return self.first.chunks()
 
+    def spans(self, start: int, stop: int, is_peek: bool) -> list[Span]:
+        return spans_of(self.first, start, stop, is_peek)
+
 
 class _Written:
     """What has gone into a zip file so far, with the zip files inside it."""
@@ -88,6 +92,10 @@ class Zip:
     def chunks(self) -> Iterator[bytes | memoryview]:
         return _gather(self._pieces(0, _Written()))
 
+    def spans(self, start: int, stop: int, is_peek: bool) -> list[Span]:
+        payloads = () if is_peek else (slot.entry.payload for slot in self._slots)
+        return [span for payload in payloads for span in spans_of(payload, 0, payload.size)]
+
     def _pieces(self, origin: int, written: _Written) -> Iterator[bytes | memoryview]:
         index = []
         for slot in self._slots:
@@ -113,7 +121,7 @@ class Zip:
 
     def write(self, out: IO[bytes], progress: Progress | None = None) -> None:
         done = reported = 0
-        with piece_writer(out, self.size) as write:
+        with read_ahead([self]), piece_writer(out, self.size) as write:
             for chunk in self.chunks():
                 write(chunk)
                 done += len(chunk)
@@ -160,13 +168,6 @@ def _aligned(chunks: Iterable[bytes | memoryview], position: int) -> Iterator[me
             piece, rest = rest[:room], rest[room:]
             position += len(piece)
             yield piece
-
-
-def crc_of(payload: Payload) -> int:
-    crc = 0
-    for chunk in payload.chunks():
-        crc = crc32(chunk, crc)
-    return crc
 
 
 def _changed(slot: _Slot, problem: str) -> Pt2Error:

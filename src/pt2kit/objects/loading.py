@@ -32,12 +32,12 @@ from pt2kit.limits import (
 )
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import (
-    CPU,
     META,
     MapLocation,
     Placement,
 )
 from pt2kit.objects.memory import Memory
+from pt2kit.objects.ranks import refuse_other_rank
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import (
@@ -94,6 +94,11 @@ class Loading:
     def expect_devices(self, programs: Iterable[Checked]) -> None:
         """Before anything is placed, since where one device goes depends on the others."""
         self.placement.map.used.update(*(checked.usage.devices for checked in programs))
+
+    def refuse_other_rank(self, checked: Checked) -> None:
+        """On ``meta`` a program computes nothing, so any rank may look at it there."""
+        if checked.ranks and any(self.placement(used) != META for used in checked.usage.devices):
+            refuse_other_rank(checked.ranks, checked.model.where)
 
     def refusing_all(self, names: Collection[str]) -> AbstractContextManager[None]:
         """Inside it, a refusal for want of trust names all that these models need it for."""
@@ -174,8 +179,7 @@ def placed_storages(model: Model, placement: Placement) -> list[tuple[Storage, t
 
 def decode_weights(model: Model, decoder: ValueDecoder) -> Weights:
     placed = placed_storages(model, decoder.placement)
-    decoder.memory.expect(storage for storage, _ in placed)
-    decoder.memory.read(storage for storage, device in placed if device == CPU)
+    decoder.memory.read(placed)
     weights = Weights({}, {})
     renamed = {}
     for built, stored in zip(weights, (model.state, model.constants), strict=True):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from pt2kit.compat.eager import storage_address
 from pt2kit.container import Buffer, Member, Payload, read_all
-from pt2kit.container.bulk import read_into
+from pt2kit.container.bulk import Staged, read_into
 from pt2kit.container.mapping import map_file
 from pt2kit.errors import Remedy, UnsupportedError
 from pt2kit.gc_pause import paused_gc
@@ -20,6 +21,8 @@ from pt2kit.objects.devices import CPU
 from pt2kit.schema.values import Storage
 
 _DEVICE_CHUNK = 16 << 20
+#: A storage, and a device that it is wanted on.
+Placed = tuple[Storage, torch.device]
 
 
 class _Memory(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
@@ -49,8 +52,11 @@ class _DevicePayload:
         self.size = storage.nbytes()
 
     def chunks(self) -> Iterator[memoryview]:
-        for start in range(0, self.size, _DEVICE_CHUNK):
-            yield host_bytes(self.flat[start : start + _DEVICE_CHUNK].to(CPU, copy=True))
+        return self.chunks_between(0, self.size)
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[memoryview]:
+        for at in range(start, stop, _DEVICE_CHUNK):
+            yield host_bytes(self.flat[at : min(at + _DEVICE_CHUNK, stop)].to(CPU, copy=True))
 
 
 class Memory:
@@ -63,7 +69,7 @@ class Memory:
         progress: Progress | None = None,
     ) -> None:
         self.mmap, self.prefetch, self.progress = mmap, prefetch, progress
-        self._flat: dict[tuple[Storage, torch.device], torch.Tensor] = {}
+        self._flat: dict[Placed, torch.Tensor] = {}
         self._copies: dict[Member, torch.Tensor] = {}
         self._expected: set[Storage] = set()
         self._done = self._total = 0
@@ -74,31 +80,27 @@ class Memory:
         self._expected |= fresh
         self._total += sum(storage.data.size for storage in fresh)
 
-    def read(self, storages: Iterable[Storage]) -> None:
-        """Bring one program's storages to the CPU together, which is much faster than singly."""
-        wanted = [s for s in dict.fromkeys(storages) if (s, CPU) not in self._flat]
-        self.expect(wanted)
-        members: dict[Storage, Member] = {}
-        for storage in wanted:
+    def read(self, placed: Iterable[Placed]) -> None:
+        """Bring storages to their devices together, which is much faster than singly."""
+        wanted = [key for key in dict.fromkeys(placed) if key not in self._flat]
+        self.expect(storage for storage, _ in wanted)
+        members: dict[Placed, Member] = {}
+        for storage, device in wanted:
             if isinstance(storage.data, Member) and storage.data.size:
-                members[storage] = storage.data
+                members[storage, device] = storage.data
             else:
-                flat = self._flat[storage, CPU] = _allocate(storage.data.size)
-                host_bytes(flat)[:] = read_all(storage.data)
+                flat = self._flat[storage, device] = _allocate(storage.data.size, device)
+                host = flat if device == CPU else _allocate(storage.data.size, CPU)
+                host_bytes(host)[:] = read_all(storage.data)
+                flat.copy_(host)
                 self._advance(storage.data.size)
-        if self.mmap and members:
-            members = self._map(members)
+        if self.mmap and (on_host := {key: m for key, m in members.items() if key[1] == CPU}):
+            members = {key: m for key, m in members.items() if key[1] != CPU} | self._map(on_host)
         self._copy(members)
 
     def storage(self, storage: Storage, device: torch.device) -> torch.UntypedStorage:
         if (storage, device) not in self._flat:
-            was_read = (storage, CPU) in self._flat
-            self.read([storage])
-            if device != CPU:
-                self._flat[storage, device] = _move(self._flat[storage, CPU], device)
-                if not was_read:  # Only one storage at a time needs room on the host.
-                    del self._flat[storage, CPU]
-                    self._copies.pop(storage.data, None)  # type: ignore[call-overload]
+            self.read([(storage, device)])
         return self._flat[storage, device].untyped_storage()
 
     def finish(self) -> None:
@@ -111,7 +113,7 @@ class Memory:
         if self.progress is not None and count:
             self.progress(self._done, self._total)
 
-    def _map(self, members: dict[Storage, Member]) -> dict[Storage, Member]:
+    def _map(self, members: dict[Placed, Member]) -> dict[Placed, Member]:
         """Map what can be mapped, and return the rest.
 
         Each call maps the file anew, so a write to one storage never reaches an equal one.
@@ -120,48 +122,55 @@ class Memory:
         if file is None:
             return members
         views, repeats, starts = {}, {}, set()
-        for storage, member in members.items():
+        for key, member in members.items():
             if (view := file.view(member)) and member.start() in starts:
-                repeats[storage] = member
+                repeats[key] = member
             elif view:
-                views[storage] = view
+                views[key] = view
                 starts.add(member.start())
-        mapped = [members[storage] for storage in views]
+        mapped = [members[key] for key in views]
         if self.prefetch:
             file.prefetch(mapped)
         file.check(mapped, self._advance)
-        for storage, view in views.items():
-            self._flat[storage, CPU] = torch.frombuffer(view, dtype=torch.uint8)
-        rest = {s: member for s, member in members.items() if s not in views and s not in repeats}
+        for key, view in views.items():
+            self._flat[key] = torch.frombuffer(view, dtype=torch.uint8)
+        rest = {key: m for key, m in members.items() if key not in views and key not in repeats}
         return rest | (self._map(repeats) if repeats else {})
 
-    def _copy(self, members: dict[Storage, Member]) -> None:
-        jobs, repeats = [], []
+    def _copy(self, members: dict[Placed, Member]) -> None:
+        fresh, repeats = dict[Member, torch.Tensor](), []
         with paused_gc():
-            for storage, member in members.items():
-                if member in self._copies:
-                    repeats.append((storage, member))
+            for key, member in members.items():
+                if member in self._copies or member in fresh:
+                    repeats.append((key, member))
                 else:
-                    flat = self._flat[storage, CPU] = self._copies[member] = _allocate(member.size)
-                    jobs.append((member, host_bytes(flat)))
+                    self._flat[key] = fresh[member] = _allocate(member.size, key[1])
+            jobs = list(zip(fresh, _targets(list(fresh.values())), strict=True))
         read_into(jobs, self._advance)
-        for storage, member in repeats:
+        self._copies |= fresh
+        for key, member in repeats:
             # torch's copy-on-write storages would save the copy, but are not safe in threads.
-            self._flat[storage, CPU] = self._copies[member].clone()
+            self._flat[key] = _allocate(member.size, key[1]).copy_(self._copies[member])
             self._advance(member.size)
 
 
-def _allocate(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=CPU)
+def _targets(flats: list[torch.Tensor]) -> list[memoryview | Staged]:
+    if not (on_devices := [flat for flat in flats if not flat.is_cpu]):
+        return list(map(host_bytes, flats))
+    from pt2kit.objects.staging import StagingPool
+
+    pool = StagingPool(on_devices, host_bytes)
+    return [host_bytes(flat) if flat.is_cpu else partial(pool.piece, flat) for flat in flats]
 
 
-def _move(flat: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _allocate(size: int, device: torch.device) -> torch.Tensor:
     try:
-        return flat.to(device)
-    except torch.OutOfMemoryError:
-        raise
+        return torch.empty(size, dtype=torch.uint8, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
+        if device == CPU or isinstance(error, torch.OutOfMemoryError):
+            raise
+        reason = str(error).partition("\n")[0]
         raise UnsupportedError(
-            f"The weights are for {device}, which is not available ({error}).",
+            f"The weights are for {device}, which is not available ({reason}).",
             Remedy("Pass {map_location}.", map_location="cpu"),
         ) from error

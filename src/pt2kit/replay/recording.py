@@ -26,6 +26,7 @@ from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.compat import running_release
 from pt2kit.container import File, Payload, Zip, atomic_output
 from pt2kit.container.identity import refuse_same_file
+from pt2kit.container.read_plan import fetch
 from pt2kit.errors import (
     CallError,
     InputError,
@@ -244,6 +245,7 @@ def add_examples(
 @contextmanager
 def _as_written(writer: Writer) -> Iterator[Loading]:
     """What runs is a copy, so the caller's state stays as it is. It comes from the caller."""
+    fetch(entry.payload for entry in writer.members())  # They are written twice.
     with tempfile.TemporaryFile() as scratch:
         writer.write(scratch)
         scratch.raw.name = "The archive"  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
@@ -54,11 +54,18 @@ def wanted_by(runtime: str) -> Wanted:
 
 
 def modules_of(
-    loading: Loading, names: list[str], runtime: str, options: RunnerOptions
+    loading: Loading,
+    names: list[str],
+    runtime: str,
+    options: RunnerOptions,
+    adapt: Callable[[Checked], None] = lambda _: None,
 ) -> dict[str, Any]:
+    """`adapt` may change each program in place, before anything is made of it."""
     loading.warn_of_parted_state(names)
     with loading.refusing_all(names):
         loader = _Loader(loading, names, runtime, options)
+        for checked in loader.programs.values():
+            adapt(checked)
         # Progress needs the total before the first program is read.
         for checked in loader.programs.values() if names[1:] and not loader.builds else ():
             loading.memory.expect(s for s, _ in placed_storages(checked.model, loading.placement))
@@ -123,6 +130,9 @@ class _Loader:
         self._records: dict[object, Tensor] = {}
 
     def module(self, name: str) -> ProgramModule:
+        signature = self.builds[name].signature if name in self.builds else None
+        if (described := signature or self.programs.get(name)) is not None:
+            self.loading.refuse_other_rank(described)
         if name in self.builds:
             has_other_way = self.runtime == "auto" and name in self.loading.reader.program_names
             try:

@@ -12,6 +12,7 @@ import torch
 from pt2kit.compat.eager import ordinary_tensors, shallow_copy
 from pt2kit.compat.tracing_state import is_traced, keeping_constants, outside_jit_trace
 from pt2kit.errors import ModeError
+from pt2kit.objects.ranks import require_own_rank
 from pt2kit.objects.views import PickledView, is_ordinary
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.family import Convert, Family, FamilyMember
@@ -38,6 +39,8 @@ class ProgramModule(FamilyMember):
         if is_traced():
             results = _traced(signature, runtime, self._slots.read(self), args, kwargs)
         else:
+            if signature.ranks is not None:  # The groups may be made after the load, or again.
+                require_own_rank(signature.ranks, runtime.where)
             leaves = signature.check(args, kwargs)
             with runtime.turn():
                 results = runtime.run(self._slots.read(self), leaves)

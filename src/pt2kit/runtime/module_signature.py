@@ -26,6 +26,7 @@ class ModuleSignature:
     ) -> None:
         self._made_from = checked, trust, compiled
         decoder = decoder_without_data(Placement(), trust, checked.limits)
+        self.ranks = checked.ranks
         self.check = InputChecker(checked, decoder, compiled)
         self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model)
 

@@ -8,6 +8,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from pt2kit.errors import quote
 from pt2kit.schema.arguments import HIGHER_ORDER
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.program import Device, NamedArgument, Node
@@ -24,6 +25,14 @@ _TAGGED_BY_KIND: Final = ("cpu", "mps")
 def parse_device(text: str) -> Device | None:
     match = _DEVICE.fullmatch(text)
     return Device(match[1], None if match[2] is None else int(match[2])) if match else None
+
+
+def device_for_weights(given: object) -> Device:
+    """From the argument ``device``."""
+    found = parse_device(str(given))
+    if found is None or found.type == "meta" or not found.type.isidentifier():
+        raise ValueError(f"device: {quote(given)} is not a device that can hold weights")
+    return found
 
 
 class DeviceMap:

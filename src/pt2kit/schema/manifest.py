@@ -20,7 +20,7 @@ from pt2kit.schema.program import (
     Tagged,
 )
 
-#: Version 2 has codes for critical features, and builds that share state. Others are of version 1.
+#: Version 2 has codes for critical features, builds that share state, and ranks. Others are of 1.
 FORMAT_VERSIONS: Final = (1, 2)
 
 Table = Literal["state", "constants", "objects"]

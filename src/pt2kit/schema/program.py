@@ -350,6 +350,34 @@ class SchemaVersion(Record):
     minor: int
 
 
+class Mesh(Sparse):
+    """Ours: a device mesh, with its ranks in row-major order."""
+
+    shape: list[int]
+    ranks: list[int]
+    names: list[str] = []
+
+
+class Shard(Sparse):
+    """Ours: the place of a rank's weight in the DTensor that it was."""
+
+    shape: list[int]  #: Of the whole.
+    mesh: int
+    placements: list[str]
+    offsets: list[int] | None = None  #: None if it is no block of the whole.
+
+
+class Ranks(Sparse):
+    """Ours: the process that a program with collectives or DTensor weights was exported in."""
+
+    world_size: int
+    rank: int
+    #: The ranks of each group that it uses, by the group's name.
+    groups: dict[str, list[int]] = {}
+    meshes: list[Mesh] = []
+    shards: dict[str, Shard] = {}
+
+
 class ProgramNotes(Sparse):
     """Ours: what a program knows beyond its graphs."""
 
@@ -363,6 +391,7 @@ class ProgramNotes(Sparse):
     fields: dict[str, list[str]] = {}
     #: For each leaf of the sample inputs, its place among their tensors in pickled order, or -1.
     sample_order: list[int] = []
+    ranks: Ranks | None = None
 
 
 class Program(Sparse):
@@ -389,5 +418,7 @@ class PayloadConfig(Record):
 
 #: The key in ``graph_module.meta`` under which a loaded program keeps its ``Dim`` names.
 DIM_NAMES = "dim_names"
+#: The same for its `Ranks`, as plain data.
+RANKS = "pt2kit_ranks"
 #: The key in `ProgramNotes.values` of the symbols that were traced with ``backed_size_oblivious``.
 OBLIVIOUS_SIZES = "oblivious_sizes"

@@ -5,11 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 from pt2kit.container import Buffer, Payload, Window, read_all
-from pt2kit.schema.values import Axis, Tensor, axes_of, contiguous_strides, is_contiguous
+from pt2kit.container.payloads import Span, spans_of
+from pt2kit.schema.values import (
+    Axis,
+    Tensor,
+    Value,
+    axes_of,
+    contiguous_strides,
+    is_contiguous,
+    tensors_in,
+)
 
 _BLOCK: Final = 8 << 20
 #: Past this, a strided tensor is rearranged from a mapped temporary file instead of memory.
@@ -26,6 +35,11 @@ def dense(tensor: Tensor) -> Payload:
         return Window(data, 0, tensor.extent)  # Several elements share each byte.
     span = Window(data, tensor.offset * itemsize, tensor.extent - tensor.offset * itemsize)
     return span if is_contiguous(tensor.sizes, tensor.strides) else _Gathered(span, tensor)
+
+
+def elements_in(values: Iterable[Value]) -> Iterator[Payload]:
+    """Those of each tensor among `values`, to plan their reading by."""
+    return (dense(tensor) for value in values for tensor in tensors_in(value))
 
 
 def blocks(payload: Payload, size: int) -> Iterator[bytes]:
@@ -97,6 +111,9 @@ class _Gathered:
                     repeated = bytes(source[place : place + 1]) * count
                     block[line] = memoryview(repeated).cast(walk.format)
             yield result
+
+    def spans(self, start: int, stop: int, is_peek: bool) -> list[Span]:
+        return spans_of(self._span, 0, self._span.size)
 
     def _source(self) -> bytes | mmap.mmap:
         if self._span.size <= _IN_MEMORY:

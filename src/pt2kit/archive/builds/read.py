@@ -60,6 +60,7 @@ def read_build(
         build.objects[argument] = directory.member(paths.CONSTANTS + file)
     if config := build.files.pop(paths.WEIGHTS_CONFIG, None):
         listing = _decode_file(config, _Pickled, limits, where)
+        directory.prefetch(zips=(paths.WEIGHTS + file for file, *_ in listing.values()))
         for fqn, (file, sizes, strides, offset) in listing.items():
             view = storages.saved(paths.WEIGHTS + file)
             if isinstance(view, Tensor):

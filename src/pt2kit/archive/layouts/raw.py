@@ -36,6 +36,9 @@ def read_config(
     has_pickles = entry.subclasses.get(table) or any(
         payload.use_pickle or payload.path_name.startswith(_OPAQUE) for payload in payloads.values()
     )
+    if has_pickles:
+        pickles = (payload.path_name for payload in payloads.values() if payload.use_pickle)
+        storages.directory.prefetch(zips=(paths.folder(table) + file for file in pickles))
     with nullcontext() if has_pickles else paused_gc():  # Only a pickle is read here.
         return _read_payloads(table, payloads, entry, storages, where)
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
@@ -28,7 +29,7 @@ from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.loading import Loading, decode_weights, placed_storages
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import HIGHER_ORDER, value_name, variant
-from pt2kit.schema.program import DIM_NAMES, Argument
+from pt2kit.schema.program import DIM_NAMES, RANKS, Argument
 from pt2kit.syntax.escaping import inert, safe_module_path, safe_path
 from pt2kit.versions.newer import blaming_older_torch
 
@@ -75,6 +76,8 @@ def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgr
         programs = {name: loading.program(name) for name in names}
         loading.reader.join(programs, {})
         loading.expect_devices(programs.values())
+        for checked in programs.values():
+            loading.refuse_other_rank(checked)
         # Progress needs the total before the first program is read.
         for checked in programs.values() if len(programs) > 1 else ():
             placed = placed_storages(checked.model, loading.placement)
@@ -126,7 +129,7 @@ class _Decoder:
             example_inputs=decode_samples(checked, calls[0].signature.in_spec, self.decoder),
             verifiers=self.verifiers,
         )
-        add_module_method(program, self.as_loaded)
+        add_module_method(program, self.as_loaded, checked.ranks, self.where)
         if any(verifier.dialect not in ("ATEN", "TRAINING") for verifier in self.verifiers):
             with self.translating("fails its own verifier"):
                 program.validate()
@@ -185,6 +188,8 @@ class _Decoder:
         }
         if notes.dim_names:
             meta[DIM_NAMES] = dict(notes.dim_names)
+        if notes.ranks is not None:
+            meta[RANKS] = msgspec.to_builtins(notes.ranks)
         return meta
 
     def argument_spec(self, arg: Argument, name: str = "") -> Any:

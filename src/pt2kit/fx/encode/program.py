@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import torch
 from torch.export import ExportedProgram
 from torch.export import graph_signature as specs
 
+from pt2kit.checks.collectives import COLLECTIVES, group_arguments
 from pt2kit.checks.program import Checked, check_model
 from pt2kit.compat.dispatcher import OpOverload, aten_opset_version
 from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.compat.process_groups import has_process_group, is_dtensor
 from pt2kit.compat.tracing import guards_of, named_dimensions, oblivious_sizes
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.fx.codegen_quirks import text_of
@@ -21,11 +24,12 @@ from pt2kit.fx.encode.sample_inputs import encode_samples
 from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.containers import TreeEncoder
 from pt2kit.objects.encode.values import ValueEncoder
+from pt2kit.objects.ranks import record_ranks
 from pt2kit.schema import program as schema
 from pt2kit.schema.manifest import Feature
 from pt2kit.schema.model import Model
 from pt2kit.schema.model import strip as strip_model
-from pt2kit.schema.program import DIM_NAMES, OBLIVIOUS_SIZES, Argument, Name
+from pt2kit.schema.program import DIM_NAMES, OBLIVIOUS_SIZES, RANKS, Argument, Name
 
 _INPUTS: dict[str, tuple[str, Any]] = {
     "PARAMETER": ("parameter", schema.ParameterValue),
@@ -56,10 +60,15 @@ class ProgramEncoder:
         program: ExportedProgram,
         opset_version: Mapping[str, int] | None = None,
         strip: bool = False,
+        is_of_rank: bool = False,
     ) -> Checked:
+        """With `is_of_rank`, it records this rank even if nothing in it depends on that."""
         with ordinary_tensors():
             encoder = _Encoder(program, self._storages)
             model = encoder.model(name, opset_version or {})
+            if ranks := encoder.ranks(model, is_of_rank):
+                model.program.notes = model.program.notes or schema.ProgramNotes()
+                model.program.notes.ranks = ranks
         if strip:
             strip_model(model)
         schemas = {target.name: target.schema for target in encoder.encoding.targets.values()}
@@ -94,6 +103,26 @@ class _Encoder:
             if model.program.guards_code and not is_typed:
                 model.needs.append(Feature("untyped_guards"))
         return model
+
+    def ranks(self, model: Model, is_of_rank: bool) -> schema.Ranks | None:
+        """A program that was loaded keeps the rank that it came with, wherever it is saved."""
+        program = self.program
+        weights = {**program.state_dict, **program.constants}
+        dtensors = {name: value for name, value in weights.items() if is_dtensor(value)}
+        talks = any(t.name.startswith(COLLECTIVES) for t in self.encoding.targets.values())
+        known = program.graph_module.meta.get(RANKS)
+        if not (dtensors or talks or is_of_rank or known):
+            return None
+        kept = None if known is None else msgspec.convert(known, schema.Ranks)
+        if not has_process_group():
+            return kept
+        names = {
+            named.arg["as_string"] for named in group_arguments(model.program.graph_module.graph)
+        }
+        own = record_ranks(sorted(names), dtensors if kept is None else {})
+        if kept is not None and (kept.rank, kept.world_size) == (own.rank, own.world_size):
+            kept.groups = own.groups | kept.groups  # Decomposing may have added collectives.
+        return kept or own
 
     def stored_program(self, opset_version: Mapping[str, int]) -> schema.Program:
         program, meta = self.program, self.program.graph_module.meta

@@ -30,7 +30,7 @@ from pt2kit.errors import (
     warn,
 )
 from pt2kit.limits import Limits, Trust
-from pt2kit.objects.classes import resolve
+from pt2kit.objects.classes import global_of, resolve
 from pt2kit.objects.devices import CPU, LAYOUT_CODES, META, Placement, stored_device, torch_dtype
 from pt2kit.objects.memory import Memory
 from pt2kit.schema.dtypes import DTYPE_BY_NAME
@@ -354,6 +354,11 @@ def _numpy_scalar(decoder: ValueDecoder, dtype: Value, data: bytes) -> Any:
 
 def _tree_spec(decoder: ValueDecoder, *fields: Value) -> Any:
     cls, context, children = decoder.value(fields)
+    if cls is not None and cls not in pytree.SUPPORTED_NODES:  # The first call would fail on it.
+        raise NotRegisteredError(
+            f"{decoder.where}: {global_of(cls)} is not registered with torch.utils._pytree.",
+            "Register it first as it was for the export, such as with register_constant.",
+        )
     return leaf_spec() if cls is None else pytree.TreeSpec(cls, context, children)
 
 

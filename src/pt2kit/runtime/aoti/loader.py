@@ -237,8 +237,7 @@ class BuildLoader:
         places = {
             storage_of(w): CPU if w.device.type == "cpu" else self.device for w in weights.values()
         }
-        memory.expect(places)
-        memory.read(storage for storage, device in places.items() if device == CPU)
+        memory.read(places.items())
         tensors = {}
         for fqn, weight in weights.items():
             storage = memory.storage(storage_of(weight), places[storage_of(weight)])

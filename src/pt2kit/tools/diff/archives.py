@@ -11,16 +11,26 @@ from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import Programs
 from pt2kit.checks import Checked
 from pt2kit.container import File, Payload
+from pt2kit.container.read_plan import read_ahead
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
+from pt2kit.tools.dense import elements_in
 from pt2kit.tools.diff.difference import Difference, DifferenceKind, compare_tables
 from pt2kit.tools.diff.graph import compare_graphs
-from pt2kit.tools.diff.weights import WeightTable, bytes_to_compare, compare_files, compare_weights
+from pt2kit.tools.diff.weights import (
+    WeightTable,
+    bytes_to_compare,
+    compare_files,
+    compare_weights,
+    values_to_compare,
+)
 from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
 from pt2kit.tools.rewrite.extra import extra_type
 
 
+@takes_storage_options("a", "b")
 def diff(
     a: File,
     b: File,
@@ -29,6 +39,7 @@ def diff(
     weights: bool = True,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> list[Difference]:
     """What changed in signatures, ranges, graphs, weights, state, builds and extra files.
 
@@ -64,8 +75,13 @@ def diff(
         ]
         found += _compare_state((first, second), [*pairs, *builds], programs)
         on_bytes = _counter(progress, tables) if weights else None
-        for name, *pair in tables:
-            found += _of_model(name, compare_weights(pair[0], pair[1], on_bytes))
+        compared = [row for _, *pair in tables for row in values_to_compare(*pair)] * weights
+        with (
+            read_ahead(elements_in(old for old, _ in compared)),
+            read_ahead(elements_in(new for _, new in compared)),
+        ):
+            for name, *pair in tables:
+                found += _of_model(name, compare_weights(pair[0], pair[1], on_bytes))
         if model is None:
             found += compare_files("extra", _other_files(first), _other_files(second))
             found += _compare_extra_types(first, second)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
 
+from pt2kit.archive.finder import fetch_alike
 from pt2kit.container import Payload, read_all, same_bytes
 from pt2kit.schema.values import Tensor, Value, Wrapper, tensors_in
 from pt2kit.syntax.subclass_pickles import subclass_view, without_attributes
@@ -84,6 +85,13 @@ def _sharing(table: WeightTable, names: list[str]) -> dict[str, str]:
     return shared
 
 
+def values_to_compare(a: WeightTable, b: WeightTable) -> list[tuple[Value, Value]]:
+    """In the order in which `compare_weights` reads them."""
+    a, b = _with_parts(a, b), _with_parts(b, a)
+    pairs = ((value, b[name][1]) for name, (_, value) in a.items() if name in b)
+    return [pair for pair in pairs if _are_comparable(*pair)]
+
+
 def bytes_to_compare(a: WeightTable, b: WeightTable) -> int:
     tensors = (tensor for name in a if name in b for tensor in tensors_in(a[name][1]))
     return sum(tensor.nbytes for tensor in tensors)
@@ -92,6 +100,7 @@ def bytes_to_compare(a: WeightTable, b: WeightTable) -> int:
 def compare_files(
     kind: DifferenceKind, a: Mapping[str, Payload], b: Mapping[str, Payload]
 ) -> Iterator[Difference]:
+    fetch_alike((file, b[name]) for name, file in a.items() if name in b)
     for name in {**a, **b}:
         old, new = a.get(name), b.get(name)
         if old is None or new is None:

@@ -16,6 +16,7 @@ import msgspec
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
@@ -38,6 +39,7 @@ _COLOURS: Final = {
 }
 
 
+@takes_storage_options("f")
 def draw(
     f: File,
     format: Literal["html", "svg", "dot"] = "html",
@@ -45,6 +47,7 @@ def draw(
     model: str | None = None,
     depth: int | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    storage_options: StorageOptions = None,
 ) -> str:
     """The text of a picture of an archive's graphs. It needs neither torch nor Graphviz.
 

@@ -14,6 +14,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File, open_container
 from pt2kit.container.files import NotAFile
 from pt2kit.container.pinning import SignatureBundle, pin_of
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.schema.values import tensors_in
@@ -32,6 +33,7 @@ from pt2kit.tools.rewrite.extra import ExtraInfo, list_extras
 class Archive(NotAFile):
     """An open archive. Each part is read when it is asked for, so keep it open until then."""
 
+    @takes_storage_options("f")
     def __init__(
         self,
         f: File,
@@ -39,6 +41,7 @@ class Archive(NotAFile):
         sha256: str | None = None,
         signature: SignatureBundle | None = None,
         limits: Limits = DEFAULT_LIMITS,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._reader = Reader(f, limits, TRUST_ALL, pin=pin_of(sha256, signature))
 
@@ -104,18 +107,23 @@ class Archive(NotAFile):
         return found.read()
 
 
+@takes_storage_options("f")
 def open(
     f: File,
     *,
     sha256: str | None = None,
     signature: SignatureBundle | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    storage_options: StorageOptions = None,
 ) -> Archive:
     """Open an archive of any torch release from a path, a binary file or an fsspec URL."""
     return Archive(f, sha256=sha256, signature=signature, limits=limits)
 
 
-def is_pt2_package(serialized_model: bytes | File) -> bool:
+@takes_storage_options("serialized_model")
+def is_pt2_package(
+    serialized_model: bytes | File, *, storage_options: StorageOptions = None
+) -> bool:
     """Whether bytes or a file hold an archive in the layout of torch 2.8 and later.
 
     As with torch's function, a file that cannot be read gives False. Nothing is verified.

@@ -15,6 +15,7 @@ from typing import Any, Final
 from pt2kit.checks import Checked
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.signature import Input
+from pt2kit.container.read_plan import read_ahead
 from pt2kit.errors import UnsupportedError, warn
 from pt2kit.schema.dtypes import LAYOUTS, STRIDED, device_text
 from pt2kit.schema.program import TensorMeta
@@ -22,6 +23,7 @@ from pt2kit.schema.values import Tensor, Value
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import guard_text
 from pt2kit.syntax.sizes import symbols_in
+from pt2kit.tools.dense import elements_in
 from pt2kit.tools.display import range_text
 from pt2kit.tools.listing.graph import Body, Ref, call_text, listing, term_text
 from pt2kit.tools.listing.literals import tree_text, value_text
@@ -54,6 +56,11 @@ def text_for_key(checked: Checked, weights: bool) -> str:
     return text
 
 
+def _is_literal(name: str, value: Value) -> bool:
+    is_small = isinstance(value, Tensor) and value.numel <= _LITERAL_ELEMENTS
+    return is_small and _LITERAL.fullmatch(name) is not None
+
+
 class Canonical:
     """The parts of the form, each keyed by a place that two programs can share."""
 
@@ -72,10 +79,11 @@ class Canonical:
         lines = [f"{place}: {text}" for place, text in self.signature().items()]
         lines += sorted(f"range {self.shapes.expression(s)}: {text}" for s, text in self.ranges())
         lines += [f"guard {text}" for text in self.guards()]
-        for name, (kind, value) in sorted(self.weights().items()):
-            is_literal = _LITERAL.fullmatch(name) and isinstance(value, Tensor)
-            with_data = weights or bool(is_literal and value.numel <= _LITERAL_ELEMENTS)
-            lines.append(f"{kind} {value_text(name)}: {value_text(value, with_data)}")
+        table = dict(sorted(self.weights().items()))
+        hashed = {name: v for name, (_, v) in table.items() if weights or _is_literal(name, v)}
+        with read_ahead(elements_in(hashed.values())):
+            for name, (kind, value) in table.items():
+                lines.append(f"{kind} {value_text(name)}: {value_text(value, name in hashed)}")
         return "\n".join([VERSION, *lines, *_graph_lines(self.body, ""), ""])
 
     def signature(self) -> dict[str, str]:

@@ -13,9 +13,10 @@ from pt2kit.archive.examples import renamed
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
-from pt2kit.schema.devices import DeviceMap, DeviceRule, parse_device
+from pt2kit.schema.devices import DeviceMap, DeviceRule, device_for_weights
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.program import Device
 from pt2kit.tools.rewrite.contents import Contents, read_contents, trust_needed, write_contents
@@ -29,6 +30,7 @@ _KINDS = {"cpu", "cuda", "hip", "hpu", "ipu", "lazy", "maia", "meta", "mps", "mt
 DeviceArgument: TypeAlias = "str | torch.device | Mapping[Any, Any] | None"
 
 
+@takes_storage_options("src", "dst")
 def convert(
     src: File,
     dst: File,
@@ -43,6 +45,7 @@ def convert(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write the archive `src` again as `dst`, which may be the same path. It needs no torch.
 
@@ -73,6 +76,7 @@ def convert(
         write_contents(contents, out, target=target, strip=strip, progress=progress)
 
 
+@takes_storage_options("sources", "dst")
 def merge(
     sources: Mapping[str, File] | Iterable[File | tuple[str, File]],
     dst: File,
@@ -84,6 +88,7 @@ def merge(
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Bundle archives as `dst`, with equal weights stored once. It needs no torch.
 
@@ -120,15 +125,12 @@ def merge(
 
 
 def _device_rule(device: DeviceArgument) -> DeviceRule:
-    def parsed(given: object) -> Device:
-        found = parse_device(str(given))
-        if found is None or found.type == "meta" or not found.type.isidentifier():
-            raise ValueError(f"device: {quote(given)} is not a device that can hold weights")
-        return found
-
     if isinstance(device, Mapping):
-        return {device_text(parsed(old)): parsed(new) for old, new in device.items()}
-    return None if device is None else parsed(device)
+        return {
+            device_text(device_for_weights(old)): device_for_weights(new)
+            for old, new in device.items()
+        }
+    return None if device is None else device_for_weights(device)
 
 
 def _warn_of_slips(rule: DeviceRule, devices: DeviceMap, label: str) -> None:

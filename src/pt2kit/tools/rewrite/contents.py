@@ -42,7 +42,9 @@ class Contents(msgspec.Struct):
     def check_again(self) -> None:
         """After the programs were edited."""
         for name, checked in self.programs.items():
-            self.programs[name] = check_model(checked.model, checked.limits, TRUST_ALL)
+            self.programs[name] = check_model(
+                checked.model, checked.limits, TRUST_ALL, checked.schemas
+            )
 
 
 def read_contents(

@@ -23,6 +23,7 @@ from pt2kit.container import (
     atomic_output,
     read_all,
 )
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.schema.json_io import is_json, plain_json
@@ -54,6 +55,7 @@ def find_extra(reader: Reader, name: str) -> Member:
     return members[name]
 
 
+@takes_storage_options("src", "dst")
 def set_extra(
     src: File,
     dst: File,
@@ -62,6 +64,7 @@ def set_extra(
     *,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write `src` as `dst`, which may be the same path, with one extra file added or replaced.
 

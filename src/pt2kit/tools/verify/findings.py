@@ -13,9 +13,11 @@ from pt2kit.archive.extra_files import decode_extra
 from pt2kit.archive.reader import Reader
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.program import Checked
-from pt2kit.container import File, Member
+from pt2kit.container import File, Member, Payload
 from pt2kit.container.files import label_of, path_of
 from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
+from pt2kit.container.read_plan import read_ahead
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import (
     LimitError,
     NotAnArchiveError,
@@ -76,6 +78,7 @@ class Report(msgspec.Struct, frozen=True):
         return self.ok
 
 
+@takes_storage_options("f")
 def verify(
     f: File,
     *,
@@ -85,6 +88,7 @@ def verify(
     signature: SignatureBundle | None = None,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> Report:
     """Check the CRC of every member, and every program and build by the rules of the loaders.
 
@@ -164,12 +168,13 @@ class Verification:
         names = {member.name: name for name, member in reader.directory.members.items()}
         members = reader.container.members.values()
         done, total = 0, sum(member.size for member in members)
-        for member in members:
-            with self.step(names.get(member.name, member.name)):
-                for chunk in member.chunks():
-                    done += len(chunk)
-                    if progress is not None:
-                        progress(done, total)
+        with read_ahead(members, _read_again(reader) if reader.container.source.remote else ()):
+            for member in members:
+                with self.step(names.get(member.name, member.name)):
+                    for chunk in member.chunks():
+                        done += len(chunk)
+                        if progress is not None:
+                            progress(done, total)
 
     def program(self, checked: Checked, member: str) -> None:
         for need in requirements_of(checked):
@@ -241,3 +246,12 @@ class Verification:
             remedy = Remedy("To allow that, pass {trust}.", trust={need.name})
             self.add("strict", need.place.partition(": ")[0], problem, remedy)
         self.warnings, self.requirements = [], [n for n in self.requirements if n not in refused]
+
+
+def _read_again(reader: Reader) -> set[Payload]:
+    """The members that the checks after their CRCs' may read: all but bare tensor data."""
+    programs = reader.survey(reader.program_names, samples=False)
+    values = [value for checked in programs for _, _, value in checked.model.entries()]
+    bare = {t.storage.data for value in values for t in tensors_in(value) if t.storage}
+    members = reader.container.members.values()
+    return {one for one in members if one not in bare and not one.name.endswith(".blob")}

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pt2kit.archive.finder import likeness
 from pt2kit.container import same_bytes
 from pt2kit.errors import Pt2Error, Remedy, quote
 from pt2kit.schema.model import Model
-from pt2kit.schema.values import Tensor, Value
+from pt2kit.schema.values import Tensor, Value, is_contiguous
 from pt2kit.tools.dense import dense
 from pt2kit.tools.listing.literals import named_parts
 from pt2kit.tools.rewrite.contents import Contents
+from pt2kit.tools.weights.blanks import is_blank
 
 
 class Weight(NamedTuple):
@@ -68,15 +70,20 @@ def same_values(a: Value, b: Value) -> bool:
         return unplain_reason(a) == unplain_reason(b)  # They are refused where they are used.
     if (a.dtype, a.sizes) != (b.dtype, b.sizes):
         return False
+    if is_blank(a) or is_blank(b):
+        return is_blank(a) and is_blank(b)
     if a.storage.data is b.storage.data and a.view[1:] == b.view[1:]:
         return True
-    return same_bytes(dense(a), dense(b))
+    first, second = dense(a), dense(b)
+    if is_contiguous(a.sizes, a.strides) and likeness(first) != likeness(second):
+        return False  # On a server, that took a few bytes and not a piece of each.
+    return same_bytes(first, second)
 
 
-def unplain_reason(value: Value, needs_data: bool = True) -> str | None:
+def unplain_reason(value: Value) -> str | None:
     """Why a dtype, a shape and elements do not describe `value`, if they do not."""
     if not isinstance(value, Tensor):
         return "it is not a dense tensor"
     if value.conj or value.neg or value.quantizer:
         return "it is quantized, or a lazily conjugated or negated view"
-    return "it was saved without data" if needs_data and value.storage is None else None
+    return "it was saved without data" if value.storage is None else None

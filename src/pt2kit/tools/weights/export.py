@@ -10,6 +10,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.container.files import path_of
 from pt2kit.container.identity import refuse_overwriting
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.schema.values import Tensor
@@ -19,6 +20,7 @@ from pt2kit.tools.weights.leftovers import find_leftovers, remove_leftover
 from pt2kit.tools.weights.safetensors import MARK, plan_checkpoint, unfit_reason, write_checkpoint
 
 
+@takes_storage_options("src", "dst")
 def export_weights(
     src: File,
     dst: File,
@@ -31,6 +33,7 @@ def export_weights(
     shard_bytes: int | None = None,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write an archive's parameters and buffers as safetensors. It needs no torch.
 

@@ -6,7 +6,7 @@ import os
 import re
 from contextlib import suppress
 
-from pt2kit.container import remote, whole_file
+from pt2kit.container import whole_file
 from pt2kit.container.files import access_error, is_url, label_of
 from pt2kit.container.folders import is_folder
 from pt2kit.container.system import system_path
@@ -57,7 +57,9 @@ def find_leftovers(new: Checkpoint, limits: Limits) -> list[str]:
 
 def remove_leftover(path: str) -> None:
     if is_url(path):
-        remote.remove(path)
+        from pt2kit.container.remote import remove
+
+        remove(path)
         return
     try:
         with suppress(FileNotFoundError):
@@ -71,7 +73,9 @@ def _names_beside(path: str) -> list[str] | None:
     """None where files cannot be listed."""
     try:
         if is_url(path):
-            return remote.names_in(beside(path, ""))
+            from pt2kit.container.remote import names_in
+
+            return names_in(beside(path, ""))
         return os.listdir(system_path(os.path.dirname(path) or os.curdir))
     except FileNotFoundError:
         return []

@@ -17,10 +17,11 @@ from typing import Any, Final, NamedTuple, NoReturn
 import msgspec
 
 from pt2kit.container import File, Window, atomic_output, read_all, whole_file
-from pt2kit.container.files import is_url, path_of
+from pt2kit.container.files import is_url, label_of, path_of
 from pt2kit.container.folders import is_folder
 from pt2kit.container.identity import refuse_overwriting
 from pt2kit.container.output import write_fully
+from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.sources import Source
 from pt2kit.container.system import system_path
 from pt2kit.errors import MissingFileError, Pt2Error, UnsupportedError, quote
@@ -80,7 +81,13 @@ def read_checkpoint(
         return stack.enter_context(whole_file(f))
 
     path = path_of(f, "read")
-    if path is not None and (is_folder(path) or (is_url(path) and path.endswith("/"))):
+    if path is not None and is_url(path):
+        from pt2kit.container import remote
+
+        f = path = remote.at_one_revision(path)
+        if not re.search(r"\.(json|safetensors)(\?|$)", path) and remote.is_remote_folder(path):
+            f = path = _find_in_folder(path)
+    elif path is not None and is_folder(path):
         f = path = _find_in_folder(path)
     file = opened(f)
     if path is None or not re.search(r"\.json(\?|$)", path, re.IGNORECASE):
@@ -120,7 +127,7 @@ def _find_in_folder(path: str) -> str:
     if len(found) != 1:
         first, second = ("both", "and") if found else ("neither", "nor")
         raise Pt2Error(
-            f"{path}: holds {first} {SINGLE} {second} {SINGLE}{INDEX_SUFFIX}.",
+            f"{label_of(path)}: holds {first} {SINGLE} {second} {SINGLE}{INDEX_SUFFIX}.",
             "Name the file or the index itself.",
         )
     return join(path, found[0])
@@ -204,10 +211,14 @@ def write_checkpoint(
             document = {"metadata": {"total_size": total, **MARK}, "weight_map": where}
             text = json.dumps(document, indent=2).encode()
             stack.enter_context(atomic_output(checkpoint.index_path)).write(text)
-        for file, shard in shards:
+        # The widest elements come first, so that every tensor is aligned.
+        shards = [
+            (f, dict(sorted(s.items(), key=lambda item: -item[1].dtype.itemsize)))
+            for f, s in shards
+        ]
+        stack.enter_context(read_ahead(dense(t) for _, shard in shards for t in shard.values()))
+        for file, ordered in shards:
             out = stack.enter_context(atomic_output(file))
-            # The widest elements come first, so that every tensor is aligned.
-            ordered = dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize))
             write_fully(out, _header(ordered, metadata))
             for chunk in (chunk for tensor in ordered.values() for chunk in dense(tensor).chunks()):
                 write_fully(out, chunk)

@@ -1,0 +1,44 @@
+"""Process groups by name, and the pieces of a DTensor."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def group_named(name: str) -> Any:
+    """None if this process has no such group."""
+    try:
+        return torch.distributed.distributed_c10d._resolve_process_group(name)
+    except RuntimeError:
+        return None
+
+
+def is_dtensor(value: object) -> bool:
+    """There is none unless someone has imported the class, which takes long."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_shard(tensor: Any) -> torch.Tensor:
+    return tensor._local_tensor
+
+
+def shard_offsets(tensor: Any) -> list[int] | None:
+    """Where the local shard lies in the whole, as checkpoints have it. None if it is no block."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        return None
+    chunks = tensor.__create_chunk_list__()
+    is_block = len(chunks) == 1 and tuple(chunks[0].sizes) == tuple(local_shard(tensor).shape)
+    return list(chunks[0].offsets) if is_block else None
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether it is defined by other operators, and so may have no sharding rule of its own."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return isinstance(operator, torch._ops.OpOverload) and operator.has_kernel_for_dispatch_key(key)

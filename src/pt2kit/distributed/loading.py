@@ -1,0 +1,125 @@
+"""Each rank's module from an archive of all ranks. No rank talks to another for that."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from pt2kit.archive.paths import DEFAULT_MODEL, of_rank, split_rank
+from pt2kit.archive.reader import Reader
+from pt2kit.container import File
+from pt2kit.container.pinning import SignatureBundle, pin_of
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.distributed.groups import CollectiveTrust, Team
+from pt2kit.errors import Pt2Error, RankError, Remedy, quote
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
+from pt2kit.objects.devices import MapLocation
+from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.runtime.loader import modules_of, wanted_by
+from pt2kit.runtime.module import ProgramModule
+
+if TYPE_CHECKING:
+    from torch.distributed import DeviceMesh, ProcessGroup
+
+    from pt2kit.runtime.session import Session
+
+
+@takes_storage_options("f")
+def load_module(
+    f: File,
+    runtime: str = "python",
+    *,
+    mesh: DeviceMesh | ProcessGroup | None = None,
+    model: str | None = None,
+    map_location: MapLocation = None,
+    mmap: bool = False,
+    prefetch: bool = False,
+    verify: bool = True,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+    storage_options: StorageOptions = None,
+) -> ProgramModule:
+    """This rank's module, for which only its own bytes are read.
+
+    Args:
+        mesh: The ranks that run the model together, as many as it was saved on, with the groups
+            that its collectives are to use. By default, all ranks.
+        model: Which program, if each rank saved several.
+
+    `pt2kit.load_module` describes the other options.
+    """
+    team, pin = Team(mesh, trust), pin_of(sha256, signature, progress)
+    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
+    with loading.reader as reader:
+        held = _models_of(reader, team)
+        if model is None and len(held) > 1 and DEFAULT_MODEL not in held:
+            remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
+            raise Pt2Error(f"{reader.label}: holds several programs for each rank.", remedy)
+        name = (DEFAULT_MODEL if held[1:] else held[0]) if model is None else model
+        return _modules(loading, team, [name], runtime, trust)[name]
+
+
+@takes_storage_options("f")
+def load_modules(
+    f: File,
+    runtime: str = "python",
+    *,
+    mesh: DeviceMesh | ProcessGroup | None = None,
+    model: str | Collection[str] | None = None,
+    map_location: MapLocation = None,
+    mmap: bool = False,
+    prefetch: bool = False,
+    verify: bool = True,
+    sha256: str | None = None,
+    signature: SignatureBundle | None = None,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
+    storage_options: StorageOptions = None,
+) -> Session:
+    """This rank's modules, with their weights once and their state shared, as `load_module`."""
+    from pt2kit.runtime.session import first_session
+
+    team, pin = Team(mesh, trust), pin_of(sha256, signature, progress)
+    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
+    with loading.reader as reader:
+        names = [model] if isinstance(model, str) else list(model or _models_of(reader, team))
+        return first_session(_modules(loading, team, names, runtime, trust))
+
+
+def _models_of(reader: Reader, team: Team) -> list[str]:
+    found = list(filter(None, map(split_rank, reader.program_names)))
+    if not found:
+        problem = f"{reader.label}: is not an archive of several ranks."
+        raise RankError(
+            problem,
+            "Load it with pt2kit.load_module, or shard its weights with "
+            "pt2kit.distributed.StorageReader.",
+        )
+    if (size := max(rank for _, rank in found) + 1) != team.size:
+        raise RankError(
+            f"{reader.label}: holds the programs of {size} ranks, and is loaded on {team.size}.",
+            f"Run it on {size}, or pass a mesh of that many. For another number, reshard its "
+            "weights with pt2kit.distributed.StorageReader and export again.",
+        )
+    if not (own := [name for name, rank in found if rank == team.rank]):
+        raise RankError(f"{reader.label}: has no program for rank {team.rank}.", "Save it again.")
+    return own
+
+
+def _modules(
+    loading: Loading, team: Team, names: list[str], runtime: str, trust: TrustArgument
+) -> dict[str, Any]:
+    reader = loading.reader
+    held, reader.trust = _models_of(reader, team), CollectiveTrust(trust)
+    for name in (name for name in names if name not in held):
+        remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
+        raise Pt2Error(f"{reader.label}: holds no program {quote(name)}.", remedy)
+    stored = reader.select(
+        [of_rank(name, team.rank) for name in dict.fromkeys(names)], wanted_by(runtime)
+    )
+    modules = modules_of(loading, stored, runtime, RunnerOptions(), team.adopt)
+    return dict(zip(dict.fromkeys(names), modules.values(), strict=True))

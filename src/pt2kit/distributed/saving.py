@@ -1,0 +1,83 @@
+"""The programs of all ranks as one archive, which rank 0 writes as it reads from the others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch.distributed as dist
+from torch.export import ExportedProgram
+
+from pt2kit.archive.paths import of_rank
+from pt2kit.archive.reader import Reader
+from pt2kit.checks.portability import refuse_process_indices
+from pt2kit.compat.process_groups import has_process_group
+from pt2kit.container import File, Zip, atomic_output
+from pt2kit.container.sources import Source
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.distributed.lowering import on_local_shards
+from pt2kit.distributed.relay import PeerSource, gathered, host_group, serve, together
+from pt2kit.errors import RankError, quote
+from pt2kit.fx.encode.program import ProgramEncoder
+from pt2kit.fx.saving import new_writer, programs_by_name
+from pt2kit.limits import TRUST_ALL, UNLIMITED, Progress, check_progress_argument, within_stack
+from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
+
+
+@takes_storage_options("f")
+def save(
+    ep: ExportedProgram | Mapping[str, ExportedProgram],
+    f: File,
+    *,
+    extra_files: Mapping[str, Any] | None = None,
+    strip: bool = False,
+    progress: Progress | None = None,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Write the program of each rank, or several by name, as one archive. Every rank calls it.
+
+    DTensor weights become this rank's plain shards, and equal weights are stored once. Only rank 0
+    uses `f`, `extra_files` and `progress`. It returns on all ranks when the archive is whole, and
+    raises on all if it fails on any.
+    """
+    if not has_process_group():
+        remedy = "Call torch.distributed.init_process_group first, or use pt2kit.save."
+        raise RankError("There is no process group.", remedy)
+    with host_group() as group:
+        with together(group):
+            check_progress_argument(progress)
+            own = _own_archive(ep, extra_files if dist.get_rank() == 0 else None, strip)
+        sizes = gathered(own.size, group)
+        with together(group), ExitStack() as stack:
+            if dist.get_rank() == 0:
+                peers = (PeerSource(rank, size, group) for rank, size in enumerate(sizes) if rank)
+                _write([own, *(stack.enter_context(closing(peer)) for peer in peers)], f, progress)
+            else:
+                serve(own, group)
+
+
+def _own_archive(programs: object, extra_files: object, strip: bool) -> Source:
+    """It is never written: its members stay in the tensors' memory until they are read."""
+    if not (live := programs_by_name(programs)):
+        raise TypeError(f"ep must be an ExportedProgram or a dict of them, not {quote(programs)}")
+    writer, encoder, checked = new_writer(None, extra_files), ProgramEncoder(), {}
+    writer.warn = lambda _: None  # Writing the whole archive says it again.
+    with within_stack("The archive"):
+        for name, program in live.items():
+            program = on_local_shards(program, f"Program {quote(name)}")
+            stored = of_rank(name, dist.get_rank())
+            checked[stored] = encoder.encode(stored, program, strip=strip, is_of_rank=True)
+            refuse_process_indices(checked[stored])
+        writer.add_models(checked)
+    return Zip(writer.members()).preview(f"Rank {dist.get_rank()}")
+
+
+def _write(sources: list[Source], f: File, progress: Progress | None) -> None:
+    merged = Contents()
+    for source in sources:
+        contents = read_contents(Reader(source, UNLIMITED, TRUST_ALL, verify=False))
+        merged.programs |= contents.programs
+        merged.extra_files |= contents.extra_files
+    with atomic_output(f) as out:
+        write_contents(merged, out, progress=progress)

@@ -1,0 +1,210 @@
+"""An archive's weights as a checkpoint for ``torch.distributed.checkpoint.load``."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+
+from pt2kit.archive.reader import Reader
+from pt2kit.container import File, Member, Payload, Window
+from pt2kit.container.bulk import check_from_parts
+from pt2kit.container.crc import crc32
+from pt2kit.container.read_plan import fetch, read_ahead
+from pt2kit.container.sources import Source
+from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.zip_index import damaged
+from pt2kit.distributed.blocks import Slab, slabs_of, stored_weights
+from pt2kit.distributed.relay import gathered
+from pt2kit.errors import RankError
+from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
+from pt2kit.objects.devices import CPU, torch_dtype
+from pt2kit.objects.memory import host_bytes
+from pt2kit.schema.values import Tensor
+
+#: By the place of a member in the file: the start, size and CRC of each range that a rank read.
+_Crcs = dict[tuple[int, int], list[tuple[int, int, int]]]
+
+
+class StorageReader(dcp.StorageReader):
+    """Shards or reshards the weights of any archive. Each rank fetches the rows that it needs.
+
+    The archive stays open until `close`, or the end of a ``with`` block.
+
+    Args:
+        model: Only this program or build, on all its ranks.
+        prefix: What the archive's names have before the state dict's, such as ``"model."``.
+        group: The ``process_group`` of the load, if it is given one.
+        verify: Check CRCs, which the ranks work out together from the parts that each has read.
+    """
+
+    @takes_storage_options("f")
+    def __init__(
+        self,
+        f: File,
+        *,
+        model: str | None = None,
+        prefix: str = "",
+        group: dist.ProcessGroup | None = None,
+        verify: bool = True,
+        limits: Limits = DEFAULT_LIMITS,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._reader, self._group = Reader(f, limits, TRUST_ALL, verify=verify), group
+        try:
+            weights = stored_weights(self._reader, model)
+        except BaseException:
+            self.close()
+            raise
+        short = {n.removeprefix(prefix): one for n, one in weights.items() if n.startswith(prefix)}
+        self._weights = {n: one for n, one in (weights | short).items() if one.blocks}
+
+    def __enter__(self) -> StorageReader:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._reader.container.close()
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise ValueError("A StorageReader has its archive, so leave out checkpoint_id")
+
+    def read_metadata(self) -> dcp.Metadata:
+        described = {}
+        for name, stored in self._weights.items():
+            blocks = {offsets: copies[0].value for offsets, copies in stored.blocks.items()}
+            chunks = [
+                dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(block.sizes))
+                for offsets, block in blocks.items()
+            ]
+            properties = TensorProperties(torch_dtype(next(iter(blocks.values())).dtype))
+            described[name] = dcp.TensorStorageMetadata(
+                properties, torch.Size(stored.shape), chunks
+            )
+        return dcp.Metadata(described)
+
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        """Each rank learns how many take part."""
+        return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
+        is_shared = plan.storage_data > 1 and self._reader.container.verify
+        if is_shared and dist.get_world_size(self._group) != plan.storage_data:
+            raise RankError(
+                f"The load is on {plan.storage_data} ranks, and the reader's group has "
+                f"{dist.get_world_size(self._group)}.",
+                "Give the reader the load's process_group as group=.",
+            )
+        crcs: _Crcs = {}
+        try:
+            guards = self._read(plan.items, planner, crcs)
+        finally:  # The other ranks wait for this one, whatever has happened to it.
+            everyone = gathered(crcs, self._group) if is_shared else [crcs]
+        _check(guards, everyone, dist.get_rank(self._group) if is_shared else 0)
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _read(
+        self, items: Iterable[dcp.ReadItem], planner: dcp.LoadPlanner, crcs: _Crcs
+    ) -> set[Member]:
+        """Returns the members whose CRCs vouch for what was read."""
+        blocks = [(item, self._block(item)) for item in items if 0 not in item.lengths]
+        fetch((_data(block) for _, block in blocks), first=0)  # Their headers.
+        reads = [
+            (item, _data(block), list(slabs_of(block, item.storage_offsets, item.lengths)))
+            for item, block in blocks
+        ]
+        reads.sort(key=lambda read: _place(read[1])[1] + read[2][0].start)
+        guards = set()
+        with read_ahead(_range(data, slab) for _, data, slabs in reads for slab in slabs):
+            for item, data, slabs in reads:
+                target = planner.resolve_tensor(item).detach()
+                for slab in slabs:
+                    crc = _copy(_range(data, slab), slab, target)
+                    if (guard := _guard(data)) is not None:
+                        guards.add(guard)
+                        part = _place(data)[1] + slab.start, slab.stop - slab.start, crc
+                        crcs.setdefault(_key(guard), []).append(part)
+                planner.commit_tensor(item, target)
+        return guards
+
+    def _block(self, item: dcp.ReadItem) -> Tensor:
+        index = item.storage_index
+        return self._weights[index.fqn].tensor_at(tuple(index.offset), self._reader.label)
+
+
+def _data(block: Tensor) -> Payload:
+    assert block.storage is not None  # `Stored.tensor_at` refuses any other.
+    return block.storage.data
+
+
+def _place(data: Payload) -> tuple[Payload | Source, int]:
+    """Where the bytes can be read in part. Inflating a compressed member checks it."""
+    return data.plain_source() if isinstance(data, Member) else (data, 0)
+
+
+def _range(data: Payload, slab: Slab) -> Window:
+    source, start = _place(data)
+    return Window(source, start + slab.start, slab.stop - slab.start)
+
+
+def _guard(data: Payload) -> Member | None:
+    """The member whose CRC has to be worked out from parts. Any other is checked now."""
+    if not isinstance(data, Member) or data.compressed or (guard := data.guard()) is None:
+        return None
+    if guard.compressed or guard.source is not guard.container.source:
+        guard.check()
+        return None
+    return guard
+
+
+def _key(member: Member) -> tuple[int, int]:
+    return member.start(), member.size
+
+
+def _copy(data: Window, slab: Slab, target: Any) -> int:
+    """Returns the CRC of `data`."""
+    flat = torch.empty(data.size, dtype=torch.uint8, device=CPU)
+    view, done, wanted = host_bytes(flat), 0, slab.wanted
+    for chunk in data.chunks():
+        view[done : done + len(chunk)] = chunk
+        done += len(chunk)
+    values = flat.view(torch_dtype(wanted.dtype)).as_strided(
+        wanted.sizes, wanted.strides, wanted.offset
+    )
+    (target.narrow(slab.dim, slab.first, wanted.sizes[slab.dim]) if wanted.sizes else target).copy_(
+        values
+    )
+    return crc32(view, 0)
+
+
+def _check(guards: set[Member], everyone: list[_Crcs], rank: int) -> None:
+    """The first rank that read of a member checks it, and reads any part that no rank did."""
+    parts = {}
+    for guard in guards:
+        readers = [crcs.get(_key(guard), []) for crcs in everyone]
+        if not any(readers[:rank]):
+            parts[guard] = found = {part for some in readers for part in some}
+            if len({part[:2] for part in found}) != len(found):
+                raise damaged(guard.where, "two ranks read different bytes from one place")
+    check_from_parts(parts)

@@ -1,0 +1,114 @@
+"""Weights that were exported on ``meta`` or as fakes, on their way to having data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Mapping
+
+from pt2kit.checks import Checked
+from pt2kit.errors import UnsupportedError, quote
+from pt2kit.schema.devices import DeviceMap
+from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
+from pt2kit.schema.model import without_data
+from pt2kit.schema.program import Device
+from pt2kit.schema.values import Fake, Storage, Tensor, Value, Wrapper, overlaps, walk
+from pt2kit.tools.rewrite.edits import move_programs
+
+#: By program and weight: a key that is equal for those which were one storage in the live model.
+Identities = Mapping[tuple[str, str], Hashable]
+_META = Device("meta")
+_STEP = 1 << 20
+
+
+class Blank:
+    """The room of a storage that has no data yet. No archive is written with one."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def chunks(self) -> Iterator[bytes]:
+        return (bytes(min(_STEP, self.size - start)) for start in range(0, self.size, _STEP))
+
+
+def is_blank(value: Value) -> bool:
+    return isinstance(value, Tensor) and isinstance(value.storage and value.storage.data, Blank)
+
+
+def lacks_values(value: Value) -> bool:
+    return isinstance(value, Fake) or (isinstance(value, Tensor) and value.storage is None)
+
+
+def give_blanks(programs: Mapping[str, Checked], identities: Identities | None) -> None:
+    """Give each weight without data a blank storage, shared as the weights were."""
+    written = {name for checked in programs.values() for name in checked.written}
+    holders = Counter(name for checked in programs.values() for name in checked.weight_inputs)
+    storages: dict[Hashable, Storage] = {}
+    made: dict[Value, Value] = {}
+
+    def filled(value: Value, owner: str, name: str) -> Value:
+        if isinstance(value, Wrapper):
+            value.parts = {k: filled(v, owner, f"{name}.{k}") for k, v in value.parts.items()}
+        if not lacks_values(value):
+            return value
+        if value in made or not isinstance(tensor := _as_tensor(value), Tensor):
+            return made.get(value, value)
+        if identities is None and name in written and holders[name] > 1:
+            raise UnsupportedError(
+                f"Several programs have the state {quote(name)} without data, and an archive does "
+                "not record whether they shared it.",
+                "Pass weights= when the programs are saved.",
+            )
+        # What nothing writes to can be shared safely, and is then loaded once.
+        key = (identities or {}).get((owner, name), name if name not in written else (owner, name))
+        storage = tensor.storage = storages.setdefault(key, Storage(Blank()))
+        storage.data.size = max(storage.data.size, tensor.extent)  # type: ignore[misc]
+        made[value] = tensor
+        return tensor
+
+    for owner, checked in programs.items():
+        for table, name, value in list(checked.model.entries()):
+            # Tracing can leave a fake among the constants, which no node reads.
+            if table != "objects" and (name in checked.weight_inputs or type(value) is not Fake):
+                checked.model.table(table)[name] = filled(value, owner, name)
+
+
+def _as_tensor(value: Tensor | Fake) -> Tensor | Fake:
+    if isinstance(value, Tensor):
+        return value
+    meta = value.meta
+    numbers = (*meta.sizes, *meta.strides, meta.storage_offset)
+    if meta.layout != STRIDED or any(number.as_int is None for number in numbers):
+        return value
+    sizes, strides = (tuple(n.as_int or 0 for n in part) for part in (meta.sizes, meta.strides))
+    place = meta.storage_offset.as_int or 0, meta.device, meta.requires_grad, value.is_parameter
+    return Tensor(None, DTYPE_BY_CODE[meta.dtype], sizes, strides, *place)
+
+
+def left_blank(tensors: Collection[tuple[str, Tensor]], given: Collection[str]) -> list[str]:
+    """Those that get no values: not by name, by a tie, or as a view of a storage that does."""
+    named = [tensor for name, tensor in tensors if name in given and is_blank(tensor)]
+    views = {tensor.view for tensor in named}
+    whole = {
+        tensor.storage
+        for tensor in named
+        if tensor.storage and tensor.nbytes == tensor.storage.data.size
+        if not overlaps(tensor.sizes, tensor.strides)
+    }
+    left = (
+        name
+        for name, tensor in tensors
+        if is_blank(tensor) and tensor.numel
+        if tensor.view not in views and tensor.storage not in whole
+    )
+    return list(dict.fromkeys(left))
+
+
+def leave_meta(programs: Collection[Checked], device: Device) -> None:
+    """The sample inputs have no values to move, and stay as those of a stripped archive do."""
+    devices = DeviceMap()
+    devices.used.update(*(checked.usage.devices for checked in programs))
+    devices.chosen[_META] = device
+    stripped = [one.model for one in programs if any(map(lacks_values, walk(one.model.samples)))]
+    move_programs(programs, devices)
+    for model in stripped:
+        model.samples = without_data(model.samples)

@@ -1,0 +1,151 @@
+"""Which of a checkpoint's tensors goes to which weight, and what to do when they do not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
+from pt2kit.schema.values import Tensor, identity_of, type_of
+from pt2kit.tools.listing.literals import value_text
+from pt2kit.tools.weights.blanks import is_blank, left_blank
+from pt2kit.tools.weights.by_name import Weight, common_weight, unplain_reason
+from pt2kit.tools.weights.casting import can_cast, cast
+from pt2kit.tools.weights.renaming import Renaming, suggest_rules
+
+Weights = Mapping[str, list[Weight]]
+
+
+class Leeway(NamedTuple):
+    """The arguments of `replace_weights` of these names."""
+
+    partial: bool
+    ignore_unknown: bool
+    cast: bool
+
+
+class Match:
+    """`targets` has the weight that each of the checkpoint's names stands for."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        checkpoint: Mapping[str, Tensor],
+        targets: Mapping[str, str],
+        renaming: Renaming,
+        label: str,
+    ) -> None:
+        self._weights, self._checkpoint, self._targets = weights, checkpoint, targets
+        self._renaming, self._label = renaming, label
+        self._given = {to: checkpoint[name] for name, to in targets.items() if to in weights}
+        self.unknown = [name for name in checkpoint if name not in targets]
+        every = [weight for namesakes in weights.values() for weight in namesakes]
+        tensors = [(w.name, w.value) for w in every if isinstance(w.value, Tensor)]
+        self._blank = left_blank(tensors, self._given)
+        views = {identity_of(weight.value) for weight in every if weight.name in self._given}
+        #: What a state dict has, and keeps its old values.
+        self.missing = [
+            name
+            for name, namesakes in weights.items()
+            if any(weight.is_state and not is_blank(weight.value) for weight in namesakes)
+            if views.isdisjoint(identity_of(weight.value) for weight in namesakes)
+        ]
+
+    def values(self, leeway: Leeway) -> dict[str, Tensor]:
+        """By the names of the weights, and in their dtypes."""
+        self._check_names(leeway)
+        return {name: self._fitted(name, new, leeway.cast) for name, new in self._given.items()}
+
+    def _check_names(self, leeway: Leeway) -> None:
+        label, unknown = self._label, self.unknown
+        likely, renamed = self._likely_names()
+        if unknown and not self._given:
+            problem = f"has none of the checkpoint's weights, such as {quote(unknown[0])}"
+            remedy = _prefix_for(self._weights, unknown) or renamed or _other_names(self._weights)
+            raise Pt2Error(f"{label}: {problem}.", remedy)
+        if unknown and not leeway.ignore_unknown:
+            skip = Remedy("Pass {ignore_unknown} to skip.", ignore_unknown=True)
+            if likely:
+                template = "Pass {rename} if it is that, and {ignore_unknown} to skip it if not."
+                skip = Remedy(template, rename=None, ignore_unknown=True)
+            raise Pt2Error(f"{label}: has no weight {some(unknown)}.{likely}", renamed or skip)
+        if self._blank:
+            raise Pt2Error(
+                f"{label}: the checkpoint lacks {some(self._blank)}, and the program has no data "
+                f"for {'them' if self._blank[1:] else 'it'}.{likely}",
+                renamed
+                or "Make them real before the export, such as by building their module again "
+                "outside of the meta device or the fake mode. Or add them to the checkpoint.",
+            )
+        if self.missing and not leeway.partial:
+            problem = f"{label}: the checkpoint lacks {some(self.missing)}.{likely}"
+            raise Pt2Error(problem, renamed or self._remedy_for_missing())
+        if renamed:
+            warn(f"{label}: {some(self.missing)} keep their old values.{likely}", renamed)
+
+    def _likely_names(self) -> tuple[str, Remedy | None]:
+        """If the names that are left over on both sides look like one another."""
+        lacking = {n: type_of(self._weights[n][0].value) for n in (*self._blank, *self.missing)}
+        wanted = {name: kind[1] for name, kind in lacking.items() if kind is not None}
+        spare = {name: self._checkpoint[name].sizes for name in self.unknown}
+        rules, pairs = suggest_rules(spare, wanted, self._renaming, self._targets)
+        if pairs:
+            old, new = next(iter(pairs.items()))
+            more = f", and {len(pairs) - 1} more pair up so" if len(pairs) > 1 else ""
+            remedy = Remedy("If that is right, pass {rename}.", rename=self._renaming.rules | rules)
+            return f" The checkpoint's {quote(old)} looks like {quote(new)}{more}.", remedy
+        shapes = set(wanted.values())
+        if old := next((name for name, shape in spare.items() if shape in shapes), ""):
+            alike = some([name for name, shape in wanted.items() if shape == spare[old]])
+            return f" The checkpoint's {quote(old)} has the shape of {alike}.", None
+        return "", None
+
+    def _remedy_for_missing(self) -> Remedy:
+        lacking, given = (
+            {weight.owner for name in names for weight in self._weights[name]}
+            for names in (self.missing, self._given)
+        )
+        if whole := sorted(given - lacking):
+            template = "They belong to {}. Pass {model} to leave that."
+            return Remedy(template, some(sorted(lacking)), model=whole[0])
+        return Remedy("Pass {partial} to leave them.", partial=True)
+
+    def _fitted(self, name: str, new: Tensor, may_cast: bool) -> Tensor:
+        label = self._label
+        common_weight(self._weights[name], label)
+        for old in (weight.value for weight in self._weights[name]):
+            if reason := unplain_reason(old):
+                raise UnsupportedError(
+                    f"{label}: cannot replace {quote(name)}, since {reason}.",
+                    "Load the program, set the weight, and save it.",
+                )
+            is_castable = old.sizes == new.sizes and can_cast(new.dtype, old.dtype)
+            if (old.dtype, old.sizes) != (new.dtype, new.sizes) and not (is_castable and may_cast):
+                raise Pt2Error(
+                    f"{label}: {quote(name)} is {value_text(old)}, and the checkpoint has "
+                    f"{value_text(new)}.",
+                    Remedy("Pass {cast} to convert it, or export the model again.", cast=True)
+                    if is_castable
+                    else "Convert the checkpoint, or export the model again.",
+                )
+        return new if new.dtype == old.dtype else cast(name, new, old.dtype)
+
+
+def _prefix_for(weights: Collection[str], unknown: Iterable[str]) -> Remedy | None:
+    for name in unknown:
+        if longer := next((other for other in weights if other.endswith(f".{name}")), None):
+            return Remedy("Pass {prefix} to match them.", prefix=longer.removesuffix(name))
+    return None
+
+
+def _other_names(weights: Collection[str]) -> Remedy | str:
+    if not weights:
+        return "It lists no weights. Those inside compiled code change only by compiling again."
+    return Remedy(
+        "Its own are named like {}. Pass {rename}.", quote(next(iter(weights))), rename=None
+    )
+
+
+def some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(quote, names[:3])) + more
