@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
-from contextlib import contextmanager, suppress
+import time
+from collections import Counter
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -45,8 +48,16 @@ class HttpServer(Traffic):
         self.files = {}
         self.ranges = True
         self.lengths = True
+        self.tags = False
         self.status = None  # If set, the answer to every request.
         self.address = None
+        self.requests = []  # The method, target and headers of each.
+        self.sent_to = Counter()  # Bytes, by target.
+        #: Given a request's number and handler, it may return a status, that with a dict of
+        #: headers, "reset" for no answer, or a function that is to send the body.
+        self.mishap = lambda number, handler: None
+        self.delay, self.at_once, self.most_at_once = 0, 0, 0
+        self.lock = threading.Lock()
 
     def url(self, name):
         return f"{self.address}/{name}"
@@ -58,47 +69,73 @@ class HttpServer(Traffic):
     def get(self, name):
         return self.files[name]
 
+    def forget(self):
+        self.downloads, self.requests, self.most_at_once = [], [], 0
+
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     def do_HEAD(self):
-        self._begin()
+        self._begin(self._mishap())
 
     def do_GET(self):
-        body = self._begin()
-        self.server.state.downloads.append(len(body))
-        with suppress(ConnectionError):  # A client may hang up once it has seen the headers.
+        state, mishap = self.server.state, self._mishap()
+        body = self._begin(mishap)
+        with state.lock:
+            state.downloads.append(len(body))
+            state.sent_to[self.path] += len(body)
+        if callable(mishap):
+            self.close_connection = True
+            mishap(self.wfile, body)
+        else:
             self.wfile.write(body)
 
     def do_PUT(self):
         state = self.server.state
-        body = b"".join(self._upload())
-        if not state.refuse_uploads:
-            state.files[self.path[1:]] = body
-        self._answer(403 if state.refuse_uploads else 201, {"Content-Length": 0})
+        if "Content-Length" not in self.headers:  # As S3 does.
+            self.close_connection = True
+            return self._answer(411, {"Content-Length": 0})
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        status = self._mishap() or (403 if state.refuse_uploads else 201)
+        if status == 201:
+            state.files[self.path[1:].partition("?")[0]] = body
+        self._answer(status, {"Content-Length": 0})
 
-    def _upload(self):
-        if "Content-Length" in self.headers:
-            yield self.rfile.read(int(self.headers["Content-Length"]))
-            return
-        while size := int(self.rfile.readline(), 16):
-            yield self.rfile.read(size)
-            self.rfile.readline()
-        self.rfile.readline()
+    def _mishap(self):
+        state = self.server.state
+        with state.lock:
+            state.requests.append((self.command, self.path, dict(self.headers)))
+            number, state.at_once = len(state.requests), state.at_once + 1
+            state.most_at_once = max(state.most_at_once, state.at_once)
+        time.sleep(state.delay)
+        with state.lock:
+            state.at_once -= 1
+        return state.status or state.mishap(number, self)
 
-    def _begin(self):
+    def _begin(self, mishap):
         state = self.server.state
         data = state.files.get(self.path[1:].partition("?")[0])
-        if state.status or data is None:
-            self._answer(state.status or 404, {"Content-Length": 0})
+        if mishap == "reset":
+            self.close_connection = True
             return b""
-        body, status, headers = memoryview(data), 200, {}
+        if isinstance(mishap, int | tuple) or data is None:
+            status, headers = mishap if isinstance(mishap, tuple) else (mishap or 404, {})
+            self._answer(status, {"Content-Length": 0, **headers})
+            return b""
+        body, status = memoryview(data), 200
+        headers = {"ETag": f'"{id(data):x}"'} if state.tags else {}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and state.ranges:
             start = int(wanted[1])
             body, status = body[start : int(wanted[2] or len(data)) + 1], 206
             headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{len(data)}"
+            if not body:
+                status, headers["Content-Range"] = 416, f"bytes */{len(data)}"
         if state.lengths:
             headers["Content-Length"] = len(body)
+        self.close_connection = not state.lengths
         self._answer(status, headers)
         return body
 
@@ -115,14 +152,25 @@ class _Handler(BaseHTTPRequestHandler):
 class _Server(ThreadingHTTPServer):
     request_queue_size = 64  # Readers open many connections at once.
 
+    def handle_error(self, request, address):
+        """A client may hang up once it has seen the headers."""
+        if not isinstance(sys.exc_info()[1], ConnectionError):
+            super().handle_error(request, address)
 
-@pytest.fixture
-def http_server():
-    pytest.importorskip("aiohttp")
+
+@contextmanager
+def web_server():
     server = _Server((HOST, 0), _Handler)
     server.state = HttpServer()
     with _serving(server) as server.state.address:
         yield server.state
+
+
+@pytest.fixture
+def http_server():
+    pytest.importorskip("aiohttp")
+    with web_server() as server:
+        yield server
 
 
 class S3Server(Traffic):
@@ -133,6 +181,7 @@ class S3Server(Traffic):
         self._app = app
         self.bucket = f"bucket-{os.urandom(4).hex()}"
         self.fs = None
+        self.queries, self.refuse_signed = [], False
 
     def url(self, name):
         return f"s3://{self.bucket}/{name}"
@@ -146,7 +195,9 @@ class S3Server(Traffic):
 
     def __call__(self, environ, start_response):
         method = environ["REQUEST_METHOD"]
-        if method == "PUT" and self.refuse_uploads:
+        self.queries.append(environ["QUERY_STRING"])
+        is_signed = "X-Amz-Signature" in environ["QUERY_STRING"]
+        if (method == "PUT" and self.refuse_uploads) or (is_signed and self.refuse_signed):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             start_response("403 Forbidden", [("Content-Type", "application/xml")])
             return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]

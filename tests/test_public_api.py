@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 import pt2kit
-from pt2kit import cli, errors
+from pt2kit import cli, distributed, errors
 
 PINNED = set(Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines())
 #: Callers make these. They only receive the other classes.
@@ -46,6 +46,10 @@ def library():
             yield from parameters(f"pt2kit.{name}", thing)
         if isinstance(thing, type):
             yield from attributes(f"pt2kit.{name}", thing)
+    for name in distributed.__all__:
+        yield f"pt2kit.distributed.{name}"
+        yield from parameters(f"pt2kit.distributed.{name}", getattr(distributed, name))
+    yield f"pt2kit.distributed.{distributed.StorageReader.close.__qualname__}"
     for name, cls in ERRORS.items():
         bases = (base for base in cls.__bases__ if base.__name__[0] != "_" and base is not object)
         yield from (f"pt2kit.errors.{name} is a {base.__name__}" for base in bases)
@@ -77,5 +81,5 @@ def test_whatever_is_public_is_pinned():
 
 def test_the_manual_names_everything_public():
     manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    names = [*pt2kit.__all__, *ERRORS]
+    names = [*pt2kit.__all__, *ERRORS, *(f"distributed.{name}" for name in distributed.__all__)]
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -139,6 +139,7 @@ def _program_rows(program: ProgramInfo, in_full: bool) -> dict[str, list[Row]]:
         "guards": [[text] for text in guards],
         "weights": _weight_totals(program.weights, program.parameter_count, program.weight_bytes),
         "graph": [[f"{nodes}, {counted(len(program.operators), 'operator')}"]],
+        "runs on": [[f"rank {one.rank} of {one.world_size}"] for one in [program.ranks] if one],
         "needs": list(_need_rows(program)),
         "fingerprint": [[program.fingerprint]],
     }

@@ -135,16 +135,13 @@ class BackendObject:
     """fsspec has no conditional read, so the version is looked up again after each one."""
 
     def __init__(self, label: str, fs: Any, path: str) -> None:
-        from fsspec import AbstractFileSystem
-
         fixed = hub_commit(fs, path)
         self._label, self._fs, self._path, self._is_fixed = label, fs, fixed or path, bool(fixed)
         is_plain = type(fs).__module__ != "fsspec.implementations.cached"
         self.concurrent = is_plain and bool(fs.async_impl or protocols_of(fs) & _FOR_THREADS)
         self._turn = nullcontext() if self.concurrent else threading.Lock()
-        # The general cat_file opens a file, which would read megabytes ahead.
-        opens_file = type(fs).cat_file is AbstractFileSystem.cat_file
-        self._options = {"cache_type": "none"} if opens_file and is_plain else {}
+        # The Hub's cat_file opens a file, which would read megabytes ahead.
+        self._options = {"cache_type": "none"} if is_plain and "hf" in protocols_of(fs) else {}
         self.info = self._fs.info(self._path) if self._is_fixed else self._fresh_info()
         self.size: int = self.info.get("size") or 0
 

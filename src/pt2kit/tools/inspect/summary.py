@@ -14,7 +14,7 @@ from pt2kit.checks.unused import unused_weights
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, device_text
 from pt2kit.schema.model import Model
-from pt2kit.schema.program import TensorMeta
+from pt2kit.schema.program import Ranks, TensorMeta
 from pt2kit.schema.values import identity_of, tensors_in, type_of
 from pt2kit.syntax.sizes import symbols_in
 from pt2kit.syntax.subclass_pickles import subclass_view
@@ -60,6 +60,17 @@ class WeightInfo(msgspec.Struct, frozen=True):
     """Of a tensor subclass, such as a quantised weight. Its `dtype` is that of most of its data."""
 
 
+class RankInfo(msgspec.Struct, frozen=True):
+    """The process that a program with collectives or DTensor weights was exported in."""
+
+    rank: int
+    world_size: int
+    mesh: tuple[int, ...] | None
+    """The shape of the first that its weights are on."""
+    placements: dict[str, tuple[str, ...]]
+    """Of each weight that is or was a DTensor."""
+
+
 class ProgramInfo(msgspec.Struct, frozen=True):
     """An exported program: what it takes, gives, holds and needs."""
 
@@ -86,6 +97,7 @@ class ProgramInfo(msgspec.Struct, frozen=True):
     requirements: tuple[Requirement, ...]
     needs_trust: tuple[str, ...]
     fingerprint: str
+    ranks: RankInfo | None = None
 
 
 class StateInfo(msgspec.Struct, frozen=True):
@@ -141,7 +153,14 @@ def summarise(checked: Checked) -> ProgramInfo:
         requirements=tuple(requirements_of(checked)),
         needs_trust=tuple(checked.usage.trust),
         fingerprint=key_of(form.text()),
+        ranks=None if checked.ranks is None else _summarise_ranks(checked.ranks),
     )
+
+
+def _summarise_ranks(ranks: Ranks) -> RankInfo:
+    mesh = tuple(ranks.meshes[0].shape) if ranks.meshes else None
+    placements = {name: tuple(shard.placements) for name, shard in ranks.shards.items()}
+    return RankInfo(ranks.rank, ranks.world_size, mesh, placements)
 
 
 def inputs_of(checked: Checked, body: Body) -> tuple[ValueInfo, ...]:

@@ -1,0 +1,81 @@
+"""Saving, running and resharding under torchrun, with gloo on loopback."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from cpp.building import HAS_COMPILER
+from servers import HOST, web_server
+from support import import_or_skip, members
+
+import pt2kit
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo on Linux"
+)
+TESTS = Path(__file__).parents[1]
+
+
+def torchrun(ranks, folder, server, *steps):
+    server.files = {path.name: path.read_bytes() for path in folder.glob("*.pt2")}
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={HOST}:0", f"--local-addr={HOST}"]
+    command += [TESTS / "distributed" / "steps.py", server.address, *steps]
+    paths = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
+    )
+    lines = [line for line in done.stderr.splitlines() if line.startswith("[rank")]
+    assert done.returncode == 0, "\n".join(lines)[-6000:] or done.stderr[-6000:]
+
+
+def weight_bytes(files):
+    return sum(len(data) for name, data in files.items() if "/weight_" in name)
+
+
+def test_a_llama_is_saved_on_two_ranks_run_there_and_resharded(tmp_path):
+    import_or_skip("transformers")
+    with web_server() as server:
+        torchrun(2, tmp_path, server, "save_llama")
+        torchrun(2, tmp_path, server, "run_llama")
+        for ranks in (1, 4):
+            torchrun(ranks, tmp_path, server, "reshard_llama")
+    size = len(server.files["llama.pt2"])
+    shares = {target: round(sent / size, 3) for target, sent in server.sent_to.items()}
+    print(f"Of {size:,} bytes, each rank fetched {shares}")
+    sharded, whole = (members(server.files[name]) for name in ("llama.pt2", "whole_llama.pt2"))
+    assert weight_bytes(sharded) == weight_bytes(whole)
+    assert all(0.45 < shares[f"/llama.pt2?run{rank}"] <= 0.6 for rank in range(2))
+    # A quarter, and the rest of the rows of which it has some columns.
+    assert all(shares[f"/llama.pt2?reshard4.{rank}"] < 0.45 for rank in range(4))
+    assert all(shares[f"/whole_llama.pt2?reshard4.{rank}"] < 0.6 for rank in range(4))
+    assert pt2kit.verify(tmp_path / "llama.pt2", trust=True).ok
+
+
+def test_a_model_with_state_on_the_right_ranks_and_on_wrong_ones(tmp_path):
+    with web_server() as server:
+        torchrun(2, tmp_path, server, "save_blocks", "fail_together")
+        steps = ["run_blocks", *["run_in_cpp"] * HAS_COMPILER, "refuse_the_other_rank"]
+        torchrun(2, tmp_path, server, *steps, "notice_damage")
+        torchrun(4, tmp_path, server, "refuse_another_size", "run_two_copies", "notice_damage")
+    with pt2kit.open(tmp_path / "block.pt2") as archive:
+        assert (archive.models, archive.extra_files) == (
+            ["model.rank0", "model.rank1"],
+            {"rank": 0},
+        )
+    pt2kit.merge(
+        [tmp_path / f"dtensor{rank}.pt2" for rank in (0, 1)], tmp_path / "merged.pt2", trust=True
+    )
+    from distributed.test_one_process import assert_reads_block
+
+    assert_reads_block(tmp_path / "merged.pt2")
+
+
+def test_the_frozen_archive_is_unchanged():
+    digest = hashlib.sha256((TESTS / "frozen" / "two_ranks.pt2").read_bytes()).hexdigest()
+    assert digest == "2735a884fc91372850044db30c25b3a7de2e7516876a7942995b636171f01a13"
