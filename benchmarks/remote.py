@@ -55,7 +55,7 @@ def bare_ranges(url: str, size: int, part: int, threads: int) -> torch.Tensor:
 
 
 def streamed() -> dict[str, torch.Tensor]:
-    """Without a copy out of the streamer's buffer, which holds this whole file."""
+    """A server would still have to copy these out of the streamer's buffer."""
     from runai_model_streamer import SafetensorsStreamer
 
     with SafetensorsStreamer() as streamer:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from distributed.models import IDS, Block, X, llama, sharded_block, sharded_llama
+from support import TORCH
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -61,6 +62,21 @@ def save_blocks():
     pt2kit.save(own, f"local{RANK}.pt2")
 
 
+def save_without_gathering():
+    from resource import RUSAGE_SELF, getrusage
+
+    torch.manual_seed(RANK)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(16)))
+    torch.nn.init.constant_(layers[0].weight, 1)  # Of the 256 MiB, the ranks have this in common.
+    program = torch.export.export(layers, (torch.ones(2048),))
+    before = getrusage(RUSAGE_SELF).ru_maxrss
+    pt2kit.distributed.save(program, "large")
+    assert getrusage(RUSAGE_SELF).ru_maxrss - before < 64 << 10
+    assert Path("large").stat().st_size >> 20 == 2 * 256 - 16
+    loaded = pt2kit.distributed.load_module("large", mmap=True)
+    assert_close(loaded.state_dict(), layers.state_dict(), rtol=0, atol=0)
+
+
 def fail_together():
     program = exported(sharded_block(whole_mesh()), X)
     with pytest.raises((TypeError, Pt2Error), match="must be an ExportedProgram"):
@@ -68,8 +84,9 @@ def fail_together():
     with pytest.raises(Pt2Error, match="no such file"):
         pt2kit.distributed.save(program, "no/such/folder.pt2")
     whole = distribute_tensor(X, whole_mesh(), [Replicate()])
-    with pytest.raises(UnsupportedError, match="is a DTensor"):
-        pt2kit.distributed.save(exported(torch.nn.ReLU(), whole), "never.pt2")
+    if TORCH >= (2, 13):  # Older ones cannot export such an input.
+        with pytest.raises(UnsupportedError, match="is a DTensor"):
+            pt2kit.distributed.save(exported(torch.nn.ReLU(), whole), "never.pt2")
     assert not Path("never.pt2").exists()
 
 

@@ -59,7 +59,8 @@ def test_a_llama_is_saved_on_two_ranks_run_there_and_resharded(tmp_path):
 
 def test_a_model_with_state_on_the_right_ranks_and_on_wrong_ones(tmp_path):
     with web_server() as server:
-        torchrun(2, tmp_path, server, "save_blocks", "fail_together")
+        torchrun(2, tmp_path, server, "save_without_gathering", "save_blocks", "fail_together")
+        (tmp_path / "large").unlink()
         steps = ["run_blocks", *["run_in_cpp"] * HAS_COMPILER, "refuse_the_other_rank"]
         torchrun(2, tmp_path, server, *steps, "notice_damage")
         torchrun(4, tmp_path, server, "refuse_another_size", "run_two_copies", "notice_damage")
