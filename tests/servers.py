@@ -101,7 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
         status = self._mishap() or (403 if state.refuse_uploads else 201)
         if status == 201:
             state.files[self.path[1:].partition("?")[0]] = body
-        self._answer(status, {"Content-Length": 0})
+        status, headers = status if isinstance(status, tuple) else (status, {})
+        self._answer(status, {"Content-Length": 0, **headers})
 
     def _mishap(self):
         state = self.server.state

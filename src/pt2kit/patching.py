@@ -21,7 +21,7 @@ from pt2kit.locks import ForkSafeLock
 
 _LOAD_OPTIONS: Final = (
     *("model", "map_location", "mmap", "prefetch", "verify", "sha256", "signature"),
-    *("trust", "limits", "progress", "ignore_machine"),
+    *("trust", "limits", "progress", "ignore_machine", "storage_options"),
 )
 _LOADERS: Final = ("load", "load_pt2", "aoti_load_package", "load_package")
 _LOCK: Final = ForkSafeLock()
@@ -58,7 +58,8 @@ def patch_torch(**load_options: Any) -> TorchPatch:
 
     Args:
         load_options: For every load: `model`, `map_location`, `mmap`, `prefetch`, `verify`,
-            `sha256`, `signature`, `trust`, `limits`, `progress` and `ignore_machine`.
+            `sha256`, `signature`, `trust`, `limits`, `progress`, `ignore_machine` and
+            `storage_options`.
     """
     _check_options(load_options)
     patch = TorchPatch(load_options)

@@ -185,6 +185,75 @@ def test_examples_and_a_plan_are_of_the_filled_program():
     assert pt2kit.check(io.BytesIO(data)).ok and pt2kit.verify(io.BytesIO(data), strict=True).ok
 
 
+@pytest.mark.parametrize("where", NOWHERE)
+def test_an_archive_that_was_never_filled_says_so(where):
+    data = saved(empty(where))
+    for loader in (pt2kit.load, pt2kit.load_module):
+        with pytest.warns(Pt2Warning, match="'turned' and 3 more had no data.*weights replace"):
+            loader(io.BytesIO(data))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Pt2Warning)
+            loader(io.BytesIO(data), map_location="meta")
+    assert not pt2kit.verify(io.BytesIO(data), strict=True).ok
+
+
+def test_a_weight_on_meta_gives_no_made_up_answer():
+    layer, x = torch.nn.Linear(4, 2, bias=False), torch.ones(3, 4)
+    data = saved(torch.export.export(layer, (x,)))
+    module = pt2kit.load_module(io.BytesIO(data), map_location="meta")
+    assert module(x.to("meta")).shape == (3, 2)
+    with pytest.raises(RuntimeError, match="meta"):  # Unless torch itself refuses.
+        module(x)
+    module.load_state_dict(layer.state_dict(), assign=True)
+    assert torch.equal(module(x), layer(x))
+
+
+class Convolved(torch.nn.Conv2d):
+    """Its result is channels-last on the CPU, and contiguous on meta."""
+
+    def __init__(self, then):
+        super().__init__(3, 4, 3)
+        self.then = then
+
+    def forward(self, x):
+        return self.then(super().forward(x.permute(0, 3, 1, 2)))
+
+
+def without_gradients(y):
+    with torch.no_grad():
+        return y.contiguous().view(2, -1)
+
+
+@pytest.mark.parametrize(
+    ("then", "complaint"),
+    [
+        (lambda y: y.contiguous().view(2, -1), "'view' takes a tensor as contiguous"),
+        (without_gradients, "'view' takes a tensor as contiguous"),
+        (lambda y: (y + 1).contiguous().as_strided((2, 9), (9, 1)), "'as_strided' takes"),
+        (lambda y: y + y.contiguous().relu_(), "'relu_' writes to a tensor"),
+        (lambda y: y[:, [2, 0]], "lifted_tensor_0"),
+        (lambda y: y.contiguous().reshape(2, -1).view(-1).relu_(), None),
+    ],
+)
+def test_what_tracing_on_meta_gets_wrong_is_named_and_fakes_get_it_right(then, complaint):
+    eager, x = Convolved(then), torch.randn(2, 8, 8, 3)
+
+    def filled(where, x):
+        with NOWHERE[where]():
+            model = Convolved(then)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Pt2Warning)
+            data = by_save(torch.export.export(model, (x,)), checkpoint(eager))
+        return pt2kit.load_module(io.BytesIO(data))
+
+    assert torch.equal(filled("fake", x)(x), eager(x))
+    if complaint is None:
+        assert torch.equal(filled("meta", x.to("meta"))(x), eager(x))
+    else:
+        with pytest.raises((Pt2Error, Pt2Warning), match=f"{complaint}.*with fake tensors"):
+            filled("meta", x.to("meta"))
+
+
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 

@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 import torch
+from compiled_models import head_package, needs_compiler, net_package
 from safetensors.torch import save
 from servers import http_server, s3_server  # noqa: F401
 from support import export, import_or_skip, members, mlp, saved, stock_saved
@@ -190,3 +191,21 @@ def test_examples_do_not_fetch_a_checkpoint_twice(http):
     url = http.put("w.safetensors", weights := save({"w": torch.ones(256, 9000)}))
     data = saved(program, weights=url, examples=True)
     assert pt2kit.check(io.BytesIO(data)).ok and http.sent == len(weights)
+
+
+def test_a_folders_token_is_sent_for_each_of_its_files(http, tmp_path):
+    pt2kit.export_weights(io.BytesIO(saved(mlp(1))), tmp_path, shard_bytes=100)
+    http.files = {f"w/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+    http.mishap = lambda _, asked: None if asked.path.endswith("?token=a/b") else 403
+    data = saved(mlp(0), weights=http.url("w/?token=a/b"))
+    assert pt2kit.diff(io.BytesIO(data), io.BytesIO(saved(mlp(1)))) == []
+
+
+@needs_compiler
+@pytest.mark.parametrize("package", [net_package, head_package])
+@pytest.mark.parametrize("tool", ["build", "verify", "convert"])
+def test_a_compiled_package_is_fetched_once(http, package, tool):
+    data = package().read_bytes()
+    call = TOOLS.get(tool, lambda f: pt2kit.aoti_load_package(f).state_dict().keys())
+    assert call(http.put("a.pt2", data)) == call(io.BytesIO(data))
+    assert http.sent <= len(data) + 4096

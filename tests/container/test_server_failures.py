@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import socket
 import sys
@@ -11,11 +12,13 @@ import time
 import traceback
 
 import pytest
+from cli.shell import error_of
 from container.zips import MIB, contents, entries, filled, noise, ours
 from servers import HOST, http_server, s3_server, web_server  # noqa: F401
 
 import pt2kit
 from pt2kit.container import open_container, read_all, whole_file, write_zip
+from pt2kit.container.files import label_of
 from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.remote import failures
 from pt2kit.container.storage_options import takes_storage_options
@@ -254,3 +257,47 @@ def test_an_upload_has_a_length_and_is_tried_again(http, client):
     write_zip(http.url("a.pt2"), entries(FILES))
     assert http.get("a.pt2") == DATA
     assert [headers["Content-Length"] for *_, headers in http.requests] == [str(len(DATA))] * 3
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forks_of_an_open_file_do_not_disturb_each_other(http):
+    with open_container(http.put("a.pt2", DATA)) as container:
+        members = list(container.members.values())
+        assert [member.read() for member in members[:4]] == list(FILES.values())[:4]
+
+        def reads_all():
+            return all(member.read() == FILES[member.name] for member in members[::-1] * 3)
+
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(not reads_all())
+            finally:
+                os._exit(2)
+        assert reads_all() and os.waitpid(child, 0)[1] == 0
+
+
+def test_an_upload_that_is_sent_to_a_login_page_fails(http, client):
+    http.mishap = lambda _, asked: None if "login" in asked.path else (302, {"Location": "/login"})
+    with pytest.raises(FileAccessError, match="cannot write: the server answered 302"):
+        write_zip(http.url("a.pt2"), entries({"a": b"new"}))
+    assert http.files == {}
+
+
+def test_slips_are_named_without_their_secrets(http):
+    url = http.put("a.pt2", DATA)
+    for f, options, problem in [
+        (url, {"headers": {"Authorization": f"{SECRET}\n"}}, "Authorization has a line break"),
+        (url.replace("://", f"://me:{SECRET}/{SECRET}@"), None, "write / as %2F"),
+        (url, {"header": {}}, "unexpected keyword argument 'header'"),
+    ]:
+        with pytest.raises(FileAccessError, match=problem) as caught:
+            pt2kit.verify(f, storage_options=options)
+        assert SECRET not in "".join(traceback.format_exception(caught.value))
+    assert SECRET not in error_of("inspect", "a.pt2", f"{url}?signature={SECRET}")
+    assert http.requests == []
+
+
+@pytest.mark.parametrize("url", ["hf://gpt2@main/a", "abfs://box@account/a", "http://h:80/a@b"])
+def test_an_address_keeps_its_at_sign(url):
+    assert label_of(url) == url

@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 from cpp.building import HAS_COMPILER
+from servers import web_server
 from support import export, saved, stock_saved
 
 import pt2kit
-from pt2kit.errors import UnsupportedError
+from pt2kit.errors import CorruptArchiveError, UnsupportedError
 
 IS_TOY = hasattr(torch, "toy")
 KIND = "toy" if IS_TOY else "mps" if torch.mps.is_available() else "cuda"
@@ -107,6 +108,28 @@ def test_a_mapped_file_and_a_program_of_the_cpu(tmp_path):
     assert_runs_on(pickle.loads(pickle.dumps(module)), FIRST, has_views=False)
     assert_runs_on(module, FIRST)
     assert_runs_on(pt2kit.load_module(path).to(FIRST), FIRST, has_views=False)
+
+
+@needs_one
+def test_weights_come_from_a_server_in_few_requests_through_few_buffers(monkeypatch):
+    from pt2kit.objects import memory
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1 << 22))
+    model.extra = torch.nn.ParameterList(torch.randn(200_000) for _ in range(100))
+    model.forward = lambda x: model[0](x)
+    data, on_host, host_bytes = saved(torch.export.export(model, (X,))), [], memory.host_bytes
+    monkeypatch.setattr(memory, "host_bytes", lambda t: on_host.append(t.nbytes) or host_bytes(t))
+    with web_server() as server:
+        found = pt2kit.load_module(server.put("a.pt2", data), map_location=FIRST).state_dict()
+        assert len(server.requests) < 30 and server.sent <= 1.01 * len(data)
+        assert len(on_host) <= 16 and max(on_host) <= 8 << 20
+        damaged = data[: len(data) // 2] + b"damage" + data[len(data) // 2 + 6 :]
+        with pytest.raises(CorruptArchiveError, match="CRC"):
+            pt2kit.load_module(server.put("a.pt2", damaged), map_location=FIRST)
+    assert {weight.device for weight in found.values()} == {torch.device(FIRST)}
+    on_cpu = {name: weight.cpu() for name, weight in found.items()}
+    torch.testing.assert_close(on_cpu, model.state_dict(), rtol=0, atol=0)
 
 
 @needs_one

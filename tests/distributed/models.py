@@ -5,7 +5,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 X = torch.linspace(-1, 1, 24).view(3, 8)
-IDS = torch.arange(26).view(2, 13)
+IDS = torch.arange(13)[None]
 
 
 class Block(torch.nn.Module):

@@ -5,13 +5,16 @@ import io
 import pickle
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from distributed.models import IDS, Block, X, llama, sharded_block, sharded_llama
+from safetensors.torch import save
 from support import TORCH
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -83,6 +86,10 @@ def fail_together():
         pt2kit.distributed.save("nonsense" if RANK else program, "never.pt2")
     with pytest.raises(Pt2Error, match="no such file"):
         pt2kit.distributed.save(program, "no/such/folder.pt2")
+    with pytest.raises(RankError, match="same names on every rank"):
+        pt2kit.distributed.save({f"name{RANK}": program}, "never.pt2")
+    with pytest.raises(UnsupportedError, match="pt2kit.distributed.save"):
+        pt2kit.save(exported(sharded_block(whole_mesh()), X, dynamic=0), "never.pt2")
     whole = distribute_tensor(X, whole_mesh(), [Replicate()])
     if TORCH >= (2, 13):  # Older ones cannot export such an input.
         with pytest.raises(UnsupportedError, match="is a DTensor"):
@@ -111,8 +118,62 @@ def run_blocks():
     assert_runs_block(torch.export.load(f"local{RANK}.pt2").module())
 
 
+def refuse_gradients():
+    module = pt2kit.distributed.load_module("block.pt2")
+    assert not any(
+        weight.requires_grad for weight in torch.export.load(f"local{RANK}.pt2").parameters()
+    )
+    with pytest.raises(UnsupportedError, match="cannot compute gradients"):
+        module(X.clone().requires_grad_()).sum().backward()
+
+
+def refuse_two_versions():
+    doubled = {name: weight * 2 for name, weight in Block().state_dict().items()}
+    pt2kit.replace_weights(
+        "block.pt2", io.BytesIO(save(doubled)), newer := io.BytesIO(), trust=True
+    )
+    (eager := Block()).load_state_dict(doubled)
+    assert_close(pt2kit.distributed.load_module(newer)(X), eager(X))
+    module = pt2kit.distributed.load_module(newer if RANK else "block.pt2")
+    for _ in range(2):
+        with pytest.raises(
+            RankError, match="another rank has loaded an archive with other weights"
+        ):
+            module(X)
+
+
+def run_in_threads():
+    """With a group each they are right. On one group, the second call arrives inside the first."""
+    modules = [pt2kit.distributed.load_module("block.pt2", mesh=dist.new_group()) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(assert_runs_block, modules, [X, X + 1, X + 2]))
+        module, run = modules[0], type(modules[0]._runtime).run
+
+        def interrupted(runtime, *args):
+            assert "at once" in str(pool.submit(module, X).exception())
+            return run(runtime, *args)
+
+        with mock.patch.object(type(module._runtime), "run", interrupted), pytest.raises(RankError):
+            module(X)
+    with pytest.raises(RankError, match="one process group at once"):
+        module(X)
+
+
 def run_in_cpp():
     assert_runs_block(pt2kit.distributed.load_module("block.pt2", "cpp"))
+
+
+def run_compiled():
+    own = pt2kit.load("block.pt2", model=f"model.rank{RANK}", trust=True)
+    own.example_inputs = (X,), {}
+    pt2kit.aoti_compile_and_package(own, package_path=f"build{RANK}.pt2")
+    dist.barrier()
+    pt2kit.merge(
+        {f"model.rank{n}": f"build{n}.pt2" for n in (0, 1)}, both := io.BytesIO(), trust=True
+    )
+    assert_runs_block(pt2kit.distributed.load_module(both, "aoti"))
+    with pytest.raises(RankError, match=f"on rank {1 - RANK} of 2"):
+        pt2kit.aoti_load_package(f"build{1 - RANK}.pt2", trust=True)
 
 
 def refuse_the_other_rank():

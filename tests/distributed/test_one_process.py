@@ -10,6 +10,7 @@ import torch
 from cli.shell import command
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save
 from support import export, members, mlp, rezipped, saved, stock_saved
 
 import pt2kit
@@ -72,6 +73,23 @@ def test_some_of_the_shards_are_refused():
         pt2kit.distributed.StorageReader(one_rank())
 
 
+def test_shards_take_their_parts_of_a_whole_checkpoint_and_nothing_else():
+    from distributed.models import Block
+
+    new = {name: torch.randn_like(weight) for name, weight in Block().state_dict().items()}
+    done = pt2kit.replace_weights(FROZEN, io.BytesIO(save(new)), out := io.BytesIO(), trust=True)
+    assert (set(done.changed), done.unchanged, done.ignored) == (new.keys(), (), ())
+    torch.testing.assert_close(read(out, blank_like(new)), new, rtol=0, atol=0)
+    with pytest.raises(Pt2Error, match="one rank's shard.*StorageReader"):
+        pt2kit.export_weights(FROZEN, io.BytesIO())
+    with pytest.warns(pt2kit.Pt2Warning, match="one rank's shard"):
+        pt2kit.export_weights(FROZEN, shards := io.BytesIO(), model="model.rank0")
+    with pytest.raises(Pt2Error, match="a checkpoint of the whole model"):
+        pt2kit.replace_weights(FROZEN, shards, io.BytesIO(), trust=True)
+    with pytest.raises(Pt2Error, match="other ranks would keep their old shards"):
+        pt2kit.replace_weights(FROZEN, shards, io.BytesIO(), trust=True, model="model.rank0")
+
+
 def test_the_rank_survives_every_rewrite_and_is_checked_on_each_call(alone):
     again = saved(pt2kit.load(one_rank(), trust=True))
     modules = [pt2kit.load_module(io.BytesIO(again), trust=True)]
@@ -79,6 +97,8 @@ def test_the_rank_survives_every_rewrite_and_is_checked_on_each_call(alone):
     for module in modules:
         with pytest.raises(RankError, match="rank 0 of 2, and this process has no process group"):
             module(X)
+    with pytest.raises(RankError, match="no process group"):
+        pt2kit.record(one_rank(), io.BytesIO(), [(X,)], trust=True)
     alone()
     for module in modules:
         with pytest.raises(RankError, match="rank 0 of 2, and this is rank 0 of 1"):

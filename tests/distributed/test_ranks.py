@@ -62,7 +62,16 @@ def test_a_model_with_state_on_the_right_ranks_and_on_wrong_ones(tmp_path):
         torchrun(2, tmp_path, server, "save_without_gathering", "save_blocks", "fail_together")
         (tmp_path / "large").unlink()
         steps = ["run_blocks", *["run_in_cpp"] * HAS_COMPILER, "refuse_the_other_rank"]
-        torchrun(2, tmp_path, server, *steps, "notice_damage")
+        torchrun(
+            2,
+            tmp_path,
+            server,
+            *steps,
+            "refuse_gradients",
+            "refuse_two_versions",
+            "run_in_threads",
+            "notice_damage",
+        )
         torchrun(4, tmp_path, server, "refuse_another_size", "run_two_copies", "notice_damage")
     with pt2kit.open(tmp_path / "block.pt2") as archive:
         assert (archive.models, archive.extra_files) == (
@@ -77,6 +86,12 @@ def test_a_model_with_state_on_the_right_ranks_and_on_wrong_ones(tmp_path):
     assert_reads_block(tmp_path / "merged.pt2")
 
 
+@pytest.mark.slow
+def test_each_rank_compiles_its_program(tmp_path):
+    with web_server() as server:
+        torchrun(2, tmp_path, server, "save_blocks", "run_compiled")
+
+
 def test_the_frozen_archive_is_unchanged():
     digest = hashlib.sha256((TESTS / "frozen" / "two_ranks.pt2").read_bytes()).hexdigest()
-    assert digest == "2735a884fc91372850044db30c25b3a7de2e7516876a7942995b636171f01a13"
+    assert digest == "c287e5e15d9f660d7cfc8479628b359994d00e2874849b886c3c4eb1fed01d34"

@@ -1,10 +1,11 @@
-"""Which weights a program never reads."""
+"""Which weights a program never reads, and which of the others have no data."""
 
 from __future__ import annotations
 
 from pt2kit.checks.program import Checked
+from pt2kit.errors import quote
 from pt2kit.schema.arguments import graphs_in, leaves_of, value_name
-from pt2kit.schema.values import tensors_in
+from pt2kit.schema.values import Fake, Tensor, Value, tensors_in
 
 
 def unused_weights(checked: Checked) -> set[str]:
@@ -23,3 +24,23 @@ def unused_weights(checked: Checked) -> set[str]:
     memory = {name: {t.storage for t in tensors_in(v) if t.storage} for name, v in weights.items()}
     in_use = set().union(*(memory[name] for name in used if name in memory))
     return {name for name in weights if name not in used and in_use.isdisjoint(memory[name])}
+
+
+def lack_of_data(checked: Checked) -> tuple[str, str] | None:
+    """The problem and the remedy, if it reads weights that were saved on ``meta`` or as fakes."""
+    weights = checked.model.weights()
+    empty = [name for name in checked.weight_inputs if _has_no_data(weights.get(name))]
+    unused = unused_weights(checked) if empty else ()
+    if not (empty := [name for name in empty if name not in unused]):
+        return None
+    more = f" and {len(empty) - 1} more" if empty[1:] else ""
+    return (
+        f"{checked.model.where}: the weight {quote(empty[0])}{more} had no data when it was saved, "
+        "so the program computes nothing.",
+        "Fill it from a checkpoint, with weights= in the save or with pt2kit weights replace.",
+    )
+
+
+def _has_no_data(value: Value) -> bool:
+    is_on_meta = type(value) is Tensor and value.device.type == "meta" and value.numel > 0
+    return is_on_meta or type(value) is Fake

@@ -70,7 +70,9 @@ def report_error(error: Exception) -> None:
 
 def _message(error: Exception) -> str:
     if isinstance(error, click.ClickException):
-        return " ".join(error.format_message().split())
+        from pt2kit.container.files import without_secrets
+
+        return without_secrets(" ".join(error.format_message().split()))
     if isinstance(error, Pt2Error | ValueError | ImportError):
         return text_of_error(error)
     if isinstance(error, OSError) and error.strerror:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 
 from pt2kit.compat import IMPORT_LOCK, import_module
 from pt2kit.errors import UnsupportedError
@@ -239,3 +239,9 @@ def named_dimensions(shape_env: Any) -> Iterator[tuple[Any, str]]:
                 yield shape_env.replace(symbol), names[text]
             elif type(source).__name__ == "ConstantSource" and text.isidentifier():
                 yield shape_env.replace(symbol), text
+
+
+def example_of(value: Any) -> Any:
+    """The number that a symbol was traced with, without the guard that ``int`` would add."""
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return value.node.hint if is_symbolic else value

@@ -16,7 +16,8 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))", re.IGNORECASE)
 # Elsewhere a name alone before the @ is part of the address, as a container or a repository is.
-_LOGIN = re.compile(r"((?<=http)s?://|://(?=[^/@]*:))[^/]*@", re.IGNORECASE)
+_LOGIN = re.compile(r"((?<=http)s?://|://(?=[^/@]*:))(?:[^/]*@|[^/@:\[]*:(?!\d*/).*@)", re.I)
+_URL_IN_TEXT = re.compile(r"\b[a-z][\w+.-]+://[^\s'\"<>)]+", re.IGNORECASE)
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or choose another disk.",
@@ -107,3 +108,8 @@ def label_of(f: object) -> str:
         return _LOGIN.sub(r"\1", f.partition("?")[0]) if is_url(f) else f
     name = getattr(f, "name", None)
     return name if isinstance(name, str) and name else f"<{type(f).__name__}>"
+
+
+def without_secrets(text: str) -> str:
+    """For a message that another library has worded."""
+    return _URL_IN_TEXT.sub(lambda found: label_of(found[0]), text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -28,8 +28,13 @@ def options_for(scheme: str) -> dict[str, Any]:
     return dict((_by_scheme.get() or {}).get(scheme, {}))
 
 
-def takes_storage_options(*files: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """For a function with that keyword. `files` names its parameters that may hold URLs."""
+def takes_storage_options(
+    *files: str, listed: str | None = None
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """For a function with that keyword.
+
+    `files` names its parameters that may be URLs, and `listed` one that holds several.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -39,11 +44,19 @@ def takes_storage_options(*files: str) -> Callable[[Callable[P, T]], Callable[P,
             from inspect import signature
 
             bound = signature(function).bind(*args, **kwargs)
-            for name in files:
-                if isinstance(given := bound.arguments.get(name), Iterator):
-                    is_file = hasattr(given, "read") or hasattr(given, "write")
-                    bound.arguments[name] = given if is_file else list(given)
-            urls = list(_urls_in([bound.arguments.get(name) for name in files]))
+            given = [bound.arguments.get(name) for name in files]
+            if listed is not None:
+                if isinstance(several := bound.arguments[listed], Iterator) and not hasattr(
+                    several, "read"
+                ):
+                    several = bound.arguments[listed] = list(several)
+                given += _files_among(several)
+            paths = (
+                without_file_scheme(os.fsdecode(f))
+                for f in given
+                if isinstance(f, str | os.PathLike)
+            )
+            urls = list(filter(is_url, paths))
             token = _by_scheme.set(_keyed_by_scheme(options, urls))
             try:
                 return function(*bound.args, **bound.kwargs)
@@ -55,13 +68,11 @@ def takes_storage_options(*files: str) -> Callable[[Callable[P, T]], Callable[P,
     return decorate
 
 
-def _urls_in(value: object) -> Iterator[str]:
-    if isinstance(value, str | os.PathLike):
-        if is_url(path := without_file_scheme(os.fsdecode(value))):
-            yield path
-    elif isinstance(value, Mapping | list | tuple | set):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _urls_in(item)
+def _files_among(several: object) -> list[object]:
+    if isinstance(several, Mapping):
+        return list(several.values())
+    items = several if isinstance(several, Collection) and not isinstance(several, str) else ()
+    return [item[-1] if isinstance(item, tuple) else item for item in items]
 
 
 def _keyed_by_scheme(options: object, urls: list[str]) -> dict[str, Mapping[str, Any]]:

@@ -1,7 +1,8 @@
-"""Each rank's module from an archive of all ranks. No rank talks to another for that."""
+"""Each rank's module from an archive of all ranks. No rank waits for another to load."""
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -97,9 +98,14 @@ def _models_of(reader: Reader, team: Team) -> list[str]:
         raise RankError(
             problem,
             "Load it with pt2kit.load_module, or shard its weights with "
-            "pt2kit.distributed.StorageReader.",
+            "pt2kit.distributed.StorageReader. To merge the ranks' own files, name them "
+            "model.rank0, model.rank1 and so on.",
         )
     if (size := max(rank for _, rank in found) + 1) != team.size:
+        saved = reader.trusting().program(of_rank(*found[0]), samples=False).ranks
+        if saved is not None and saved.world_size > size:
+            problem = f"{reader.label}: has only {size} of its {saved.world_size} ranks' programs."
+            raise RankError(problem, "Merge all of them, or save again.")
         raise RankError(
             f"{reader.label}: holds the programs of {size} ranks, and is loaded on {team.size}.",
             f"Run it on {size}, or pass a mesh of that many. For another number, reshard its "
@@ -122,4 +128,17 @@ def _modules(
         [of_rank(name, team.rank) for name in dict.fromkeys(names)], wanted_by(runtime)
     )
     modules = modules_of(loading, stored, runtime, RunnerOptions(), team.adopt)
+    digest = _digest_of_weights(reader)
+    for module in modules.values():
+        if module._signature.guard is not None:
+            module._signature.guard.unconfirmed = digest
     return dict(zip(dict.fromkeys(names), modules.values(), strict=True))
+
+
+def _digest_of_weights(reader: Reader) -> int:
+    """From the CRCs in the index, so it is 0 for a folder."""
+    members = reader.directory.members.items()
+    crcs = {
+        m.crc for name, m in members if m.crc and ("/weight_" in name or name.endswith(".blob"))
+    }
+    return int(hashlib.sha256(repr(sorted(crcs)).encode()).hexdigest()[:15], 16) if crcs else 0

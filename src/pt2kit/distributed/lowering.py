@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from msgspec import to_builtins
+from msgspec.structs import replace
 from torch.export import ExportedProgram
 
 from pt2kit.compat.process_groups import is_composite, is_dtensor, local_shard
@@ -43,8 +44,21 @@ def on_local_shards(program: ExportedProgram, where: str) -> ExportedProgram:
         ) from error
     plain = {name: t for name, t in dtensors.items() if not _is_subclass(local_shard(t))}
     _restore_names(lowered, {part_name(name, 0): name for name in plain})
-    lowered.graph_module.meta[RANKS] = to_builtins(record_ranks((), plain))
+    ranks = replace(record_ranks((), plain), is_lowered=True)
+    lowered.graph_module.meta[RANKS] = to_builtins(ranks)
+    _freeze(lowered.state_dict)
     return lowered
+
+
+def _freeze(state: dict[str, Any]) -> None:
+    """The gradients of the bare collectives are not those of the DTensors."""
+    parameters = {
+        n: weight for n, weight in state.items() if isinstance(weight, torch.nn.Parameter)
+    }
+    frozen = {
+        id(w): torch.nn.Parameter(w.detach(), requires_grad=False) for w in parameters.values()
+    }
+    state.update({name: frozen[id(weight)] for name, weight in parameters.items()})
 
 
 def _nodes(program: ExportedProgram) -> Iterator[Any]:

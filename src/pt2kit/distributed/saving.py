@@ -48,7 +48,12 @@ def save(
         with together(group):
             check_progress_argument(progress)
             own = _own_archive(ep, extra_files if dist.get_rank() == 0 else None, strip)
-        sizes = gathered(own.size, group)
+        sizes, names = zip(*gathered((own.size, sorted(programs_by_name(ep))), group), strict=True)
+        for rank in (rank for rank, others in enumerate(names) if others != names[0]):
+            raise RankError(
+                f"Rank 0 saves {quote(names[0])}, and rank {rank} saves {quote(names[rank])}.",
+                "Give them the same names on every rank.",
+            )
         with together(group), ExitStack() as stack:
             if dist.get_rank() == 0:
                 peers = (PeerSource(rank, size, group) for rank, size in enumerate(sizes) if rank)

@@ -14,7 +14,9 @@ from pt2kit.compat.eager import storage_identity
 from pt2kit.container import File
 from pt2kit.container.identity import refuse_same_file
 from pt2kit.errors import warn
+from pt2kit.fx.meta_layouts import check_layouts
 from pt2kit.limits import DEFAULT_LIMITS
+from pt2kit.schema.program import Device
 from pt2kit.tools.display import counted
 from pt2kit.tools.rewrite.contents import Contents
 from pt2kit.tools.weights.blanks import Identities
@@ -45,7 +47,10 @@ def fill_programs(
     refuse_same_file(output, checkpoint, "the checkpoint")
     tensors = read_checkpoint(checkpoint, opened, DEFAULT_LIMITS, output)
     contents = Contents(programs, builds)
+    on_meta = [name for name, one in programs.items() if Device("meta") in one.usage.devices]
     done = filler.fill(contents, tensors, opened, "The archive", identities=_identities(live))
+    for name in on_meta:
+        check_layouts(live[name], str(device or "cpu"), programs[name].model.where)
     if done.missing:
         count = counted(len(done.missing), "weight")
         warn(f"The checkpoint leaves {count} unchanged, which it lacks: {some([*done.missing])}.")

@@ -12,6 +12,7 @@ import torch
 
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
+from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File
 from pt2kit.container.pinning import Pin
 from pt2kit.errors import (
@@ -95,10 +96,12 @@ class Loading:
         """Before anything is placed, since where one device goes depends on the others."""
         self.placement.map.used.update(*(checked.usage.devices for checked in programs))
 
-    def refuse_other_rank(self, checked: Checked) -> None:
-        """On ``meta`` a program computes nothing, so any rank may look at it there."""
+    def check_use(self, checked: Checked) -> None:
+        """Whether it can run here. A caller who asks for ``meta`` only wants to look at it."""
         if checked.ranks and any(self.placement(used) != META for used in checked.usage.devices):
             refuse_other_rank(checked.ranks, checked.model.where)
+        if self.map_location not in ("meta", META) and (lack := lack_of_data(checked)):
+            warn(*lack)
 
     def refusing_all(self, names: Collection[str]) -> AbstractContextManager[None]:
         """Inside it, a refusal for want of trust names all that these models need it for."""

@@ -19,6 +19,7 @@ from pt2kit.limits import Limits, TrustArgument
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import MapLocation, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.objects.ranks import require_own_rank
 from pt2kit.replay.distance import EXACT, distance
 from pt2kit.replay.plain_values import plain_values, snapshot
 from pt2kit.replay.randomness import Generators
@@ -59,6 +60,9 @@ class Player:
         options = RunnerOptions(ignore_machine=ignore_machine)
         self.loading, self.reader = loading, reader
         self.session = first_session(modules_of(loading, names, runtime, options))
+        for checked in map(self.signature, names):
+            if checked.ranks is not None:
+                require_own_rank(checked.ranks, checked.model.where)
         self.devices = {device for name in names for device in self._devices_of(name)}
         self.generators = Generators(self.devices)
 

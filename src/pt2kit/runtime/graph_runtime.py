@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pt2kit.checks import Checked
 from pt2kit.compat.eager import is_fake
 from pt2kit.compat.tracing_state import run_at_trace_time
-from pt2kit.errors import InputError
+from pt2kit.errors import InputError, UnsupportedError
 from pt2kit.limits import Trust
 from pt2kit.objects.control_flow import with_effects
 from pt2kit.objects.decode.arguments import Operators
@@ -37,6 +37,8 @@ class GraphRuntime(Runtime):
     ) -> None:
         self.where, self._checked, self._weights = checked.model.where, checked, weights
         self._trust = trust
+        self._is_lowered = checked.ranks is not None and checked.ranks.is_lowered
+        self.is_differentiable = self.is_differentiable and not self._is_lowered
         self._operators = Operators(checked, decoder_without_data(placement, trust, checked.limits))
         self.has_hidden_state = bool(checked.model.objects or checked.model.constants)
         self._wiring = Wiring(checked, weights)
@@ -70,6 +72,9 @@ class GraphRuntime(Runtime):
 
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         try:
+            if self._is_lowered:
+                with torch.no_grad():
+                    return self._compute(weights, leaves)
             return self._compute(weights, leaves)
         except RuntimeError as error:
             if not str(error).startswith("Tensor dtype mismatch"):
@@ -81,7 +86,16 @@ class GraphRuntime(Runtime):
 
     def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         self._fx.make()
+        if self._is_lowered:
+            with torch.no_grad():
+                return self._wiring.call(self._fx.functions[0], _copy, weights, leaves)
         return self._wiring.call(self._fx.functions[0], _copy, weights, leaves)
+
+    def refuse(self, action: str) -> NoReturn:
+        if not self._is_lowered or "gradients" not in action:
+            super().refuse(action)
+        problem = f"{self.where}: a rank's program on plain shards cannot {action}."
+        raise UnsupportedError(problem, "Train the model itself, on its DTensors.")
 
     def _compute(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         return self._wiring.call(self._run, _copy, weights, leaves)

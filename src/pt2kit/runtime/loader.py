@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from pt2kit.archive.reader import Wanted
 from pt2kit.checks.program import Checked
+from pt2kit.checks.unused import unused_weights
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.inductor import has_native_runtime
 from pt2kit.errors import NotRegisteredError, UnsupportedError, UntrustedError, quote, warn
@@ -132,7 +133,7 @@ class _Loader:
     def module(self, name: str) -> ProgramModule:
         signature = self.builds[name].signature if name in self.builds else None
         if (described := signature or self.programs.get(name)) is not None:
-            self.loading.refuse_other_rank(described)
+            self.loading.check_use(described)
         if name in self.builds:
             has_other_way = self.runtime == "auto" and name in self.loading.reader.program_names
             try:
@@ -179,7 +180,11 @@ class _Loader:
             runtime = kind(live, [w.name for w in slots.weights], self.loading.placement, trust)
         signature = ModuleSignature(replace(checked, model=bare), trust)
         values = self._values(model, slots.weights, self.decoder, runtime.is_differentiable)
-        return new_module(ProgramModule, signature, runtime, slots, values, self.family)
+        module = new_module(ProgramModule, signature, runtime, slots, values, self.family)
+        if empty := [at for at, value in enumerate(values) if getattr(value, "is_meta", False)]:
+            unused = unused_weights(checked)
+            module._may_lack_data = [at for at in empty if slots.weights[at].name not in unused]
+        return module
 
     def _compiled(self, name: str, has_other_way: bool) -> ProgramModule:
         from pt2kit.runtime.aoti.loader import BuildLoader

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from pt2kit.compat.eager import ordinary_tensors, shallow_copy
 from pt2kit.compat.tracing_state import is_traced, keeping_constants, outside_jit_trace
-from pt2kit.errors import ModeError
-from pt2kit.objects.ranks import require_own_rank
+from pt2kit.errors import InputError, ModeError, quote
 from pt2kit.objects.views import PickledView, is_ordinary
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.family import Convert, Family, FamilyMember
@@ -20,6 +20,7 @@ from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.weight_slots import WeightSlots
 
 M = TypeVar("M", bound="ProgramModule")
+_ALONE = contextlib.nullcontext()
 
 
 class ProgramModule(FamilyMember):
@@ -28,6 +29,8 @@ class ProgramModule(FamilyMember):
     _signature: ModuleSignature
     #: The weights, and those of them that are state, while a state dict is being assigned.
     _before_assigning: tuple[list[Any], dict[int, Any]] | None = None
+    #: The slots that it reads and that were on ``meta`` when it was loaded.
+    _may_lack_data: Collection[int] = ()
 
     @property
     def runtime(self) -> str:
@@ -39,11 +42,13 @@ class ProgramModule(FamilyMember):
         if is_traced():
             results = _traced(signature, runtime, self._slots.read(self), args, kwargs)
         else:
-            if signature.ranks is not None:  # The groups may be made after the load, or again.
-                require_own_rank(signature.ranks, runtime.where)
             leaves = signature.check(args, kwargs)
-            with runtime.turn():
-                results = runtime.run(self._slots.read(self), leaves)
+            guard = signature.guard
+            among_ranks = _ALONE if guard is None else guard.call(self._slots.read(self) + leaves)
+            with among_ranks, runtime.turn():
+                results = runtime.run(weights := self._slots.read(self), leaves)
+            if self._may_lack_data:
+                _refuse_made_up(self, weights, results)
         return signature.out_spec.unflatten(results)
 
     def train(self: M, mode: bool = True) -> M:
@@ -114,6 +119,17 @@ def _blank(base: type[M], signature: ModuleSignature) -> M:
     forward.__signature__ = signature.for_inspection()
     members = {"forward": forward, "__module__": base.__module__, "__doc__": base.__doc__}
     return object.__new__(type(base.__name__, (base,), members))
+
+
+def _refuse_made_up(module: ProgramModule, weights: list[Any], results: list[Any]) -> None:
+    """Some of torch's kernels take a weight on ``meta``, and return whatever was in memory."""
+    empty = next((slot for slot in module._may_lack_data if weights[slot].is_meta), None)
+    if empty is not None and any(isinstance(r, torch.Tensor) and not r.is_meta for r in results):
+        raise InputError(
+            f"{module._runtime.where}: the weight {quote(module._slots.weights[empty].name)} is on "
+            "meta, so it has no values to compute with.",
+            "Give it some with load_state_dict(..., assign=True), or fill the archive first.",
+        )
 
 
 def _traced(

@@ -12,6 +12,7 @@ from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
 from pt2kit.runtime.inputs import InputChecker
+from pt2kit.runtime.rank_guard import RankGuard
 from pt2kit.syntax.escaping import is_variable
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class ModuleSignature:
     ) -> None:
         self._made_from = checked, trust, compiled
         decoder = decoder_without_data(Placement(), trust, checked.limits)
-        self.ranks = checked.ranks
+        self.guard = RankGuard(checked.ranks, checked.model.where) if checked.ranks else None
         self.check = InputChecker(checked, decoder, compiled)
         self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model)
 

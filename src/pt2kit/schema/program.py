@@ -376,6 +376,8 @@ class Ranks(Sparse):
     groups: dict[str, list[int]] = {}
     meshes: list[Mesh] = []
     shards: dict[str, Shard] = {}
+    #: Its DTensors were taken apart, and with them went the rules for their gradients.
+    is_lowered: bool = False
 
 
 class ProgramNotes(Sparse):

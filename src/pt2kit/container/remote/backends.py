@@ -102,10 +102,10 @@ def s3_signer(fs: Any, path: str) -> Callable[[], str] | None:
         return None
     # Unless it is told, botocore signs URLs in an old way that many buckets refuse.
     config = {"signature_version": "s3v4", **fs.config_kwargs}
-    signing = type(fs)(*fs.storage_args, **{**fs.storage_options, "config_kwargs": config})
+    options = {**fs.storage_options, "config_kwargs": config}
 
     def sign() -> str:
-        return type(fs)(**signing.storage_options).sign(path, _SIGNED_FOR)  # Anew after a fork.
+        return type(fs)(**options).sign(path, _SIGNED_FOR)  # fsspec keeps one for each process.
 
     where = urlsplit(sign())
     return None if where.scheme in getproxies() and not proxy_bypass(where.netloc) else sign

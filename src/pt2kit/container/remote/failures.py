@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import tenacity
 import urllib3.exceptions
 
-from pt2kit.container.files import access_error, label_of
+from pt2kit.container.files import access_error, label_of, without_secrets
 from pt2kit.errors import FileAccessError, Pt2Error
 
 ATTEMPTS = 7
@@ -33,7 +33,6 @@ _BROKEN = (
 #: By name, since aiohttp need not be installed.
 _BROKEN_IN_AIOHTTP = frozenset({"ClientPayloadError", "ServerConnectionError", "ClientOSError"})
 _NO_CONNECTION = frozenset({"NewConnectionError", "ClientConnectorError"})
-_URL_IN_TEXT = re.compile(r"\b[a-z][\w+.-]+://[^\s'\"<>]+", re.IGNORECASE)
 
 
 class StatusError(OSError):
@@ -73,6 +72,8 @@ def _may_pass(error: BaseException, is_known_host: bool) -> bool:
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
     if kinds & _NO_CONNECTION:
         return is_known_host
+    if isinstance(error, urllib3.exceptions.SSLError):  # A cut, once the certificate has passed.
+        return is_known_host
     if (status := _status_of(error)) is not None:
         return status in _PASSING_STATUSES
     return bool(kinds & _BROKEN_IN_AIOHTTP) or any(isinstance(cause, _BROKEN) for cause in causes)
@@ -102,6 +103,8 @@ def explained(url: str, action: str) -> Iterator[None]:
         raise
     except Exception as error:
         remedy = "Check the URL, the connection and your credentials."
+        if "?" in url and _status_of(error) in (400, 401, 403):
+            remedy = "If the URL is signed, it may have expired, or be for another request."
         failure = access_error(label_of(url), action, _harmless(error, url), remedy)
     else:
         return
@@ -116,13 +119,14 @@ def _harmless(error: BaseException, url: str) -> OSError:
         codes = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
         return OSError(codes.get(status), f"the server answered {status}")
     if isinstance(error, FileNotFoundError):
-        if not type(error.__cause__).__module__.startswith("aiohttp"):
+        is_hidden = type(error.__cause__).__module__.startswith("aiohttp")
+        if not (is_hidden or isinstance(error.__cause__, TypeError)):  # Of an unknown option.
             return FileNotFoundError()
         error = error.__cause__ or error
     if type(error).__module__.startswith("urllib3"):
         *_, error = _causes(error.args[-1] if isinstance(error.args[-1], Exception) else error)
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    text = _URL_IN_TEXT.sub(lambda found: label_of(found[0]), text)
+    text = without_secrets(text)
     query, login = url.partition("?")[2], re.search(r"://([^/]*)@", url)
     hidden = [query, login[1] if login and login[0] not in label_of(url) else ""]
     for secret in filter(None, (*hidden, *map(unquote, hidden))):

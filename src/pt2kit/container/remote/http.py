@@ -41,6 +41,10 @@ class _Place:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("it does not lead to a web server")
+        if not re.fullmatch(r"(.*\]|[^:]*)(:\d*)?", host := parts.netloc.rpartition("@")[2]):
+            raise ValueError("its port is no number. In a password, write / as %2F")
+        for name in (name for name, value in headers.items() if re.search(r"[\r\n]", str(value))):
+            raise ValueError(f"the header {name} has a line break")  # Python's would quote it.
         self.url, self.origin = url, (parts.scheme, parts.hostname, parts.port)
         self.headers = urllib3.HTTPHeaderDict(headers)
         if parts.username is not None:
@@ -54,7 +58,6 @@ class _Place:
                 context.load_verify_locations(authorities)
             else:
                 context.load_default_certs()
-        host = parts.netloc.rpartition("@")[2]
         self.pool = urllib3.connection_from_url(f"{parts.scheme}://{host}", **options)
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         self.pool.ConnectionCls = _asking_for(self.pool.ConnectionCls, target)
@@ -169,7 +172,8 @@ class HttpObject:
                 body.seek(0)
             answer = place.request(method, headers, body)
             location = answer.get_redirect_location()
-            if not location or (body is not None and answer.status == 303):
+            # Any other redirect of an upload leads to a page, such as that of a login.
+            if not location or (body is not None and answer.status not in (307, 308)):
                 self._place = place if answer.status < 300 else self._place
                 return answer
             answer.close()

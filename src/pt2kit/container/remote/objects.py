@@ -20,12 +20,12 @@ from pt2kit.container.remote.backends import (
     s3_signer,
     web_options,
 )
-from pt2kit.container.remote.failures import explained, retrying
+from pt2kit.container.remote.failures import StatusError, explained, retrying
 from pt2kit.container.remote.http import HttpObject
 from pt2kit.container.remote.source import RemoteSource
 from pt2kit.container.sources import Source, spool
 from pt2kit.container.storage_options import schemes_of
-from pt2kit.errors import NotAnArchiveError
+from pt2kit.errors import FileAccessError, NotAnArchiveError
 
 # On these, an object appears only when its upload is complete. Others need a rename.
 _ATOMIC_UPLOADS = HTTP | {"s3", "gs", "gcs", "abfs", "az", "hf", "oci", "oss"}
@@ -84,7 +84,7 @@ def _open_by_backend(url: str, fs: Any, path: str, magic: bytes) -> Source:
 def is_remote_folder(url: str) -> bool:
     """A web server has no folders, so there a URL must end in a slash to mean one."""
     if url.endswith("/") or schemes_of(url)[0] in HTTP:
-        return url.endswith("/")
+        return url.partition("?")[0].endswith("/")
     fs, path = file_system(url)
     with explained(url, "read"):
         fs.invalidate_cache(path)
@@ -104,6 +104,8 @@ def at_one_revision(url: str) -> str:
 def upload(url: str) -> Iterator[IO[bytes]]:
     """A local file that is sent once it is whole, since closing a remote file would commit it."""
     on_web = _on_web(url)
+    if on_web is None and url.endswith("/"):
+        raise FileAccessError(f"{label_of(url)}: cannot write: it is a folder.", "Name a file.")
     fs, path = file_system(url) if on_web is None else (None, "")
     with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
         local = os.path.join(folder, "upload")
@@ -121,7 +123,8 @@ def _send(fs: Any, local: str, path: str) -> None:
     protocols = protocols_of(fs)
     if protocols & HTTP:  # Without a length the body is sent in chunks, which stores refuse.
         headers = {**fs.kwargs.get("headers", {}), "Content-Length": str(os.path.getsize(local))}
-        fs.put_file(local, path, method="put", headers=headers)
+        options = {"allow_redirects": False, "raise_for_status": _require_success}
+        fs.put_file(local, path, method="put", headers=headers, **options)
     elif protocols & _ATOMIC_UPLOADS:
         fs.put_file(local, path)
     else:
@@ -133,6 +136,12 @@ def _send(fs: Any, local: str, path: str) -> None:
             with suppress(Exception):
                 fs.rm_file(draft)
             raise
+
+
+async def _require_success(answer: Any) -> None:
+    if answer.status >= 300:
+        answer.release()
+        raise StatusError(answer.status)
 
 
 def names_in(url: str) -> list[str] | None:

@@ -41,11 +41,8 @@ class RemoteSource(Source):
         super().__init__(label_of(url), stored.size)
         self.concurrent = stored.concurrent
         self.plans: list[ReadAhead] = []
-        self._kept, self._thread, self._closing = (
-            KeptRanges(self.label),
-            _Announced(),
-            threading.Event(),
-        )
+        self._kept = KeptRanges(self.label)
+        self._thread, self._closing = _Announced(), threading.Event()
         self._kept.add(0, head)
 
     def spans(self, start: int, stop: int, is_peek: bool = False) -> list[Span]:
@@ -69,11 +66,8 @@ class RemoteSource(Source):
         thread.start, thread.stop = start, stop
         try:
             yield
-            if (
-                thread.transfer is not None
-                and thread.transfer.stop - thread.transfer.position < GAP
-            ):
-                self._skip(thread.transfer, thread.transfer.stop)  # It frees the connection.
+            if (last := thread.transfer) is not None and last.stop - last.position < GAP:
+                self._skip(last, last.stop)  # Then its connection can be used again.
         finally:
             if thread.transfer is not None:
                 thread.transfer.close()

@@ -77,7 +77,7 @@ def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgr
         loading.reader.join(programs, {})
         loading.expect_devices(programs.values())
         for checked in programs.values():
-            loading.refuse_other_rank(checked)
+            loading.check_use(checked)
         # Progress needs the total before the first program is read.
         for checked in programs.values() if len(programs) > 1 else ():
             placed = placed_storages(checked.model, loading.placement)

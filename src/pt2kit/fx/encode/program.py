@@ -65,7 +65,13 @@ class ProgramEncoder:
         """With `is_of_rank`, it records this rank even if nothing in it depends on that."""
         with ordinary_tensors():
             encoder = _Encoder(program, self._storages)
-            model = encoder.model(name, opset_version or {})
+            try:
+                model = encoder.model(name, opset_version or {})
+            except UnsupportedError as error:
+                if not any(map(is_dtensor, program.state_dict.values())):
+                    raise
+                remedy = "Save it with pt2kit.distributed.save, which stores no DTensor."
+                raise UnsupportedError(error.problem, remedy) from error
             if ranks := encoder.ranks(model, is_of_rank):
                 model.program.notes = model.program.notes or schema.ProgramNotes()
                 model.program.notes.ranks = ranks

@@ -76,7 +76,7 @@ def convert(
         write_contents(contents, out, target=target, strip=strip, progress=progress)
 
 
-@takes_storage_options("sources", "dst")
+@takes_storage_options("dst", listed="sources")
 def merge(
     sources: Mapping[str, File] | Iterable[File | tuple[str, File]],
     dst: File,

@@ -13,6 +13,7 @@ from pt2kit.archive.extra_files import decode_extra
 from pt2kit.archive.reader import Reader
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.program import Checked
+from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File, Member, Payload
 from pt2kit.container.files import label_of, path_of
 from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
@@ -181,6 +182,8 @@ class Verification:
             self.requirements.append(Requirement(need.kind, need.name, f"{member}: {need.place}"))
         values = {f"weight {quote(name)}": value for _, name, value in checked.model.entries()}
         self.tensors(values | {"a sample input": checked.model.samples}, member)
+        if lack := lack_of_data(checked):
+            self.warn(*lack)
         self.ask_for_trust(checked, member)
         refuse_process_indices(checked)
 

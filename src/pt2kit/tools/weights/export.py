@@ -18,6 +18,7 @@ from pt2kit.tools.rewrite.contents import read_contents
 from pt2kit.tools.weights.by_name import common_weight, unplain_reason, weights_by_name
 from pt2kit.tools.weights.leftovers import find_leftovers, remove_leftover
 from pt2kit.tools.weights.safetensors import MARK, plan_checkpoint, unfit_reason, write_checkpoint
+from pt2kit.tools.weights.shards import by_rank, shards_in
 
 
 @takes_storage_options("src", "dst")
@@ -64,6 +65,12 @@ def export_weights(
                 if not contents.programs:
                     raise UnsupportedError(f"{problem}.", "Export them from its exported program.")
                 warn(f"{problem}, so any that are inside its code are left out.")
+        if shard := next(iter(shards_in(contents)), None):
+            problem = f"{reader.label}: {quote(shard)} is one rank's shard, not the whole weight."
+            remedy = "Read whole weights with pt2kit.distributed.StorageReader."
+            if len(by_rank(contents)) > 1:
+                raise UnsupportedError(problem, remedy)
+            warn(problem, remedy)
         weights = weights_by_name(contents)
         for pattern in (p for p in patterns if not any(fnmatchcase(name, p) for name in weights)):
             warn(f"{reader.label}: no weight matches {quote(pattern)}, so it excludes nothing.")

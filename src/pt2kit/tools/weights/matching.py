@@ -73,9 +73,7 @@ class Match:
             raise Pt2Error(
                 f"{label}: the checkpoint lacks {some(self._blank)}, and the program has no data "
                 f"for {'them' if self._blank[1:] else 'it'}.{likely}",
-                renamed
-                or "Make them real before the export, such as by building their module again "
-                "outside of the meta device or the fake mode. Or add them to the checkpoint.",
+                renamed or _remedy_for_blanks(self._blank),
             )
         if self.missing and not leeway.partial:
             problem = f"{label}: the checkpoint lacks {some(self.missing)}.{likely}"
@@ -129,6 +127,18 @@ class Match:
                     else "Convert the checkpoint, or export the model again.",
                 )
         return new if new.dtype == old.dtype else cast(name, new, old.dtype)
+
+
+def _remedy_for_blanks(names: list[str]) -> str:
+    if any("lifted_tensor_" in name for name in names):
+        return (
+            "The values of a tensor that forward() makes on meta are lost. Export the model with "
+            "fake tensors instead, and with real inputs."
+        )
+    return (
+        "Make them real before the export, such as by building their module again outside of the "
+        "meta device or the fake mode. Or add them to the checkpoint."
+    )
 
 
 def _prefix_for(weights: Collection[str], unknown: Iterable[str]) -> Remedy | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -11,7 +12,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File, atomic_output
 from pt2kit.container.identity import refuse_same_file
 from pt2kit.container.storage_options import StorageOptions, takes_storage_options
-from pt2kit.errors import Remedy, UnsupportedError, quote, warn
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import device_for_weights
 from pt2kit.schema.program import Device
@@ -23,6 +24,7 @@ from pt2kit.tools.weights.by_name import same_values, weights_by_name, weights_o
 from pt2kit.tools.weights.matching import Leeway, Match
 from pt2kit.tools.weights.renaming import RenameArgument, Renaming
 from pt2kit.tools.weights.safetensors import read_checkpoint
+from pt2kit.tools.weights.shards import by_rank, own_parts, shards_in
 
 if TYPE_CHECKING:
     import torch
@@ -90,11 +92,29 @@ def replace_weights(
             contents if model is None else _chosen(contents, reader.select_one(model, "either"))
         )
         tensors = read_checkpoint(checkpoint, stack, limits, dst)
-        done = filler.fill(chosen, tensors, stack, reader.label, drop_builds=drop_builds)
-        contents.programs |= chosen.programs
+        parts = by_rank(chosen)
+        if shards_in(chosen) and len(by_rank(contents)) > len(parts):
+            problem = f"{reader.label}: the other ranks would keep their old shards."
+            raise Pt2Error(problem, Remedy("Leave out {model}.", model=None))
+        results = [
+            filler.fill(one, tensors, stack, reader.label, drop_builds=drop_builds) for one in parts
+        ]
+        done = _combined(results)
+        contents.programs |= {name: one for part in parts for name, one in part.programs.items()}
         contents.builds = {n: b for n, b in contents.builds.items() if n not in done.dropped_builds}
         write_contents(contents, out, target=target, progress=progress)
     return done
+
+
+def _combined(results: list[Replacement]) -> Replacement:
+    """A weight has changed if it has on any rank, and a tensor is ignored if all ranks did."""
+    fields = zip(*map(msgspec.structs.astuple, results), strict=True)
+    changed, dropped, unchanged, missing, ignored = (
+        dict.fromkeys(chain(*names)) for names in fields
+    )
+    old, lacking = (tuple(n for n in names if n not in changed) for names in (unchanged, missing))
+    spare = tuple(name for name in ignored if all(name in one.ignored for one in results))
+    return Replacement(tuple(changed), tuple(dropped), old, lacking, spare)
 
 
 class Filler:
@@ -119,6 +139,7 @@ class Filler:
         known = {*weights, *(fqn for build in contents.builds.values() for fqn in _inside(build))}
         self._renaming.warn_of_idle_rules(checkpoint)
         targets = self._renaming.targets(checkpoint, known)
+        checkpoint = own_parts(contents, checkpoint, targets, label)
         empty = {name for name, same in weights.items() if any(lacks_values(w.value) for w in same)}
         is_filling = bool(empty.intersection(known if identities is not None else targets.values()))
         if is_filling:

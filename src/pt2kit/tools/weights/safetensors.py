@@ -80,13 +80,15 @@ def read_checkpoint(
             refuse_overwriting(output, f, "the checkpoint")
         return stack.enter_context(whole_file(f))
 
-    path = path_of(f, "read")
+    path, query = path_of(f, "read"), ""
     if path is not None and is_url(path):
         from pt2kit.container import remote
 
         f = path = remote.at_one_revision(path)
         if not re.search(r"\.(json|safetensors)(\?|$)", path) and remote.is_remote_folder(path):
-            f = path = _find_in_folder(path)
+            # A token for a folder holds for its files, whereas one for the index does not.
+            query = "".join(path.partition("?")[1:])
+            f = path = _find_in_folder(path.removesuffix(query), query)
     elif path is not None and is_folder(path):
         f = path = _find_in_folder(path)
     file = opened(f)
@@ -97,7 +99,7 @@ def read_checkpoint(
         if re.search(r"[/\\:]", shard) or shard in ("", ".", ".."):
             _fail(file, f"the shard {quote(shard)} is not beside it")
         if shard not in shards:
-            shards[shard] = _read_file(opened(beside(path, shard)), limits)
+            shards[shard] = _read_file(opened(beside(path, shard) + query), limits)
         if name not in shards[shard]:
             _fail(file, f"it puts {quote(name)} in {quote(shard)}, which lacks it")
         tensors[name] = shards[shard][name]
@@ -118,11 +120,11 @@ def _read_index(file: Source, limits: Limits) -> _Index:
         _fail(file, str(error))
 
 
-def _find_in_folder(path: str) -> str:
+def _find_in_folder(path: str, query: str = "") -> str:
     join = posixpath.join if is_url(path) else os.path.join
     found = []
     for name in (SINGLE, SINGLE + INDEX_SUFFIX):
-        with suppress(MissingFileError), whole_file(join(path, name)):
+        with suppress(MissingFileError), whole_file(join(path, name) + query):
             found.append(name)
     if len(found) != 1:
         first, second = ("both", "and") if found else ("neither", "nor")
@@ -130,7 +132,7 @@ def _find_in_folder(path: str) -> str:
             f"{label_of(path)}: holds {first} {SINGLE} {second} {SINGLE}{INDEX_SUFFIX}.",
             "Name the file or the index itself.",
         )
-    return join(path, found[0])
+    return join(path, found[0]) + query
 
 
 def _read_header(file: Source, limits: Limits) -> tuple[dict[str, msgspec.Raw], int]:
