@@ -209,3 +209,13 @@ def test_a_compiled_package_is_fetched_once(http, package, tool):
     call = TOOLS.get(tool, lambda f: pt2kit.aoti_load_package(f).state_dict().keys())
     assert call(http.put("a.pt2", data)) == call(io.BytesIO(data))
     assert http.sent <= len(data) + 4096
+
+
+def test_programs_that_share_weights_stream_them_once(http, files):
+    with torch.device("meta"):
+        model = layers(0)
+        programs = {str(n): torch.export.export(model, (torch.ones(n, 256),)) for n in (1, 2)}
+    data = saved(programs, weights=http.put("w.safetensors", files["weights"]))
+    assert torch.equal(pt2kit.load_module(io.BytesIO(data), model="2")(X), layers(1)(X))
+    assert_frugal(http, len(files["weights"]), 3 * COUNT)
+    assert len(data) < 1.1 * len(files["weights"])

@@ -110,7 +110,9 @@ def test_samples_come_in_the_recorded_order():
 
 
 def test_every_extension_has_an_archive():
-    used = set().union(*(extensions.used_by(path) for path in FOLDER.rglob("*.pt2")))
+    # That of two ranks cannot run in one process, so tests/distributed reads it.
+    paths = [*FOLDER.rglob("*.pt2"), FOLDER.with_name("two_ranks.pt2")]
+    used = set().union(*map(extensions.used_by, paths))
     assert not extensions.ALL - used, "Add a recipe that uses these, and run make.py."
 
 

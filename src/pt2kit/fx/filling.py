@@ -22,7 +22,7 @@ from pt2kit.tools.rewrite.contents import Contents
 from pt2kit.tools.weights.blanks import Identities
 from pt2kit.tools.weights.matching import Leeway, some
 from pt2kit.tools.weights.renaming import RenameArgument, Renaming
-from pt2kit.tools.weights.replace import Filler
+from pt2kit.tools.weights.replace import Replacer
 from pt2kit.tools.weights.safetensors import read_checkpoint
 
 if TYPE_CHECKING:
@@ -43,12 +43,12 @@ def fill_programs(
     device: object,
 ) -> dict[str, Checked]:
     """Only the records change. The values stay in the files, which `opened` keeps open."""
-    filler = Filler(Renaming(rename, prefix), Leeway(True, ignore_unknown, cast), device)
+    replacer = Replacer(Renaming(rename, prefix), Leeway(True, ignore_unknown, cast), device)
     refuse_same_file(output, checkpoint, "the checkpoint")
     tensors = read_checkpoint(checkpoint, opened, DEFAULT_LIMITS, output)
     contents = Contents(programs, builds)
     on_meta = [name for name, one in programs.items() if Device("meta") in one.usage.devices]
-    done = filler.fill(contents, tensors, opened, "The archive", identities=_identities(live))
+    done = replacer.fill(contents, tensors, opened, "The archive", identities=_identities(live))
     for name in on_meta:
         check_layouts(live[name], str(device or "cpu"), programs[name].model.where)
     if done.missing:

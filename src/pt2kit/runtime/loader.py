@@ -20,13 +20,14 @@ from pt2kit.compat.inductor import has_native_runtime
 from pt2kit.errors import NotRegisteredError, UnsupportedError, UntrustedError, quote, warn
 from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.values import ValueDecoder
-from pt2kit.objects.devices import CPU, Placement
+from pt2kit.objects.devices import CPU, META, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
 from pt2kit.runtime.family import Family
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.module import ProgramModule, new_module
 from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
+from pt2kit.schema.arguments import value_name
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.model import Model
 from pt2kit.schema.values import Tensor, Value, Wrapper, tensors_in
@@ -183,7 +184,8 @@ class _Loader:
         module = new_module(ProgramModule, signature, runtime, slots, values, self.family)
         if empty := [at for at, value in enumerate(values) if getattr(value, "is_meta", False)]:
             unused = unused_weights(checked)
-            module._may_lack_data = [at for at in empty if slots.weights[at].name not in unused]
+            module._slots_on_meta = [at for at in empty if slots.weights[at].name not in unused]
+            module._results_on_meta = _results_on_meta(checked, self.loading.placement)
         return module
 
     def _compiled(self, name: str, has_other_way: bool) -> ProgramModule:
@@ -248,6 +250,12 @@ def _weights_of(checked: Checked) -> list[Slot]:
         for name, value in checked.model.constants.items()
         if name not in taken
     ]
+
+
+def _results_on_meta(checked: Checked, placement: Placement) -> list[int]:
+    names = [value_name(output.arg) for output in checked.outputs if output.is_for_caller]
+    described = enumerate(checked.graph.tensor_values.get(name or "") for name in names)
+    return [at for at, meta in described if meta is not None and placement(meta.device) == META]
 
 
 def _without_gradient(value: Value) -> Value:

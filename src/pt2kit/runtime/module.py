@@ -29,8 +29,9 @@ class ProgramModule(FamilyMember):
     _signature: ModuleSignature
     #: The weights, and those of them that are state, while a state dict is being assigned.
     _before_assigning: tuple[list[Any], dict[int, Any]] | None = None
-    #: The slots that it reads and that were on ``meta`` when it was loaded.
-    _may_lack_data: Collection[int] = ()
+    #: The weights that it reads, and its results, that were on ``meta`` when it was loaded.
+    _slots_on_meta: Collection[int] = ()
+    _results_on_meta: Collection[int] = ()
 
     @property
     def runtime(self) -> str:
@@ -47,7 +48,7 @@ class ProgramModule(FamilyMember):
             among_ranks = _ALONE if guard is None else guard.call(self._slots.read(self) + leaves)
             with among_ranks, runtime.turn():
                 results = runtime.run(weights := self._slots.read(self), leaves)
-            if self._may_lack_data:
+            if self._slots_on_meta:
                 _refuse_made_up(self, weights, results)
         return signature.out_spec.unflatten(results)
 
@@ -123,8 +124,8 @@ def _blank(base: type[M], signature: ModuleSignature) -> M:
 
 def _refuse_made_up(module: ProgramModule, weights: list[Any], results: list[Any]) -> None:
     """Some of torch's kernels take a weight on ``meta``, and return whatever was in memory."""
-    empty = next((slot for slot in module._may_lack_data if weights[slot].is_meta), None)
-    if empty is not None and any(isinstance(r, torch.Tensor) and not r.is_meta for r in results):
+    empty = next((slot for slot in module._slots_on_meta if weights[slot].is_meta), None)
+    if empty is not None and not all(results[at].is_meta for at in module._results_on_meta):
         raise InputError(
             f"{module._runtime.where}: the weight {quote(module._slots.weights[empty].name)} is on "
             "meta, so it has no values to compute with.",

@@ -66,7 +66,8 @@ class Assigner:
         storage = Storage(writes[0][1] if is_whole else self._pieced(old, size, writes))
         for _, tensor in group:
             tensor.storage = storage
-        for name, tensor in given[is_whole:]:
+        # Other programs that have the same name have just got the same bytes.
+        for name, tensor in [pair for pair in given if not (is_whole and pair[0] == name)]:
             if not same_values(tensor, values[name]):
                 sharing = quote(list(dict.fromkeys(name for name, _ in given)), 400)
                 raise Pt2Error(

@@ -83,7 +83,7 @@ def replace_weights(
         device: What takes the place of ``meta``. By default, the CPU.
         drop_builds: Leave out each compiled build that cannot take the new values.
     """
-    filler = Filler(Renaming(rename, prefix), Leeway(partial, ignore_unknown, cast), device)
+    replacer = Replacer(Renaming(rename, prefix), Leeway(partial, ignore_unknown, cast), device)
     refuse_same_file(dst, checkpoint, "the checkpoint")
     with atomic_output(dst, [src]) as out, ExitStack() as stack:
         reader = stack.enter_context(Reader(src, limits, Trust(trust)))
@@ -97,7 +97,8 @@ def replace_weights(
             problem = f"{reader.label}: the other ranks would keep their old shards."
             raise Pt2Error(problem, Remedy("Leave out {model}.", model=None))
         results = [
-            filler.fill(one, tensors, stack, reader.label, drop_builds=drop_builds) for one in parts
+            replacer.fill(one, tensors, stack, reader.label, drop_builds=drop_builds)
+            for one in parts
         ]
         done = _combined(results)
         contents.programs |= {name: one for part in parts for name, one in part.programs.items()}
@@ -117,7 +118,7 @@ def _combined(results: list[Replacement]) -> Replacement:
     return Replacement(tuple(changed), tuple(dropped), old, lacking, spare)
 
 
-class Filler:
+class Replacer:
     """What `replace_weights` and a save with ``weights`` have in common."""
 
     def __init__(self, renaming: Renaming, leeway: Leeway, device: object) -> None:
