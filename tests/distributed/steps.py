@@ -120,9 +120,8 @@ def run_blocks():
 
 def refuse_gradients():
     module = pt2kit.distributed.load_module("block.pt2")
-    assert not any(
-        weight.requires_grad for weight in torch.export.load(f"local{RANK}.pt2").parameters()
-    )
+    program = pt2kit.load(f"local{RANK}.pt2", trust=True)
+    assert not any(weight.requires_grad for weight in program.parameters())
     with pytest.raises(UnsupportedError, match="cannot compute gradients"):
         module(X.clone().requires_grad_()).sum().backward()
 
