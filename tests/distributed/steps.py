@@ -74,7 +74,9 @@ def save_without_gathering():
     program = torch.export.export(layers, (torch.ones(2048),))
     before = getrusage(RUSAGE_SELF).ru_maxrss
     pt2kit.distributed.save(program, "large")
-    assert getrusage(RUSAGE_SELF).ru_maxrss - before < 64 << 10
+    added = (getrusage(RUSAGE_SELF).ru_maxrss - before) >> 10
+    print(f"Rank {RANK} added {added} MiB")
+    assert added < 64, added
     assert Path("large").stat().st_size >> 20 == 2 * 256 - 16
     loaded = pt2kit.distributed.load_module("large", mmap=True)
     assert_close(loaded.state_dict(), layers.state_dict(), rtol=0, atol=0)

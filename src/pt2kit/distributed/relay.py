@@ -57,12 +57,12 @@ class PeerSource(Source):
 
     def __init__(self, rank: int, size: int, group: Any) -> None:
         super().__init__(f"Rank {rank}", size)
-        self._rank, self._group = rank, group
+        self._rank, self._group, self._buffer = rank, group, _new_buffer()
 
     def _read(self, offset: int, size: int) -> bytes:
         size = min(size, self.step)
         self._ask(offset, size)
-        answer = torch.empty(size + 1, dtype=torch.uint8, device=CPU)
+        answer = self._buffer[: size + 1]
         dist.recv(answer, self._rank, self._group)
         if not (data := host_bytes(answer))[size]:
             raise Pt2Error(f"{self.label} could not read its weights, so nothing is saved.")
@@ -77,15 +77,21 @@ class PeerSource(Source):
         dist.send(torch.tensor([offset, size], device=CPU), self._rank, self._group)
 
 
+def _new_buffer() -> torch.Tensor:
+    """One serves all pieces: a new aligned block for each would fragment the heap."""
+    return torch.empty(PeerSource.step + 1, dtype=torch.uint8, device=CPU)
+
+
 def serve(source: Source, group: Any) -> None:
     """Answer rank 0 until it is done. The last byte of an answer says whether the read worked."""
     request, failure = torch.empty(2, dtype=torch.int64, device=CPU), None
+    buffer = _new_buffer()
     while True:
         dist.recv(request, 0, group)
         offset, size = request.tolist()
         if size == _STOP:
             break
-        answer = torch.empty(size + 1, dtype=torch.uint8, device=CPU)
+        answer = buffer[: size + 1]
         try:
             source.read_into(offset, host_bytes(answer)[:size])
         except Exception as error:

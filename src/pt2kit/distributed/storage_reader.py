@@ -135,12 +135,13 @@ class StorageReader(dcp.StorageReader):
             for item, block in blocks
         ]
         reads.sort(key=lambda read: _place(read[1])[1] + read[2][0].start)
-        guards = set()
+        longest = max((slab.stop - slab.start for *_, slabs in reads for slab in slabs), default=0)
+        guards, buffer = set(), torch.empty(longest, dtype=torch.uint8, device=CPU)
         with read_ahead(_range(data, slab) for _, data, slabs in reads for slab in slabs):
             for item, data, slabs in reads:
                 target = planner.resolve_tensor(item).detach()
                 for slab in slabs:
-                    crc = _copy(_range(data, slab), slab, target)
+                    crc = _copy(_range(data, slab), slab, target, buffer)
                     if (guard := _guard(data)) is not None:
                         guards.add(guard)
                         part = _place(data)[1] + slab.start, slab.stop - slab.start, crc
@@ -182,10 +183,9 @@ def _key(member: Member) -> tuple[int, int]:
     return member.start(), member.size
 
 
-def _copy(data: Window, slab: Slab, target: Any) -> int:
+def _copy(data: Window, slab: Slab, target: Any, buffer: torch.Tensor) -> int:
     """Returns the CRC of `data`."""
-    flat = torch.empty(data.size, dtype=torch.uint8, device=CPU)
-    view, done, wanted = host_bytes(flat), 0, slab.wanted
+    flat, view, done, wanted = buffer[: data.size], host_bytes(buffer)[: data.size], 0, slab.wanted
     for chunk in data.chunks():
         view[done : done + len(chunk)] = chunk
         done += len(chunk)
