@@ -60,7 +60,7 @@ def load_module(
             remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
             raise Pt2Error(f"{reader.label}: holds several programs for each rank.", remedy)
         name = (DEFAULT_MODEL if held[1:] else held[0]) if model is None else model
-        return _modules(loading, team, [name], runtime, trust)[name]
+        return _modules(loading, team, held, [name], runtime, trust)[name]
 
 
 @takes_storage_options("f")
@@ -87,8 +87,9 @@ def load_modules(
     team, pin = Team(mesh, trust), pin_of(sha256, signature, progress)
     loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
     with loading.reader as reader:
-        names = [model] if isinstance(model, str) else list(model or _models_of(reader, team))
-        return first_session(_modules(loading, team, names, runtime, trust))
+        held = _models_of(reader, team)
+        names = [model] if isinstance(model, str) else list(model or held)
+        return first_session(_modules(loading, team, held, names, runtime, trust))
 
 
 def _models_of(reader: Reader, team: Team) -> list[str]:
@@ -117,10 +118,15 @@ def _models_of(reader: Reader, team: Team) -> list[str]:
 
 
 def _modules(
-    loading: Loading, team: Team, names: list[str], runtime: str, trust: TrustArgument
+    loading: Loading,
+    team: Team,
+    held: list[str],
+    names: list[str],
+    runtime: str,
+    trust: TrustArgument,
 ) -> dict[str, Any]:
     reader = loading.reader
-    held, reader.trust = _models_of(reader, team), CollectiveTrust(trust)
+    reader.trust = CollectiveTrust(trust)
     for name in (name for name in names if name not in held):
         remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
         raise Pt2Error(f"{reader.label}: holds no program {quote(name)}.", remedy)

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from pt2kit.compat.process_groups import is_composite, is_dtensor, local_shard
 from pt2kit.errors import UnsupportedError, quote
-from pt2kit.objects.ranks import record_ranks
+from pt2kit.objects.ranks import dtensors_of, record_ranks
 from pt2kit.schema.program import RANKS
 from pt2kit.schema.values import part_name
 
@@ -25,8 +25,7 @@ _PLAIN_ENDS = "Let the model take and return plain tensors, as use_local_output=
 
 def on_local_shards(program: ExportedProgram, where: str) -> ExportedProgram:
     """The weights keep their names and their memory. `program` is left as it is."""
-    weights = {**program.state_dict, **program.constants}
-    dtensors = {name: value for name, value in weights.items() if is_dtensor(value)}
+    dtensors = dtensors_of(program)
     if not dtensors and not any(map(_is_sharded, _nodes(program))):
         return program
     signature = program.graph_signature

@@ -139,10 +139,10 @@ class StorageReader(dcp.StorageReader):
         guards, buffer = set(), torch.empty(longest, dtype=torch.uint8, device=CPU)
         with read_ahead(_range(data, slab) for _, data, slabs in reads for slab in slabs):
             for item, data, slabs in reads:
-                target = planner.resolve_tensor(item).detach()
+                target, guard = planner.resolve_tensor(item).detach(), _guard(data)
                 for slab in slabs:
                     crc = _copy(_range(data, slab), slab, target, buffer)
-                    if (guard := _guard(data)) is not None:
+                    if guard is not None:
                         guards.add(guard)
                         part = _place(data)[1] + slab.start, slab.stop - slab.start, crc
                         crcs.setdefault(_key(guard), []).append(part)

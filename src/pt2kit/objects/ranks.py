@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pt2kit.compat.process_groups import group_named, has_process_group, shard_offsets
+from pt2kit.compat.process_groups import group_named, has_process_group, is_dtensor, shard_offsets
 from pt2kit.errors import RankError, quote
 from pt2kit.schema.program import Mesh, Ranks, Shard
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 _ONE_ARCHIVE = (
     "Give each rank the file that it saved, or use pt2kit.distributed.save and load_module."
@@ -18,6 +21,11 @@ _ONE_ARCHIVE = (
 
 def ranks_of_group(group: Any) -> list[int]:
     return list(torch.distributed.get_process_group_ranks(group))
+
+
+def dtensors_of(program: ExportedProgram) -> dict[str, Any]:
+    weights = {**program.state_dict, **program.constants}
+    return {name: value for name, value in weights.items() if is_dtensor(value)}
 
 
 def record_ranks(group_names: Iterable[str], dtensors: Mapping[str, Any]) -> Ranks:

@@ -45,7 +45,9 @@ class ProgramModule(FamilyMember):
         else:
             leaves = signature.check(args, kwargs)
             guard = signature.guard
-            among_ranks = _ALONE if guard is None else guard.call(self._slots.read(self) + leaves)
+            among_ranks = (
+                _ALONE if guard is None else guard.call(lambda: self._slots.read(self) + leaves)
+            )
             with among_ranks, runtime.turn():
                 results = runtime.run(weights := self._slots.read(self), leaves)
             if self._slots_on_meta:

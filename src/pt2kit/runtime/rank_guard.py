@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -33,15 +33,18 @@ class RankGuard:
         self.unconfirmed: int | None = None
 
     @contextmanager
-    def call(self, values: Iterable[Any]) -> Iterator[None]:
-        """The groups may have been made after the load, or made again."""
+    def call(self, values: Callable[[], Iterable[Any]]) -> Iterator[None]:
+        """The groups may have been made after the load, or made again.
+
+        Only the first call asks for its `values`, to learn the device.
+        """
         require_own_rank(self._ranks, self._where)
         groups = [group_named(n) for n, members in self._ranks.groups.items() if members[1:]]
         with ExitStack() as stack:
             for group in groups:
                 stack.enter_context(self._alone_on(group))
             if self.unconfirmed is not None:
-                self._confirm(self.unconfirmed, groups, values)
+                self._confirm(self.unconfirmed, groups, values())
                 self.unconfirmed = None
             yield
 

@@ -24,7 +24,7 @@ from pt2kit.fx.encode.sample_inputs import encode_samples
 from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.containers import TreeEncoder
 from pt2kit.objects.encode.values import ValueEncoder
-from pt2kit.objects.ranks import record_ranks
+from pt2kit.objects.ranks import dtensors_of, record_ranks
 from pt2kit.schema import program as schema
 from pt2kit.schema.manifest import Feature
 from pt2kit.schema.model import Model
@@ -112,9 +112,7 @@ class _Encoder:
 
     def ranks(self, model: Model, is_of_rank: bool) -> schema.Ranks | None:
         """A program that was loaded keeps the rank that it came with, wherever it is saved."""
-        program = self.program
-        weights = {**program.state_dict, **program.constants}
-        dtensors = {name: value for name, value in weights.items() if is_dtensor(value)}
+        program, dtensors = self.program, dtensors_of(self.program)
         talks = any(t.name.startswith(COLLECTIVES) for t in self.encoding.targets.values())
         known = program.graph_module.meta.get(RANKS)
         if not (dtensors or talks or is_of_rank or known):

@@ -75,7 +75,9 @@ def diff(
         ]
         found += _compare_state((first, second), [*pairs, *builds], programs)
         on_bytes = _counter(progress, tables) if weights else None
-        compared = [row for _, *pair in tables for row in values_to_compare(*pair)] * weights
+        compared = (
+            [row for _, *pair in tables for row in values_to_compare(*pair)] if weights else []
+        )
         with (
             read_ahead(elements_in(old for old, _ in compared)),
             read_ahead(elements_in(new for _, new in compared)),
