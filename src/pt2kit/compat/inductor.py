@@ -59,6 +59,10 @@ class LoadedCode:
         self._replaced: list[Any] = []
         weakref.finalize(loader, _release, self._handles).atexit = False
 
+    def keep_alive(self, needed: object) -> None:
+        """Hold on to `needed` for as long as the loader lives."""
+        weakref.finalize(self._loader, id, needed).atexit = False
+
     def lend(self) -> Any:
         """The loader itself, which may outlive this, and may be run or given other weights."""
         self.has_run = self._is_lent = True

@@ -9,15 +9,17 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeVar
 
 from pt2kit.container.files import access_error
 from pt2kit.errors import warn
+from pt2kit.runtime.cache_entries import remove_leftovers
 
+T = TypeVar("T")
 _REMEDY: Final = "Set PT2KIT_CACHE to a folder of your own that has room."
 
 
-def in_cache(kind: str, fill: Callable[[Path], str]) -> str:
+def in_cache(kind: str, fill: Callable[[Path], T]) -> T:
     """What `fill` returns, given the folder for this kind of code."""
     try:
         return fill(_private_folder(kind))
@@ -44,6 +46,7 @@ def _private_folder(kind: str) -> Path:
         can_be_swapped = outer.st_mode & 0o002 and not outer.st_mode & 0o1000
         if own.st_uid != os.geteuid() or own.st_mode & 0o022 or can_be_swapped:
             raise PermissionError(f"other users can change {root}")
+    remove_leftovers(root)
     return root
 
 

@@ -20,6 +20,7 @@ import torch
 from pt2kit.errors import Remedy, UnsupportedError
 from pt2kit.locks import ForkSafeLock
 from pt2kit.runtime.base import RUN_IN_PYTHON
+from pt2kit.runtime.cache_entries import Lease, trim
 from pt2kit.runtime.code_cache import in_cache
 
 _HOME: Final = Path(__file__).parents[1] / "cpp"
@@ -41,7 +42,8 @@ def runner_class() -> Any:
 def _loaded() -> Any:
     if sys.platform == "win32":
         raise UnsupportedError("Python cannot build the C++ runtime on Windows.", RUN_IN_PYTHON)
-    path = in_cache("cpp", _library_in)
+    lease = in_cache("cpp", _library_in)
+    path = str(lease.path)
     try:
         torch.ops.load_library(path)
     except OSError as error:
@@ -52,7 +54,7 @@ def _loaded() -> Any:
     return torch.classes.pt2kit.Runner
 
 
-def _library_in(folder: Path) -> str:
+def _library_in(folder: Path) -> Lease:
     import fcntl
 
     # No path goes into the name, so that a filled cache serves a machine that has no compiler.
@@ -67,7 +69,9 @@ def _library_in(folder: Path) -> str:
             if not library.exists():
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
                     os.replace(_compiled(Path(scratch, library.name), folder), library)
-    return str(library)
+    lease = Lease(library, is_folder=False)
+    trim(folder)
+    return lease
 
 
 def _compiled(output: Path, folder: Path) -> Path:

@@ -143,6 +143,14 @@ class Build(msgspec.Struct):
         return self.holds_program and has_files and not self.shares_weights
 
     @property
+    def may_hold_weights(self) -> bool:
+        """False if it is known that `files` have no values of the model's, however small."""
+        code, known = self.code, self.interface
+        if code is None or known is None or known.inside or self.objects or self.library is None:
+            return True
+        return self.has_opaque_blob or (code.has_weights and bool(code.constants))
+
+    @property
     def lacks_weights(self) -> bool:
         """Whether the code was packaged with no weights at all."""
         needs_some = self.code is not None and self.code.constants and not self.code.has_weights

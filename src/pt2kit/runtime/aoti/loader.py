@@ -133,7 +133,9 @@ class BuildLoader:
     ) -> CompiledModel:
         """`known` has the program's weights, if it could be loaded. The build's join them."""
         build, reader = self._build, self._loading.reader
-        library = Library(_files_of(build), build.library, self._options, build.where)
+        library = Library(
+            _files_of(build), build.library, self._options, build.where, build.may_hold_weights
+        )
         expected = self._expected()
         with ordinary_tensors():
             sources = _sources_among(known, expected)
