@@ -136,6 +136,12 @@ def describe_argument(arg):
     return f"%{arg.name}" if isinstance(arg, torch.fx.Node) else repr(arg)
 
 
+def describe_trace(trace):
+    """Without the folders and the numbers of generated files, which a save changes."""
+    trace = re.sub(r"(<eval_with_key>\.)\d+", r"\1", trace)
+    return re.sub(r'(File "(?:<\S+ from )?)[^"]*[/\\]', r"\1", trace)
+
+
 def describe_graph(module):
     nodes = []
     for node in module.graph.nodes:
@@ -148,7 +154,7 @@ def describe_graph(module):
                 (node.op, node.name, target),
                 describe_argument((node.args, dict(node.kwargs))),
                 describe_example(node.meta.get("val")) if has_example else None,
-                re.sub(r"(<eval_with_key>\.)\d+", r"\1", node.meta.get("stack_trace") or ""),
+                describe_trace(node.meta.get("stack_trace") or ""),
                 {key: node.meta.get(key) or None for key in ("torch_fn", "custom")},
                 list(node.meta.get("nn_module_stack", {}).values()),
                 describe_graph(attribute) if is_graph else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,12 +21,14 @@ from pt2kit.schema.json_io import is_json
 from pt2kit.schema.program import Tagged
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.syntax.module_stack import StackEntry, write_stack
+from pt2kit.syntax.stack_traces import PathShortener
 
 _RARE = frozenset({"source_fn_stack", "from_node", "custom", "quantization_tag"})
 _NO_VALUES: Mapping[str, Tagged] = {}
 #: FX numbers its generated files by how many the process has made.
 _GENERATED = "<eval_with_key>."
 _GENERATED_FILE = re.compile(re.escape(_GENERATED) + r"\d+")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 
 class MetadataEncoder:
@@ -36,6 +39,7 @@ class MetadataEncoder:
         #: torch labels graphs and modules by address, which no two processes share.
         self._addresses: dict[Any, int] = {}
         self._generated_files: dict[str, str] = {}
+        self._shorten_paths = PathShortener(_file_of)
 
     def __call__(
         self, meta: Mapping[str, Any], name: str
@@ -52,6 +56,9 @@ class MetadataEncoder:
             )
             if tagged is not None:
                 exact = {"nn_module_stack": tagged}
+        if trace:
+            modules = text.get("nn_module_stack", "")
+            text["stack_trace"] = self._shorten_paths(text["stack_trace"], modules)
         if function := meta.get("torch_fn"):
             text["torch_fn"] = ";".join(function)
         if not _RARE.isdisjoint(meta):
@@ -114,12 +121,18 @@ class MetadataEncoder:
         graph = plain["graph_id"]
         return {
             **plain,
+            "target": _ADDRESS.sub("", str(plain["target"])),
             "graph_id": graph if graph < 0 else self._renumbered(graph),
             "from_node": [self._source(item) for item in plain["from_node"]],
         }
 
     def _renumbered(self, address: Any) -> int:
         return self._addresses.setdefault(address, len(self._addresses) + 1)
+
+
+def _file_of(module: str) -> object:
+    """It is read from the module's dict, since a lazy module would import on any attribute."""
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
 
 
 def _approximate(value: Any) -> Any:

@@ -20,6 +20,7 @@ from pt2kit.container.storage_options import StorageOptions, takes_storage_optio
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
+from pt2kit.syntax.stack_traces import shorten_paths
 from pt2kit.tools.draw.boxes import LINE, Box, Scene
 from pt2kit.tools.draw.errors import ErrorMap
 from pt2kit.tools.draw.geometry import Frame
@@ -63,7 +64,9 @@ def draw(
     with Reader(f, limits, TRUST_ALL) as reader:
         names = reader.select(model, "program") or [reader.select_one(None)]
         programs = {name: reader.program(name, samples=False) for name in names}
-        # Only the file's own name, since a picture is made to be passed on.
+        # A picture is made to be passed on, so it names no folder.
+        for checked in programs.values():
+            shorten_paths(checked.graph)
         title = os.path.basename(reader.label.rstrip("/"))
         with paused_gc():
             scene = build_scene(title, programs, is_outlined=format == "html" and depth is None)
@@ -76,6 +79,7 @@ def draw(
 def draw_errors(a: str, b: str, errors: ErrorMap) -> str:
     """The page of one program, coloured by how far a second one is from it."""
     title = " against ".join(os.path.basename(label.rstrip("/")) for label in (a, b))
+    shorten_paths(errors.checked.graph)
     with paused_gc():
         programs = {errors.name: errors.checked}
         return _to_page(build_scene(title, programs, is_outlined=True, errors=errors), None)

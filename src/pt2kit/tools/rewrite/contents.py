@@ -17,6 +17,7 @@ from pt2kit.errors import UnsupportedError, warn
 from pt2kit.limits import TRUST_ALL, Progress
 from pt2kit.schema.examples import Recording
 from pt2kit.schema.model import strip as strip_model
+from pt2kit.syntax.stack_traces import shorten_paths
 from pt2kit.versions.releases import (
     OLDEST_RAW,
     default_target,
@@ -81,6 +82,8 @@ def write_contents(
     progress: Progress | None = None,
 ) -> None:
     """Programs and builds are written under their keys in `contents`."""
+    for checked in contents.programs.values():
+        shorten_paths(checked.graph)
     if strip:
         for checked in contents.programs.values():
             strip_model(checked.model)
