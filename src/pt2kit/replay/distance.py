@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import torch
 
 from pt2kit.errors import quote
+from pt2kit.replay.rounding import Rounding
 
 #: A relative tolerance, or a relative and an absolute one.
 _Bounds: TypeAlias = float | tuple[float, float]
@@ -17,7 +18,7 @@ TolerancesArgument: TypeAlias = _Bounds | Mapping[Any, _Bounds] | None
 #: By the bytes of one real number. They allow for rounding through a whole model.
 _RELATIVE: Final = {8: 1e-9, 4: 1e-4, 2: 1e-2, 1: 0.25}
 _BFLOAT16: Final = 5e-2
-#: Larger values are masks, and say nothing of a tensor's scale.
+#: Larger values are masks, and are left out of a tensor's norm.
 _MASK: Final = 1e30
 _CHUNK: Final = 1 << 18
 
@@ -32,7 +33,7 @@ class Tolerances:
         self._by_dtype = {_dtype(key): _parsed(bounds) for key, bounds in pairs}
 
     def of(self, dtype: torch.dtype) -> tuple[float, float | None]:
-        """Without an absolute tolerance, that follows from the tensor's scale."""
+        """The relative and the absolute tolerance. None leaves the second to `Rounding`."""
         if dtype in self._by_dtype:
             return self._by_dtype[dtype]
         if not _is_inexact(dtype):
@@ -106,6 +107,17 @@ def type_text(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
+class _Chunk(NamedTuple):
+    """The same stretch of two flattened tensors."""
+
+    start: int
+    expected: torch.Tensor
+    actual: torch.Tensor
+    #: The magnitudes of `expected` and of the differences, as doubles.
+    sizes: torch.Tensor
+    errors: torch.Tensor
+
+
 def _between(
     expected: torch.Tensor, actual: torch.Tensor, rtol: float, atol: float | None
 ) -> Distance:
@@ -113,25 +125,52 @@ def _between(
     is_alike = (expected.dtype, expected.device) == (actual.dtype, actual.device)
     if is_alike and torch.equal(expected, actual):
         return found
-    atol = rtol * _typical(expected) if atol is None else atol
-    beyond, squares = 0, torch.zeros(3, dtype=torch.float64)
+    rounding = Rounding(expected.shape, rtol)
+    squares = torch.zeros(3, dtype=torch.float64)
+    is_suspect = False
+    for chunk in _compared(expected, actual):
+        if atol is None:
+            rounding.add(chunk.start, chunk.sizes, chunk.errors)
+        is_suspect = is_suspect or bool(_excess(chunk, rtol).max() > (atol or 0))
+        sides = (chunk.sizes, _widened(chunk.actual).abs())
+        sizes = (chunk.errors, *(side.where(side < _MASK, 0) for side in sides))
+        squares += torch.stack([size.square().sum() for size in sizes])
+        at = int(chunk.errors.argmax())
+        if (largest := float(chunk.errors[at])) > found.largest:
+            found = found._replace(
+                largest=largest,
+                place=_index(chunk.start + at, expected.shape),
+                expected=_text(chunk.expected[at]),
+                actual=_text(chunk.actual[at]),
+            )
+    beyond = 0
+    if is_suspect:
+        for chunk in _compared(expected, actual):
+            excess = _excess(chunk, rtol)
+            over = (excess > (atol or 0)).nonzero()[:, 0]
+            if atol is None:
+                over = over[excess[over] > rounding.allowed(chunk.start + over, chunk.sizes[over])]
+            beyond += len(over)
+    error, *norms = squares.sqrt().tolist()
+    relative = error / max(norms) if 0 < max(norms) < math.inf else math.inf if error else 0.0
+    return found._replace(beyond=beyond, relative=relative)
+
+
+def _compared(expected: torch.Tensor, actual: torch.Tensor) -> Iterator[_Chunk]:
     for number, (own, other) in enumerate(zip(_chunks(expected), _chunks(actual), strict=True)):
         a, b = _widened(own), _widened(other)
         if _is_inexact(own.dtype):
             differs = (a != b) & ~(a.isnan() & b.isnan())
-            errors = (a - b).abs().nan_to_num(math.inf, math.inf) if differs.any() else a.abs()
+            errors = (a - b).abs().nan_to_num(math.inf, math.inf)
         else:  # Doubles cannot tell all integers apart.
-            differs, errors = own != other, (a - b).abs().clamp(min=1)
-        errors = errors.where(differs, 0)
-        beyond += int((errors.isinf() | (errors > atol + rtol * a.abs())).sum())
-        sizes = (errors, *(side.abs().where(side.abs() < _MASK, 0) for side in (a, b)))
-        squares += torch.stack([size.square().sum() for size in sizes])
-        if (largest := float(errors[at := int(errors.argmax())])) > found.largest:
-            place = _index(number * _CHUNK + at, expected.shape)
-            found = Distance(0, found.elements, largest, place, _text(own[at]), _text(other[at]))
-    error, *norms = squares.sqrt().tolist()
-    relative = error / max(norms) if 0 < max(norms) < math.inf else math.inf if error else 0.0
-    return found._replace(beyond=beyond, relative=relative)
+            differs = own != other
+            errors = (a - b).abs().clamp(min=1)
+        yield _Chunk(number * _CHUNK, own, other, a.abs(), errors.where(differs, 0))
+
+
+def _excess(chunk: _Chunk, rtol: float) -> torch.Tensor:
+    """How far each error is past the relative tolerance, which no infinity or NaN has."""
+    return chunk.errors - rtol * chunk.sizes.nan_to_num(0, 0)
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -140,14 +179,6 @@ def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
-def _typical(tensor: torch.Tensor) -> float:
-    """About the median magnitude of the elements that are neither zeros nor masks."""
-    sizes = (_widened(chunk).abs() for chunk in _chunks(tensor))
-    kept = (size[(size > 0) & (size < _MASK)] for size in sizes)
-    medians = [size[:: len(size) // 4096 | 1].median() for size in kept if len(size)]
-    return float(torch.stack(medians).median()) if medians else 0.0
 
 
 def _index(position: int, shape: torch.Size) -> tuple[int, ...]:
