@@ -22,6 +22,9 @@ _TOKEN: Final = re.compile(
 _ESCAPE: Final = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4}|.)")
 _SIMPLE_ESCAPES: Final = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 _MAX_DIGITS: Final = 400
+#: No number in an expression may need more bits than the first, for inputs that have the second.
+MAX_BITS: Final = 1 << 14
+SMALL_INPUT_BITS: Final = 6
 
 COMPARISONS: Final = ("==", "!=", "<", "<=", ">", ">=")
 _LEVELS: Final = (

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Final, NoReturn
 
-from pt2kit.errors import quote
+from pt2kit.errors import LimitError, quote
 from pt2kit.limits import Limits
 from pt2kit.schema.values import walk
 from pt2kit.syntax.escaping import inert, is_field
-from pt2kit.syntax.expressions import COMPARISONS, Expr, parse, refuse
+from pt2kit.syntax.expressions import COMPARISONS, MAX_BITS, Expr, parse, refuse
+from pt2kit.syntax.guard_bounds import is_small
 from pt2kit.syntax.treespec import Tree, has_fields
 
 #: A step is ``("index", key)`` or ``("attr", name)``.
@@ -54,6 +55,10 @@ _CONSTANTS: Final = {"True": True, "False": False, "inf": math.inf, "math.inf": 
 _ASSOCIATIVE: Final = ("+", "*", "&", "|", "^", "and", "or")
 #: A chain of more terms than the first is cut into groups of the second.
 _LONG_CHAIN, _GROUP = 32, 8
+#: What makes a large number of small ones.
+_GROWING: Final = ("**", "<<", "round")
+#: Of a power or a shift in a call, whose inputs may be far larger than a load allows for.
+_MAX_BITS_IN_CALL: Final = 1 << 22
 _UNARY: Final[dict[str, Callable[[Any], Any]]] = {
     "-": operator.neg,
     "+": operator.pos,
@@ -79,6 +84,12 @@ def parse_guards(
         reader.text = text
         guards.append(reader.read(parse(text, limits, where)))
         limits.enforce("nesting", _depth(regrouped(guards[-1])), where)
+        if any(token in text for token in _GROWING) and not is_small(guards[-1]):
+            raise LimitError(
+                f"{where}: the expression {quote(text)} is past the fixed limit on expression size "
+                f"({MAX_BITS} bits).",
+                "Export the program again.",
+            )
     return guards
 
 
@@ -203,7 +214,16 @@ def evaluate(tree: Expr, leaves: Sequence[Any]) -> Any:
         return _UNARY[args[0]](evaluate(args[1], leaves))
     if op == "if":
         return evaluate(args[1] if evaluate(args[0], leaves) else args[2], leaves)
-    return evaluate(args[0], leaves) ** evaluate(args[1], leaves)
+    base, exponent = evaluate(args[0], leaves), evaluate(args[1], leaves)
+    if isinstance(base, int) and abs(base) > 1:
+        _refuse_huge(base.bit_length() * exponent)
+    return base**exponent
+
+
+def _refuse_huge(bits: Any) -> None:
+    """A tracer's symbolic size passes, since a comparison would add a guard on it."""
+    if isinstance(bits, int) and bits > _MAX_BITS_IN_CALL:
+        raise OverflowError
 
 
 def _evaluate_chain(args: tuple[Any, ...], leaves: Sequence[Any]) -> Any:
@@ -218,6 +238,9 @@ def _evaluate_chain(args: tuple[Any, ...], leaves: Sequence[Any]) -> Any:
             if not BINARY[symbol](value, right):
                 return False
             value = right
+        elif symbol == "<<":
+            _refuse_huge(count := evaluate(operand, leaves))
+            value = value << count
         else:
             value = BINARY[symbol](value, evaluate(operand, leaves))
     return True if args[1] in COMPARISONS else value

@@ -13,7 +13,7 @@ from typing import Final, NamedTuple, NoReturn
 
 from pt2kit.errors import LimitError, quote
 from pt2kit.limits import Limits
-from pt2kit.syntax.expressions import Expr, parse, refuse
+from pt2kit.syntax.expressions import MAX_BITS, SMALL_INPUT_BITS, Expr, parse, refuse
 
 _MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan exp log asinh log2"
 #: Function to the number of its arguments, or None for any number.
@@ -55,8 +55,9 @@ _ASSUMPTIONS: Final = frozenset(
 )
 _SYMBOL: Final = re.compile(r"([A-Za-z_]{1,16})([0-9]{1,9})")
 _FLOAT: Final = re.compile(r"[-+]?([0-9]{1,400}\.?[0-9]{0,400})(e[-+]?[0-9]{1,3})?")
-# sympy computes powers of numbers and multiplies out products, so both need a bound.
-_MAX_BITS, _MAX_TERMS = 1 << 14, 10_000
+#: sympy multiplies out products, so they need a bound as powers do.
+_MAX_TERMS: Final = 10_000
+_STEEP: Final = frozenset(f"OpaqueUnaryFn_{name}" for name in ("exp", "cosh", "sinh", "tan"))
 _COMMUTATIVE: Final = frozenset({"Add", "Mul", "Max", "Min", "And", "Or", "Xor"})
 _INFIX: Final = {"Add": " + ", "Mul": "*", "FloorDiv": "//", "Pow": "**"}
 _EVALUATORS: Final[dict[str, Callable[[list[int]], int]]] = {
@@ -79,7 +80,7 @@ def parse_size(text: str, limits: Limits, where: str) -> Expr:
     if not _is_small(tree):
         raise LimitError(
             f"{where}: the expression {quote(text)} is past the fixed limit on expression size "
-            f"({_MAX_BITS} bits, {_MAX_TERMS} terms).",
+            f"({MAX_BITS} bits, {_MAX_TERMS} terms).",
             "Export the program again.",
         )
     return tree
@@ -122,6 +123,8 @@ def _is_small(tree: Expr) -> bool:
         """Bounds on the bits of its numbers and on its terms once multiplied out."""
         if tree.op in ("Integer", "Rational"):
             return max(number.bit_length() for number in tree.args), 1
+        if tree.op == "Symbol":
+            return SMALL_INPUT_BITS, 1
         if tree.op in LEAVES:
             return (1024 if tree.op == "Float" else 0), 1
         bits, terms = zip(*map(measure, tree.args), strict=True)
@@ -132,13 +135,17 @@ def _is_small(tree: Expr) -> bool:
             power = abs(exponent.args[0]) if exponent.op == "Integer" else 1 << min(bits[1], 20)
             if "Shift" in tree.op:
                 size = bits[0] + power, terms[0]
+            elif symbols_in(exponent):  # Such a power is not multiplied out.
+                size = max(bits[0], 1) * power, terms[0]
             else:
                 size = max(bits[0], 1) * power, terms[0] ** min(power, 16)
         elif tree.op == "Mul":
             size = sum(bits), math.prod(sorted(terms)[-64:])  # So many sums are past the bound.
+        elif tree.op.startswith("OpaqueUnaryFn_log"):
+            size = bits[0].bit_length(), 1
         else:
-            size = (1024 if "Float" in tree.op else max(bits)), 1
-        if size[0] > _MAX_BITS or size[1] > _MAX_TERMS:
+            size = (1024 if "Float" in tree.op or tree.op in _STEEP else max(bits)), 1
+        if size[0] > MAX_BITS or size[1] > _MAX_TERMS:
             raise OverflowError
         return size
 
