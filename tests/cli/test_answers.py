@@ -50,7 +50,7 @@ def test_check_says_how_far_off_and_what_else_changed(files):
     data = rezipped(members(files[1].read_bytes()) | examples | {"pt2kit/examples.json": text})
     out = command("check", "-", stdin=data.getvalue(), status=1).out
     assert "off by" in out and f"recorded with: torch 2.1.0 (now {torch.__version__})" in out
-    for tolerance in ("10", "float32=0,10"):
+    for tolerance in ("10", "float32=0,10.0"):
         command("check", "-", "--tolerance", tolerance, stdin=data.getvalue())
     for tolerance in ("much", "nan", "floaty=1"):
         assert "olerance" in error_of("check", files[0], "--tolerance", tolerance)

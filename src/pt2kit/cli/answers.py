@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
@@ -20,9 +21,18 @@ if TYPE_CHECKING:
     from pt2kit.replay.comparing import Comparison, Divergence, NodeInfo
 
 _MOST_ROWS = 12
+#: What may as well be one number with a decimal comma. ``0,0`` and ``0,1e-5`` are plainly two.
+_DECIMAL_COMMA = re.compile(r"(?!0,0$|0,[1-9][eE])\d+,\d+(?:[eE][-+]?\d+)?")
 
 
 def _to_tolerances(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    for bounds in (item.rpartition("=")[2].strip() for item in given):
+        if _DECIMAL_COMMA.fullmatch(bounds):
+            rtol, atol = map(float, bounds.split(","))
+            raise click.BadParameter(
+                f"{bounds} is ambiguous. Write {bounds.replace(',', '.')} for one number, "
+                f"or {rtol},{atol} for RTOL,ATOL."
+            )
     try:
         found = {
             dtype: tuple(map(float, bounds.split(",")))
@@ -34,6 +44,8 @@ def _to_tolerances(context: click.Context, option: click.Parameter, given: tuple
         ) from None
     if "" in found and given[1:]:
         raise click.BadParameter("Give one tolerance, or several as DTYPE=RTOL.")
+    if len(found) < len(given):
+        raise click.BadParameter("Give each dtype only once.")
     return found.get("", found)
 
 

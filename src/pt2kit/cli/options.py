@@ -58,10 +58,12 @@ class _Forward(io.BufferedIOBase):
 
 def byte_count(text: str) -> int:
     """Such as 500MB or 2GiB."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
-    if match is None:
+    match = re.fullmatch(r"(\d{1,30})(\.\d{1,30})? ?(?:([kmgt])(i?))?b?", text.lower())
+    # Without a unit, 1.000 may be a thousand.
+    if match is None or (match[2] and not match[3]):
         raise ValueError(f"{text!r} is not a size such as 500MB or 2GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])
+    unit = (1024 if match[4] else 1000) ** _UNITS[match[3] or ""]
+    return int(match[1]) * unit + round(float(match[2] or 0) * unit)
 
 
 def _to_limits(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Limits:
@@ -72,7 +74,9 @@ def _to_limits(context: click.Context, option: click.Parameter, given: tuple[str
         try:
             fields[name] = byte_count(amount)
         except ValueError:
-            raise click.BadParameter(f"{amount!r} is not a number.") from None
+            raise click.BadParameter(
+                f"{amount!r} is not a whole number or a size such as 2GiB."
+            ) from None
     return Limits(**fields)
 
 
