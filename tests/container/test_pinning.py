@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import sys
 import tempfile
 import zipfile
 
@@ -198,3 +199,12 @@ def test_the_command(path, sign):
     assert "wrong file" in command("verify", "-", "--sha256", DIGEST, stdin=EVIL, status=1).out
     for name in ("run", "check"):
         assert "SHA-256" in error_of(name, "-", "--sha256", DIGEST, stdin=EVIL)
+
+
+def test_the_error_names_a_module_that_the_signing_library_lacks(path, tmp_path, monkeypatch):
+    (tmp_path / "model_signing.py").write_text("import an_undeclared_dependency\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "model_signing", raising=False)
+    with pytest.raises(ModuleNotFoundError, match="an_undeclared_dependency") as caught:
+        pt2kit.verify(path, signature=SignatureBundle(path, public_key=path))
+    assert caught.value.name == "an_undeclared_dependency"

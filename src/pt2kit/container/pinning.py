@@ -129,8 +129,12 @@ def _signing_library() -> Any:
     try:
         import model_signing
     except ImportError as error:
-        message = 'A signature needs model-signing. Install it with: pip install "pt2kit[signing]"'
-        raise ModuleNotFoundError(message, name="model_signing") from error
+        missing = error.name or "model_signing"
+        problem = "A signature needs model-signing"
+        if missing != "model_signing" or not isinstance(error, ModuleNotFoundError):
+            problem += f", which cannot be imported ({error})"
+        remedy = 'Install it and what it needs with: pip install "pt2kit[signing]"'
+        raise ModuleNotFoundError(f"{problem}. {remedy}", name=missing) from error
     return model_signing
 
 
