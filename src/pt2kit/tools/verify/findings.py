@@ -9,7 +9,6 @@ from typing import Final, Literal
 import msgspec
 
 from pt2kit.archive import paths
-from pt2kit.archive.extra_files import decode_extra
 from pt2kit.archive.reader import Reader
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.program import Checked
@@ -135,8 +134,7 @@ class Verification:
             for name, file in reader.extra_members.items():
                 if reader.manifest.extra_files.get(name) == "json":
                     with self.step(paths.EXTRA + name):
-                        where = reader.directory.where(paths.EXTRA + name)
-                        decode_extra(file.read(), "json", where)
+                        reader.extra_file(name, file)
         if strict:
             self.refuse_the_rest()
         findings, needs = tuple(self.findings.values()), tuple(self.requirements)
