@@ -40,9 +40,9 @@ def test_saving_a_group_warns_and_saving_others_does_not(apart):
         pt2kit.load_module(io.BytesIO(apart), model="decode")
 
 
-@pytest.mark.parametrize("load", [pt2kit.load, pt2kit.load_pt2, pt2kit.load_module])
+@pytest.mark.parametrize("load", [pt2kit.load, pt2kit.load_pt2])
 @pytest.mark.parametrize("is_recorded", [True, False])
-def test_every_loader_warns_of_taking_one(shared, load, is_recorded):
+def test_the_drop_ins_warn_of_taking_one_and_the_others_refuse(shared, load, is_recorded):
     files = members(shared)
     if not is_recorded:  # As the first release wrote it.
         manifest = json.loads(files["pt2kit/manifest.json"])
@@ -50,6 +50,8 @@ def test_every_loader_warns_of_taking_one(shared, load, is_recorded):
         files["pt2kit/manifest.json"] = json.dumps(manifest)
     with pytest.warns(pt2kit.Pt2Warning, match="load_modules"):
         load(rezipped(files), model="prefill")
+    with pytest.raises(pt2kit.Pt2Error, match="shares state with .*load_modules"):
+        pt2kit.load_module(rezipped(files), model="prefill")
     assert_generates(rezipped(files))
 
 
@@ -60,6 +62,13 @@ def test_inspect_shows_state_and_who_shares_it(shared, apart):
     assert "shared by prefill, decode" in command("inspect", "-", "-m", "decode", stdin=shared).out
     found = command("inspect", "-", "--json", stdin=apart).json["state"]
     assert [one["models"] for one in found] == [["prefill"]] * 2 + [["decode"]] * 2
+
+
+@pytest.mark.parametrize("options", [(), ("-m", "decode")])
+def test_inspect_says_that_shared_state_needs_pt2kit(shared, apart, options):
+    text = command("inspect", "-", *options, stdin=shared).out
+    assert "no pt2kit" not in text and "pt2kit.load_modules, for the state" in text
+    assert "no pt2kit" in command("inspect", "-", *options, stdin=apart).out
 
 
 @pytest.mark.parametrize("model", [None, "decode"])

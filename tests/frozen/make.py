@@ -7,6 +7,7 @@ the builds as they were first read.
 """
 
 import hashlib
+import io
 import json
 import shutil
 import tempfile
@@ -30,6 +31,11 @@ def freeze(name, path):
     with mock.patch.object(torch, "__version__", recipe.as_if or torch.__version__):
         if recipe.is_compiled:
             compile_without_code(path, programs, recipe.options)
+        elif recipe.is_merged:
+            files = {name: io.BytesIO() for name in programs}
+            for model, file in files.items():
+                pt2kit.save(programs[model], file)
+            pt2kit.merge(files, path, strip=True)
         else:  # Stack traces would hold the paths of the machine.
             pt2kit.package_pt2(path, exported_programs=programs, strip=True, **recipe.options)
     record = {

@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     since: tuple = (2, 9)  #: The first torch that has what the program computes with.
     as_if: str | None = None  #: Saved as under this torch, which cannot read the program.
     is_compiled: bool = False  #: The options are then for ``aoti_compile_and_package``.
+    is_merged: bool = False  #: Each program is saved apart.
 
 
 RECIPES = {}
@@ -37,10 +38,16 @@ def ramp(count=4):
 
 
 def recipe(
-    inputs=lambda program: (ramp(),), since=(2, 9), as_if=None, is_compiled=False, **options
+    inputs=lambda program: (ramp(),),
+    since=(2, 9),
+    as_if=None,
+    is_compiled=False,
+    is_merged=False,
+    **options,
 ):
     def add(build):
-        RECIPES[build.__name__] = Recipe(build, inputs, options, since, as_if, is_compiled)
+        made = Recipe(build, inputs, options, since, as_if, is_compiled, is_merged)
+        RECIPES[build.__name__] = made
         return build
 
     return add
@@ -322,6 +329,13 @@ def builds_with_state():
 
     total = torch.zeros(16)
     return {"one": step(1), "ten": step(10)}
+
+
+@recipe(None, is_merged=True)
+def state_that_looks_shared():
+    net = Net(lambda m, x: m.total.add_(x) + 0)
+    net.register_buffer("total", torch.zeros(4))
+    return {name: torch.export.export(net, (ramp(),)) for name in ("first", "second")}
 
 
 @recipe(

@@ -104,6 +104,14 @@ def test_state_is_shared_as_it_was_saved():
     assert builds["ten"].written == {"total"} and list(builds["ten"].interface.modes) == ["train"]
 
 
+def test_a_merged_archive_leaves_open_whether_state_is_shared():
+    path = path_of("version_3/state_that_looks_shared")
+    with pytest.raises(pt2kit.Pt2Error, match="look as if they share the state 'total'"):
+        pt2kit.load_modules(path)
+    modules = pt2kit.load_modules(path, share_state=True)
+    assert [module(torch.ones(4))[0] for module in modules.values()] == [1, 2]
+
+
 def test_samples_come_in_the_recorded_order():
     ((sample,), _) = pt2kit.load(path_of("fields_and_sample_order")).example_inputs
     assert (len(sample.first), len(sample.second)) == (4, 1)

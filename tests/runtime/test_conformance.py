@@ -134,11 +134,13 @@ def test_state_has_no_history_after_a_reset(modules):
     assert_generates(session)
 
 
-def test_taking_one_of_a_group_warns(load):
-    with pytest.warns(pt2kit.Pt2Warning, match=r"shares state with \['prefill'\].*load_modules"):
-        assert load(pt2kit.load_module, model="decode").runtime == load.runtime
-    with pytest.warns(pt2kit.Pt2Warning, match="load_modules"):
-        assert list(load(model=["decode"])) == ["decode"]
+def test_taking_one_of_a_group_is_refused_unless_it_is_meant(load):
+    for function in (pt2kit.load_module, pt2kit.load_modules):
+        for share_state in (None, True):
+            with pytest.raises(pt2kit.Pt2Error, match=r"state with \['prefill'\].*load_modules"):
+                load(function, model="decode", share_state=share_state)
+    assert load(pt2kit.load_module, model="decode", share_state=False).runtime == load.runtime
+    assert list(load(model=["decode"], share_state=False)) == ["decode"]
     with warnings.catch_warnings():
         warnings.simplefilter("error", pt2kit.Pt2Warning)
         load()

@@ -25,6 +25,7 @@ def load_module(
     *,
     expected_opset_version: Mapping[str, int] | None = None,
     model: str | None = None,
+    share_state: bool | None = None,
     ignore_machine: bool = False,
     map_location: MapLocation = None,
     mmap: bool = False,
@@ -45,6 +46,8 @@ def load_module(
             here, and otherwise the program, with a warning that says why; or ``"native"`` for
             the C++ interpreter of torch 2.9 to 2.11, and ``"cpp"`` on other releases. The
             module's ``runtime`` attribute says which one runs it.
+        share_state: False loads a program that shares state with another, or looks as if it does,
+            with a state of its own. Otherwise that is refused.
         ignore_machine: As in `aoti_load_package`.
 
     `load` describes the other options.
@@ -53,10 +56,8 @@ def load_module(
     pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
     loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
     with loading.reader as reader:
-        (module,) = modules_of(
-            loading, [reader.select_one(model, wanted)], runtime, options
-        ).values()
-    return module
+        name = reader.select_one(model, wanted)
+        return modules_of(loading, [name], runtime, options, share_state=share_state)[name]
 
 
 @takes_storage_options("f")
@@ -66,6 +67,7 @@ def load_modules(
     *,
     expected_opset_version: Mapping[str, int] | None = None,
     model: str | Collection[str] | None = None,
+    share_state: bool | None = None,
     ignore_machine: bool = False,
     map_location: MapLocation = None,
     mmap: bool = False,
@@ -80,8 +82,13 @@ def load_modules(
 ) -> Session:
     """A module for each model, with the weights once and the state shared as it was when saved.
 
-    `model` names one or several. By default it is all that `runtime` can run. `load_module`
-    describes the other options.
+    Args:
+        model: One or several. By default, all that `runtime` can run.
+        share_state: Whether state that looks shared is, in an archive that does not say: one that
+            torch wrote, or whose programs were saved apart. False also allows leaving out a model
+            that shares state. What the archive does say of the loaded models holds either way.
+
+    `load_module` describes the other options.
     """
     from pt2kit.runtime.session import first_session
 
@@ -92,4 +99,4 @@ def load_modules(
         names = list(dict.fromkeys(reader.select(model, wanted))) or [
             reader.select_one(None, wanted)
         ]
-        return first_session(modules_of(loading, names, runtime, options))
+        return first_session(modules_of(loading, names, runtime, options, share_state=share_state))

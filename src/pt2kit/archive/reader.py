@@ -38,7 +38,7 @@ from pt2kit.schema.manifest import (
     WholeProgram,
     matches_digest,
 )
-from pt2kit.schema.model import Model
+from pt2kit.schema.model import Model, Save
 from pt2kit.schema.tagged import from_tagged
 from pt2kit.schema.values import Tensor, Value
 from pt2kit.versions.documents import read_manifest, read_program
@@ -84,6 +84,7 @@ class Reader:
             raise
         self.limits, self.trust, self.label, self._warn = limits, trust, self.container.label, warn
         self._storages: Known = {}
+        self._identity = object()
 
     def __enter__(self) -> Reader:
         return self
@@ -122,10 +123,11 @@ class Reader:
         if names is None:
             return held
         chosen = [names] if isinstance(names, str) else list(names)
+        known = set(held)
         for name in chosen:
             if not isinstance(name, str):
                 raise TypeError(f"model must be the name of a model, not {quote(name)}")
-            if name not in held:
+            if name not in known:
                 raise self._no_such_model(name, held, wanted)
         return chosen
 
@@ -159,6 +161,7 @@ class Reader:
                 model.samples = self._samples(model, storages) if samples else None
         _tie(model, entry, directory.where(paths.MANIFEST))
         model.writes = entry.writes
+        model.save = self._save_of(name, is_recorded=entry is self.manifest.programs.get(name))
         return check_model(model, self.limits, self.trust)
 
     def build(self, name: str, trust: Trust | None = None) -> CheckedBuild:
@@ -167,7 +170,10 @@ class Reader:
         files, entry = self.build_files[name], self.manifest.builds.get(name)
         texts = (file for file in files if file.endswith((".json", ".cpp")))
         self.directory.prefetch(f"{paths.BUILDS}{name}/{file}" for file in texts)
-        return read_build(name, files, entry, self.directory, trust or self.trust, self._storages)
+        build = read_build(name, files, entry, self.directory, trust or self.trust, self._storages)
+        if build.signature is not None:
+            build.signature.model.save = self._save_of(name, is_recorded=True)
+        return build
 
     def join(self, programs: Programs, builds: Builds) -> None:
         """Give these models the storages and objects in common that they had when saved."""
@@ -175,8 +181,13 @@ class Reader:
             sharing.join(self.manifest.same_weights, programs, builds)
 
     def state(self, names: Collection[str], known: Programs) -> list[sharing.State]:
-        """Of these models. Those that are not `known` are read and trusted, as none is loaded."""
+        """What these models write to."""
+        return sharing.state_of(*self.joined(names, known))
+
+    def joined(self, names: Collection[str], known: Programs) -> tuple[Programs, Builds]:
+        """These models. Those that are not `known` are read and trusted, as none is loaded."""
         trusting = self.trusting()
+        names = set(names)
         programs = {
             n: known.get(n) or trusting.program(n, samples=False)
             for n in self.program_names
@@ -184,7 +195,13 @@ class Reader:
         }
         builds = {name: trusting.build(name) for name in self.build_files if name in names}
         self.join(programs, builds)
-        return sharing.state_of(programs, builds)
+        return programs, builds
+
+    @cached_property
+    def records_all_sharing(self) -> bool:
+        """Whether no two models can share state without the manifest saying so."""
+        is_recorded = self.manifest.programs.keys() >= set(self.program_names)
+        return len(self.select(None)) < 2 or (is_recorded and not self.manifest.saves)
 
     def survey(self, names: Iterable[str], *, samples: bool) -> Iterator[Checked]:
         """The programs among `names` that can be read at all, whatever trust they need."""
@@ -250,6 +267,9 @@ class Reader:
         else:
             problem, remedy = "holds no program", Remedy("Read its other files with pt2kit.open.")
         return Pt2Error(f"{self.label}: {problem}.", remedy)
+
+    def _save_of(self, name: str, *, is_recorded: bool) -> Save:
+        return Save(self._identity, self.manifest.saves.get(name, 0) if is_recorded else None)
 
     def _is_raw(self, name: str) -> bool:
         members = self.directory.members

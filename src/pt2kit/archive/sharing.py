@@ -6,7 +6,7 @@ State is whatever some program or build writes to, through any alias or view.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pt2kit.checks.program import Checked
 from pt2kit.schema.manifest import Holder
@@ -14,10 +14,11 @@ from pt2kit.schema.model import Model
 from pt2kit.schema.values import Object, ScriptObject, Tensor, Value, plain_parts, tensors_in
 
 if TYPE_CHECKING:
-    from pt2kit.archive.builds.build import Build
+    from pt2kit.archive.builds.build import CheckedBuild
 
+T = TypeVar("T")
 Programs = Mapping[str, Checked]
-Builds = Mapping[str, "Build"]
+Builds = Mapping[str, "CheckedBuild"]
 
 
 class State(NamedTuple):
@@ -40,23 +41,36 @@ def state_of(programs: Programs, builds: Builds) -> list[State]:
     found: dict[object, State] = {}
     for model, (weights, names) in tables:
         for value in (value for name, value in weights.items() if name in names):
-            for key, size in _memory_of(value).items():
+            for key, size in stored_memory(value).items():
                 writers = found.setdefault(key, State([], [], size)).writers
-                writers += [] if model in writers else [model]
-    for model, (weights, _) in tables if found else ():
+                if model not in writers[-1:]:
+                    writers.append(model)
+    if not found:
+        return []
+    for model, (weights, _) in tables:
         for name, value in weights.items():
-            for key in _memory_of(value).keys() & found.keys():
-                found[key].weights.append((model, name))
+            for key in stored_memory(value):
+                if key in found:
+                    found[key].weights.append((model, name))
     return list(found.values())
 
 
 def sharing_groups(state: Iterable[State]) -> list[list[str]]:
     """The sets of models that state connects."""
-    groups: list[set[str]] = []
-    for models in (set(one.models) for one in state if one.models[1:]):
-        apart = [group for group in groups if group.isdisjoint(models)]
-        groups = [*apart, models.union(*(group for group in groups if group not in apart))]
-    return sorted(map(sorted, groups))
+    groups = connected(one.models for one in state)
+    return sorted(sorted(group) for group in groups if len(group) > 1)
+
+
+def connected(links: Iterable[Iterable[T]]) -> list[set[T]]:
+    """The sets that are left once all links with an item in common are united."""
+    groups: dict[T, set[T]] = {}
+    for link in links:
+        found = [groups.setdefault(item, {item}) for item in link]
+        largest = max(found, key=len, default=set())
+        for group in {id(one): one for one in found if one is not largest}.values():
+            largest |= group
+            groups.update(dict.fromkeys(group, largest))
+    return list({id(group): group for group in groups.values()}.values())
 
 
 def same_weights(programs: Programs, builds: Builds) -> list[list[Holder]]:
@@ -117,7 +131,7 @@ def plain_weights(model: Model) -> Iterator[tuple[str, Value]]:
     return (part for name, value in model.weights().items() for part in plain_parts(name, value))
 
 
-def _memory_of(value: Value) -> dict[object, int]:
+def stored_memory(value: Value) -> dict[object, int]:
     """The storages or the object that a write to a weight changes, with their sizes."""
     sizes: dict[object, int] = {
         t.storage: t.storage.data.size for t in tensors_in(value) if t.storage

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -16,6 +16,7 @@ from pt2kit.archive.extra_files import encode_extra
 from pt2kit.archive.finder import fetch_alike
 from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.layouts.torch_save import write_saved
+from pt2kit.archive.lookalikes import Lookalikes, find_lookalikes, numbered_saves, open_question
 from pt2kit.archive.paths import check_model_name
 from pt2kit.archive.sharing import same_weights, sharing_groups, state_of
 from pt2kit.archive.stock_form import lower
@@ -52,6 +53,7 @@ class Writer(Draft):
     """Nothing is written until all is planned, so a refusal touches no file."""
 
     warn: Callable[[str], object] = staticmethod(warn)
+    _lookalikes: Sequence[Lookalikes] = ()
 
     def add_extra_files(self, files: Mapping[str, Any]) -> None:
         folder = paths.FLAT_EXTRA if self.is_flat else paths.EXTRA
@@ -100,6 +102,8 @@ class Writer(Draft):
             self.manifest.same_weights = same_weights(programs, builds)
         if len({*programs, *builds}) > 1:
             self.manifest.sharing = sharing_groups(state_of(programs, builds))
+            self._lookalikes = find_lookalikes(programs, builds)
+            self.manifest.saves = numbered_saves(self._lookalikes, programs, builds)
 
     def add_recordings(self, recordings: list[Recording]) -> None:
         if recordings:
@@ -114,6 +118,8 @@ class Writer(Draft):
         """For C++, once the models are planned."""
         from pt2kit.archive.plan import plan_for
 
+        if self._lookalikes:
+            raise open_question("The plan for C++", self._lookalikes)
         self.add_file(paths.PLAN, plan_for(self.members()))
 
     def write(self, f: File, progress: Progress | None = None) -> None:
@@ -131,6 +137,8 @@ class Writer(Draft):
         is_shared = bool(self.manifest.sharing and self.manifest.same_weights)
         if is_shared or any(entry.needs for entry in self.manifest.programs.values()):
             self.manifest.format_version = FORMAT_VERSIONS[1]
+        if self.manifest.saves:
+            self.manifest.format_version = FORMAT_VERSIONS[2]
         entries = [Entry(name, Buffer(text.encode())) for name, text in header.items()]
         entries.append(Entry(paths.MANIFEST, Buffer(_encode(self.manifest))))
         entries += [*self.entries, *self.payloads.members()]

@@ -91,9 +91,10 @@ def say_summary(found: Overview, in_full: bool) -> None:
         found.shared_bytes
     )
     say(Styled(found.file, "bold"), f"  {', '.join([bytes_text(found.bytes), *parts])}")
+    sharers = {name for one in found.state if one.models[1:] for name in one.models}
     for program in found.programs:
         _say_heading("Program", program.name)
-        say_groups(_program_rows(program, in_full))
+        say_groups(_program_rows(program, in_full, shares_state=program.name in sharers))
     for build in found.builds:
         _say_heading("Compiled build", build.name)
         is_alone = all(program.name != build.name for program in found.programs)
@@ -125,7 +126,9 @@ def _say_heading(kind: str, name: str) -> None:
     say(f"{kind} ", Styled(name, "bold"))
 
 
-def _program_rows(program: ProgramInfo, in_full: bool) -> dict[str, list[Row]]:
+def _program_rows(
+    program: ProgramInfo, in_full: bool, *, shares_state: bool
+) -> dict[str, list[Row]]:
     version = program.torch_version
     exporter = f", exported by torch {version}" if version and version[0].isdigit() else ""
     guards = (text if in_full else shortened(text, _WIDEST_GUARD) for text in program.guards)
@@ -140,7 +143,7 @@ def _program_rows(program: ProgramInfo, in_full: bool) -> dict[str, list[Row]]:
         "weights": _weight_totals(program.weights, program.parameter_count, program.weight_bytes),
         "graph": [[f"{nodes}, {counted(len(program.operators), 'operator')}"]],
         "runs on": [[f"rank {one.rank} of {one.world_size}"] for one in [program.ranks] if one],
-        "needs": list(_need_rows(program)),
+        "needs": list(_need_rows(program, shares_state=shares_state)),
         "fingerprint": [[program.fingerprint]],
     }
 
@@ -171,13 +174,15 @@ def _weight_totals(weights: Sequence[WeightInfo], count: int, size: int | None) 
     ]
 
 
-def _need_rows(program: ProgramInfo) -> Iterator[Row]:
+def _need_rows(program: ProgramInfo, *, shares_state: bool) -> Iterator[Row]:
     yield from ([Styled(f"trust in {name}", "red")] for name in program.needs_trust)
     needs = [need for need in program.requirements if need.name not in program.needs_trust]
     for need in sorted(needs, key=lambda need: need.kind != "pt2kit"):
         kind = "pt2kit, for" if need.kind == "pt2kit" else f"the {need.kind}"
         yield [Styled(f"{kind} {need.name}", "yellow")]
-    if not program.needs_trust and not needs:
+    if shares_state:
+        yield [Styled("pt2kit.load_modules, for the state that it shares", "yellow")]
+    elif not program.needs_trust and not needs:
         yield [Styled("only torch: no trust, no custom operators, no pt2kit", "green")]
 
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Final, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
+from pt2kit.archive.lookalikes import Lookalikes, find_lookalikes, join_lookalikes, open_question
 from pt2kit.archive.reader import Reader
+from pt2kit.archive.sharing import Builds, Programs
 from pt2kit.checks import Checked
 from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File
 from pt2kit.container.pinning import Pin
 from pt2kit.errors import (
+    Pt2Error,
+    Remedy,
     UnsupportedError,
     UntrustedError,
     quote,
@@ -23,6 +28,7 @@ from pt2kit.errors import (
 )
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import (
+    TRUST_NOTHING,
     Limits,
     Needs,
     Progress,
@@ -38,6 +44,7 @@ from pt2kit.objects.devices import (
     Placement,
 )
 from pt2kit.objects.memory import Memory
+from pt2kit.objects.operators import find_operator, operator_schema
 from pt2kit.objects.ranks import refuse_other_rank
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import TensorMeta
@@ -47,6 +54,12 @@ from pt2kit.schema.values import (
     tensors_in,
 )
 from pt2kit.syntax.escaping import safe_path
+
+_LOAD_TOGETHER: Final = Remedy(
+    "Load them together with pt2kit.load_modules, or pass {share_state} for a state of its own.",
+    share_state=False,
+)
+_SETTLE_IN_FILE: Final = "Say which with pt2kit convert --share-state or --no-share-state."
 
 
 class Loading:
@@ -115,17 +128,62 @@ class Loading:
         return self.reader.trust.refusing_all(survey)
 
     def warn_of_parted_state(self, names: Collection[str]) -> None:
-        """For loading only these models."""
-        for group in (
-            self.reader.sharing_groups() if set(self.reader.select(None)) - {*names} else ()
-        ):
-            taken, left = ([n for n in group if (n in names) == is_in] for is_in in (True, False))
-            if taken and left:
-                warn(
-                    f"{self.reader.label}: {quote(taken)} shares state with {quote(left)}, and "
-                    "gets its own copy when it is loaded apart.",
-                    "Load them together with pt2kit.load_modules.",
-                )
+        """For the drop-ins for torch's loaders, which give the models that they are asked for."""
+        for taken, left in self._parted(names):
+            warn(
+                f"{self.reader.label}: {quote(taken)} shares state with {quote(left)}, and "
+                "gets its own copy when it is loaded apart.",
+                "Load them together with pt2kit.load_modules.",
+            )
+
+    def keep_state_shared(self, programs: Programs, builds: Builds, *, may_join: bool) -> None:
+        """Refuse to load these models without one that shares their state, or on a guess."""
+        names, label = {*programs, *builds}, self.reader.label
+        for taken, left in self._parted(names):
+            problem = f"{label}: {quote(taken)} shares state with {quote(left, 400)}."
+            raise Pt2Error(problem, _LOAD_TOGETHER)
+        found = self._lookalikes(programs, builds)
+        if parted := [one for one in found if not names.issuperset(one.models)]:
+            raise open_question(label, parted, _LOAD_TOGETHER)
+        if found and not may_join:
+            raise open_question(label, found)
+        join_lookalikes(found, programs, builds)
+
+    def refuse_unsettled_state(self, names: Collection[str]) -> None:
+        """Before calls of these models in a row, by a caller that has no ``share_state``."""
+        if len(set(names)) > 1 and not self.reader.records_all_sharing:
+            programs, builds = self.reader.joined(names, {})
+            if found := find_lookalikes(_with_schemas(programs), builds):
+                raise open_question(self.reader.label, found, _SETTLE_IN_FILE)
+
+    def _parted(self, names: Collection[str]) -> Iterator[tuple[list[str], list[str]]]:
+        """Of each group that shares state, those among `names` and the rest, if there are both."""
+        if set(self.reader.select(None)).issubset(names):
+            return
+        for group in self.reader.sharing_groups():
+            taken = [name for name in group if name in names]
+            if 0 < len(taken) < len(group):
+                yield taken, [name for name in group if name not in names]
+
+    def _lookalikes(self, programs: Programs, builds: Builds) -> list[Lookalikes]:
+        """Those in which one of these models has a part."""
+        reader, names = self.reader, {*programs, *builds}
+        saves = [checked.model.save for checked in programs.values()]
+        is_edited = any(save is not None and save.number is None for save in saves)
+        if len(reader.select(None)) < 2 or (reader.records_all_sharing and not is_edited):
+            return []
+        programs = _with_schemas(programs)
+        # Models that only read leave nothing behind for the rest, which then need not be read.
+        if not any(model.written for model in {**builds, **programs}.values()):
+            return []
+        for name in reader.select(None):
+            if name not in names:
+                with suppress(Pt2Error):  # A fault in another model is no reason to refuse these.
+                    other_programs, other_builds = reader.joined([name], {})
+                    programs.update(_with_schemas(other_programs))
+                    builds = {**builds, **other_builds}
+        found = find_lookalikes(programs, builds)
+        return [one for one in found if not names.isdisjoint(one.models)]
 
     def with_expected_opsets(self, checked: Checked) -> Checked:
         saved, where = checked.model.program.opset_version, checked.model.where
@@ -140,6 +198,18 @@ class Loading:
                     "Export the program again for that version, or expect the one that it has.",
                 )
         return checked
+
+
+def _with_schemas(programs: Programs) -> dict[str, Checked]:
+    """The programs with what torch knows of their custom operators, which else count as writing."""
+    informed = {}
+    for name, checked in programs.items():
+        schemas = {}
+        for target in checked.usage.targets:
+            with suppress(Pt2Error):
+                schemas[target] = operator_schema(find_operator(target, TRUST_NOTHING, name))
+        informed[name] = replace(checked, schemas=schemas)
+    return informed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Final
 import torch
 from msgspec.structs import replace
 
+from pt2kit.archive.lookalikes import check_share_state
 from pt2kit.archive.reader import Wanted
 from pt2kit.checks.program import Checked
 from pt2kit.checks.unused import unused_weights
@@ -61,11 +62,18 @@ def modules_of(
     runtime: str,
     options: RunnerOptions,
     adapt: Callable[[Checked], None] = lambda _: None,
+    *,
+    share_state: bool | None = False,
 ) -> dict[str, Any]:
-    """`adapt` may change each program in place, before anything is made of it."""
-    loading.warn_of_parted_state(names)
+    """A module for each of `names`. `pt2kit.load_modules` describes `share_state`.
+
+    `adapt` may change each program in place, before anything is made of it.
+    """
+    check_share_state(share_state)
     with loading.refusing_all(names):
         loader = _Loader(loading, names, runtime, options)
+        if share_state is not False:
+            loading.keep_state_shared(loader.programs, loader.builds, may_join=bool(share_state))
         for checked in loader.programs.values():
             adapt(checked)
         # Progress needs the total before the first program is read.
@@ -122,7 +130,8 @@ class _Loader:
         has_code = RUNTIMES[runtime] != "program"
         self.builds = {n: reader.build(n) for n in names if has_code and n in reader.build_files}
         self.programs: dict[str, Checked] = {}
-        for name in (name for name in names if name in reader.program_names):
+        has_program = set(reader.program_names)
+        for name in (name for name in names if name in has_program):
             with contextlib.suppress(*(_NOT_LOADABLE if name in self.builds else ())):
                 self.programs[name] = reader.program(name, samples=False)
         reader.join(self.programs, self.builds)

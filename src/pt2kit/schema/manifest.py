@@ -20,8 +20,9 @@ from pt2kit.schema.program import (
     Tagged,
 )
 
-#: Version 2 has codes for critical features, builds that share state, and ranks. Others are of 1.
-FORMAT_VERSIONS: Final = (1, 2)
+#: Version 2 has codes for critical features, builds that share state, and ranks. Version 3 has
+#: `Manifest.saves`. An archive has the lowest that holds it.
+FORMAT_VERSIONS: Final = (1, 2, 3)
 
 Table = Literal["state", "constants", "objects"]
 #: A weight: what has it, the name of that model, and its own name.
@@ -85,6 +86,9 @@ class Manifest(Sparse):
     same_weights: list[list[Holder]] = []
     #: Groups of models that share state. Loading one model reads no other to learn this.
     sharing: list[list[str]] | None = None
+    #: A number for each model, if some look as if they share state and were not saved in one call.
+    #: The fields above say all that there is to say only among models of one number.
+    saves: dict[str, int] = {}
 
 
 def digest(texts: Sequence[bytes]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +15,15 @@ from pt2kit.schema.program import Device, DTypeCode, Program
 from pt2kit.schema.values import Fake, Object, Tensor, Value, Wrapper, tensors_in
 
 _META = Device("meta")
+
+
+class Save(NamedTuple):
+    """The call that saved a model. It is known what the models of one such call share."""
+
+    #: Stands for the open archive.
+    archive: object
+    #: None if the archive does not record what the model shares, as when torch wrote it.
+    number: int | None
 
 
 class Model(msgspec.Struct):
@@ -31,6 +41,8 @@ class Model(msgspec.Struct):
     where: str = ""
     #: The weights that it writes to, if its archive records them.
     writes: list[str] | None = None
+    #: None for the models of a save that is under way.
+    save: Save | None = None
 
     def table(self, table: Table) -> dict[str, Value]:
         return getattr(self, table)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pt2kit.archive import paths
 from pt2kit.archive.examples import renamed
+from pt2kit.archive.lookalikes import check_share_state, settle_lookalikes
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
@@ -42,6 +43,7 @@ def convert(
     drop_unused: bool = False,
     drop_builds: bool = False,
     cpp: bool | None = None,
+    share_state: bool | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -59,7 +61,10 @@ def convert(
         drop_unused: Leave out the weights that a program never reads.
         drop_builds: Leave out the compiled builds, which cannot move to another device.
         cpp: Whether `dst` has the plan that lets C and C++ run it. By default, if `src` has one.
+        share_state: Whether state that looks shared is, where `src` does not say. `dst` then
+            does. `load_modules` describes it.
     """
+    check_share_state(share_state)
     devices = DeviceMap(rule := _device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
         contents = read_contents(reader, models, examples=not strip)
@@ -72,6 +77,7 @@ def convert(
             for checked in contents.programs.values():
                 drop_unused_weights(checked)
             contents.check_again()
+        _settle_state(contents, share_state)
         contents.has_plan = contents.has_plan if cpp is None else cpp
         write_contents(contents, out, target=target, strip=strip, progress=progress)
 
@@ -85,6 +91,7 @@ def merge(
     strip: bool = False,
     prefix_extras: bool = False,
     cpp: bool | None = None,
+    share_state: bool | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
@@ -107,6 +114,7 @@ def merge(
     if not (listed := list(sources.items() if isinstance(sources, Mapping) else sources)):
         raise ValueError("There is nothing to merge: sources is empty")
     named = [source if isinstance(source, tuple) else (None, source) for source in listed]
+    check_share_state(share_state)
     merged = Contents()
     with atomic_output(dst, (f for _, f in named)) as out, ExitStack() as readers:
         opened = [readers.enter_context(Reader(f, limits, Trust(trust))) for _, f in named]
@@ -120,8 +128,15 @@ def merge(
             _add_models(merged.builds, contents.builds, names, reader.label)
             merged.recordings += renamed(contents.recordings, names)
             _add_files(merged, contents, f"{name}/" if prefix_extras else "", reader.label)
+        _settle_state(merged, share_state)
         merged.has_plan = any(one.has_plan for one in read) if cpp is None else cpp
         write_contents(merged, out, target=target, strip=strip, progress=progress)
+
+
+def _settle_state(contents: Contents, share_state: bool | None) -> None:
+    if share_state is not None:
+        settle_lookalikes(contents.programs, contents.builds, share_state=share_state)
+        contents.check_again()
 
 
 def _device_rule(device: DeviceArgument) -> DeviceRule:
