@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from pt2kit.archive.compiler_folders import without_folders
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import Programs
 from pt2kit.checks import Checked
@@ -174,7 +175,7 @@ def _compare_builds(
             yield _only_in_one("build", name, is_new=name in after)
             continue
         pair = before[name], after[name]
-        files = ({**build.files, **build.objects} for build in pair)
+        files = (without_folders(build.files, build.library) | build.objects for build in pair)
         yield from _of_model(name, compare_files("build", *files))
         old, new = ({key: ("compiled", t) for key, t in build.weights.items()} for build in pair)
         tables.append((name, old, new))
