@@ -322,3 +322,47 @@ def test_the_calls_of_both_sides_are_made_once_and_no_model_is_passed_over():
         pt2kit.compare(whole, only)
     with pytest.warns(pt2kit.Pt2Warning, match="left out"):
         assert len(pt2kit.compare(whole, only, model="fill").outputs) == 1
+
+
+class Head(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.finish = nn.Linear(9, 4), finish
+
+    def forward(self, x):
+        return {"input": x * 2, "result": self.finish(self.layer(x))}
+
+
+@pytest.mark.parametrize(
+    ("finish", "name"),
+    [
+        (lambda y: y.softmax(-1), "softmax"),
+        (lambda y: y.argmax(), "argmax"),
+        (lambda y: (y.tanh() * 3).double(), "tanh"),
+    ],
+)
+def test_an_extra_last_step_is_named_in_either_order(finish, name):
+    plain, longer = (file_of(torch.export.export(Head(f), (X,))) for f in (lambda y: y, finish))
+    for files, side in (((plain, longer), "b"), ((longer, plain), "a")):
+        found = pt2kit.compare(*files)
+        assert not found and found.first.only_in == side
+        assert name in found.first.operator + "".join(found.notes)
+
+
+@pytest.mark.parametrize("finish", [torch.Tensor.float, lambda y: y * torch.full((4,), 2.0)])
+def test_a_node_that_only_widens_is_not_blamed_for_the_rounding_before_it(finish):
+    full = torch.export.export(Head(finish), (X,))
+    half = Head(finish).bfloat16()
+    half.layer.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    found = pt2kit.compare(file_of(full), file_of(torch.export.export(half, (X,))))
+    assert not found and found.first.module == "layer"
+
+
+def test_a_cast_that_loses_nothing_adds_nothing_and_one_that_loses_is_blamed():
+    plain, rounded = (
+        file_of(torch.export.export(Head(finish), (X,)))
+        for finish in (lambda y: y.float().float(), lambda y: y.bfloat16().float())
+    )
+    found = pt2kit.compare(plain, rounded)
+    assert not found and [layer.node for layer in found.ranked] == ["to"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import torch
@@ -79,8 +79,18 @@ class Distance(NamedTuple):
     relative: float = 0.0
 
 
-def distance(expected: Any, actual: Any, tolerances: Tolerances, *, may_cast: bool) -> Distance:
-    """With `may_cast`, floating-point dtypes may differ, and the wider tolerance holds."""
+def distance(
+    expected: Any,
+    actual: Any,
+    tolerances: Tolerances,
+    *,
+    may_cast: bool,
+    made_from: Iterable[torch.dtype] = (),
+) -> Distance:
+    """With `may_cast`, floating-point dtypes may differ, and the wider tolerance holds.
+
+    So does that of any dtype which the values were `made_from`, since they inherit its rounding.
+    """
     if type(expected) is type(actual) is float:
         # Most come from ``item()``, and are no finer than the tensor was.
         expected, actual = (torch.tensor(v, dtype=torch.float64) for v in (expected, actual))
@@ -92,6 +102,8 @@ def distance(expected: Any, actual: Any, tolerances: Tolerances, *, may_cast: bo
     can_cast = may_cast and all(dtype.is_floating_point for dtype in dtypes)
     if expected.shape != actual.shape or (len(dtypes) > 1 and not can_cast):
         return unlike(type_text(expected), type_text(actual))
+    if can_cast:
+        dtypes.update(dtype for dtype in made_from if dtype.is_floating_point)
     bounds = max(map(tolerances.of, dtypes), key=lambda pair: pair[0])
     return _between(expected, actual, *bounds)
 

@@ -186,9 +186,12 @@ def run_in_step(
         for pair in by_second.get(point, ()):
             if (first := fetch(pair.a, point.order)) is None:
                 continue
-            found = distance(first, tensor, tolerances, may_cast=True)
+            taken = (getattr(torch, n) for n in pair.a.dtypes_taken + pair.b.dtypes_taken)
+            found = distance(first, tensor, tolerances, may_cast=True, made_from=taken)
             is_unlike = found.largest and found.place is None
-            if pair.is_sure or not is_unlike:
+            if is_isolated and not found.beyond and pair.is_exact_cast:
+                distances[pair] = Distance()  # What shows is the rounding of its input.
+            elif pair.is_sure or not is_unlike:
                 distances[pair] = found
             if is_isolated and found.largest and not is_unlike:
                 is_kept = is_in_place(point.step.target)

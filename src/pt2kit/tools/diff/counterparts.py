@@ -16,6 +16,7 @@ import msgspec
 
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import subgraphs_of
+from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME
 from pt2kit.schema.program import Graph, Node, TensorMeta
 from pt2kit.tools.diff.alignment import equal_pairs
 from pt2kit.tools.listing.code import ModuleStacks
@@ -25,7 +26,8 @@ from pt2kit.tools.listing.graph import Body, Ref, Step, listing, subgraphs
 _FRAME: Final = re.compile(
     r'File "(?!<eval_with_key>)(.*)", line (\d+).*(?:\n\s*(?!File ")(\S.*))?'
 )
-_IN_TORCH: Final = re.compile(r"[/\\]torch[/\\](nn|_\w+)[/\\]")
+_IN_TORCH: Final = re.compile(r"(^|[/\\])torch[/\\](nn|_\w+)[/\\]")
+_CASTS: Final = ("aten.to.", "aten._to_copy.", "aten.type_as.", "prims.convert_element_type.")
 #: Relative errors: of values that have nothing to do with each other, and of none that matters.
 _GROSS: Final = 0.1
 _SLIGHT: Final = 1e-4
@@ -50,6 +52,21 @@ class Point(msgspec.Struct, eq=False):
     ref: Ref
     step: Step
     module: str
+
+    @property
+    def dtypes_taken(self) -> list[str]:
+        metas = (ref.meta for ref in refs_of(self.step))
+        return [DTYPE_BY_CODE[meta.dtype].name for meta in metas if isinstance(meta, TensorMeta)]
+
+    @property
+    def is_exact_cast(self) -> bool:
+        """Whether it only gives floats the dtype that they have, or a wider one."""
+        meta, taken = self.ref.meta, self.dtypes_taken
+        if not (self.step.target.startswith(_CASTS) and taken and isinstance(meta, TensorMeta)):
+            return False
+        old, new = DTYPE_BY_NAME[taken[0]], DTYPE_BY_CODE[meta.dtype]
+        is_wider = "float" in old.name and "float" in new.name and new.itemsize > old.itemsize
+        return old == new or is_wider
 
     @property
     def source(self) -> str:
@@ -138,6 +155,25 @@ class Dataflow:
         refs = dict.fromkeys(ref for step in unit.steps for ref in refs_of(step) if ref not in own)
         return [self._by_ref.get(ref) for ref in refs if isinstance(ref.meta, TensorMeta)]
 
+    def results(self) -> dict[str, Point | None]:
+        """What the caller gets, by label. None is for what no node makes, or is no tensor."""
+        found: dict[str, Point | None] = {}
+        for output in self.checked.outputs:
+            if output.is_for_caller:
+                token, *more = self.body.outputs[output.position]
+                is_value = isinstance(token, Ref) and not more
+                found[output.label] = self._by_ref.get(token) if is_value else None  # type: ignore[arg-type]
+        return found
+
+    def first_lone_before(self, last: Point, paired: set[Point]) -> list[Point]:
+        """Where the run of nodes without counterparts that ends in `last` begins, if earlier."""
+        run, waiting = set[Point](), [last]
+        while waiting:
+            if (point := waiting.pop()) not in paired and point not in run:
+                run.add(point)
+                waiting += [self._by_ref[r] for r in refs_of(point.step) if r in self._by_ref]
+        return sorted(run - {last}, key=lambda point: point.order)[:1]
+
     def is_only_user(self, unit: _Unit, point: Point) -> bool:
         users = self._users[point.ref]
         return bool(users) and set(unit.steps).issuperset(users)
@@ -167,6 +203,11 @@ class Counterparts(msgspec.Struct, eq=False):
     lone: Point | None = None
     #: What such nodes of each side feed into the two, where nothing can be paired with it.
     lone_inputs: tuple[list[Point], list[Point]] = ([], [])
+
+    @property
+    def is_exact_cast(self) -> bool:
+        points = (self.a, self.b) if self.lone is None else (self.lone,)
+        return all(point.is_exact_cast for point in points)
 
 
 class _Span(NamedTuple):
@@ -213,14 +254,19 @@ def counterparts(a: Dataflow, b: Dataflow) -> list[Counterparts]:
             values += _values_of(a, a.units[i + 1], b, b.units[j])
         if _may_be_folded(b, j, matched[1]):
             values += _values_of(a, a.units[i], b, b.units[j + 1])
-    return values + _around_lone_nodes(a, b, pairs, values)
+    paired = {p for i, j in pairs for unit in (a.units[i], b.units[j]) for p in unit.points}
+    values += _around_lone_nodes(a, b, pairs, paired, values)
+    return values + _at_lone_ends(a, b, paired, values)
 
 
 def _around_lone_nodes(
-    a: Dataflow, b: Dataflow, units: list[tuple[int, int]], values: list[Counterparts]
+    a: Dataflow,
+    b: Dataflow,
+    units: list[tuple[int, int]],
+    paired: set[Point],
+    values: list[Counterparts],
 ) -> list[Counterparts]:
     """A node that one side lacks shows in what two counterparts take, as a lost residual does."""
-    paired = {p for i, j in units for unit in (a.units[i], b.units[j]) for p in unit.points}
     known, found = {(value.a, value.b) for value in values}, []
     by_point = {value.a: value for value in values}
     for i, j in units:
@@ -234,6 +280,24 @@ def _around_lone_nodes(
                     found.append(Counterparts(x, y, False, ([], []), y if x in paired else x))
         for point in (point for point in a.units[i].points if point in by_point):
             by_point[point].lone_inputs = lone[0], lone[1]
+    return found
+
+
+def _at_lone_ends(
+    a: Dataflow, b: Dataflow, paired: set[Point], values: list[Counterparts]
+) -> list[Counterparts]:
+    """A last step that one side lacks shows only in what the two return."""
+    left, right = a.results(), b.results()
+    if len(left) != len(right):
+        return []
+    others = [right[label] for label in left] if left.keys() == right.keys() else right.values()
+    known, found = {(value.a, value.b) for value in values}, []
+    for x, y in zip(left.values(), others, strict=True):
+        if x is None or y is None or paired.issuperset((x, y)) or (x, y) in known:
+            continue
+        known.add((x, y))
+        earlier = a.first_lone_before(x, paired), b.first_lone_before(y, paired)
+        found.append(Counterparts(x, y, True, ([], []), y if x in paired else x, earlier))
     return found
 
 
