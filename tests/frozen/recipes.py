@@ -333,9 +333,10 @@ def builds_with_state():
 
 @recipe(None, is_merged=True)
 def state_that_looks_shared():
-    net = Net(lambda m, x: m.total.add_(x) + 0)
-    net.register_buffer("total", torch.zeros(4))
-    return {name: torch.export.export(net, (ramp(),)) for name in ("first", "second")}
+    nets = {name: Net(lambda m, x: m.total.add_(x) + 0) for name in ("first", "second")}
+    for net in nets.values():
+        net.register_buffer("total", torch.zeros(4))
+    return {name: torch.export.export(net, (ramp(),)) for name, net in nets.items()}
 
 
 @recipe(
