@@ -27,7 +27,7 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Limits, Trust, within_stack
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
-from pt2kit.schema.program import Graph, Ranks, SymInt
+from pt2kit.schema.program import Graph, Ranks, SymInt, TensorMeta
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import parse_guards
 from pt2kit.syntax.sizes import integer
@@ -74,6 +74,14 @@ class Checked(msgspec.Struct, dict=True):
     def ranks(self) -> Ranks | None:
         notes = self.model.program.notes
         return None if notes is None else notes.ranks
+
+    @property
+    def is_traced_on_meta(self) -> bool:
+        if all(device.type != "meta" for device in self.usage.devices):
+            return False
+        # Stripped sample inputs are on meta too.
+        described = (given.description for given in self.inputs)
+        return any(isinstance(one, TensorMeta) and one.device.type == "meta" for one in described)
 
     def size_of(self, number: SymInt) -> Expr:
         expr = number.as_expr

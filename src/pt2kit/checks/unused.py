@@ -41,6 +41,11 @@ def lack_of_data(checked: Checked) -> tuple[str, str] | None:
     )
 
 
+def may_be_blank(checked: Checked) -> bool:
+    """Whether it was traced on ``meta``, or has any weight without data."""
+    return checked.is_traced_on_meta or any(map(_has_no_data, checked.model.weights().values()))
+
+
 def _has_no_data(value: Value) -> bool:
     is_on_meta = type(value) is Tensor and value.device.type == "meta" and value.numel > 0
     return is_on_meta or type(value) is Fake

@@ -31,11 +31,38 @@ def local_shard(tensor: Any) -> torch.Tensor:
 
 def shard_offsets(tensor: Any) -> list[int] | None:
     """Where the local shard lies in the whole, as checkpoints have it. None if it is no block."""
-    if any(placement.is_partial() for placement in tensor.placements):
+    if is_strided(tensor) or any(placement.is_partial() for placement in tensor.placements):
         return None
     chunks = tensor.__create_chunk_list__()
     is_block = len(chunks) == 1 and tuple(chunks[0].sizes) == tuple(local_shard(tensor).shape)
     return list(chunks[0].offsets) if is_block else None
+
+
+def is_strided(tensor: Any) -> bool:
+    """Whether a DTensor has a ``_StridedShard``, which torch's checkpoints take for a block."""
+    return any(hasattr(placement, "split_factor") for placement in tensor.placements)
+
+
+def shard_indices(tensor: Any) -> list[list[int]] | None:
+    """For each dimension, the indices of the whole that the local shard has, if they are known.
+
+    Releases deal out uneven sizes differently, so torch is asked to shard the indices themselves.
+    """
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    if any(placement.is_partial() for placement in tensor.placements):
+        return None
+    found = []
+    for dim, size in enumerate(tensor.shape):
+        placements = [
+            one if not one.is_replicate() and one.dim % tensor.ndim == dim else Replicate()
+            for one in tensor.placements
+        ]
+        shape = [size if other == dim else 1 for other in range(tensor.ndim)]
+        whole = torch.arange(size, device="cpu").view(shape)
+        dealt = distribute_tensor(whole, tensor.device_mesh, placements, src_data_rank=None)
+        found.append(local_shard(dealt).flatten().tolist())
+    return found if list(map(len, found)) == list(local_shard(tensor).shape) else None
 
 
 def is_composite(operator: Any) -> bool:

@@ -13,8 +13,10 @@ from pt2kit.archive.paths import split_rank
 from pt2kit.archive.reader import Reader
 from pt2kit.container.read_plan import PART
 from pt2kit.errors import CorruptArchiveError, RankError, UnsupportedError, quote
-from pt2kit.schema.program import Shard
+from pt2kit.schema.program import Ranks
 from pt2kit.schema.values import Tensor
+from pt2kit.tools.ranks.layout import block_of, pieces_of, runs_of
+from pt2kit.tools.ranks.versions import refuse_other_versions, refuse_swapped_files
 from pt2kit.tools.rewrite.contents import Contents
 from pt2kit.tools.weights.by_name import Weight, common_weight, unplain_reason, weights_by_name
 
@@ -43,31 +45,28 @@ def stored_weights(reader: Reader, model: str | None) -> dict[str, Stored]:
     names = reader.select(of_ranks or model)
     programs = {n: reader.program(n, samples=False) for n in names if n in reader.program_names}
     builds = {name: reader.build(name) for name in names if name not in programs}
-    shards: dict[tuple[str, str], Shard] = {}
-    for owner, checked in programs.items():
-        if checked.ranks is not None:
-            shards |= {(owner, name): shard for name, shard in checked.ranks.shards.items()}
+    refuse_swapped_files(reader, programs)
     found: dict[str, Stored] = {}
+    #: For each weight that was a DTensor, the record of each program that has a part of it.
+    holders: dict[str, dict[str, Ranks]] = {}
     for weight in itertools.chain(*weights_by_name(Contents(programs, builds)).values()):
-        name = weight.name.removesuffix(_LOCAL)
-        if not isinstance(weight.value, Tensor):
+        if not isinstance(tensor := weight.value, Tensor):
             continue
-        shape, offsets = weight.value.sizes, (0,) * len(weight.value.sizes)
-        if (shard := shards.get((weight.owner, name))) is None:
-            name = weight.name
-        elif shard.offsets is None:
-            raise UnsupportedError(
-                f"{reader.label}: {quote(name)} is placed as {quote(shard.placements)}, so its "
-                "shards are no blocks of it.",
-                "Redistribute it to Shard or Replicate, and save again.",
-            )
-        else:
-            shape, offsets = tuple(shard.shape), tuple(shard.offsets)
-        stored = found.setdefault(name, Stored(shape, {}))
-        if weight.value.numel or not math.prod(shape):  # An uneven split may leave a rank none.
-            stored.blocks.setdefault(offsets, []).append(weight)
-    for name in {name for _, name in shards} & found.keys():
+        name = weight.name.removesuffix(_LOCAL)
+        ranks = programs[weight.owner].ranks if weight.owner in programs else None
+        if ranks is None or name not in ranks.shards:
+            stored = found.setdefault(weight.name, Stored(tensor.sizes, {}))
+            stored.blocks.setdefault((0,) * len(tensor.sizes), []).append(weight)
+            continue
+        holders.setdefault(name, {})[weight.owner] = ranks
+        stored = found.setdefault(name, Stored(tuple(ranks.shards[name].shape), {}))
+        for piece in pieces_of(runs_of(ranks, name, tensor.sizes, reader.label)):
+            block = block_of(tensor, piece.local_offsets, piece.sizes)
+            if block.numel or not math.prod(stored.shape):  # An uneven split may leave a rank none.
+                stored.blocks.setdefault(piece.offsets, []).append(weight._replace(value=block))
+    for name, records in holders.items():
         _require_whole(name, found[name], reader.label)
+        refuse_other_versions(records)
     return found
 
 

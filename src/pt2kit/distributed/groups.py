@@ -74,7 +74,11 @@ class Team:
             named.arg = {"as_string": groups[named.arg["as_string"]].group_name}
         own = {group.group_name: ranks_of_group(group) for group in groups.values()}
         program.notes.ranks = Ranks(
-            dist.get_world_size(), dist.get_rank(), own, is_lowered=saved.is_lowered
+            dist.get_world_size(),
+            dist.get_rank(),
+            own,
+            is_lowered=saved.is_lowered,
+            version=saved.version,
         )
 
     def _group_for(self, name: str, saved: Ranks, where: str) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +31,7 @@ def load_module(
     *,
     mesh: DeviceMesh | ProcessGroup | None = None,
     model: str | None = None,
+    share_state: bool | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -60,7 +60,7 @@ def load_module(
             remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
             raise Pt2Error(f"{reader.label}: holds several programs for each rank.", remedy)
         name = (DEFAULT_MODEL if held[1:] else held[0]) if model is None else model
-        return _modules(loading, team, held, [name], runtime, trust)[name]
+        return _modules(loading, team, held, [name], runtime, trust, share_state)[name]
 
 
 @takes_storage_options("f")
@@ -70,6 +70,7 @@ def load_modules(
     *,
     mesh: DeviceMesh | ProcessGroup | None = None,
     model: str | Collection[str] | None = None,
+    share_state: bool | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -89,7 +90,7 @@ def load_modules(
     with loading.reader as reader:
         held = _models_of(reader, team)
         names = [model] if isinstance(model, str) else list(model or held)
-        return first_session(_modules(loading, team, held, names, runtime, trust))
+        return first_session(_modules(loading, team, held, names, runtime, trust, share_state))
 
 
 def _models_of(reader: Reader, team: Team) -> list[str]:
@@ -124,6 +125,7 @@ def _modules(
     names: list[str],
     runtime: str,
     trust: TrustArgument,
+    share_state: bool | None,
 ) -> dict[str, Any]:
     reader = loading.reader
     reader.trust = CollectiveTrust(trust)
@@ -133,18 +135,7 @@ def _modules(
     stored = reader.select(
         [of_rank(name, team.rank) for name in dict.fromkeys(names)], wanted_by(runtime)
     )
-    modules = modules_of(loading, stored, runtime, RunnerOptions(), team.adopt)
-    digest = _digest_of_weights(reader)
-    for module in modules.values():
-        if module._signature.guard is not None:
-            module._signature.guard.unconfirmed = digest
+    modules = modules_of(
+        loading, stored, runtime, RunnerOptions(), team.adopt, share_state=share_state
+    )
     return dict(zip(dict.fromkeys(names), modules.values(), strict=True))
-
-
-def _digest_of_weights(reader: Reader) -> int:
-    """From the CRCs in the index, so it is 0 for a folder."""
-    members = reader.directory.members.items()
-    crcs = {
-        m.crc for name, m in members if m.crc and ("/weight_" in name or name.endswith(".blob"))
-    }
-    return int(hashlib.sha256(repr(sorted(crcs)).encode()).hexdigest()[:15], 16) if crcs else 0

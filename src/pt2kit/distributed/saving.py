@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch.export import ExportedProgram
 
 from pt2kit.archive.paths import of_rank
 from pt2kit.archive.reader import Reader
+from pt2kit.checks import Checked
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.compat.process_groups import has_process_group
 from pt2kit.container import File, Zip, atomic_output
@@ -22,6 +24,9 @@ from pt2kit.errors import RankError, quote
 from pt2kit.fx.encode.program import ProgramEncoder
 from pt2kit.fx.saving import new_writer, programs_by_name
 from pt2kit.limits import TRUST_ALL, UNLIMITED, Progress, check_progress_argument, within_stack
+from pt2kit.schema.program import RankVersion
+from pt2kit.tools.ranks.digests import Replica, digest_of, replicas_of
+from pt2kit.tools.ranks.versions import own_version, refuse_unequal_replicas
 from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
 
 
@@ -47,13 +52,15 @@ def save(
     with host_group() as group:
         with together(group):
             check_progress_argument(progress)
-            own = _own_archive(ep, extra_files if dist.get_rank() == 0 else None, strip)
-        sizes, names = zip(*gathered((own.size, sorted(programs_by_name(ep))), group), strict=True)
-        for rank in (rank for rank, others in enumerate(names) if others != names[0]):
-            raise RankError(
-                f"Rank 0 saves {quote(names[0])}, and rank {rank} saves {quote(names[rank])}.",
-                "Give them the same names on every rank.",
-            )
+            programs = _own_programs(ep, strip)
+            report = {
+                name: _Report(version=own_version(checked), replicas=replicas_of(checked))
+                for name, checked in programs.items()
+            }
+        _join_versions(programs, gathered(report, group))
+        with together(group):
+            own = _own_archive(programs, extra_files if dist.get_rank() == 0 else None)
+        sizes = gathered(own.size, group)
         with together(group), ExitStack() as stack:
             if dist.get_rank() == 0:
                 peers = (PeerSource(rank, size, group) for rank, size in enumerate(sizes) if rank)
@@ -62,19 +69,52 @@ def save(
                 serve(own, group)
 
 
-def _own_archive(programs: object, extra_files: object, strip: bool) -> Source:
-    """It is never written: its members stay in the tensors' memory until they are read."""
+def _own_programs(programs: object, strip: bool) -> dict[str, Checked]:
+    """By the names that the caller gave them."""
     if not (live := programs_by_name(programs)):
         raise TypeError(f"ep must be an ExportedProgram or a dict of them, not {quote(programs)}")
-    writer, encoder, checked = new_writer(None, extra_files), ProgramEncoder(), {}
-    writer.warn = lambda _: None  # Writing the whole archive says it again.
+    encoder, checked = ProgramEncoder(), {}
     with within_stack("The archive"):
         for name, program in live.items():
             program = on_local_shards(program, f"Program {quote(name)}")
             stored = of_rank(name, dist.get_rank())
-            checked[stored] = encoder.encode(stored, program, strip=strip, is_of_rank=True)
-            refuse_process_indices(checked[stored])
-        writer.add_models(checked)
+            checked[name] = encoder.encode(stored, program, strip=strip, is_of_rank=True)
+            refuse_process_indices(checked[name])
+    return checked
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others of one of its programs."""
+
+    version: RankVersion
+    replicas: dict[Replica, str]
+
+
+def _join_versions(programs: dict[str, Checked], reports: list[dict[str, _Report]]) -> None:
+    """Give this rank's `programs` the digest of all ranks', unless those cannot be one model."""
+    names = sorted(reports[0])
+    for rank, others in enumerate(reports):
+        if sorted(others) != names:
+            raise RankError(
+                f"Rank 0 saves {quote(names)}, and rank {rank} saves {quote(sorted(others))}.",
+                "Give them the same names on every rank.",
+            )
+    for name in names:
+        refuse_unequal_replicas(
+            {of_rank(name, rank): one[name].replicas for rank, one in enumerate(reports)}
+        )
+    model = digest_of([[one[name].version for one in reports] for name in names])
+    for name, checked in programs.items():
+        assert checked.ranks is not None  # It was encoded as a rank's.
+        checked.ranks.version = replace(reports[dist.get_rank()][name].version, model=model)
+
+
+def _own_archive(programs: dict[str, Checked], extra_files: object) -> Source:
+    """It is never written: its members stay in the tensors' memory until they are read."""
+    writer = new_writer(None, extra_files)
+    writer.warn = lambda _: None  # Writing the whole archive says it again.
+    with within_stack("The archive"):
+        writer.add_models({checked.model.name: checked for checked in programs.values()})
     return Zip(writer.members()).preview(f"Rank {dist.get_rank()}")
 
 

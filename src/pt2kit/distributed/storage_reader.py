@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from pt2kit.archive.reader import Reader
+from pt2kit.compat.process_groups import is_dtensor, is_strided, local_shard
 from pt2kit.container import File, Member, Payload, Window
 from pt2kit.container.bulk import check_from_parts
 from pt2kit.container.crc import crc32
@@ -22,11 +24,13 @@ from pt2kit.container.storage_options import StorageOptions, takes_storage_optio
 from pt2kit.container.zip_index import damaged
 from pt2kit.distributed.blocks import Slab, slabs_of, stored_weights
 from pt2kit.distributed.relay import gathered
-from pt2kit.errors import RankError
+from pt2kit.errors import RankError, UnsupportedError, quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
 from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.objects.memory import host_bytes
+from pt2kit.objects.ranks import shard_runs
 from pt2kit.schema.values import Tensor
+from pt2kit.tools.ranks.layout import pieces_of
 
 #: By the place of a member in the file: the start, size and CRC of each range that a rank read.
 _Crcs = dict[tuple[int, int], list[tuple[int, int, int]]]
@@ -128,7 +132,8 @@ class StorageReader(dcp.StorageReader):
         self, items: Iterable[dcp.ReadItem], planner: dcp.LoadPlanner, crcs: _Crcs
     ) -> set[Member]:
         """Returns the members whose CRCs vouch for what was read."""
-        blocks = [(item, self._block(item)) for item in items if 0 not in item.lengths]
+        wanted = self._with_strided_targets(items, planner)
+        blocks = [(item, self._block(item)) for item in wanted if 0 not in item.lengths]
         fetch((_data(block) for _, block in blocks), first=0)  # Their headers.
         reads = [
             (item, _data(block), list(slabs_of(block, item.storage_offsets, item.lengths)))
@@ -139,19 +144,68 @@ class StorageReader(dcp.StorageReader):
         guards, buffer = set(), torch.empty(longest, dtype=torch.uint8, device=CPU)
         with read_ahead(_range(data, slab) for _, data, slabs in reads for slab in slabs):
             for item, data, slabs in reads:
-                target, guard = planner.resolve_tensor(item).detach(), _guard(data)
+                own = wanted[item]
+                target = (planner.resolve_tensor(item) if own is None else own).detach()
+                guard = _guard(data)
                 for slab in slabs:
                     crc = _copy(_range(data, slab), slab, target, buffer)
                     if guard is not None:
                         guards.add(guard)
                         part = _place(data)[1] + slab.start, slab.stop - slab.start, crc
                         crcs.setdefault(_key(guard), []).append(part)
-                planner.commit_tensor(item, target)
+                if own is None:
+                    planner.commit_tensor(item, target)
         return guards
+
+    def _with_strided_targets(
+        self, items: Iterable[dcp.ReadItem], planner: dcp.LoadPlanner
+    ) -> dict[dcp.ReadItem, torch.Tensor | None]:
+        """Each read, with its target where the planner's would be wrong.
+
+        torch plans for a strided DTensor as if its shard were one block.
+        """
+        state = getattr(planner, "state_dict", {})
+        wanted: dict[dcp.ReadItem, torch.Tensor | None] = {}
+        strided: dict[str, str] = {}
+        for item in items:
+            value = state.get(item.dest_index.fqn)
+            if is_dtensor(value) and is_strided(value):
+                strided[item.dest_index.fqn] = item.storage_index.fqn
+            else:
+                wanted[item] = None
+        described = self.read_metadata().state_dict_metadata if strided else {}
+        for name, stored in strided.items():
+            wanted |= _reads_into(state[name], name, stored, described[stored])
+        return wanted
 
     def _block(self, item: dcp.ReadItem) -> Tensor:
         index = item.storage_index
         return self._weights[index.fqn].tensor_at(tuple(index.offset), self._reader.label)
+
+
+def _reads_into(
+    tensor: Any, name: str, stored: str, described: Any
+) -> dict[dcp.ReadItem, torch.Tensor | None]:
+    """The reads that fill the strided DTensor `name` from the weight `stored`."""
+    if (runs := shard_runs(tensor)) is None:
+        raise UnsupportedError(
+            f"{quote(name)} is placed as {quote(tensor.placements)}, and its local tensor is not "
+            "the shard that torch would make of the whole.",
+            "Make it with distribute_tensor, and without a Partial placement.",
+        )
+    pieces = list(pieces_of(runs))
+    chunks = [
+        dcp.ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.sizes))
+        for piece in pieces
+    ]
+    reads: dict[dcp.ReadItem, torch.Tensor | None] = {}
+    for item in create_read_items_for_chunk_list(stored, described, chunks):
+        corner = pieces[item.dest_index.index or 0].local_offsets
+        target = local_shard(tensor).detach()
+        for dim, length in enumerate(item.lengths):
+            target = target.narrow(dim, corner[dim] + item.dest_offsets[dim], length)
+        reads[item] = target
+    return reads
 
 
 def _data(block: Tensor) -> Payload:

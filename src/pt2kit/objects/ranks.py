@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pt2kit.compat.process_groups import group_named, has_process_group, is_dtensor, shard_offsets
+from pt2kit.archive.reader import Reader
+from pt2kit.checks import Checked
+from pt2kit.checks.collectives import groups_in_use
+from pt2kit.compat.process_groups import (
+    group_named,
+    has_process_group,
+    is_dtensor,
+    is_strided,
+    shard_indices,
+    shard_offsets,
+)
 from pt2kit.errors import RankError, quote
-from pt2kit.schema.program import Mesh, Ranks, Shard
+from pt2kit.objects.devices import META
+from pt2kit.schema.program import Mesh, Ranks, Run, Shard
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -39,10 +50,78 @@ def record_ranks(group_names: Iterable[str], dtensors: Mapping[str, Any]) -> Ran
             layout = list(mesh.shape), mesh.mesh.flatten().tolist(), [*(mesh.mesh_dim_names or ())]
             ranks.meshes.append(Mesh(*layout))
             groups += mesh.get_all_groups() if mesh.get_coordinate() is not None else ()
-        placements, offsets = list(map(repr, tensor.placements)), shard_offsets(tensor)
-        ranks.shards[name] = Shard(list(tensor.shape), meshes.index(mesh), placements, offsets)
+        ranks.shards[name] = Shard(
+            shape=list(tensor.shape),
+            mesh=meshes.index(mesh),
+            placements=list(map(repr, tensor.placements)),
+            offsets=shard_offsets(tensor),
+            runs=shard_runs(tensor) if is_strided(tensor) else None,
+        )
     ranks.groups = {group.group_name: ranks_of_group(group) for group in groups}
     return ranks
+
+
+def shard_runs(tensor: Any) -> list[list[Run]] | None:
+    """The runs of the whole that a DTensor has on this rank, if they are known."""
+    indices = shard_indices(tensor)
+    return None if indices is None else list(map(_runs_in, indices))
+
+
+def _runs_in(indices: list[int]) -> list[Run]:
+    runs: list[Run] = []
+    for index in indices:
+        if runs and runs[-1].start + runs[-1].size == index:
+            runs[-1] = Run(runs[-1].start, runs[-1].size + 1)
+        else:
+            runs.append(Run(index, 1))
+    return runs
+
+
+def settle_ranks(
+    reader: Reader, programs: Mapping[str, Checked], builds: Mapping[str, Any], map_location: object
+) -> None:
+    """For a load: give the programs of ranks the versions that their first call compares."""
+    signatures = filter(None, (build.signature for build in builds.values()))
+    has_ranks = any(checked.ranks for checked in (*programs.values(), *signatures))
+    if has_ranks and map_location not in ("meta", META):
+        from pt2kit.tools.ranks.versions import settle_versions
+
+        settle_versions(reader, programs, builds)
+
+
+class RankCheck:
+    """What a module of a rank's program asks before a call."""
+
+    def __init__(self, checked: Checked) -> None:
+        assert checked.ranks is not None  # Other programs need no check.
+        self.ranks = checked.ranks
+        self._where = checked.model.where
+        #: The groups whose other ranks have not yet been seen to run the same model.
+        self._unconfirmed = groups_in_use(checked.graph, checked.ranks)
+
+    def require_own_rank(self) -> None:
+        require_own_rank(self.ranks, self._where)
+
+    def require_one_version(self, values: Callable[[], Iterable[Any]]) -> None:
+        """The first call compares the ranks' versions, on the device of its `values`."""
+        if not self._unconfirmed:
+            return
+        devices = [value.device for value in values() if isinstance(value, torch.Tensor)]
+        device = next((one for one in devices if one.type != "cpu"), torch.device("cpu"))
+        if device.type == "meta":
+            return
+        number = int(self.ranks.version.model[:15], 16) if self.ranks.version else 0
+        bounds = torch.tensor([number, -number], device=device)
+        for name in self._unconfirmed:
+            torch.distributed.all_reduce(bounds, torch.distributed.ReduceOp.MAX, group_named(name))
+        if bounds.tolist() != [number, -number]:
+            raise RankError(
+                f"{self._where}: another rank has loaded an archive with other weights or another "
+                "version of the program.",
+                "Load one version on all ranks, as pt2kit.distributed.save writes it. Give each "
+                "upload a name of its own.",
+            )
+        self._unconfirmed = []
 
 
 def require_own_rank(ranks: Ranks, where: str) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-
-from pt2kit.compat.process_groups import group_named
+from pt2kit.checks import Checked
+from pt2kit.compat.process_groups import group_named, has_process_group
 from pt2kit.errors import RankError
+from pt2kit.objects.call_check import CallCheck, call_check_for
 from pt2kit.objects.ranks import require_own_rank
 from pt2kit.schema.program import Ranks
 
@@ -26,26 +26,38 @@ class _Use:
 _uses: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
 
 
+def guard_for(checked: Checked) -> Guard | None:
+    check = call_check_for(checked)
+    return None if check is None else Guard(check)
+
+
 class RankGuard:
     def __init__(self, ranks: Ranks, where: str) -> None:
         self._ranks, self._where = ranks, where
-        #: A digest of the archive's weights, until the other ranks have been seen to agree with it.
-        self.unconfirmed: int | None = None
 
     @contextmanager
     def call(self, values: Callable[[], Iterable[Any]]) -> Iterator[None]:
-        """The groups may have been made after the load, or made again.
-
-        Only the first call asks for its `values`, to learn the device.
-        """
         require_own_rank(self._ranks, self._where)
-        groups = [group_named(n) for n, members in self._ranks.groups.items() if members[1:]]
+        yield
+
+
+class Guard:
+    """A `CallCheck`, and the sole use of the program's groups while the call lasts."""
+
+    def __init__(self, check: CallCheck) -> None:
+        self._check = check
+        self._where = check.where
+
+    @contextmanager
+    def call(self, values: Callable[[], Iterable[Any]]) -> Iterator[None]:
+        """The groups may have been made after the load, or made again."""
+        groups = {} if self._check.rank is None else self._check.rank.ranks.groups
         with ExitStack() as stack:
-            for group in groups:
-                stack.enter_context(self._alone_on(group))
-            if self.unconfirmed is not None:
-                self._confirm(self.unconfirmed, groups, values())
-                self.unconfirmed = None
+            for name, members in groups.items():
+                # The check says so if a group is missing.
+                if members[1:] and has_process_group() and (group := group_named(name)):
+                    stack.enter_context(self._alone_on(group))
+            self._check(values)
             yield
 
     @contextmanager
@@ -66,16 +78,3 @@ class RankGuard:
             "Call from one thread at a time, in the same order on all ranks. Or load a module for "
             "each thread, each with a group of its own as mesh=.",
         )
-
-    def _confirm(self, digest: int, groups: list[Any], values: Iterable[Any]) -> None:
-        devices = [value.device for value in values if isinstance(value, torch.Tensor)]
-        device = next((one for one in devices if one.type != "cpu"), torch.device("cpu"))
-        # A folder has no digest, and is taken to agree with any.
-        bounds = torch.tensor([digest, -digest if digest else -(1 << 62)], device=device)
-        for group in groups if device.type != "meta" else ():
-            torch.distributed.all_reduce(bounds, torch.distributed.ReduceOp.MAX, group)
-        if device.type != "meta" and (found := bounds.tolist())[0] > -found[1]:
-            raise RankError(
-                f"{self._where}: another rank has loaded an archive with other weights.",
-                "Load one version on all ranks. Give each upload a name of its own.",
-            )

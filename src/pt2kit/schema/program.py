@@ -9,7 +9,7 @@ structs, so that equal descriptions hash alike and are handled once.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Final, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypedDict
 
 import msgspec
 
@@ -358,6 +358,13 @@ class Mesh(Sparse):
     names: list[str] = []
 
 
+class Run(NamedTuple):
+    """Ours: neighbouring indices along one dimension."""
+
+    start: int
+    size: int
+
+
 class Shard(Sparse):
     """Ours: the place of a rank's weight in the DTensor that it was."""
 
@@ -365,6 +372,18 @@ class Shard(Sparse):
     mesh: int
     placements: list[str]
     offsets: list[int] | None = None  #: None if it is no block of the whole.
+    #: If it is strided: for each dimension, the runs of the whole that it has, in its own order.
+    runs: list[list[Run]] | None = None
+
+
+class RankVersion(Sparse):
+    """Ours: the digests by which the ranks of one model know one another."""
+
+    #: The same on all ranks of one model.
+    model: str
+    #: Of this rank's own. They are empty if `model` was only worked out for a load.
+    graph: str = ""
+    weights: str = ""
 
 
 class Ranks(Sparse):
@@ -378,6 +397,7 @@ class Ranks(Sparse):
     shards: dict[str, Shard] = {}
     #: Its DTensors were taken apart, and with them went the rules for their gradients.
     is_lowered: bool = False
+    version: RankVersion | None = None
 
 
 class ProgramNotes(Sparse):
@@ -407,6 +427,13 @@ class Program(Sparse):
     notes: ProgramNotes | None = None  # Ours.
 
 
+def notes_of(program: Program) -> ProgramNotes:
+    """Its notes, which are added if it has none."""
+    if program.notes is None:
+        program.notes = ProgramNotes()
+    return program.notes
+
+
 class PayloadEntry(Record):
     path_name: str
     is_param: bool
@@ -424,3 +451,7 @@ DIM_NAMES = "dim_names"
 RANKS = "pt2kit_ranks"
 #: The key in `ProgramNotes.values` of the symbols that were traced with ``backed_size_oblivious``.
 OBLIVIOUS_SIZES = "oblivious_sizes"
+#: The key there of the kind of device on which a doubtful trace on ``meta`` was found sound.
+SOUND_ON = "sound_on"
+#: The key there, and in ``graph_module.meta``, of a state without data that shared its memory.
+SHARED_BLANK = "pt2kit_shared_blank"

@@ -27,9 +27,10 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.loading import Loading, decode_weights, placed_storages
+from pt2kit.objects.ranks import settle_ranks
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import HIGHER_ORDER, value_name, variant
-from pt2kit.schema.program import DIM_NAMES, RANKS, Argument
+from pt2kit.schema.program import DIM_NAMES, RANKS, SHARED_BLANK, Argument
 from pt2kit.syntax.escaping import inert, safe_module_path, safe_path
 from pt2kit.versions.newer import blaming_older_torch
 
@@ -75,6 +76,7 @@ def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgr
     with loading.refusing_all(names):
         programs = {name: loading.program(name) for name in names}
         loading.reader.join(programs, {})
+        settle_ranks(loading.reader, programs, {}, loading.map_location)
         loading.expect_devices(programs.values())
         for checked in programs.values():
             loading.check_use(checked)
@@ -188,6 +190,8 @@ class _Decoder:
         }
         if notes.dim_names:
             meta[DIM_NAMES] = dict(notes.dim_names)
+        if SHARED_BLANK in notes.values:
+            meta[SHARED_BLANK] = notes.values[SHARED_BLANK]
         if notes.ranks is not None:
             meta[RANKS] = msgspec.to_builtins(notes.ranks)
         return meta

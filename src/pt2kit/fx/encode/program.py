@@ -29,7 +29,7 @@ from pt2kit.schema import program as schema
 from pt2kit.schema.manifest import Feature
 from pt2kit.schema.model import Model
 from pt2kit.schema.model import strip as strip_model
-from pt2kit.schema.program import DIM_NAMES, OBLIVIOUS_SIZES, RANKS, Argument, Name
+from pt2kit.schema.program import DIM_NAMES, OBLIVIOUS_SIZES, RANKS, SHARED_BLANK, Argument, Name
 
 _INPUTS: dict[str, tuple[str, Any]] = {
     "PARAMETER": ("parameter", schema.ParameterValue),
@@ -78,7 +78,12 @@ class ProgramEncoder:
         if strip:
             strip_model(model)
         schemas = {target.name: target.schema for target in encoder.encoding.targets.values()}
-        return check_model(model, UNLIMITED, TRUST_ALL, schemas)
+        checked = check_model(model, UNLIMITED, TRUST_ALL, schemas)
+        if checked.ranks is not None and not is_of_rank:
+            from pt2kit.tools.ranks.versions import renewed_version
+
+            checked.ranks.version = renewed_version(checked, checked.ranks)
+        return checked
 
 
 class _Encoder:
@@ -140,6 +145,8 @@ class _Encoder:
         )
         if (shape_env := self.examples.shape_env) and (names := oblivious_sizes(shape_env)):
             notes.values[OBLIVIOUS_SIZES] = names
+        if SHARED_BLANK in meta:
+            notes.values[SHARED_BLANK] = meta[SHARED_BLANK]
         return schema.Program(
             schema.GraphModule(
                 graph, self.signature(graph), calls, metadata, self.trees.namedtuples

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from operator import mul
 
-from msgspec.structs import replace
-
+from pt2kit.checks import Checked
 from pt2kit.errors import Pt2Error, quote
-from pt2kit.schema.program import Shard
-from pt2kit.schema.values import Tensor, type_of
+from pt2kit.schema.values import Fake, Tensor, type_of
+from pt2kit.tools.ranks.layout import runs_of, shard_of
 from pt2kit.tools.rewrite.contents import Contents
 
 
-def shards_in(contents: Contents) -> dict[str, tuple[Shard, tuple[int | None, ...]]]:
-    """Each weight that is a part of a larger one, with its own sizes."""
+def shards_in(contents: Contents) -> dict[str, Checked]:
+    """Each weight that is a part or a summand of a larger one, with a program that has it."""
     found = {}
     for checked in contents.programs.values():
+        if checked.ranks is None:
+            continue
         weights = checked.model.weights()
-        for name, shard in checked.ranks.shards.items() if checked.ranks else ():
-            kind = type_of(weights.get(name))
-            if isinstance(weights.get(name), Tensor) and kind and list(kind[1]) != shard.shape:
-                found[name] = shard, kind[1]
+        for name, shard in checked.ranks.shards.items():
+            if not isinstance(weights.get(name), Tensor | Fake):
+                continue
+            if _sizes(weights[name]) != shard.shape or shard.offsets is None:
+                found[name] = checked
     return found
+
+
+def _sizes(weight: Tensor | Fake) -> list[int]:
+    _, sizes = type_of(weight) or ("", ())
+    return [size or 0 for size in sizes]
 
 
 def by_rank(contents: Contents) -> list[Contents]:
@@ -46,22 +52,22 @@ def own_parts(
     contents: Contents, checkpoint: Mapping[str, Tensor], targets: Mapping[str, str], label: str
 ) -> dict[str, Tensor]:
     """The checkpoint as one rank needs it. A shard alone would not say which rank's it is."""
-    shards, parts = shards_in(contents), dict(checkpoint)
+    holders = shards_in(contents)
+    parts = dict(checkpoint)
     for name, target in targets.items():
-        if target not in shards:
+        if target not in holders:
             continue
-        (shard, sizes), whole = shards[target], checkpoint[name]
-        offsets = shard.offsets or ()
-        ends = [at + (size or 0) for at, size in zip(offsets, sizes, strict=False)]
-        is_inside = len(ends) == len(shard.shape) == len(sizes) and all(
-            map(int.__le__, ends, shard.shape)
-        )
-        if list(whole.sizes) != shard.shape or not is_inside:
+        ranks = holders[target].ranks
+        assert ranks is not None  # `shards_in` found it there.
+        shard = ranks.shards[target]
+        whole = checkpoint[name]
+        if list(whole.sizes) != shard.shape:
             raise Pt2Error(
                 f"{label}: {quote(target)} is a shard of a weight of the shape {shard.shape}, "
                 f"placed as {quote(shard.placements)}, and the checkpoint has {list(whole.sizes)}.",
-                "Pass a checkpoint of the whole model, for shards that are blocks of it.",
+                "Pass a checkpoint of the whole model.",
             )
-        offset = whole.offset + sum(map(mul, offsets, whole.strides))
-        parts[name] = replace(whole, sizes=sizes, offset=offset)
+        model = holders[target].model
+        sizes = _sizes(model.state.get(target) or model.constants[target])
+        parts[name] = shard_of(whole, runs_of(ranks, target, sizes, label))
     return parts

@@ -1,0 +1,237 @@
+"""Where a graph that was traced on ``meta`` may not do what the model does on a real device.
+
+A convolution on ``meta`` is always contiguous, for one. Tracing then drops a ``contiguous()`` that
+follows it, so the graph no longer shows that the model made a copy there. That matters only to a
+node that writes to the tensor or relies on its layout.
+
+This search needs no torch, so it guesses which layouts differ and errs towards doubt.
+A save finds out with `fx.meta_layouts`, and notes the devices on which the graph is sound.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Final
+
+from pt2kit.checks.program import Checked
+from pt2kit.errors import Remedy, UnsupportedError
+from pt2kit.schema.arguments import (
+    ATEN,
+    HIGHER_ORDER,
+    label_of_node,
+    leaves_of,
+    subgraphs_of,
+    value_name,
+)
+from pt2kit.schema.program import SOUND_ON, Argument, Graph, Node, SymInt, TensorMeta
+from pt2kit.schema.values import contiguous_strides, is_contiguous
+from pt2kit.versions.aten import aliasing_of, aliasing_of_schema
+
+#: Each device has a layout of its own for the results of these, whatever they are given.
+_OWN_LAYOUT: Final = re.compile(
+    r".*(attention|fft|linalg|rnn|lstm|gru|ctc_loss).*|i?stft|svd|qr|nonzero(_static|_numpy)?"
+)
+#: The results of these are contiguous on every device.
+_CONTIGUOUS: Final = re.compile(
+    r"linear|matmul|b?mm|addmm|baddbmm|embedding|(native_)?layer_norm|_?(log_)?softmax|contiguous"
+    r"|new_\w+"
+)
+#: The results of these follow the layouts of their arguments, by one rule for all devices.
+_FOLLOWING: Final = re.compile(
+    r"add|r?sub|mul|div|neg|pow|r?sqrt|exp|log|sin|cos|tanh|sigmoid|relu|gelu|silu|where|eq|ne"
+    r"|[gl][te]|__(and|or)__|cat|clone|_to_copy|dropout|type_as|mean|sum|einsum"
+    r"|(bitwise|logical)_\w+|any|clamp|floor|index|full_like|upsample_bicubic2d"
+)
+#: These may return an argument, though their schemas do not say so.
+_RETURNING: Final = re.compile(r".*dropout|type_as|_unsafe_view|einsum|broadcast_tensors|meshgrid")
+_VIEWS: Final = ("view", "view_as", "_unsafe_view", "view_as_complex")
+#: In ``from_node``. Decomposing a graph turns its writes into copies, and keeps their mistakes.
+_WAS_WRITE: Final = re.compile(r"aten\.(\w*[^\W_]_|__i\w+__)\.")
+_AUTOCAST: Final = f"{HIGHER_ORDER}wrap_with_autocast"
+_REMEDY: Final = Remedy(
+    "Export the model with fake tensors, which behave as their device does. Or fill it with "
+    "pt2kit.save(program, f, weights=...), which looks more closely, and which takes "
+    "examples=[pt2kit.Example(args, outputs=eager_model(*args))] as a proof."
+)
+
+
+def find_doubt(checked: Checked, differing: Collection[str] | None = None) -> str | None:
+    """What may be wrong with a program that was traced on ``meta``, if anything.
+
+    `differing` has the values whose layouts differ on the real device, if a rehearsal found them.
+    """
+    if not checked.is_traced_on_meta:
+        return None
+    schemas = {} if differing is None else checked.schemas or {}
+    return _Search(checked.graph, differing, schemas, inherited=()).run()
+
+
+def sound_devices(checked: Checked) -> list[str]:
+    """The kinds of device on which a save has cleared the program of its doubt."""
+    notes = checked.model.program.notes
+    noted = notes.values.get(SOUND_ON) if notes else None
+    return [noted] if isinstance(noted, str) else []
+
+
+def doubt_error(where: str, doubt: str) -> UnsupportedError:
+    return UnsupportedError(f"{where}: was traced on meta, and {doubt}.", _REMEDY)
+
+
+class _Search:
+    """Goes through one graph. The `inherited` inputs may have another layout outside it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        differing: Collection[str] | None,
+        schemas: Mapping[str, Any],
+        inherited: Collection[str],
+    ) -> None:
+        self._graph = graph
+        self._known = differing
+        self._schemas = schemas
+        self._inherited = inherited
+        self.differing = {*(differing or ()), *inherited}
+        #: For each value, itself and the values of which it may be a view.
+        self._bases = {name: {name} for name in _names(graph.inputs)}
+        self._last_use = {
+            name: position
+            for position, node in enumerate(graph.nodes)
+            for name in _names(named.arg for named in node.inputs)
+        }
+        self._last_use |= dict.fromkeys([*_names(graph.outputs), *inherited], len(graph.nodes))
+
+    def run(self) -> str | None:
+        for position, node in enumerate(self._graph.nodes):
+            if doubt := self._visit(node, position):
+                return doubt
+        return None
+
+    def _visit(self, node: Node, position: int) -> str | None:
+        operator = node.target.removeprefix(ATEN).partition(".")[0]
+        args = _names(named.arg for named in node.inputs)
+        written, returned = self._effects(node, operator, args)
+        is_differing = not self.differing.isdisjoint(args[:1])
+        # A rehearsal that finished has shown that every view works.
+        is_view = operator in _VIEWS and self._known is None
+        if is_differing and (is_view or operator.startswith("as_strided")):
+            problem = "takes a tensor as contiguous, which it may not be on a real device"
+            return f"{label_of_node(node, position)} {problem}"
+        was_write = self._may_differ(args) and _WAS_WRITE.search(node.metadata.get("from_node", ""))
+        if any(self._is_felt(name, position) for name in written) or (was_write and not written):
+            problem = (
+                "writes to a tensor that may not be contiguous on a real device. If the model "
+                "calls contiguous() on that, the graph lacks the copy"
+            )
+            return f"{label_of_node(node, position)} {problem}"
+        if node.target == _AUTOCAST and {"as_bool": True} in [n.arg for n in node.inputs[2:3]]:
+            problem = "turns on autocast, which does nothing there, so later dtypes may be wrong"
+            return f"{label_of_node(node, position)} {problem}"
+        results = _names(node.outputs)
+        for subgraph in subgraphs_of(node):
+            inner = self._search_inside(subgraph.graph, args)
+            if doubt := inner.run():
+                return doubt
+            if self._known is None and inner._may_differ(_names(subgraph.graph.outputs)):
+                self.differing.update(results)
+        for name in results:
+            self._bases[name] = {name}.union(*(self._bases.get(arg, ()) for arg in returned))
+            if self._known is None and self._is_guessed(node, operator, args, name):
+                self.differing.add(name)
+        return None
+
+    def _effects(self, node: Node, operator: str, args: list[str]) -> tuple[list[str], list[str]]:
+        """The values that a node may write to, and those of which it may return a view."""
+        if not node.target.startswith("torch.ops.") or node.target.startswith(HIGHER_ORDER):
+            return [], args
+        schema = self._schemas.get(node.target)
+        known = aliasing_of(node.target) if schema is None else aliasing_of_schema(schema)
+        if known is None:
+            return args, args
+        written = _names(named.arg for named in node.inputs if named.name in known.writes)
+        returned = _names(named.arg for named in node.inputs if named.name in known.returns)
+        return written, args if _RETURNING.fullmatch(operator) else returned
+
+    def _search_inside(self, graph: Graph, args: list[str]) -> _Search:
+        """A subgraph takes the last of a node's arguments. If they are too few, any may be any."""
+        inputs = _names(graph.inputs)
+        if len(inputs) <= len(args):
+            pairs = zip(reversed(inputs), reversed(args), strict=False)
+            inherited = [inner for inner, outer in pairs if self._may_differ([outer])]
+        else:
+            inherited = inputs if self._may_differ(args) else []
+        return _Search(graph, self._known, self._schemas, inherited)
+
+    def _may_differ(self, names: Iterable[str]) -> bool:
+        """Whether any of these has another layout on a real device, or is a view of such."""
+        return any(not self.differing.isdisjoint(self._bases.get(name, ())) for name in names)
+
+    def _is_felt(self, written: str, position: int) -> bool:
+        """Whether a copy that tracing dropped could change who sees this write."""
+        if not self._may_differ([written]):
+            return False
+        if self._may_lack_copy(written):
+            return True  # The graph has one name for the tensor and for its copy.
+        aliases = [name for name, bases in self._bases.items() if bases & self._bases[written]]
+        is_read = any(self._last_use.get(name, -1) > position for name in aliases)
+        return is_read and any(map(self._may_lack_copy, aliases))
+
+    def _may_lack_copy(self, name: str) -> bool:
+        if name not in self.differing or name in self._inherited:
+            return name in self.differing
+        sizes, strides = _example_layout(self._graph.tensor_values.get(name))
+        channels_last = [0, *range(2, len(sizes)), 1]
+        return is_contiguous(sizes, strides) or (
+            len(sizes) in (4, 5)
+            and is_contiguous(
+                [sizes[d] for d in channels_last], [strides[d] for d in channels_last]
+            )
+        )
+
+    def _is_guessed(self, node: Node, operator: str, args: list[str], result: str) -> bool:
+        """Whether `result` may have another layout on a real device."""
+        described = self._graph.tensor_values
+        if result not in described or described[result].device.type != "meta":
+            return False
+        if _OWN_LAYOUT.fullmatch(operator):
+            return True
+        if _CONTIGUOUS.fullmatch(operator):
+            return False
+        if not self.differing.isdisjoint(args):
+            return True
+        is_view = node.target.startswith(ATEN) and len(self._bases[result]) > 1
+        if is_view or node.target.startswith(HIGHER_ORDER) or _FOLLOWING.fullmatch(operator):
+            return False
+        return not all(_has_usual_strides(described[arg]) for arg in args if arg in described)
+
+
+def _names(args: Iterable[Argument]) -> list[str]:
+    names = (value_name(leaf) for arg in args for leaf in leaves_of(arg))
+    return [name for name in names if name is not None]
+
+
+def _has_usual_strides(meta: TensorMeta) -> bool:
+    """Being contiguous is too little: with one channel, that may also be channels-last."""
+    sizes, strides = _example_layout(meta)
+    if len(sizes) != len(meta.sizes):
+        return False
+    if len(sizes) < 3:
+        return is_contiguous(sizes, strides)
+    return tuple(strides) == contiguous_strides(sizes)
+
+
+def _example_layout(meta: TensorMeta | None) -> tuple[list[int], list[int]]:
+    """The sizes and strides that were traced. Both are empty if any number depends on data."""
+    if meta is None:
+        return [], []
+    sizes = [_example(number) for number in meta.sizes]
+    strides = [_example(number) for number in meta.strides]
+    is_known = len(sizes) == len(strides) and -1 not in (*sizes, *strides)
+    return (sizes, strides) if is_known else ([], [])
+
+
+def _example(number: SymInt) -> int:
+    hint = number.as_expr.hint if number.as_expr else None
+    value = hint.as_int if hint else number.as_int
+    return -1 if value is None else value

@@ -1,0 +1,47 @@
+"""What the few programs that record a rank, or were traced on ``meta``, ask before a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from pt2kit.checks import Checked
+from pt2kit.objects.ranks import RankCheck
+
+
+class CallCheck:
+    """Every kind of module uses it. It keeps nothing of `checked` that cannot be pickled."""
+
+    def __init__(self, checked: Checked) -> None:
+        from pt2kit.checks.meta_doubts import find_doubt, sound_devices
+
+        self.where = checked.model.where
+        self.rank = None if checked.ranks is None else RankCheck(checked)
+        self._doubt = find_doubt(checked)
+        self._sound_on = {"meta", *sound_devices(checked)}
+
+    def __call__(self, values: Callable[[], Iterable[Any]]) -> None:
+        """`values` gives the weights and the inputs of the call, and is seldom asked."""
+        if self._doubt is not None:
+            self._refuse_real_tensors(self._doubt, values())
+        if self.rank is not None:
+            self.rank.require_own_rank()
+            self.rank.require_one_version(values)
+
+    def _refuse_real_tensors(self, doubt: str, values: Iterable[Any]) -> None:
+        """A blank gets its weights in many ways, so only a call is sure to see them."""
+        from pt2kit.checks.meta_doubts import doubt_error
+
+        kinds = {value.device.type for value in values if isinstance(value, torch.Tensor)}
+        if not kinds <= self._sound_on:
+            raise doubt_error(self.where, doubt)
+
+
+def call_check_for(checked: Checked) -> CallCheck | None:
+    """None for most programs, whose calls then pay nothing."""
+    if checked.ranks is None and not checked.is_traced_on_meta:
+        return None
+    check = CallCheck(checked)
+    return None if check.rank is None and check._doubt is None else check

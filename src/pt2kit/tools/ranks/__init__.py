@@ -1,0 +1,1 @@
+"""The programs of ranks: where their shards lie, and whether they are of one model."""
