@@ -125,14 +125,64 @@ def test_what_the_checkpoint_lacks_is_kept_if_it_is_real_and_named_if_not(fill):
     ):
         fill(empty(make=WithTable), checkpoint())
     with pytest.raises(Pt2Error, match="lacks 'total', and the program has no data"):
-        fill(empty(), checkpoint(total=None), **({"partial": True} if fill is by_replace else {}))
+        fill(empty(), checkpoint(total=None), partial=True)
 
 
-def test_a_save_says_how_many_weights_it_leaves():
-    with pytest.warns(Pt2Warning, match="leaves 2 weights unchanged.*'turned'"):
-        by_save(torch.export.export(Model(), (IDS,)), checkpoint(turned=None, total=None))
-    with pytest.raises(ValueError, match="options of weights"):
-        saved(empty(), cast=True)
+@by_way
+@pytest.mark.parametrize("name", ["turned", "total"])
+def test_a_checkpoint_that_lacks_a_real_weight_must_be_called_partial(fill, name):
+    fresh = Model()
+    program = torch.export.export(fresh, (IDS,))
+    with pytest.raises(Pt2Error, match=f"lacks '{name}'. Pass partial=True"):
+        fill(program, checkpoint(**{name: None}))
+    data = fill(program, checkpoint(**{name: None}), partial=True)
+    wanted = real().state_dict() | {name: getattr(fresh, name)}
+    torch.testing.assert_close(dict(pt2kit.load(io.BytesIO(data)).state_dict), wanted)
+
+
+@by_way
+def test_a_blank_keeps_a_real_cache_and_no_other_real_weight(fill):
+    with torch.device("meta"):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).eval()
+    eager = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model[0] = torch.nn.Linear(4, 4)
+        cached = Model()
+    model[1] = eager[1].eval()
+    program = torch.export.export(model, (torch.ones(2, 4),))
+    for name in ("1.weight", "1.running_mean"):
+        with pytest.raises(Pt2Error, match=f"lacks '{name}'. Pass partial=True"):
+            fill(program, checkpoint(eager, **{name: None}))
+    cached.total = real().total
+    data = fill(torch.export.export(cached, (IDS,)), checkpoint(total=None))
+    assert torch.equal(pt2kit.load_module(io.BytesIO(data))(IDS), real()(IDS))
+
+
+@by_way
+def test_a_tie_in_one_program_does_not_fill_the_other(fill):
+    untied = real()
+    untied.head.weight = torch.nn.Parameter(untied.head.weight.detach().clone())
+    programs = {"tied": real(), "untied": untied}
+    programs = {name: torch.export.export(model, (IDS,)) for name, model in programs.items()}
+    with pytest.raises(Pt2Error, match="lacks 'head.weight'"):
+        fill(programs, checkpoint(Model(), **{"head.weight": None}))
+
+
+def test_the_options_of_a_checkpoint_need_one():
+    for option in ("cast", "partial"):
+        with pytest.raises(ValueError, match="options of weights"):
+            saved(empty(), **{option: True})
+
+
+def test_the_command_refuses_a_partial_checkpoint_for_a_blank(tmp_path):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = Model()
+    model.turned = real().turned
+    (archive := tmp_path / "a.pt2").write_bytes(saved(torch.export.export(model, (IDS,))))
+    (weights := tmp_path / "w.safetensors").write_bytes(checkpoint(turned=None).getvalue())
+    assert "lacks 'turned'. Pass --partial" in error_of("weights", "replace", archive, weights)
+    command("weights", "replace", archive, weights, "--partial")
+    assert torch.equal(pt2kit.load_module(archive)(IDS), real()(IDS))
 
 
 def test_a_save_never_overwrites_its_checkpoint(tmp_path):
@@ -164,6 +214,33 @@ def test_views_stay_views(given):
         by_save(empty(make=Halves), checkpoint(Halves(), whole=None, second=None))
 
 
+class Window(Halves):
+    def forward(self, ids):
+        self.first.add_(1)
+        return ids + self.whole.sum()
+
+
+@pytest.mark.parametrize("where", NOWHERE)
+def test_views_of_state_are_not_parted_by_a_blank(where):
+    program, eager = empty(where, make=Window), Window()
+    module = pt2kit.load_module(io.BytesIO(by_save(program, checkpoint(eager))))
+    assert torch.equal(module(IDS), eager(IDS))
+    loaded = pt2kit.load(io.BytesIO(saved(program)), map_location="meta")
+    for fill, blank in ((by_replace, program), (by_replace, loaded), (by_save, loaded)):
+        with pytest.raises(UnsupportedError, match="state 'first'.*Pass weights="):
+            fill(blank, checkpoint(Window()))
+
+
+@pytest.mark.filterwarnings("ignore:The models .* share state")
+def test_new_values_for_one_program_leave_its_state_shared():
+    model, new = real(), Model()
+    programs = {name: torch.export.export(model, (IDS,)) for name in "ab"}
+    session = pt2kit.load_modules(io.BytesIO(by_replace(programs, checkpoint(new), model="a")))
+    assert torch.equal(session["b"].turned, model.turned)
+    assert torch.equal(session["a"](IDS), new(IDS))
+    assert torch.equal(session["b"].total, new.total)
+
+
 @pytest.mark.filterwarnings("ignore:The models .* share state")
 def test_programs_share_what_they_shared_on_meta():
     with torch.device("meta"):
@@ -174,8 +251,9 @@ def test_programs_share_what_they_shared_on_meta():
     for name in "ab":
         torch.testing.assert_close(session[name](IDS), eager(IDS))
     torch.testing.assert_close(session["c"](IDS), real()(IDS))
-    with pytest.raises(UnsupportedError, match="state 'total'.*Pass weights="):
-        by_replace(programs, checkpoint())
+    for model in (None, "a"):
+        with pytest.raises(UnsupportedError, match="state 'total'.*Pass weights="):
+            by_replace(programs, checkpoint(), model=model)
 
 
 def test_examples_and_a_plan_are_of_the_filled_program():
@@ -206,52 +284,6 @@ def test_a_weight_on_meta_gives_no_made_up_answer():
         module(x)
     module.load_state_dict(layer.state_dict(), assign=True)
     assert torch.equal(module(x), layer(x))
-
-
-class Convolved(torch.nn.Conv2d):
-    """Its result is channels-last on the CPU, and contiguous on meta."""
-
-    def __init__(self, then):
-        super().__init__(3, 4, 3)
-        self.then = then
-
-    def forward(self, x):
-        return self.then(super().forward(x.permute(0, 3, 1, 2)))
-
-
-def without_gradients(y):
-    with torch.no_grad():
-        return y.contiguous().view(2, -1)
-
-
-@pytest.mark.parametrize(
-    ("then", "complaint"),
-    [
-        (lambda y: y.contiguous().view(2, -1), "'view' takes a tensor as contiguous"),
-        (without_gradients, "'view' takes a tensor as contiguous"),
-        (lambda y: (y + 1).contiguous().as_strided((2, 9), (9, 1)), "'as_strided' takes"),
-        (lambda y: y + y.contiguous().relu_(), "'relu_' writes to a tensor"),
-        (lambda y: y[:, [2, 0]], "lifted_tensor_0"),
-        (lambda y: y.contiguous().reshape(2, -1).view(-1).relu_(), None),
-    ],
-)
-def test_what_tracing_on_meta_gets_wrong_is_named_and_fakes_get_it_right(then, complaint):
-    eager, x = Convolved(then), torch.randn(2, 8, 8, 3)
-
-    def filled(where, x):
-        with NOWHERE[where]():
-            model = Convolved(then)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", Pt2Warning)
-            data = by_save(torch.export.export(model, (x,)), checkpoint(eager))
-        return pt2kit.load_module(io.BytesIO(data))
-
-    assert torch.equal(filled("fake", x)(x), eager(x))
-    if complaint is None:
-        assert torch.equal(filled("meta", x.to("meta"))(x), eager(x))
-    else:
-        with pytest.raises((Pt2Error, Pt2Warning), match=f"{complaint}.*with fake tensors"):
-            filled("meta", x.to("meta"))
 
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]

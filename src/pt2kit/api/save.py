@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.export import ExportedProgram
 
 from pt2kit.checks.portability import refuse_process_indices
+from pt2kit.checks.unused import may_be_blank
 from pt2kit.container import File
 from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import quote
@@ -48,6 +49,7 @@ def save(
     prefix: str = "",
     rename: RenameArgument = None,
     cast: bool = False,
+    partial: bool = False,
     ignore_unknown: bool = False,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
@@ -70,6 +72,7 @@ def save(
         prefix=prefix,
         rename=rename,
         cast=cast,
+        partial=partial,
         ignore_unknown=ignore_unknown,
         device=device,
         progress=progress,
@@ -95,6 +98,7 @@ def package_pt2(
     prefix: str = "",
     rename: RenameArgument = None,
     cast: bool = False,
+    partial: bool = False,
     ignore_unknown: bool = False,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
@@ -118,8 +122,8 @@ def package_pt2(
             Or another archive, whose examples are taken with their answers.
         cpp: Add the plan that lets a C or C++ program run the archive without Python.
         weights: A safetensors checkpoint whose values are streamed into the archive, as for
-            programs that were exported on ``meta``. Real tensors that it lacks are kept.
-            `replace_weights` describes it and the five options that follow it.
+            programs that were exported on ``meta``. `replace_weights` describes it and the six
+            options that follow it.
         progress: Called with the bytes written so far and the total.
         storage_options: As for `load`.
     """
@@ -131,8 +135,10 @@ def package_pt2(
         raise ValueError(f"pickle_protocol must be from 0 to 5, not {quote(pickle_protocol)}")
     check_progress_argument(progress)
     writer = new_writer(target, extra_files, pickle_protocol, executorch_files)
-    if weights is None and (prefix or rename or cast or ignore_unknown or device):
-        raise ValueError("prefix, rename, cast, ignore_unknown and device are options of weights")
+    if weights is None and (prefix or rename or cast or partial or ignore_unknown or device):
+        raise ValueError(
+            "prefix, rename, cast, partial, ignore_unknown and device are options of weights"
+        )
     with paused_gc(), within_stack("The archive"):
         encoder, builds = ProgramEncoder(), {}
         checked = {
@@ -148,9 +154,35 @@ def package_pt2(
     with ExitStack() as opened:
         if weights is not None:
             from pt2kit.fx.filling import fill_programs
+            from pt2kit.tools.weights.replace import Replacer
 
-            options = prefix, rename, cast, ignore_unknown, device
-            checked = fill_programs(programs, checked, builds, weights, f, opened, *options)
+            replacer = Replacer(
+                prefix=prefix,
+                rename=rename,
+                cast=cast,
+                partial=partial,
+                ignore_unknown=ignore_unknown,
+                device=device,
+            )
+            proved: Collection[str] = ()
+            if isinstance(examples, list | tuple):
+                from pt2kit.replay.proof import proved_models
+
+                proved = proved_models(examples, list(programs))
+            checked = fill_programs(
+                programs,
+                checked,
+                builds,
+                replacer=replacer,
+                checkpoint=weights,
+                output=f,
+                opened=opened,
+                proved=proved,
+            )
+        elif any(map(may_be_blank, checked.values())):
+            from pt2kit.fx.filling import note_blanks
+
+            note_blanks(programs, checked)
         # The collector is never paused while a server is waited for.
         with paused_gc() if weights is None else nullcontext(), within_stack("The archive"):
             writer.add_models(checked, builds)

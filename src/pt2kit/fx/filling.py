@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -10,18 +10,16 @@ import torch
 from torch.export import ExportedProgram
 
 from pt2kit.checks import Checked
+from pt2kit.checks.meta_doubts import doubt_error, find_doubt
 from pt2kit.compat.eager import storage_identity
 from pt2kit.container import File
 from pt2kit.container.identity import refuse_same_file
-from pt2kit.errors import warn
-from pt2kit.fx.meta_layouts import check_layouts
+from pt2kit.fx.meta_layouts import rehearsed_doubt
 from pt2kit.limits import DEFAULT_LIMITS
-from pt2kit.schema.program import Device
-from pt2kit.tools.display import counted
+from pt2kit.schema.program import SOUND_ON, notes_of
+from pt2kit.tools.ranks.versions import follow_checkpoint
 from pt2kit.tools.rewrite.contents import Contents
-from pt2kit.tools.weights.blanks import Identities
-from pt2kit.tools.weights.matching import Leeway, some
-from pt2kit.tools.weights.renaming import RenameArgument, Renaming
+from pt2kit.tools.weights.blanks import Identities, note_shared_state
 from pt2kit.tools.weights.replace import Replacer
 from pt2kit.tools.weights.safetensors import read_checkpoint
 
@@ -33,28 +31,34 @@ def fill_programs(
     live: Mapping[str, ExportedProgram],
     programs: dict[str, Checked],
     builds: dict[str, CheckedBuild],
+    *,
+    replacer: Replacer,
     checkpoint: File,
     output: File,
     opened: ExitStack,
-    prefix: str,
-    rename: RenameArgument,
-    cast: bool,
-    ignore_unknown: bool,
-    device: object,
+    proved: Collection[str],
 ) -> dict[str, Checked]:
-    """Only the records change. The values stay in the files, which `opened` keeps open."""
-    replacer = Replacer(Renaming(rename, prefix), Leeway(True, ignore_unknown, cast), device)
+    """Only the records change. The values stay in the files, which `opened` keeps open.
+
+    The `proved` programs will be held to the eager model's answers before anything is written.
+    """
     refuse_same_file(output, checkpoint, "the checkpoint")
+    for name, checked in programs.items():
+        if name not in proved and (doubt := rehearsed_doubt(live[name], checked, replacer.kind)):
+            raise doubt_error(checked.model.where, doubt)
     tensors = read_checkpoint(checkpoint, opened, DEFAULT_LIMITS, output)
     contents = Contents(programs, builds)
-    on_meta = [name for name, one in programs.items() if Device("meta") in one.usage.devices]
     done = replacer.fill(contents, tensors, opened, "The archive", identities=_identities(live))
-    for name in on_meta:
-        check_layouts(live[name], str(device or "cpu"), programs[name].model.where)
-    if done.missing:
-        count = counted(len(done.missing), "weight")
-        warn(f"The checkpoint leaves {count} unchanged, which it lacks: {some([*done.missing])}.")
+    follow_checkpoint(contents.programs, builds, tensors, ignored=done.ignored)
     return contents.programs
+
+
+def note_blanks(live: Mapping[str, ExportedProgram], programs: Mapping[str, Checked]) -> None:
+    """For a save without ``weights``: what a later fill cannot find out without torch."""
+    for name, checked in programs.items():
+        if find_doubt(checked) and rehearsed_doubt(live[name], checked, "cpu") is None:
+            notes_of(checked.model.program).values[SOUND_ON] = "cpu"
+    note_shared_state(programs, _identities(live))
 
 
 def _identities(programs: Mapping[str, ExportedProgram]) -> Identities:

@@ -11,7 +11,7 @@ from typing import Any
 from pt2kit.checks import Checked
 from pt2kit.compat.process_groups import group_named, has_process_group
 from pt2kit.errors import RankError
-from pt2kit.objects.call_check import CallCheck, call_check_for
+from pt2kit.objects.preconditions import Preconditions, preconditions_of
 from pt2kit.objects.ranks import require_own_rank
 from pt2kit.schema.program import Ranks
 
@@ -27,7 +27,7 @@ _uses: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
 
 
 def guard_for(checked: Checked) -> Guard | None:
-    check = call_check_for(checked)
+    check = preconditions_of(checked)
     return None if check is None else Guard(check)
 
 
@@ -42,9 +42,9 @@ class RankGuard:
 
 
 class Guard:
-    """A `CallCheck`, and the sole use of the program's groups while the call lasts."""
+    """The `Preconditions`, and the sole use of the program's groups while the call lasts."""
 
-    def __init__(self, check: CallCheck) -> None:
+    def __init__(self, check: Preconditions) -> None:
         self._check = check
         self._where = check.where
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 from pt2kit.checks import Checked
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
 from pt2kit.schema.model import without_data
-from pt2kit.schema.program import Device
+from pt2kit.schema.program import SHARED_BLANK, SOUND_ON, Device, ProgramNotes, notes_of
 from pt2kit.schema.values import Fake, Storage, Tensor, Value, Wrapper, overlaps, walk
 from pt2kit.tools.rewrite.edits import move_programs
 
@@ -38,10 +39,54 @@ def lacks_values(value: Value) -> bool:
     return isinstance(value, Fake) or (isinstance(value, Tensor) and value.storage is None)
 
 
+class _Holding(NamedTuple):
+    """A weight without data, and the bytes of its storage that it spans."""
+
+    owner: str
+    name: str
+    value: Value
+    start: int
+    stop: int
+
+
+def note_shared_state(programs: Mapping[str, Checked], identities: Identities) -> None:
+    """Mark the programs whose state overlaps another weight, which an archive of blanks loses."""
+    groups: dict[Hashable, list[_Holding]] = {}
+    for (owner, name), identity in identities.items():
+        model = programs[owner].model
+        value = model.state.get(name) or model.constants.get(name)
+        if lacks_values(value) and isinstance(tensor := _as_tensor(value), Tensor):
+            start = tensor.offset * tensor.dtype.itemsize
+            holding = _Holding(owner, name, value, start=start, stop=tensor.extent)
+            groups.setdefault(identity, []).append(holding)
+    for group in groups.values():
+        for one in (one for one in group if one.name in programs[one.owner].written):
+            apart = (o for o in group if o.owner != one.owner or o.value is not one.value)
+            if any(one.start < other.stop and other.start < one.stop for other in apart):
+                notes_of(programs[one.owner].model.program).values[SHARED_BLANK] = one.name
+
+
+def refuse_lost_sharing(programs: Mapping[str, Checked], *, are_live: bool) -> None:
+    """Filling must not part the state that was one before it was saved without data."""
+    holders = Counter(name for checked in programs.values() for name in checked.weight_inputs)
+    for checked in programs.values():
+        notes = checked.model.program.notes
+        marked = notes.values.get(SHARED_BLANK) if notes else None
+        names = [marked] if isinstance(marked, str) else []
+        if not are_live and len(programs) > 1:  # Other writers leave no mark.
+            names += [name for name in sorted(checked.written) if holders[name] > 1]
+        weights = checked.model.weights()
+        if doubtful := [name for name in names if lacks_values(weights.get(name))]:
+            raise UnsupportedError(
+                f"{checked.model.where}: the state {quote(doubtful[0])} was saved without data, "
+                "and an archive does not record which programs or views shared it.",
+                "Pass weights= when the exported programs are first saved.",
+            )
+
+
 def give_blanks(programs: Mapping[str, Checked], identities: Identities | None) -> None:
     """Give each weight without data a blank storage, shared as the weights were."""
     written = {name for checked in programs.values() for name in checked.written}
-    holders = Counter(name for checked in programs.values() for name in checked.weight_inputs)
     storages: dict[Hashable, Storage] = {}
     made: dict[Value, Value] = {}
 
@@ -52,12 +97,6 @@ def give_blanks(programs: Mapping[str, Checked], identities: Identities | None) 
             return value
         if value in made or not isinstance(tensor := _as_tensor(value), Tensor):
             return made.get(value, value)
-        if identities is None and name in written and holders[name] > 1:
-            raise UnsupportedError(
-                f"Several programs have the state {quote(name)} without data, and an archive does "
-                "not record whether they shared it.",
-                "Pass weights= when the programs are saved.",
-            )
         # What nothing writes to can be shared safely, and is then loaded once.
         key = (identities or {}).get((owner, name), name if name not in written else (owner, name))
         storage = tensor.storage = storages.setdefault(key, Storage(Blank()))
@@ -84,9 +123,11 @@ def _as_tensor(value: Tensor | Fake) -> Tensor | Fake:
     return Tensor(None, DTYPE_BY_CODE[meta.dtype], sizes, strides, *place)
 
 
-def left_blank(tensors: Collection[tuple[str, Tensor]], given: Collection[str]) -> list[str]:
+def left_out(
+    tensors: Collection[tuple[str, Tensor]], given: Collection[str]
+) -> list[tuple[str, Tensor]]:
     """Those that get no values: not by name, by a tie, or as a view of a storage that does."""
-    named = [tensor for name, tensor in tensors if name in given and is_blank(tensor)]
+    named = [tensor for name, tensor in tensors if name in given and tensor.storage]
     views = {tensor.view for tensor in named}
     whole = {
         tensor.storage
@@ -94,13 +135,11 @@ def left_blank(tensors: Collection[tuple[str, Tensor]], given: Collection[str]) 
         if tensor.storage and tensor.nbytes == tensor.storage.data.size
         if not overlaps(tensor.sizes, tensor.strides)
     }
-    left = (
-        name
+    return [
+        (name, tensor)
         for name, tensor in tensors
-        if is_blank(tensor) and tensor.numel
-        if tensor.view not in views and tensor.storage not in whole
-    )
-    return list(dict.fromkeys(left))
+        if name not in given and tensor.view not in views and tensor.storage not in whole
+    ]
 
 
 def leave_meta(programs: Collection[Checked], device: Device) -> None:
@@ -112,3 +151,7 @@ def leave_meta(programs: Collection[Checked], device: Device) -> None:
     move_programs(programs, devices)
     for model in stripped:
         model.samples = without_data(model.samples)
+    for program in (checked.model.program for checked in programs):
+        if program.notes is not None:
+            program.notes.values.pop(SOUND_ON, None)
+            program.notes = None if program.notes == ProgramNotes() else program.notes

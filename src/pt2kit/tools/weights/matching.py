@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
-from pt2kit.schema.values import Tensor, identity_of, type_of
+from pt2kit.schema.values import Tensor, type_of
 from pt2kit.tools.listing.literals import value_text
-from pt2kit.tools.weights.blanks import is_blank, left_blank
+from pt2kit.tools.weights.blanks import is_blank, left_out
 from pt2kit.tools.weights.by_name import Weight, common_weight, unplain_reason
 from pt2kit.tools.weights.casting import can_cast, cast
 from pt2kit.tools.weights.renaming import Renaming, suggest_rules
@@ -34,29 +34,35 @@ class Match:
         targets: Mapping[str, str],
         renaming: Renaming,
         label: str,
+        *,
+        can_choose: bool,
     ) -> None:
+        #: Whether the caller has the option ``model``, which a save lacks.
+        self._can_choose = can_choose
         self._weights, self._checkpoint, self._targets = weights, checkpoint, targets
         self._renaming, self._label = renaming, label
         self._given = {to: checkpoint[name] for name, to in targets.items() if to in weights}
         self.unknown = [name for name in checkpoint if name not in targets]
         every = [weight for namesakes in weights.values() for weight in namesakes]
         tensors = [(w.name, w.value) for w in every if isinstance(w.value, Tensor)]
-        self._blank = left_blank(tensors, self._given)
-        views = {identity_of(weight.value) for weight in every if weight.name in self._given}
-        #: What a state dict has, and keeps its old values.
-        self.missing = [
-            name
-            for name, namesakes in weights.items()
-            if any(weight.is_state and not is_blank(weight.value) for weight in namesakes)
-            if views.isdisjoint(identity_of(weight.value) for weight in namesakes)
+        left = left_out(tensors, self._given)
+        self._blank = list(dict.fromkeys(name for name, t in left if is_blank(t) and t.numel))
+        old = {tensor for _, tensor in left if not is_blank(tensor)}
+        lacking = [
+            weight.name
+            for weight in every
+            if weight.is_state and weight.name not in self._given
+            if not isinstance(weight.value, Tensor) or weight.value in old
         ]
+        #: What a state dict has, and keeps its old values.
+        self.missing = list(dict.fromkeys(lacking))
 
-    def values(self, leeway: Leeway) -> dict[str, Tensor]:
-        """By the names of the weights, and in their dtypes."""
-        self._check_names(leeway)
+    def values(self, leeway: Leeway, optional: Collection[str]) -> dict[str, Tensor]:
+        """By the names of the weights, and in their dtypes. The `optional` may be missing."""
+        self._check_names(leeway, [name for name in self.missing if name not in optional])
         return {name: self._fitted(name, new, leeway.cast) for name, new in self._given.items()}
 
-    def _check_names(self, leeway: Leeway) -> None:
+    def _check_names(self, leeway: Leeway, missing: list[str]) -> None:
         label, unknown = self._label, self.unknown
         likely, renamed = self._likely_names()
         if unknown and not self._given:
@@ -75,8 +81,8 @@ class Match:
                 f"for {'them' if self._blank[1:] else 'it'}.{likely}",
                 renamed or _remedy_for_blanks(self._blank),
             )
-        if self.missing and not leeway.partial:
-            problem = f"{label}: the checkpoint lacks {some(self.missing)}.{likely}"
+        if missing and not leeway.partial:
+            problem = f"{label}: the checkpoint lacks {some(missing)}.{likely}"
             raise Pt2Error(problem, renamed or self._remedy_for_missing())
         if renamed:
             warn(f"{label}: {some(self.missing)} keep their old values.{likely}", renamed)
@@ -103,7 +109,7 @@ class Match:
             {weight.owner for name in names for weight in self._weights[name]}
             for names in (self.missing, self._given)
         )
-        if whole := sorted(given - lacking):
+        if self._can_choose and (whole := sorted(given - lacking)):
             template = "They belong to {}. Pass {model} to leave that."
             return Remedy(template, some(sorted(lacking)), model=whole[0])
         return Remedy("Pass {partial} to leave them.", partial=True)

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pt2kit.archive.reader import Reader
+from pt2kit.checks import Checked
+from pt2kit.checks.meta_doubts import doubt_error, find_doubt, sound_devices
+from pt2kit.checks.unused import may_be_blank
 from pt2kit.container import File, atomic_output
 from pt2kit.container.identity import refuse_same_file
 from pt2kit.container.storage_options import StorageOptions, takes_storage_options
@@ -16,12 +19,19 @@ from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import device_for_weights
 from pt2kit.schema.program import Device
-from pt2kit.schema.values import Tensor
+from pt2kit.schema.values import Storage, Tensor, tensors_in
+from pt2kit.tools.ranks.versions import follow_checkpoint
 from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
 from pt2kit.tools.weights.assigning import Assigner
-from pt2kit.tools.weights.blanks import Identities, give_blanks, lacks_values, leave_meta
+from pt2kit.tools.weights.blanks import (
+    Identities,
+    give_blanks,
+    lacks_values,
+    leave_meta,
+    refuse_lost_sharing,
+)
 from pt2kit.tools.weights.by_name import same_values, weights_by_name, weights_of
-from pt2kit.tools.weights.matching import Leeway, Match
+from pt2kit.tools.weights.matching import Leeway, Match, some
 from pt2kit.tools.weights.renaming import RenameArgument, Renaming
 from pt2kit.tools.weights.safetensors import read_checkpoint
 from pt2kit.tools.weights.shards import by_rank, own_parts, shards_in
@@ -73,17 +83,24 @@ def replace_weights(
 
     Args:
         checkpoint: A safetensors file, the index of its shards, or their folder or repository.
-        model: Only this program and its builds.
+        model: Only this program and its builds. State that others share with it stays shared.
         prefix: What the archive's names have before the checkpoint's, such as ``"model."``.
         rename: Parts of the checkpoint's names to the archive's, such as
             ``{"attention.query": "q_proj"}``, or a function from one name to the other.
         cast: Convert floating-point numbers, and integers, to the dtypes of the weights.
-        partial: Keep the weights that the checkpoint lacks.
+        partial: Keep the parameters and buffers that the checkpoint lacks, in place of an error.
         ignore_unknown: Skip the tensors that the archive lacks.
         device: What takes the place of ``meta``. By default, the CPU.
         drop_builds: Leave out each compiled build that cannot take the new values.
     """
-    replacer = Replacer(Renaming(rename, prefix), Leeway(partial, ignore_unknown, cast), device)
+    replacer = Replacer(
+        prefix=prefix,
+        rename=rename,
+        cast=cast,
+        partial=partial,
+        ignore_unknown=ignore_unknown,
+        device=device,
+    )
     refuse_same_file(dst, checkpoint, "the checkpoint")
     with atomic_output(dst, [src]) as out, ExitStack() as stack:
         reader = stack.enter_context(Reader(src, limits, Trust(trust)))
@@ -96,6 +113,9 @@ def replace_weights(
         if shards_in(chosen) and len(by_rank(contents)) > len(parts):
             problem = f"{reader.label}: the other ranks would keep their old shards."
             raise Pt2Error(problem, Remedy("Leave out {model}.", model=None))
+        if any(map(may_be_blank, chosen.programs.values())):
+            _refuse_doubts(chosen, contents, replacer.kind)
+        state = _state_holders(contents)
         results = [
             replacer.fill(one, tensors, stack, reader.label, drop_builds=drop_builds)
             for one in parts
@@ -103,8 +123,45 @@ def replace_weights(
         done = _combined(results)
         contents.programs |= {name: one for part in parts for name, one in part.programs.items()}
         contents.builds = {n: b for n, b in contents.builds.items() if n not in done.dropped_builds}
+        _rejoin(state)
+        follow_checkpoint(chosen.programs, chosen.builds, tensors, ignored=done.ignored)
         write_contents(contents, out, target=target, progress=progress)
     return done
+
+
+def _refuse_doubts(chosen: Contents, contents: Contents, kind: str) -> None:
+    """Refuse the blanks of which only a save with ``weights`` can make a sound archive."""
+    for checked in chosen.programs.values():
+        if kind not in sound_devices(checked) and (doubt := find_doubt(checked)):
+            raise doubt_error(checked.model.where, doubt)
+    # Ranks have the same names, and no memory in common.
+    of_rank: dict[int | None, dict[str, Checked]] = {}
+    for name, checked in contents.programs.items():
+        of_rank.setdefault(checked.ranks.rank if checked.ranks else None, {})[name] = checked
+    for programs in of_rank.values():
+        refuse_lost_sharing(programs, are_live=False)
+
+
+def _state_holders(contents: Contents) -> dict[Storage, list[Tensor]]:
+    """For each storage that a model writes to, all the tensors that lie in it."""
+    if len(contents.programs) + len(contents.builds) < 2:
+        return {}
+    tables = [(checked.model.weights(), checked.written) for checked in contents.programs.values()]
+    tables += [(dict(build.weights), build.written) for build in contents.builds.values()]
+    written = [weights.get(name) for weights, names in tables for name in names]
+    holders: dict[Storage, list[Tensor]] = {t.storage: [] for t in tensors_in(written) if t.storage}
+    for tensor in tensors_in([weights for weights, _ in tables]):
+        if tensor.storage in holders:
+            holders[tensor.storage].append(tensor)
+    return holders
+
+
+def _rejoin(state: dict[Storage, list[Tensor]]) -> None:
+    """State that has got new values in one model gets them in all that share it."""
+    for old, tensors in state.items():
+        new = next((tensor.storage for tensor in tensors if tensor.storage is not old), old)
+        for tensor in tensors:
+            tensor.storage = new
 
 
 def _combined(results: list[Replacement]) -> Replacement:
@@ -121,9 +178,21 @@ def _combined(results: list[Replacement]) -> Replacement:
 class Replacer:
     """What `replace_weights` and a save with ``weights`` have in common."""
 
-    def __init__(self, renaming: Renaming, leeway: Leeway, device: object) -> None:
-        self._renaming, self._leeway = renaming, leeway
+    def __init__(
+        self,
+        *,
+        prefix: str,
+        rename: RenameArgument,
+        cast: bool,
+        partial: bool,
+        ignore_unknown: bool,
+        device: object,
+    ) -> None:
+        self._renaming = Renaming(rename, prefix)
+        self._leeway = Leeway(partial=partial, ignore_unknown=ignore_unknown, cast=cast)
         self._device = None if device is None else device_for_weights(device)
+        #: The kind of device that takes the place of ``meta``.
+        self.kind = "cpu" if self._device is None else self._device.type
 
     def fill(
         self,
@@ -136,23 +205,28 @@ class Replacer:
         identities: Identities | None = None,
     ) -> Replacement:
         """Change `contents` in place. Live programs come with `identities`, and must be whole."""
-        weights, leeway = weights_by_name(contents), self._leeway
+        weights = weights_by_name(contents)
+        is_live = identities is not None
         known = {*weights, *(fqn for build in contents.builds.values() for fqn in _inside(build))}
         self._renaming.warn_of_idle_rules(checkpoint)
         targets = self._renaming.targets(checkpoint, known)
         checkpoint = own_parts(contents, checkpoint, targets, label)
         empty = {name for name, same in weights.items() if any(lacks_values(w.value) for w in same)}
-        is_filling = bool(empty.intersection(known if identities is not None else targets.values()))
+        is_filling = bool(empty.intersection(known if is_live else targets.values()))
         if is_filling:
+            refuse_lost_sharing(contents.programs, are_live=True)
             give_blanks(contents.programs, identities)
-            # What is real in such a program was made so on purpose.
-            weights, leeway = weights_by_name(contents), leeway._replace(partial=True)
-        match = Match(weights, checkpoint, targets, self._renaming, label)
+            weights = weights_by_name(contents)
+        match = Match(weights, checkpoint, targets, self._renaming, label, can_choose=not is_live)
+        values = match.values(self._leeway, optional=_caches(contents) if is_filling else ())
         # Only compiled code has these, so nothing tells whether their values are new.
         baked = {name for name in targets.values() if name not in weights}
-        changed, dropped = _assign(contents, match.values(leeway), baked, stack, drop_builds, label)
+        if (unset := sorted(known - weights.keys() - baked)) and not self._leeway.partial:
+            problem = f"{label}: the checkpoint lacks {some(unset)}, which compiled code has."
+            raise Pt2Error(problem, Remedy("Pass {partial} to leave them.", partial=True))
+        changed, dropped = _assign(contents, values, baked, stack, drop_builds, label)
         programs = contents.programs.values()
-        has_meta = any(used.type == "meta" for one in programs for used in one.usage.devices)
+        has_meta = any(checked.is_traced_on_meta for checked in programs)
         if self._device is not None and not (is_filling and has_meta):
             warn(f"{label}: no weight is filled on meta, so the device changes nothing.")
         if is_filling:
@@ -163,6 +237,16 @@ class Replacer:
         )
         missing = [name for name in match.missing if name not in changed]
         return Replacement(*map(tuple, (new, dropped, old, missing, match.unknown)))
+
+
+def _caches(contents: Contents) -> set[str]:
+    """The buffers that a program writes to. If they are real in a blank, that is on purpose."""
+    return {
+        name
+        for checked in contents.programs.values()
+        for name, given in checked.weight_inputs.items()
+        if given.kind == "buffer" and name in checked.written
+    }
 
 
 def _assign(

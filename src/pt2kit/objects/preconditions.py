@@ -11,7 +11,7 @@ from pt2kit.checks import Checked
 from pt2kit.objects.ranks import RankCheck
 
 
-class CallCheck:
+class Preconditions:
     """Every kind of module uses it. It keeps nothing of `checked` that cannot be pickled."""
 
     def __init__(self, checked: Checked) -> None:
@@ -39,9 +39,9 @@ class CallCheck:
             raise doubt_error(self.where, doubt)
 
 
-def call_check_for(checked: Checked) -> CallCheck | None:
+def preconditions_of(checked: Checked) -> Preconditions | None:
     """None for most programs, whose calls then pay nothing."""
     if checked.ranks is None and not checked.is_traced_on_meta:
         return None
-    check = CallCheck(checked)
+    check = Preconditions(checked)
     return None if check.rank is None and check._doubt is None else check
