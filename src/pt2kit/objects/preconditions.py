@@ -24,19 +24,19 @@ class Preconditions:
 
     def __call__(self, values: Callable[[], Iterable[Any]]) -> None:
         """`values` gives the weights and the inputs of the call, and is seldom asked."""
-        if self._doubt is not None:
-            self._refuse_real_tensors(self._doubt, values())
+        if self._doubt is not None:  # A blank gets its weights in many ways, and a call sees all.
+            tensors = (value for value in values() if isinstance(value, torch.Tensor))
+            self.require_sound_on({tensor.device.type for tensor in tensors})
         if self.rank is not None:
             self.rank.require_own_rank()
             self.rank.require_one_version(values)
 
-    def _refuse_real_tensors(self, doubt: str, values: Iterable[Any]) -> None:
-        """A blank gets its weights in many ways, so only a call is sure to see them."""
+    def require_sound_on(self, device_types: set[str]) -> None:
+        """Refuse these kinds of device, if the trace on ``meta`` may be wrong for any of them."""
         from pt2kit.checks.meta_doubts import doubt_error
 
-        kinds = {value.device.type for value in values if isinstance(value, torch.Tensor)}
-        if not kinds <= self._sound_on:
-            raise doubt_error(self.where, doubt)
+        if self._doubt is not None and not device_types <= self._sound_on:
+            raise doubt_error(self.where, self._doubt)
 
 
 def preconditions_of(checked: Checked) -> Preconditions | None:
