@@ -241,6 +241,20 @@ def test_new_values_for_one_program_leave_its_state_shared():
     assert torch.equal(session["b"].total, new.total)
 
 
+def test_state_that_only_looks_shared_gets_new_values_in_all_programs_or_none():
+    from torch.export.pt2_archive._package import package_pt2
+
+    model, new = real(), Model()
+    programs = {name: torch.export.export(model, (IDS,)) for name in "ab"}
+    package_pt2(theirs := io.BytesIO(), exported_programs=programs)
+    with pytest.raises(Pt2Error, match="look as if they share the state 'total'.*share_state"):
+        pt2kit.replace_weights(theirs, checkpoint(new), io.BytesIO(), model="a")
+    pt2kit.replace_weights(theirs, checkpoint(new), out := io.BytesIO())
+    session = pt2kit.load_modules(out, share_state=True)
+    for name in "ab":
+        assert torch.equal(session[name](IDS), new(IDS))
+
+
 @pytest.mark.filterwarnings("ignore:The models .* share state")
 def test_programs_share_what_they_shared_on_meta():
     with torch.device("meta"):

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Final
 
 from pt2kit.checks.program import Checked
-from pt2kit.errors import Remedy, UnsupportedError
+from pt2kit.errors import UnsupportedError
 from pt2kit.schema.arguments import (
     ATEN,
     HIGHER_ORDER,
@@ -49,10 +49,10 @@ _VIEWS: Final = ("view", "view_as", "_unsafe_view", "view_as_complex")
 #: In ``from_node``. Decomposing a graph turns its writes into copies, and keeps their mistakes.
 _WAS_WRITE: Final = re.compile(r"aten\.(\w*[^\W_]_|__i\w+__)\.")
 _AUTOCAST: Final = f"{HIGHER_ORDER}wrap_with_autocast"
-_REMEDY: Final = Remedy(
+_REMEDY: Final = (
     "Export the model with fake tensors, which behave as their device does. Or fill it with "
-    "pt2kit.save(program, f, weights=...), which looks more closely, and which takes "
-    "examples=[pt2kit.Example(args, outputs=eager_model(*args))] as a proof."
+    "pt2kit.save(program, f, weights=...), which rehearses it. If that leaves the doubt, prove it "
+    "there with examples=[pt2kit.Example(args, outputs=eager_model(*args))]."
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final, NamedTuple
 
 import msgspec
@@ -17,7 +17,7 @@ from pt2kit.container import Member, Payload
 from pt2kit.container.payloads import crc_of
 from pt2kit.container.read_plan import fetch
 from pt2kit.schema.arguments import graphs_in, leaves_of
-from pt2kit.schema.program import Ranks
+from pt2kit.schema.program import Argument, Ranks
 from pt2kit.schema.values import Tensor, Value, Wrapper, is_contiguous, tensors_in
 from pt2kit.tools.dense import dense
 
@@ -38,15 +38,26 @@ def digest_of(*parts: object) -> str:
 
 def graph_digest(checked: Checked) -> str:
     """Of the operators and their arguments, without what a load may change: devices and groups."""
-    calls = []
+    return digest_of(_calls(checked, _is_portable), checked.graph.outputs)
+
+
+def _calls(checked: Checked, is_kept: Callable[[Argument], bool]) -> list[object]:
+    calls: list[object] = []
     for graph in graphs_in(checked.graph):
         for node in graph.nodes:
             args = [named.arg for named in node.inputs if named.name != GROUP]
-            leaves = [leaf for arg in args for leaf in leaves_of(arg)]
-            kept = [leaf for leaf in leaves if "as_device" not in leaf and "as_graph" not in leaf]
-            calls.append((node.target, kept))
-        calls.append(("output", graph.outputs))
-    return digest_of(calls)
+            leaves = [leaf for arg in args for leaf in leaves_of(arg) if is_kept(leaf)]
+            calls.append((node.target, leaves))
+    return calls
+
+
+def _is_portable(leaf: Argument) -> bool:
+    """A subgraph has metadata, and its calls are listed by themselves."""
+    return "as_device" not in leaf and "as_graph" not in leaf
+
+
+def _is_common(leaf: Argument) -> bool:
+    return any(kind in leaf for kind in ("as_tensor", "as_float", "as_bool", "as_scalar_type"))
 
 
 def weights_digest(checked: Checked) -> str:
@@ -72,8 +83,8 @@ def common_digest(checked: Checked, ranks: Ranks, *, has_plain: bool) -> str:
         names.update(filter(None, parameters - ranks.shards.keys()))
     weights = checked.model.weights()
     layouts = [(name, shard.shape, shard.placements) for name, shard in shards.items()]
-    # Until its DTensors are taken apart, every rank calls the same operators.
-    operators = [] if ranks.is_lowered else [node.target for node in checked.graph.nodes]
+    # Until its DTensors are taken apart, every rank makes the same calls, with its own integers.
+    operators = [] if ranks.is_lowered else _calls(checked, _is_common)
     values = checksums({name: weights[name] for name in names & weights.keys()})
     return digest_of(layouts, operators, values)
 

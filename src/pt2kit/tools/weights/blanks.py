@@ -54,7 +54,7 @@ def note_shared_state(programs: Mapping[str, Checked], identities: Identities) -
     groups: dict[Hashable, list[_Holding]] = {}
     for (owner, name), identity in identities.items():
         model = programs[owner].model
-        value = model.state.get(name) or model.constants.get(name)
+        value = model.state[name] if name in model.state else model.constants[name]
         if lacks_values(value) and isinstance(tensor := _as_tensor(value), Tensor):
             start = tensor.offset * tensor.dtype.itemsize
             holding = _Holding(owner, name, value, start=start, stop=tensor.extent)

@@ -19,7 +19,7 @@ from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import device_for_weights
 from pt2kit.schema.program import Device
-from pt2kit.schema.values import Storage, Tensor, tensors_in
+from pt2kit.schema.values import Tensor
 from pt2kit.tools.ranks.versions import follow_checkpoint
 from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
 from pt2kit.tools.weights.assigning import Assigner
@@ -35,6 +35,7 @@ from pt2kit.tools.weights.matching import Leeway, Match, some
 from pt2kit.tools.weights.renaming import RenameArgument, Renaming
 from pt2kit.tools.weights.safetensors import read_checkpoint
 from pt2kit.tools.weights.shards import by_rank, own_parts, shards_in
+from pt2kit.tools.weights.shared_state import SharedState
 
 if TYPE_CHECKING:
     import torch
@@ -115,7 +116,7 @@ def replace_weights(
             raise Pt2Error(problem, Remedy("Leave out {model}.", model=None))
         if any(map(may_be_blank, chosen.programs.values())):
             _refuse_doubts(chosen, contents, replacer.kind)
-        state = _state_holders(contents)
+        state = SharedState(contents)
         results = [
             replacer.fill(one, tensors, stack, reader.label, drop_builds=drop_builds)
             for one in parts
@@ -123,7 +124,7 @@ def replace_weights(
         done = _combined(results)
         contents.programs |= {name: one for part in parts for name, one in part.programs.items()}
         contents.builds = {n: b for n, b in contents.builds.items() if n not in done.dropped_builds}
-        _rejoin(state)
+        state.restore(reader.label)
         follow_checkpoint(chosen.programs, chosen.builds, tensors, ignored=done.ignored)
         write_contents(contents, out, target=target, progress=progress)
     return done
@@ -140,28 +141,6 @@ def _refuse_doubts(chosen: Contents, contents: Contents, kind: str) -> None:
         of_rank.setdefault(checked.ranks.rank if checked.ranks else None, {})[name] = checked
     for programs in of_rank.values():
         refuse_lost_sharing(programs, are_live=False)
-
-
-def _state_holders(contents: Contents) -> dict[Storage, list[Tensor]]:
-    """For each storage that a model writes to, all the tensors that lie in it."""
-    if len(contents.programs) + len(contents.builds) < 2:
-        return {}
-    tables = [(checked.model.weights(), checked.written) for checked in contents.programs.values()]
-    tables += [(dict(build.weights), build.written) for build in contents.builds.values()]
-    written = [weights.get(name) for weights, names in tables for name in names]
-    holders: dict[Storage, list[Tensor]] = {t.storage: [] for t in tensors_in(written) if t.storage}
-    for tensor in tensors_in([weights for weights, _ in tables]):
-        if tensor.storage in holders:
-            holders[tensor.storage].append(tensor)
-    return holders
-
-
-def _rejoin(state: dict[Storage, list[Tensor]]) -> None:
-    """State that has got new values in one model gets them in all that share it."""
-    for old, tensors in state.items():
-        new = next((tensor.storage for tensor in tensors if tensor.storage is not old), old)
-        for tensor in tensors:
-            tensor.storage = new
 
 
 def _combined(results: list[Replacement]) -> Replacement:
