@@ -4,8 +4,6 @@ import copy
 import io
 import os
 import tempfile
-import threading
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -14,37 +12,6 @@ from safety import specimens as s
 
 import pt2kit
 from pt2kit.errors import CorruptArchiveError
-
-
-@contextmanager
-def training(module):
-    stop = threading.Event()
-
-    def train():
-        while not stop.is_set():
-            for parameter in module.parameters():
-                parameter.data.add_(1)
-
-    thread = threading.Thread(target=train)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
-@pytest.mark.parametrize("target", [None, "2.7"])
-@pytest.mark.parametrize("kind", ["path", "stream", "url"])
-def test_a_save_during_training_is_sound(kind, target, tmp_path):
-    module = torch.nn.Linear(1024, 1024)
-    program = torch.export.export(module, (torch.ones(1024),))
-    url = f"memory://{tmp_path.name}/a.pt2"
-    f = {"path": tmp_path / "a.pt2", "stream": io.BytesIO(), "url": url}[kind]
-    with training(module):
-        for _ in range(4):
-            pt2kit.save(program, f, target=target)
-            assert pt2kit.load(f).state_dict["weight"].shape == (1024, 1024)
 
 
 def test_a_weight_may_get_new_memory_during_a_save():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from pt2kit.container.crc import crc32
@@ -20,6 +20,17 @@ class Payload(Protocol):
     def chunks(self) -> Iterator[bytes | memoryview]:
         """Flat pieces of any size, afresh at each call. Earlier pieces stay valid."""
         ...
+
+
+class Changing:
+    """The base of payloads over memory that others may write to while it is saved."""
+
+    #: What raises if this payload, or one that belongs with it, has changed.
+    confirm: Callable[[], None] | None = None
+
+    def pieces(self, first: int, step: int) -> Iterator[bytes | memoryview]:
+        """As ``chunks``, for a reader that calls `confirm`. It prefers pieces of these sizes."""
+        raise NotImplementedError
 
 
 class Span(NamedTuple):

@@ -7,14 +7,14 @@ nothing seeks, and a pipe gets the same bytes as a file.
 from __future__ import annotations
 
 import struct
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from pt2kit.container import zip_format as r
 from pt2kit.container.crc import crc32
 from pt2kit.container.files import File
 from pt2kit.container.output import atomic_output, piece_writer
-from pt2kit.container.payloads import Buffer, Payload, Span, crc_of, spans_of
+from pt2kit.container.payloads import Buffer, Changing, Payload, Span, crc_of, spans_of
 from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.sources import JoinedSource, Source
 from pt2kit.container.zip_format import encode_name, refuse_duplicates
@@ -63,6 +63,7 @@ class _Written:
     def __init__(self) -> None:
         self.crcs: dict[int, int] = {}  # By the id of the payload.
         self.copied = 0  # The pieces that came from memory that can change.
+        self.confirmations: set[Callable[[], None]] = set()
 
 
 class _Slot(NamedTuple):
@@ -103,6 +104,9 @@ class Zip:
             crc = yield from _data(slot, origin + slot.offset + len(slot.header), written)
             yield _descriptor(slot.size, crc)
             index.append(_index_record(slot, crc))
+        if not origin:  # Without its index, not even a pipe has got a zip file.
+            for confirm in written.confirmations:
+                confirm()
         yield from index
         yield self._end
 
@@ -143,8 +147,7 @@ def _data(slot: _Slot, start: int, written: _Written) -> Generator[bytes | memor
     if isinstance(payload, Shared):
         equals, payload = payload.equals, payload.first
     crc, done, copied = 0, 0, written.copied
-    chunks = payload._pieces(start, written) if isinstance(payload, Zip) else payload.chunks()
-    for view in _aligned(chunks, start):
+    for view in _aligned(_chunks(payload, start, written), start):
         piece: bytes | memoryview = view
         if type(view.obj) is not bytes:  # The CRC and the write must see the same bytes.
             piece = view.tobytes()
@@ -158,6 +161,17 @@ def _data(slot: _Slot, start: int, written: _Written) -> Generator[bytes | memor
     if written.copied > copied and any(crc_of(other) != crc for other in equals):
         raise _changed(slot, "it was to hold several equal weights, and one of them has changed")
     return crc
+
+
+def _chunks(payload: Payload, start: int, written: _Written) -> Iterator[bytes | memoryview]:
+    if isinstance(payload, Zip):
+        return payload._pieces(start, written)
+    if not isinstance(payload, Changing):
+        return payload.chunks()
+    written.copied += 1
+    if payload.confirm is not None:
+        written.confirmations.add(payload.confirm)
+    return payload.pieces(_PIECE - start % _PIECE, _PIECE)
 
 
 def _aligned(chunks: Iterable[bytes | memoryview], position: int) -> Iterator[memoryview]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
 from pt2kit.compat.eager import storage_address
-from pt2kit.container import Buffer, Member, Payload, read_all
+from pt2kit.container import Member, read_all
 from pt2kit.container.bulk import Staged, read_into
 from pt2kit.container.mapping import map_file
 from pt2kit.errors import Remedy, UnsupportedError
@@ -20,7 +20,6 @@ from pt2kit.limits import Progress
 from pt2kit.objects.devices import CPU
 from pt2kit.schema.values import Storage
 
-_DEVICE_CHUNK = 16 << 20
 #: A storage, and a device that it is wanted on.
 Placed = tuple[Storage, torch.device]
 
@@ -39,24 +38,6 @@ def host_bytes(tensor: torch.Tensor) -> memoryview:
     memory = _Memory.from_address(storage_address(tensor))
     memory.owner = tensor.untyped_storage()  # The tensor may be given another one meanwhile.
     return memoryview(memory).cast("B")[:size]
-
-
-def payload_of(tensor: torch.Tensor) -> Payload:
-    """The whole storage of a tensor, with no copy on the CPU and in small pieces elsewhere."""
-    return Buffer(host_bytes(tensor)) if tensor.is_cpu else _DevicePayload(tensor.untyped_storage())
-
-
-class _DevicePayload:
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        self.size = storage.nbytes()
-
-    def chunks(self) -> Iterator[memoryview]:
-        return self.chunks_between(0, self.size)
-
-    def chunks_between(self, start: int, stop: int) -> Iterator[memoryview]:
-        for at in range(start, stop, _DEVICE_CHUNK):
-            yield host_bytes(self.flat[at : min(at + _DEVICE_CHUNK, stop)].to(CPU, copy=True))
 
 
 class Memory:

@@ -25,7 +25,7 @@ from pt2kit.compat.tracing import FakeTensor
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.objects.classes import find_imported, global_of, is_permitted
 from pt2kit.objects.devices import stored_device, stored_dtype
-from pt2kit.objects.memory import payload_of
+from pt2kit.objects.live import LiveStorage, Watch
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import (
     Fake,
@@ -58,14 +58,22 @@ class ValueEncoder:
         *,
         is_for_pickle: bool = False,
     ) -> None:
-        """A pickle gives an enum's member by its value, since naming one takes ``getattr``."""
+        """A pickle gives an enum's member by its value, since naming one takes ``getattr``.
+
+        The tensors of all encoders that are given one `storages` must not change until they are
+        written. Without it they may, as a sample input does that is a reused buffer.
+        """
         self.tensor_meta, self._is_for_pickle = tensor_meta, is_for_pickle
         self._records: dict[int, tuple[Any, Value]] = {}
         #: Storages and torchbind objects, which several programs may have in common.
         self._storages = {} if storages is None else storages
+        if storages is not None and not is_for_pickle and Watch not in storages:
+            storages[Watch] = Watch()
         self._open: set[int] = set()
+        self._where = "A tensor"
 
     def __call__(self, thing: Any, where: str) -> Value:
+        self._where = where or self._where
         try:
             return self.value(thing)
         except (MemoryError, RecursionError):
@@ -204,6 +212,7 @@ class ValueEncoder:
             return None
         encoder = ValueEncoder(self.tensor_meta, self._storages, is_for_pickle=True)
         encoder._open = self._open
+        encoder._where = self._where
         found = encoder(map_state(state, lambda k, v: None if k in record.parts else v), "")
         known = {part for part in walk(record) if isinstance(part, Global)}
         names = {part for part in walk(found) if isinstance(part, Global)} - known
@@ -219,8 +228,10 @@ class ValueEncoder:
         if not tensor.is_meta:
             identity = storage_identity(tensor.untyped_storage())
             if identity not in self._storages:
-                self._storages[identity] = Storage(payload_of(tensor))
+                self._storages[identity] = Storage(LiveStorage(tensor, self._where))
             storage = self._storages[identity]
+            if Watch in self._storages and isinstance(storage.data, LiveStorage):
+                self._storages[Watch].add(tensor, storage.data, self._where)
         return Tensor(
             storage,
             stored_dtype(tensor.dtype),
