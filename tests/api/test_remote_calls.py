@@ -47,6 +47,7 @@ def files():
 def http(request):
     server = request.getfixturevalue("http_server")
     server.delay = 0.02
+    server.tags = True
     return server
 
 

@@ -98,13 +98,17 @@ class Directory:
         return is_alone and paths.FLAT_VERSION in self.members
 
 
+def has_archive(container: Container) -> bool:
+    return any(map(_is_marker, container.members))
+
+
+def _is_marker(name: str) -> bool:
+    return name.rpartition("/")[2] in (paths.FORMAT, paths.FLAT_PROGRAM)
+
+
 def _find_root(container: Container) -> tuple[str, bool]:
     """The root folder with its slash, and whether the layout is the flat one."""
-    markers = [
-        (name.count("/"), name)
-        for name in container.members
-        if name.rpartition("/")[2] in (paths.FORMAT, paths.FLAT_PROGRAM)
-    ]
+    markers = [(name.count("/"), name) for name in container.members if _is_marker(name)]
     if not markers:
         _refuse_other_zip(container)
     depth = min(markers)[0]

@@ -23,6 +23,11 @@ _cpp = click.option(
     default=None,
     help="Add or leave out the plan that C and C++ run. By default a plan is kept.",
 )
+_share_state = click.option(
+    "--share-state/--no-share-state",
+    default=None,
+    help="Record whether state that looks shared is, where the archive does not say.",
+)
 
 
 @click.command()
@@ -45,7 +50,7 @@ def graph(file: str, output: str, format: Any, **settings: Any) -> None:
     """
     from pt2kit.container import atomic_output
     from pt2kit.container.identity import refuse_overwriting
-    from pt2kit.tools.draw.render import draw
+    from pt2kit.tools.draw.render import draw, refuse_replacing_with_picture
 
     ending = "dot" if output == options.STANDARD else output.rpartition(".")[2].lower()
     if (format := format or _FORMATS.get(ending)) is None:
@@ -54,6 +59,7 @@ def graph(file: str, output: str, format: Any, **settings: Any) -> None:
         )
     src, dst = options.source(file), options.destination(output, is_text=True)
     refuse_overwriting(dst, src)
+    refuse_replacing_with_picture(dst)
     picture = draw(src, format, **settings)
     with atomic_output(dst) as out:
         out.write(picture.encode())
@@ -89,6 +95,7 @@ def _to_devices(context: click.Context, option: click.Parameter, given: tuple[st
 @click.option("--drop-unused", is_flag=True, help="Leave out the weights that are never read.")
 @click.option("--drop-builds", is_flag=True, help="Leave out the compiled builds.")
 @_cpp
+@_share_state
 @options.strip
 @options.trust
 @options.limits
@@ -108,6 +115,7 @@ def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> Non
     "--prefix-extras", is_flag=True, help="Put each archive's extra files in a folder, NAME/."
 )
 @_cpp
+@_share_state
 @options.target
 @options.strip
 @options.trust
@@ -161,7 +169,9 @@ def get(file: str, name: str, output: str | None, limits: Limits) -> None:
     from pt2kit.archive.reader import Reader
     from pt2kit.container import atomic_output
     from pt2kit.container.identity import refuse_overwriting
+    from pt2kit.container.opening import format_of
     from pt2kit.container.read_plan import read_ahead
+    from pt2kit.container.replacing import refuse_replacing
     from pt2kit.tools.rewrite.extra import find_extra
 
     src = options.source(file)
@@ -175,6 +185,8 @@ def get(file: str, name: str, output: str | None, limits: Limits) -> None:
         dst = options.destination(output or options.STANDARD)
         refuse_overwriting(dst, src)
         member.check()  # What went down a pipe cannot be taken back.
+        kind = format_of(member)
+        refuse_replacing(dst, lambda old: format_of(old) == kind, f"{kind}, as {name!r} is")
         with atomic_output(dst) as out, read_ahead([member]):
             out.writelines(member.chunks())
 

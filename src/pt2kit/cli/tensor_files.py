@@ -12,15 +12,24 @@ import numpy
 import torch
 
 from pt2kit.container import Buffer, File, atomic_output, read_all, whole_file
+from pt2kit.container.opening import NUMPY_FILE, format_of
+from pt2kit.container.replacing import refuse_replacing
 from pt2kit.errors import Pt2Error, UnsupportedError, quote
 from pt2kit.limits import Limits
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.schema.dtypes import DTYPE_BY_NAME
 from pt2kit.schema.values import Storage, Tensor, contiguous_strides
 from pt2kit.tools.dense import dense
-from pt2kit.tools.weights.safetensors import plan_checkpoint, read_checkpoint, write_checkpoint
+from pt2kit.tools.weights.safetensors import (
+    is_marked,
+    plan_checkpoint,
+    read_checkpoint,
+    write_checkpoint,
+)
 
 _WORDS = {"true": True, "false": False, "none": None}
+#: In the metadata of saved outputs, so that they are told from weights.
+_MARK = {"written by": "pt2kit run"}
 
 
 def read_inputs(name: str | None, f: File, limits: Limits) -> list[tuple[str | None, Any]]:
@@ -77,7 +86,10 @@ def write_outputs(f: File, outputs: Mapping[str, Any]) -> None:
     tensors = {name: _tensor(name, value) for name, value in outputs.items() if value is not None}
     if not (isinstance(f, str) and f.endswith((".npy", ".npz"))):
         stored = {name: _stored(tensor) for name, tensor in tensors.items()}
-        write_checkpoint(plan_checkpoint(f, stored), {})
+        checkpoint = plan_checkpoint(f, stored)
+        for file in checkpoint.files:
+            refuse_replacing(file, lambda old: is_marked(old, _MARK), "the outputs of a run")
+        write_checkpoint(checkpoint, _MARK)
         return
     if f.endswith(".npy") and len(tensors) != 1:
         raise Pt2Error(f"{f}: holds one array, and there are {len(tensors)}.", "Use .npz instead.")
@@ -88,6 +100,7 @@ def write_outputs(f: File, outputs: Mapping[str, Any]) -> None:
         except TypeError:
             problem = f"NumPy has no {tensor.dtype}, which {name} is"
             raise UnsupportedError(f"{f}: {problem}.", "Use .safetensors instead.") from None
+    refuse_replacing(f, lambda old: format_of(old) == NUMPY_FILE, NUMPY_FILE)
     with atomic_output(f) as out:
         if f.endswith(".npy"):
             numpy.save(out, *arrays.values())

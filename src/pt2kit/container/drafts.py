@@ -7,14 +7,17 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from pt2kit.container import system
 from pt2kit.container.files import access_error
+from pt2kit.errors import Pt2Error
 
 # These name a descriptor that someone holds open, who would not see a renamed file.
 _DESCRIPTOR_PATHS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _OPEN_FILES = "/proc/self/fd"
+SHARED_BLOBS_MARK = ".huggingface-shared-blobs"
 
 
 @contextmanager
@@ -41,6 +44,33 @@ def is_replaceable(path: str) -> bool:
     return not path.startswith(_DESCRIPTOR_PATHS)
 
 
+def replaced_path(path: str) -> str:
+    """The name that an output to `path` takes: that of the file behind any symlinks.
+
+    Other snapshots share a blob of the Hugging Face cache, so there the link itself is replaced.
+    """
+    target = system.system_path(path)
+    real = system.real_path(target)
+    if not _is_hub_blob(Path(real)):
+        return real
+    if os.path.islink(target):
+        return os.path.join(system.real_path(os.path.dirname(target)), os.path.basename(target))
+    if os.path.exists(real):
+        raise Pt2Error(
+            f"{path}: is a blob of the Hugging Face cache, which its snapshots share.",
+            "Choose a name outside the cache.",
+        )
+    return real
+
+
+def _is_hub_blob(path: Path) -> bool:
+    """Blobs lie beside a repository's snapshots, or in a store for the whole cache."""
+    if path.parent.name == "blobs" and os.path.isdir(path.parent.with_name("snapshots")):
+        return True
+    stores = (folder for folder in path.parents if folder.name == "blobs")
+    return any(os.path.isfile(store / SHARED_BLOBS_MARK) for store in stores)
+
+
 @contextmanager
 def local_output(path: str, size: int) -> Iterator[IO[bytes]]:
     out: IO[bytes]
@@ -49,12 +79,16 @@ def local_output(path: str, size: int) -> Iterator[IO[bytes]]:
         if not os.path.basename(path):
             raise IsADirectoryError(errno.EISDIR, "the path has no file name")
         target = system.system_path(path)
-        old = _status(target)
+        replaced = replaced_path(path)
+        is_written_through = replaced == system.real_path(target) or not is_replaceable(path)
+        old = _status(target) if is_written_through else None
         if not is_replaceable(path) or (old and not stat.S_ISREG(old.st_mode)):
             draft, out = None, open(target, "wb")  # noqa: SIM115
         else:
-            draft = _claim_empty(target) if old and not old.st_size else None
-            draft = draft or _Draft(system.real_path(target), old)
+            # Filling a file would fill it under its other names too.
+            is_fillable = old is not None and not old.st_size and old.st_nlink <= 1
+            draft = _claim_empty(target) if is_fillable else None
+            draft = draft or _Draft(replaced, old)
             out = draft.file
     try:
         if draft is not None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from pt2kit.container.drafts import is_draft
+from pt2kit.container.drafts import SHARED_BLOBS_MARK, is_draft
 from pt2kit.container.files import access_error
 from pt2kit.container.sources import Source
+from pt2kit.container.stamps import changed_meanwhile, was_written
 from pt2kit.container.system import real_path, system_path
 from pt2kit.container.zip_format import normalise_name, refuse_duplicates
 from pt2kit.errors import BadNameError, CorruptArchiveError, quote
@@ -22,19 +25,27 @@ _OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 class _FolderFile(Source):
     """Opened for each read, as a folder may have more files than a process may hold open."""
 
-    def __init__(self, label: str, path: str, size: int) -> None:
-        super().__init__(label, size)
+    def __init__(self, label: str, path: str, status: os.stat_result) -> None:
+        super().__init__(label, status.st_size)
         self._path = path
+        self._status = status
 
     def _read(self, offset: int, size: int) -> bytes:
-        with open(self._path, "rb", buffering=0, opener=_open) as file:
-            file.seek(offset)
+        with self._opened_at(offset) as file:
             return file.read(size)
 
     def _read_into(self, offset: int, view: memoryview) -> int:
+        with self._opened_at(offset) as file:
+            return file.readinto(view) or 0
+
+    @contextmanager
+    def _opened_at(self, offset: int) -> Iterator[io.FileIO]:
+        """A folder has no CRCs that would notice a change."""
         with open(self._path, "rb", buffering=0, opener=_open) as file:
             file.seek(offset)
-            return file.readinto(view) or 0
+            yield file
+            if was_written(self._status, os.fstat(file.fileno()), self._path):
+                raise changed_meanwhile(self.label)
 
 
 def _open(path: str, flags: int) -> int:
@@ -92,7 +103,7 @@ def _blob_stores(root: Path) -> Iterator[Path]:
     """
     for repository in (above.parent for above in root.parents if above.name == "snapshots"):
         yield repository / "blobs"
-        if os.path.isfile(repository.parent / "blobs" / ".huggingface-shared-blobs"):
+        if os.path.isfile(repository.parent / "blobs" / SHARED_BLOBS_MARK):
             yield repository.parent / "blobs"
 
 
@@ -105,4 +116,4 @@ def _file(entry: os.DirEntry[str], homes: tuple[str, ...], where: str) -> Source
     status = os.lstat(path)
     if not stat.S_ISREG(status.st_mode):
         raise CorruptArchiveError(f"{where} is not a regular file.", "Remove it from the folder.")
-    return _FolderFile(where, path, status.st_size)
+    return _FolderFile(where, path, status)

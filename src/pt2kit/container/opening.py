@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import re
 from collections.abc import Callable
 from contextlib import closing
 from typing import IO, cast
@@ -9,7 +11,9 @@ from typing import IO, cast
 from pt2kit.container.files import File, access_error, is_url, label_of, path_of, position_of
 from pt2kit.container.folders import is_folder, list_folder
 from pt2kit.container.members import Container, Member
-from pt2kit.container.sources import Source, open_object, open_path
+from pt2kit.container.payloads import Payload, peek
+from pt2kit.container.sources import Source, WatchedFile, open_object, open_path
+from pt2kit.container.stamps import wait_for_next_tick
 from pt2kit.container.zip_index import find_index, read_index
 from pt2kit.errors import NotAnArchiveError, Pt2Error, WrongFileError
 from pt2kit.limits import DEFAULT_LIMITS, Limits
@@ -24,6 +28,14 @@ _COMPRESSORS = {
     b"\xfd7zXZ\0": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"7z\xbc\xaf\x27\x1c": "7-Zip",
+}
+ARCHIVE = "an archive"
+NUMPY_FILE = "a NumPy file"
+#: The name that comes first in each kind of zip file.
+_FIRST_MEMBERS = {
+    ARCHIVE: rb"^([^/]*/)?(archive_format$|data/(weights|constants)/|serialized_exported_program)",
+    NUMPY_FILE: rb"\.npy$",
+    "a torch.save checkpoint": rb"/data\.pkl$",
 }
 
 
@@ -74,12 +86,12 @@ def _open_zip(source: Source, position: int, limits: Limits, verify: bool) -> Co
     return container
 
 
-def _open_source(f: File, path: str | None, *, magic: bytes) -> Source:
+def _open_source(f: File, path: str | None, *, magic: bytes, one_version: bool = False) -> Source:
     """A long stream that does not begin with `magic` is cut short."""
     if path is not None and is_url(path):
         from pt2kit.container.remote import open_url
 
-        return open_url(path, magic)
+        return open_url(path, magic, one_version=one_version)
     try:
         return open_object(cast("IO[bytes]", f), magic) if path is None else open_path(path, magic)
     except Pt2Error:
@@ -105,11 +117,45 @@ def _describe(head: bytes) -> tuple[str, str]:
             "Download the raw file (on Hugging Face, /resolve/ in place of /blob/), and check "
             "that you are logged in."
         )
-    packed = (kind for magic, kind in _COMPRESSORS.items() if head.startswith(magic))
-    if kind := "tar" if head[257:262] == b"ustar" else next(packed, None):
+    if kind := _packer(head):
         return f"this is a {kind} file, not a PT2 archive", "Unpack it, and open what it holds."
     problem = f"this is not a PT2 archive: it starts with {head[:16]!r}, not as a zip file does"
     return problem, "Check the path."
+
+
+def head_of(file: Payload) -> bytes:
+    """Enough of a file's start to tell its format."""
+    return peek(file, 0, _HEAD)
+
+
+def format_of(file: Payload) -> str:
+    """What kind of file this seems to be, such as ``"a zip file"``."""
+    head = head_of(file)
+    if head.startswith(b"PK\x03\x04"):
+        first_name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        kinds = (kind for kind, name in _FIRST_MEMBERS.items() if re.search(name, first_name))
+        return next(kinds, "a zip file")
+    if head.startswith(b"\x93NUMPY"):
+        return NUMPY_FILE
+    if _is_text(head):
+        return "a text file"
+    if model := _other_model_format(head):
+        return model[0]
+    kind = _packer(head)
+    return "a binary file" if kind is None else f"a {kind} file"
+
+
+def _is_text(head: bytes) -> bool:
+    try:
+        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+
+
+def _packer(head: bytes) -> str | None:
+    if head[257:262] == b"ustar":
+        return "tar"
+    return next((kind for magic, kind in _COMPRESSORS.items() if head.startswith(magic)), None)
 
 
 def _other_model_format(head: bytes) -> tuple[str, str] | None:
@@ -130,6 +176,13 @@ def _other_model_format(head: bytes) -> tuple[str, str] | None:
     return None
 
 
-def whole_file(f: File) -> closing[Source]:
-    """A plain file, local or remote, as a payload."""
-    return closing(_open_source(f, path_of(f, "read"), magic=b""))
+def whole_file(f: File, *, one_version: bool = True) -> closing[Source]:
+    """A plain file, local or remote, as a payload.
+
+    It has no CRC to notice a change. So with `one_version` it is fetched whole, in one request,
+    from a server that does not tell its versions apart.
+    """
+    source = _open_source(f, path_of(f, "read"), magic=b"", one_version=one_version)
+    if one_version and isinstance(source, WatchedFile):
+        wait_for_next_tick(source.status)
+    return closing(source)

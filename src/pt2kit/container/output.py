@@ -5,7 +5,9 @@ from __future__ import annotations
 import errno
 import io
 import os
+import signal
 import stat
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -68,6 +70,30 @@ def piece_writer(out: IO[bytes], size: int) -> AbstractContextManager[Callable[[
     if size >= _WORTH_A_THREAD and usable_cores() > 1 and _is_on_disk(out):
         return in_background(write, _PIECES_AHEAD)
     return nullcontext(write)
+
+
+def settle(out: IO[bytes]) -> None:
+    """Bring an output to its disk, so that a lack of room shows now."""
+    out.flush()
+    if _is_on_disk(out):
+        os.fsync(out.fileno())
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until a short block has ended."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if received:
+        raise KeyboardInterrupt
 
 
 def _is_on_disk(out: IO[bytes]) -> bool:

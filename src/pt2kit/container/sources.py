@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from pt2kit.container.files import access_error, label_of, position_of
 from pt2kit.container.payloads import Payload, Window, read_all
+from pt2kit.container.stamps import changed_meanwhile, was_replaced, was_written
 from pt2kit.container.system import open_existing
 from pt2kit.errors import CorruptArchiveError, FileAccessError, Pt2Error
 
@@ -219,10 +220,35 @@ class FileSource(Source):
         self.close()
 
 
+class WatchedFile(FileSource):
+    """A file that someone else may write to. Each streamed piece is of the version that was opened.
+
+    What is read in other ways has a CRC, or is followed by such a piece.
+    """
+
+    def __init__(self, label: str, fd: int, path: str | None = None) -> None:
+        self.status = os.fstat(fd)
+        super().__init__(label, fd)
+        self._path = path
+        #: For one of several files that belong together, which are replaced one by one.
+        self.is_bound_to_name = False
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[bytes]:
+        for chunk in super().chunks_between(start, stop):
+            if self._has_changed():
+                raise changed_meanwhile(self.label)
+            yield chunk
+
+    def _has_changed(self) -> bool:
+        if self.is_bound_to_name and self._path and was_replaced(self._path, self.status):
+            return True
+        return was_written(self.status, os.fstat(self.fileno()), self._path)
+
+
 def open_path(path: str, magic: bytes) -> Source:
     with open(path, "rb", buffering=0, opener=open_existing) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            return FileSource(path, os.dup(file.fileno()))
+            return WatchedFile(path, os.dup(file.fileno()), path)
         return spool(path, file, magic)
 
 
@@ -238,7 +264,7 @@ def open_object(file: IO[bytes], magic: bytes) -> Source:
         raw = raw.raw
     if _POSITIONAL and type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
         file.flush()
-        return FileSource(label, os.dup(raw.fileno()))
+        return WatchedFile(label, os.dup(raw.fileno()))
     return StreamSource(label, file)
 
 

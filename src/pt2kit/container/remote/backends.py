@@ -145,6 +145,11 @@ class BackendObject:
         self.info = self._fs.info(self._path) if self._is_fixed else self._fresh_info()
         self.size: int = self.info.get("size") or 0
 
+    @property
+    def has_version(self) -> bool:
+        """Whether a change would be noticed, even one that keeps the size."""
+        return self._is_fixed or any(self.info.get(key) for key in _VERSION_KEYS if key != "size")
+
     def open(self, start: int, stop: int) -> IO[bytes]:
         with self._turn:
             try:

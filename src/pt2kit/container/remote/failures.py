@@ -117,6 +117,7 @@ def explained(url: str, action: str) -> Iterator[None]:
 def _harmless(error: BaseException, url: str) -> OSError:
     if (status := _status_of(error)) is not None:
         codes = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
+        codes |= {405: errno.EOPNOTSUPP, 501: errno.EOPNOTSUPP}
         return OSError(codes.get(status), f"the server answered {status}")
     if isinstance(error, FileNotFoundError):
         is_hidden = type(error.__cause__).__module__.startswith("aiohttp")

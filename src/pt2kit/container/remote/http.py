@@ -92,6 +92,8 @@ class HttpObject:
         authorities: str | None = None,
     ) -> None:
         self.size = 0
+        #: Whether a change would be noticed.
+        self.has_version = False
         self._label, self._locate = label, locate
         self._headers, self._authorities = headers, authorities
         self._version: tuple[object, ...] = ()
@@ -109,12 +111,20 @@ class HttpObject:
         found = _RANGE.fullmatch(answer.headers.get("Content-Range", ""))
         if answer.status == 206 and (found is None or found[1] != "0"):
             answer.close()
-            answer = self._ask("GET", {})
+            return self.whole()
         if answer.status != 206 or found is None:
             answer.decode_content = True
             return Head(answer, False)
         self.size, self._version = int(found[3]), _version_of(answer)
+        # A date counts whole seconds, so one that is not yet past may fit the next version too.
+        is_dated = answer.headers.get("Last-Modified") not in (None, answer.headers.get("Date"))
+        self.has_version = bool(answer.headers.get("ETag")) or is_dated
         return Head(answer, True)
+
+    def whole(self) -> Head:
+        answer = self._ask("GET", {})
+        answer.decode_content = True
+        return Head(answer, False)
 
     def open(self, start: int, stop: int) -> IO[bytes]:
         answer = self._ask("GET", {"Range": f"bytes={start}-{stop - 1}"}, also=416)

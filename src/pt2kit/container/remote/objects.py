@@ -31,19 +31,22 @@ from pt2kit.errors import FileAccessError, NotAnArchiveError
 _ATOMIC_UPLOADS = HTTP | {"s3", "gs", "gcs", "abfs", "az", "hf", "oci", "oss"}
 
 
-def open_url(url: str, magic: bytes) -> Source:
-    """A long stream that does not begin with `magic` is cut short."""
+def open_url(url: str, magic: bytes, *, one_version: bool = False) -> Source:
+    """A long stream that does not begin with `magic` is cut short.
+
+    With `one_version`, an object whose version the server does not tell comes in one request.
+    """
     if (on_web := _on_web(url)) is not None:
         with explained(url, "read"):
-            return retrying(is_known_host=False)(_open_by_http, url, on_web, magic)
+            return retrying(is_known_host=False)(_open_by_http, url, on_web, magic, one_version)
     fs, path = file_system(url)
     # What a signed URL cannot do, such as pass a customer's key, the backend does or explains.
     with suppress(Exception):
         if (sign := s3_signer(fs, path)) is not None:
             signed = HttpObject(label_of(url), sign, {}, s3_authorities())
-            return retrying(is_known_host=False)(_open_by_http, url, signed, magic)
+            return retrying(is_known_host=False)(_open_by_http, url, signed, magic, one_version)
     with explained(url, "read"):
-        return retrying(is_known_host=False)(_open_by_backend, url, fs, path, magic)
+        return retrying(is_known_host=False)(_open_by_backend, url, fs, path, magic, one_version)
 
 
 def _on_web(url: str) -> HttpObject | None:
@@ -54,10 +57,13 @@ def _on_web(url: str) -> HttpObject | None:
     return HttpObject(label_of(url), lambda: url, options.get("headers") or {})
 
 
-def _open_by_http(url: str, stored: HttpObject, magic: bytes) -> Source:
+def _open_by_http(url: str, stored: HttpObject, magic: bytes, one_version: bool) -> Source:
     source: Source | None = None
     try:
         body, is_ranged = stored.start(GAP)
+        if is_ranged and one_version and stored.size > GAP and not stored.has_version:
+            body.close()
+            body, is_ranged = stored.whole()
         with closing(body):
             if not is_ranged:
                 return spool(label_of(url), body, magic)
@@ -68,13 +74,13 @@ def _open_by_http(url: str, stored: HttpObject, magic: bytes) -> Source:
             stored.close()
 
 
-def _open_by_backend(url: str, fs: Any, path: str, magic: bytes) -> Source:
+def _open_by_backend(url: str, fs: Any, path: str, magic: bytes, one_version: bool) -> Source:
     stored = BackendObject(label_of(url), fs, path)
     if stored.info.get("type") == "directory":
         raise NotAnArchiveError(
             f"{label_of(url)}: this is a remote folder.", "Download it first, or name a file."
         )
-    if stored.size > GAP and stored.has_ranges():
+    if stored.size > GAP and (stored.has_version or not one_version) and stored.has_ranges():
         return RemoteSource(url, stored)
     # It is small, or of unknown size, or on a server without ranges: fetch it once, whole.
     with stored.whole() as stream:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from html import escape
@@ -16,6 +17,8 @@ import msgspec
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
+from pt2kit.container.opening import head_of
+from pt2kit.container.replacing import refuse_replacing
 from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
@@ -38,6 +41,13 @@ _COLOURS: Final = {
     "activation": "#fde6d5",
     "group": "#e4e9f0",
 }
+#: How each of the three formats starts.
+_PICTURE: Final = re.compile(
+    rb"<!doctype html>.*default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src"
+    rb'|<svg xmlns="[^"]*" width="[\d.]+" height="[\d.]+" viewBox="0 0 [\d. ]+">\s+<title>'
+    rb'[^<]*(?:</title>\s+<style>|$)|digraph program \{\s+graph \[fontname="monospace", labeljust',
+    re.DOTALL,
+)
 
 
 @takes_storage_options("f")
@@ -83,6 +93,13 @@ def draw_errors(a: str, b: str, errors: ErrorMap) -> str:
     with paused_gc():
         programs = {errors.name: errors.checked}
         return _to_page(build_scene(title, programs, is_outlined=True, errors=errors), None)
+
+
+def refuse_replacing_with_picture(f: File) -> None:
+    """Raise if `f` is a file that pt2kit did not draw."""
+    refuse_replacing(
+        f, lambda file: bool(_PICTURE.match(head_of(file))), "a picture that pt2kit drew"
+    )
 
 
 def _to_page(scene: Scene, depth: int | None) -> str:

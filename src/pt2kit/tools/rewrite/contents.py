@@ -9,6 +9,7 @@ import msgspec
 
 from pt2kit.archive import paths
 from pt2kit.archive.examples import only_of, read_recordings
+from pt2kit.archive.foreign import foreign_members, refuse_taken_name
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked, check_model
@@ -18,6 +19,7 @@ from pt2kit.limits import TRUST_ALL, Progress
 from pt2kit.schema.examples import Recording
 from pt2kit.schema.model import strip as strip_model
 from pt2kit.syntax.stack_traces import shorten_paths
+from pt2kit.tools.ranks.versions import keep_versions
 from pt2kit.versions.releases import (
     OLDEST_RAW,
     default_target,
@@ -34,7 +36,7 @@ class Contents(msgspec.Struct):
     programs: dict[str, Checked] = {}
     builds: dict[str, CheckedBuild] = {}
     extra_files: dict[str, Any] = {}
-    #: By member name: what pt2kit carries along without reading it.
+    #: By member name: ExecuTorch's files and those of other tools, which are carried along unread.
     others: dict[str, Payload] = {}
     recordings: list[Recording] = []
     #: Whether to write a plan for C++. It is always made anew.
@@ -60,11 +62,12 @@ def read_contents(
         # A build is copied as it is. Whoever loads it trusts its native code, and so all of it.
         {name: reader.build(name, TRUST_ALL) for name in names if name in reader.build_files},
         reader.extra_files(),
-        dict(reader.carried_members),
+        dict(foreign_members(reader.directory)),
         read_recordings(reader) if examples else [],
         bool(programs) and paths.PLAN in reader.directory.members,
     )
     reader.join(contents.programs, contents.builds)
+    keep_versions(reader, contents.programs, contents.builds)
     return contents
 
 
@@ -90,7 +93,8 @@ def write_contents(
         contents.check_again()
     contents.recordings = only_of(contents.recordings, {**contents.programs, **contents.builds})
     programs = [checked.model.program for checked in contents.programs.values()]
-    needs_folders = bool(programs[1:] or contents.builds or contents.others)
+    has_executorch = any(name.startswith(paths.EXECUTORCH) for name in contents.others)
+    needs_folders = bool(programs[1:] or contents.builds or has_executorch)
     release = default_target(programs, needs_folders) if target is None else find_release(target)
     try:
         writer = _planned(contents, Writer(release, is_explicit=target is not None))
@@ -108,6 +112,7 @@ def write_contents(
 def _planned(contents: Contents, writer: Writer) -> Writer:
     writer.add_extra_files(contents.extra_files)
     for name, payload in contents.others.items():
+        refuse_taken_name(name, is_flat=writer.is_flat)
         writer.add_file(name, payload)
     writer.add_models(contents.programs, contents.builds)
     writer.add_recordings(contents.recordings)

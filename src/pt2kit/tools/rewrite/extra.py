@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from pt2kit.archive import paths
+from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.directory import Directory
 from pt2kit.archive.extra_files import ExtraKind, encode_extra
 from pt2kit.archive.reader import Reader
@@ -86,6 +87,7 @@ def put_extra(
     """The file keeps the type that it loads as, unless `kinds` gives it another."""
     # The source closes first, since Windows cannot replace an open file.
     with atomic_output(dst, [src]) as out, Reader(src, limits) as reader:
+        refuse_replacing_other(dst, [src])
         directory, members = reader.directory, dict[str, Payload](reader.container.members)
         root = directory.root
         old_kind = reader.manifest.extra_files.get(name)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.container.files import path_of
 from pt2kit.container.identity import refuse_overwriting
 from pt2kit.container.storage_options import StorageOptions, takes_storage_options
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.schema.values import Tensor
-from pt2kit.tools.rewrite.contents import read_contents
+from pt2kit.tools.rewrite.contents import Contents, read_contents
 from pt2kit.tools.weights.by_name import common_weight, unplain_reason, weights_by_name
-from pt2kit.tools.weights.leftovers import find_leftovers, remove_leftover
+from pt2kit.tools.weights.leftovers import find_leftovers
 from pt2kit.tools.weights.safetensors import MARK, plan_checkpoint, unfit_reason, write_checkpoint
-from pt2kit.tools.weights.shards import by_rank, shards_in
+from pt2kit.tools.weights.shards import shards_in
 
 
 @takes_storage_options("src", "dst")
@@ -38,7 +36,8 @@ def export_weights(
 ) -> None:
     """Write an archive's parameters and buffers as safetensors. It needs no torch.
 
-    The single file, the shards and the index of an earlier export to `dst` are removed.
+    The single file, the shards and the index of an earlier export to `dst` are removed. Any other
+    file under one of the new names is an error.
 
     Args:
         dst: A file, or a folder for ``model.safetensors``.
@@ -53,24 +52,11 @@ def export_weights(
     if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes < 0):
         raise ValueError(f"shard_bytes must be a number of bytes, not {quote(shard_bytes)}")
     refuse_overwriting(dst, src)
-    path = path_of(dst, "write")
-    if path is not None and path.lower().endswith(".pt2") and os.path.isfile(path):
-        raise ValueError(f"{path}: the weights would replace an archive. Name a .safetensors file.")
     patterns = [exclude] if isinstance(exclude, str) else exclude
     with Reader(src, limits, TRUST_ALL) as reader:
         contents = read_contents(reader, model)
-        for name, build in contents.builds.items():
-            if not build.weights and name not in contents.programs:
-                problem = f"{reader.label}: the build {quote(name)} lists no weights"
-                if not contents.programs:
-                    raise UnsupportedError(f"{problem}.", "Export them from its exported program.")
-                warn(f"{problem}, so any that are inside its code are left out.")
-        if shard := next(iter(shards_in(contents)), None):
-            problem = f"{reader.label}: {quote(shard)} is one rank's shard, not the whole weight."
-            remedy = "Read whole weights with pt2kit.distributed.StorageReader."
-            if len(by_rank(contents)) > 1:
-                raise UnsupportedError(problem, remedy)
-            warn(problem, remedy)
+        _refuse_weights_in_code(contents, reader.label)
+        shards = shards_in(contents)
         weights = weights_by_name(contents)
         for pattern in (p for p in patterns if not any(fnmatchcase(name, p) for name in weights)):
             warn(f"{reader.label}: no weight matches {quote(pattern)}, so it excludes nothing.")
@@ -81,6 +67,11 @@ def export_weights(
             is_excluded = any(fnmatchcase(name, pattern) for pattern in patterns)
             if is_excluded or not (constants or any(weight.is_state for weight in namesakes)):
                 continue
+            if name in shards:
+                raise UnsupportedError(
+                    f"{reader.label}: {quote(name)} is one rank's shard, not the whole weight.",
+                    "Read whole weights with pt2kit.distributed.StorageReader.",
+                )
             value = common_weight(namesakes, reader.label).value
             if reason := unplain_reason(value) or unfit_reason(value):
                 raise UnsupportedError(
@@ -103,6 +94,22 @@ def export_weights(
         for file in checkpoint.files:
             refuse_overwriting(file, src)
         leftovers = find_leftovers(checkpoint, limits)
-        write_checkpoint(checkpoint, tied | MARK, progress)
-    for path in leftovers:
-        remove_leftover(path)
+        if leftovers.must_go_first:
+            write_checkpoint(checkpoint, tied | MARK, progress, make_room=leftovers.remove)
+        else:
+            write_checkpoint(checkpoint, tied | MARK, progress)
+            leftovers.remove()
+
+
+def _refuse_weights_in_code(contents: Contents, label: str) -> None:
+    for name, build in contents.builds.items():
+        if build.weights or name in contents.programs:
+            continue
+        problem = f"{label}: the build {quote(name)} lists no weights"
+        if not contents.programs:
+            raise UnsupportedError(f"{problem}.", "Export them from its exported program.")
+        if build.code is None or build.code.constants:
+            raise UnsupportedError(
+                f"{problem}, so those that it uses would be left out.",
+                Remedy("Choose a program with {model}.", model=None),
+            )

@@ -10,22 +10,24 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Final, NamedTuple, NoReturn
 
 import msgspec
 
-from pt2kit.container import File, Window, atomic_output, read_all, whole_file
+from pt2kit.container import File, Window, atomic_output, read_all, same_bytes, whole_file
 from pt2kit.container.files import is_url, label_of, path_of
 from pt2kit.container.folders import is_folder
 from pt2kit.container.identity import refuse_overwriting
-from pt2kit.container.output import write_fully
-from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.sources import Source
+from pt2kit.container.output import settle, uninterrupted, write_fully
+from pt2kit.container.payloads import Joined
+from pt2kit.container.read_plan import GAP, read_ahead
+from pt2kit.container.sources import Source, WatchedFile
+from pt2kit.container.stamps import changed_meanwhile
 from pt2kit.container.system import system_path
-from pt2kit.errors import MissingFileError, Pt2Error, UnsupportedError, quote
-from pt2kit.limits import Limits, Progress
+from pt2kit.errors import FileAccessError, MissingFileError, Pt2Error, UnsupportedError, quote
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, DType
 from pt2kit.schema.values import Storage, Tensor, contiguous_strides
 from pt2kit.tools.dense import dense
@@ -88,28 +90,55 @@ def read_checkpoint(
         if not re.search(r"\.(json|safetensors)(\?|$)", path) and remote.is_remote_folder(path):
             # A token for a folder holds for its files, whereas one for the index does not.
             query = "".join(path.partition("?")[1:])
-            f = path = _find_in_folder(path.removesuffix(query), query)
+            f = path = _find_in_folder(path.removesuffix(query), limits, query)
     elif path is not None and is_folder(path):
-        f = path = _find_in_folder(path)
+        f = path = _find_in_folder(path, limits)
     file = opened(f)
     if path is None or not re.search(r"\.json(\?|$)", path, re.IGNORECASE):
         return _read_file(file, limits)
     tensors, shards = {}, dict[str, dict[str, Tensor]]()
+    sources: dict[str, Source] = {}
     for name, shard in _read_index(file, limits).weight_map.items():
         if re.search(r"[/\\:]", shard) or shard in ("", ".", ".."):
             _fail(file, f"the shard {quote(shard)} is not beside it")
         if shard not in shards:
-            shards[shard] = _read_file(opened(beside(path, shard) + query), limits)
+            place = beside(path, shard) + query
+            sources[place] = opened(place)
+            shards[shard] = _read_file(sources[place], limits)
         if name not in shards[shard]:
             _fail(file, f"it puts {quote(name)} in {quote(shard)}, which lacks it")
         tensors[name] = shards[shard][name]
+    if len(sources) > 1:
+        _hold_together(sources)
     return tensors
 
 
-def read_metadata(file: Source, limits: Limits, is_index: bool) -> Any:
-    if is_index:
-        return _read_index(file, limits).metadata
-    return _decode(_read_header(file, limits)[0].get(_METADATA, b"null"), Any, file)
+def _hold_together(shards: Mapping[str, Source]) -> None:
+    """Make it an error if one of the open `shards` is replaced, since the others may be too."""
+    for shard in shards.values():
+        if isinstance(shard, WatchedFile):
+            shard.is_bound_to_name = True
+    # A copy will never ask its server again. The last one is newer than all the others.
+    for place, shard in list(shards.items())[:-1]:
+        is_copy = is_url(place) and (not shard.remote or shard.size <= GAP)
+        if is_copy:
+            with whole_file(place) as again:
+                if not same_bytes(shard, again):
+                    raise changed_meanwhile(shard.label)
+
+
+def is_marked(file: Source, mark: Mapping[str, str], limits: Limits = DEFAULT_LIMITS) -> bool:
+    """Whether `file` is a safetensors file or an index that has `mark` in its metadata."""
+    try:
+        if file.label.endswith(INDEX_SUFFIX):
+            metadata = _read_index(file, limits).metadata
+        else:
+            metadata = _decode(_read_header(file, limits)[0].get(_METADATA, b"null"), Any, file)
+    except FileAccessError:
+        raise
+    except Pt2Error:
+        return False
+    return isinstance(metadata, dict) and mark.items() <= metadata.items()
 
 
 def _read_index(file: Source, limits: Limits) -> _Index:
@@ -120,19 +149,25 @@ def _read_index(file: Source, limits: Limits) -> _Index:
         _fail(file, str(error))
 
 
-def _find_in_folder(path: str, query: str = "") -> str:
+def _find_in_folder(path: str, limits: Limits, query: str = "") -> str:
     join = posixpath.join if is_url(path) else os.path.join
-    found = []
-    for name in (SINGLE, SINGLE + INDEX_SUFFIX):
-        with suppress(MissingFileError), whole_file(join(path, name) + query):
-            found.append(name)
-    if len(found) != 1:
-        first, second = ("both", "and") if found else ("neither", "nor")
-        raise Pt2Error(
-            f"{label_of(path)}: holds {first} {SINGLE} {second} {SINGLE}{INDEX_SUFFIX}.",
-            "Name the file or the index itself.",
-        )
-    return join(path, found[0]) + query
+    single = join(path, SINGLE) + query
+    index = join(path, SINGLE + INDEX_SUFFIX) + query
+    has_single = False
+    with suppress(MissingFileError), whole_file(single, one_version=False):
+        has_single = True
+    shards = None
+    with suppress(MissingFileError), whole_file(index) as file:
+        shards = set(_read_index(file, limits).weight_map.values()) if has_single else set()
+    if shards is not None and not has_single:
+        return index
+    if has_single and (shards is None or shards <= {SINGLE}):
+        return single
+    first, second = ("both", "and") if has_single else ("neither", "nor")
+    raise Pt2Error(
+        f"{label_of(path)}: holds {first} {SINGLE} {second} {SINGLE}{INDEX_SUFFIX}.",
+        "Name the file or the index itself.",
+    )
 
 
 def _read_header(file: Source, limits: Limits) -> tuple[dict[str, msgspec.Raw], int]:
@@ -202,31 +237,48 @@ def unfit_reason(tensor: Tensor) -> str | None:
 
 
 def write_checkpoint(
-    checkpoint: Checkpoint, metadata: Mapping[str, str], progress: Progress | None = None
+    checkpoint: Checkpoint,
+    metadata: Mapping[str, str],
+    progress: Progress | None = None,
+    make_room: Callable[[], object] | None = None,
 ) -> None:
-    """No file takes its name until all are written."""
-    shards = checkpoint.shards
-    done, total = 0, sum(tensor.nbytes for _, shard in shards for tensor in shard.values())
-    with ExitStack() as stack:
+    """Write all the files, call `make_room`, and then give them their names, the index last."""
+    # The widest elements come first, so that every tensor is aligned.
+    shards = [
+        (file, dict(sorted(shard.items(), key=lambda item: -item[1].dtype.itemsize)))
+        for file, shard in checkpoint.shards
+    ]
+    tensors = [tensor for _, shard in shards for tensor in shard.values()]
+    done = 0
+    total = sum(tensor.nbytes for tensor in tensors)
+    written = []
+    with ExitStack() as last, ExitStack() as outputs:
         if checkpoint.index_path is not None:  # Entered first, so that it appears last.
-            where = {n: os.path.basename(str(file)) for file, shard in shards for n in shard}
+            where = {
+                name: os.path.basename(str(file))
+                for file, shard in checkpoint.shards
+                for name in shard
+            }
             document = {"metadata": {"total_size": total, **MARK}, "weight_map": where}
-            text = json.dumps(document, indent=2).encode()
-            stack.enter_context(atomic_output(checkpoint.index_path)).write(text)
-        # The widest elements come first, so that every tensor is aligned.
-        shards = [
-            (f, dict(sorted(s.items(), key=lambda item: -item[1].dtype.itemsize)))
-            for f, s in shards
-        ]
-        stack.enter_context(read_ahead(dense(t) for _, shard in shards for t in shard.values()))
-        for file, ordered in shards:
-            out = stack.enter_context(atomic_output(file))
-            write_fully(out, _header(ordered, metadata))
-            for chunk in (chunk for tensor in ordered.values() for chunk in dense(tensor).chunks()):
-                write_fully(out, chunk)
-                done += len(chunk)
-                if progress is not None:
-                    progress(done, total)
+            out = outputs.enter_context(atomic_output(checkpoint.index_path))
+            write_fully(out, json.dumps(document, indent=2).encode())
+            written.append(out)
+        with read_ahead(map(dense, tensors)):
+            for file, shard in shards:
+                out = outputs.enter_context(atomic_output(file))
+                write_fully(out, _header(shard, metadata))
+                for chunk in Joined(map(dense, shard.values())).chunks():
+                    write_fully(out, chunk)
+                    done += len(chunk)
+                    if progress is not None:
+                        progress(done, total)
+                written.append(out)
+        if make_room is not None:
+            for out in written:
+                settle(out)
+            if not is_url(checkpoint.path or ""):  # An upload may take long.
+                last.enter_context(uninterrupted())
+            make_room()
 
 
 def plan_checkpoint(
