@@ -45,6 +45,11 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def is_autograd_view(tensor: torch.Tensor) -> bool:
+    """Whether a write to it adds to the history of another tensor."""
+    return tensor._is_view()
+
+
 def storage_identity(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

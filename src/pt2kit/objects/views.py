@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from pt2kit.compat.eager import has_own_dispatch, is_fake, set_view_flags, storage_identity
 from pt2kit.schema.values import part_name
+
+K = TypeVar("K")
 
 
 def is_ordinary(value: Any) -> bool:
@@ -133,16 +134,13 @@ class Cloner:
 
 
 class _PickledStorage:
-    """While a pickler lives it holds these, so each storage is pickled once."""
-
-    alive: weakref.WeakValueDictionary[int, _PickledStorage] = weakref.WeakValueDictionary()
+    """A storage that no one else has. A pickler reduces it once for all its views."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._memory = whole_storage(tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # torch.save refuses one storage as two dtypes, and it may meet this one as a tensor too.
-        return torch.Tensor.detach, (self._memory.clone(),)
+        return torch.Tensor.detach, (self._memory,)
 
     def by_value(self) -> tuple[Any, ...]:
         """For multiprocessing, which would share a tensor's memory with the other process."""
@@ -156,12 +154,21 @@ def _memory_from(array: Any, device: torch.device) -> torch.Tensor:
 ForkingPickler.register(_PickledStorage, _PickledStorage.by_value)
 
 
-class PickledView:
-    """It unpickles as a copy of a tensor. Plain pickle would part it from its other views."""
+class _PickledView(NamedTuple):
+    view: View
+    storage: _PickledStorage
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        key, self._view = storage_identity(tensor.untyped_storage()), View.of(tensor)
-        self._storage = _PickledStorage.alive.setdefault(key, _PickledStorage(tensor))
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return View.on, (self.view, self.storage)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return View.on, (self._view, self._storage)
+
+def pickled_views(copies: Mapping[K, Any]) -> dict[K, Any]:
+    """What unpickles as the results of a `Cloner`. Plain pickle would part views of one storage."""
+    storages: dict[int, _PickledStorage] = {}
+    wrapped = dict(copies)
+    for key, value in copies.items():
+        if is_ordinary(value):
+            identity = storage_identity(value.untyped_storage())
+            storage = storages.setdefault(identity, _PickledStorage(value))
+            wrapped[key] = _PickledView(View.of(value), storage)
+    return wrapped

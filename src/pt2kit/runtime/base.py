@@ -66,15 +66,13 @@ class Runtime(ABC):
     def follow(self, weights: list[Any]) -> None:  # noqa: B027
         """The weights have changed. Let go of the old ones now, rather than at the next call."""
 
+    @property
+    def can_be_traced(self) -> bool:
+        return type(self).traced is not Runtime.traced
+
     def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         """The call as operators that torch's tracers and transforms can see."""
-        if torch.compiler.is_dynamo_compiling():
-            return self.outside_graph(weights, leaves)
         self.refuse("be traced, exported or transformed")
-
-    def outside_graph(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
-        reason = f"the {self.name} runtime cannot be compiled; use runtime='python' for one graph"
-        return torch.compiler.disable(self.run, reason=reason)(weights, leaves)
 
     def refuse(self, action: str) -> NoReturn:
         problem = f"{self.where}: a module on the {self.name} runtime cannot {action}."

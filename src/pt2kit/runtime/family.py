@@ -2,59 +2,116 @@
 
 from __future__ import annotations
 
-import threading
+import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from pt2kit.compat.eager import apply_to_weights, storage_identity
-from pt2kit.errors import UnsupportedError
+from pt2kit.errors import UnsupportedError, quote
+from pt2kit.locks import ForkSafeLock
 from pt2kit.objects.views import (
+    Cloner,
     View,
     inner_tensors,
     is_ordinary,
     like,
-    memory_of,
     view_key,
     whole_storage,
 )
-from pt2kit.runtime.base import Runtime
-from pt2kit.runtime.weight_slots import WeightSlots
+from pt2kit.runtime.state import SharedState, StateUser, holding
+from pt2kit.runtime.weight_slots import WeightKey
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
-class FamilyMember(torch.nn.Module):
+class FamilyMember(StateUser):
     """The part of a module that its family works on."""
 
-    _slots: WeightSlots
-    _runtime: Runtime
     _family: Family
+    #: The weights from before, while ``load_state_dict`` assigns others. It shares them itself.
+    _before_assigning: list[Any] | None = None
 
 
 class Family:
-    """Whatever replaces a weight goes through here, so that what was shared stays shared."""
+    """Whatever replaces a weight goes through here, so that what was shared stays shared.
 
-    def __init__(self) -> None:
-        self._members, self._lock = weakref.WeakSet[FamilyMember](), threading.Lock()
+    With `are_runners`, ``load_constants`` changes one program, as with torch's own runners.
+    """
+
+    def __init__(self, *, are_runners: bool = False) -> None:
+        self._are_runners = are_runners
+        self._members, self._lock = weakref.WeakSet[FamilyMember](), ForkSafeLock()
         self._owned = weakref.WeakSet[torch.UntypedStorage]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Family, ()  # Each module that is unpickled with it joins it.
+        # Each module that is unpickled with it joins it.
+        return functools.partial(Family, are_runners=self._are_runners), ()
 
     def add(self, module: FamilyMember) -> None:
-        with self._lock:
+        with self._lock():
             self._members.add(module)
+        if module._state is not None:
+            module._state.add(module)
 
     def members(self) -> list[FamilyMember]:
-        with self._lock:
+        with self._lock():
             return list(self._members)
+
+    def sharers(self, module: FamilyMember) -> list[FamilyMember]:
+        """The modules that ``load_constants`` of this one reaches."""
+        members = self.members()
+        return [m for m in members if m._slots is module._slots] if self._are_runners else members
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it no stateful module runs, in any session. Take it before any runtime's turn."""
+        return holding(module._state for module in self.members())
 
     def state_of(self, module: FamilyMember) -> dict[int, Any]:
         """By slot, the values that this module or another may write to."""
-        return state_among([module], written_memory(self.members()))[0]
+        values = module._slots.read(module) if module._state_slots else []
+        return {slot: values[slot] for slot in module._state_slots}
+
+    @contextlib.contextmanager
+    def assigning(self, module: FamilyMember, slot: int, value: Any) -> Iterator[None]:
+        """Around an assignment to one module. State reaches its session, and a weight them all."""
+        members = self.members()
+        if any(member._before_assigning is not None for member in members):
+            yield
+            return
+        state = module._state if slot in module._state_slots else None
+        with holding(member._state for member in ([module] if state else members)):
+            _refuse_untying(module, slot, value)
+            if state is not None and state.overlaps:
+                _refuse_parting(module, state, slot, value)
+            yield
+            key, kind = module._slots.keys[slot], module._slots.weights[slot].kind
+            for other in state.users() if state else members:
+                _give(other, key, value, kind)
+
+    def share_parameters(self, module: FamilyMember, slots: Collection[int]) -> None:
+        """Give every session the values of this module's state in `slots`, if they are parameters.
+
+        Any other state belongs to one session, and goes only to those that have it on ``meta``.
+        """
+        values = self.state_of(module)
+        given = {module._state_slots[slot]: values[slot] for slot in slots}
+        kinds = {module._state_slots[slot]: module._slots.weights[slot].kind for slot in slots}
+        for state in {member._state for member in self.members()} - {module._state}:
+            if state is None:
+                continue
+            clone, filled = Cloner(), {}
+            for key, own in state.values().items():
+                if not isinstance(own, torch.Tensor) or given.get(key) is None:
+                    continue
+                if own.is_meta:
+                    filled[key] = clone(given[key])
+                elif kinds[key] == "parameter":
+                    own.copy_(given[key])
+            state.replace(filled)
 
     def substitute(self, pairs: Iterable[tuple[Any, Any]], modules: Iterable[FamilyMember]) -> None:
         """Where `modules` have the first of a pair, or the same view, give them the second."""
@@ -75,7 +132,7 @@ class Family:
     def own(self, values: Iterable[Any]) -> None:
         """Note memory that was made for these modules, and that no caller has lent."""
         parts = (part for value in values for part in inner_tensors(value) if is_ordinary(part))
-        with self._lock:
+        with self._lock():
             self._owned.update(part.untyped_storage() for part in parts)
 
     def owns(self, tensor: torch.Tensor) -> bool:
@@ -110,19 +167,57 @@ class Family:
             module._slots.write(module, values)
 
 
-def written_memory(modules: Iterable[FamilyMember]) -> set[int]:
-    memory: set[int] = set()
-    for module in modules:
-        if written := module._runtime.written:
-            pairs = zip(module._slots.weights, module._slots.read(module), strict=True)
-            memory.update(*(memory_of(value) for weight, value in pairs if weight.name in written))
-    return memory
+def key_weights(
+    modules: Mapping[str, FamilyMember], keys: dict[object, WeightKey], *, is_alone: bool
+) -> None:
+    """Note which weights of new modules are one. `keys` has those of their earlier relatives."""
+    views: dict[int, object] = {}
+    for name, module in modules.items():
+        for weight, value in zip(module._slots.weights, module._slots.read(module), strict=True):
+            key = WeightKey(name, weight.name)
+            if value is not None:
+                if id(value) not in views:
+                    # Within one program, equal views are one object already.
+                    views[id(value)] = id(value) if is_alone else view_key(value)
+                key = keys.setdefault(views[id(value)], key)
+            module._slots.keys.append(key)
 
 
-def state_among(modules: Iterable[FamilyMember], memory: set[int]) -> list[dict[int, Any]]:
-    """For each module, by slot, the values that lie in `memory`."""
-    tables = (module._slots.read(module) if memory else () for module in modules)
-    return [{at: v for at, v in enumerate(values) if memory & memory_of(v)} for values in tables]
+def _refuse_untying(module: FamilyMember, slot: int, value: Any) -> None:
+    """Export feeds all uses of tied weights from one of them, so the graph cannot untie them."""
+    slots = module._slots
+    for other, key in enumerate(slots.keys):
+        if key != slots.keys[slot] or other == slot:
+            continue
+        if view_key(slots.held(module, other)) != view_key(value):
+            raise UnsupportedError(
+                f"{module._runtime.where}: {quote(slots.weights[slot].name)} is tied to "
+                f"{quote(slots.weights[other].name)}, and the graph cannot untie them.",
+                "Change both with copy_ or load_state_dict.",
+            )
+
+
+def _refuse_parting(module: FamilyMember, state: SharedState, slot: int, value: Any) -> None:
+    """The views that are the same elements go with an assignment. Any other would stay behind."""
+    key = module._slots.keys[slot]
+    moved = {
+        state_key: value
+        for user in state.users()
+        for at, state_key in user._state_slots.items()
+        if user._slots.keys[at] == key
+    }
+    state.refuse_parted(state.values() | moved, module._runtime.where)
+
+
+def _give(module: StateUser, key: WeightKey, value: Any, kind: str) -> None:
+    """Put `value`, a weight of that `kind`, wherever the module has the weight `key`."""
+    slots = module._slots
+    for slot in (slot for slot, own in enumerate(slots.keys) if own == key):
+        own = slots.held(module, slot)
+        if own is None:
+            continue
+        is_as_it_is = slots.weights[slot].kind == kind or not isinstance(value, torch.Tensor)
+        slots.write(module, {slot: value if is_as_it_is else like(own, value.detach())})
 
 
 def _probe(convert: Convert, dtype: Any = torch.float32, device: Any = "cpu") -> torch.Tensor:
@@ -139,10 +234,8 @@ class _Converter:
         self._cast: set[int] = set()
         #: Each with its original, so that no other takes the identity of that.
         self._done: dict[object, tuple[Any, torch.Tensor]] = {}
-        for module, state in zip(
-            members, state_among(members, written_memory(members)), strict=True
-        ):
-            for slot, value in state.items():
+        for module in members:
+            for slot, value in module._family.state_of(module).items():
                 if is_ordinary(value):
                     key = storage_identity(value.untyped_storage())
                     self._views.setdefault(key, set()).add(View.of(value))
@@ -164,7 +257,8 @@ class _Converter:
         if storage_identity(memory.untyped_storage()) == key:
             return tensor
         dtype = memory.dtype if len(dtypes) == 1 else view.dtype
-        return view._replace(dtype=dtype, is_parameter=False, requires_grad=False).on(memory)
+        view = view._replace(dtype=dtype, is_parameter=False, requires_grad=False)
+        return self._done.setdefault((key, view), (memory, view.on(memory)))[1]
 
     def _once(self, key: object, tensor: torch.Tensor, is_cast: bool) -> torch.Tensor:
         if key not in self._done:

@@ -23,11 +23,12 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, META, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
-from pt2kit.runtime.family import Family
+from pt2kit.runtime.family import Family, key_weights
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.module import ProgramModule, new_module
 from pt2kit.runtime.module_signature import ModuleSignature
-from pt2kit.runtime.weight_slots import Slot, WeightSlots
+from pt2kit.runtime.state import link_states
+from pt2kit.runtime.weight_slots import Slot, WeightKey, WeightSlots
 from pt2kit.schema.arguments import value_name
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.model import Model
@@ -71,7 +72,7 @@ def modules_of(
     """
     check_share_state(share_state)
     with loading.refusing_all(names):
-        loader = _Loader(loading, names, runtime, options)
+        loader = _Loader(loading, names, runtime, options, Family())
         if share_state is not False:
             loading.keep_state_shared(loader.programs, loader.builds, may_join=bool(share_state))
         for checked in loader.programs.values():
@@ -79,18 +80,22 @@ def modules_of(
         # Progress needs the total before the first program is read.
         for checked in loader.programs.values() if names[1:] and not loader.builds else ():
             loading.memory.expect(s for s, _ in placed_storages(checked.model, loading.placement))
-        modules = {name: loader.module(name) for name in names}
+        modules = loader.modules(names)
     loading.memory.finish()
     return modules
 
 
 class Runners(Mapping[str, "CompiledModel"]):
-    """Each is loaded when it is first taken out. Until all are, the archive stays open."""
+    """Each is loaded when it is first taken out, with those that share its state.
+
+    Until all are, the archive stays open.
+    """
 
     def __init__(self, loading: Loading, names: list[str], options: RunnerOptions) -> None:
         self._names, self._loaded, self._lock = names, dict[str, Any](), threading.Lock()
+        fresh, family = loading.with_new_memory(), Family(are_runners=True)
         self._loader: Any = functools.cache(
-            functools.partial(_Loader, loading.with_new_memory(), names, "aoti", options)
+            functools.partial(_Loader, fresh, names, "aoti", options, family)
         )
 
     def __getitem__(self, name: str) -> CompiledModel:
@@ -99,7 +104,9 @@ class Runners(Mapping[str, "CompiledModel"]):
         with self._lock:
             if name not in self._loaded:
                 loader = self._loader()
-                self._loaded[name] = loader.module(name)
+                groups = loader.loading.reader.sharing_groups() if self._names[1:] else []
+                group = next((group for group in groups if name in group), [name])
+                self._loaded |= loader.modules([one for one in self._names if one in group])
                 loader.loading.memory.finish()
                 if len(self._loaded) == len(self._names):
                     loader.loading.reader.container.close()
@@ -123,10 +130,17 @@ class _Loader:
     """Its modules have one memory, so that what was one storage when saved is one again."""
 
     def __init__(
-        self, loading: Loading, names: list[str], runtime: str, options: RunnerOptions
+        self,
+        loading: Loading,
+        names: list[str],
+        runtime: str,
+        options: RunnerOptions,
+        family: Family,
     ) -> None:
         reader = loading.reader
-        self.loading, self.runtime, self.options, self.family = loading, runtime, options, Family()
+        self.loading, self.runtime, self.options, self.family = loading, runtime, options, family
+        self._is_alone = len(names) == 1
+        self._keys: dict[object, WeightKey] = {}
         has_code = RUNTIMES[runtime] != "program"
         self.builds = {n: reader.build(n) for n in names if has_code and n in reader.build_files}
         self.programs: dict[str, Checked] = {}
@@ -140,7 +154,14 @@ class _Loader:
         self._decoders = {CPU: self.decoder}
         self._records: dict[object, Tensor] = {}
 
-    def module(self, name: str) -> ProgramModule:
+    def modules(self, names: list[str]) -> dict[str, ProgramModule]:
+        """Those that share state must be made in one call."""
+        modules = {name: self._module(name) for name in names}
+        key_weights(modules, self._keys, is_alone=self._is_alone)
+        link_states(modules)
+        return modules
+
+    def _module(self, name: str) -> ProgramModule:
         signature = self.builds[name].signature if name in self.builds else None
         if (described := signature or self.programs.get(name)) is not None:
             self.loading.check_use(described)

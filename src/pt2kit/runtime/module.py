@@ -13,22 +13,24 @@ import torch
 from pt2kit.compat.eager import ordinary_tensors, shallow_copy
 from pt2kit.compat.tracing_state import is_traced, keeping_constants, outside_jit_trace
 from pt2kit.errors import InputError, ModeError, quote
-from pt2kit.objects.views import PickledView, is_ordinary
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.family import Convert, Family, FamilyMember
+from pt2kit.runtime.history import cut_after_tracing, run_on_state
+from pt2kit.runtime.holders import WeightHolder, fill_holders
 from pt2kit.runtime.module_signature import ModuleSignature
+from pt2kit.runtime.state import holding
 from pt2kit.runtime.weight_slots import WeightSlots
 
 M = TypeVar("M", bound="ProgramModule")
 _ALONE = contextlib.nullcontext()
 
 
-class ProgramModule(FamilyMember):
+class ProgramModule(WeightHolder, FamilyMember):
     """What `pt2kit.load_module` returns. Weights are looked up on each call, as in any module."""
 
     _signature: ModuleSignature
-    #: The weights, and those of them that are state, while a state dict is being assigned.
-    _before_assigning: tuple[list[Any], dict[int, Any]] | None = None
+    #: The slots of state that a state dict has values for, while it is being loaded.
+    _loading_state: Collection[int] = ()
     #: The weights that it reads, and its results, that were on ``meta`` when it was loaded.
     _slots_on_meta: Collection[int] = ()
     _results_on_meta: Collection[int] = ()
@@ -39,19 +41,11 @@ class ProgramModule(FamilyMember):
         return self._runtime.name
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        signature, runtime = self._signature, self._runtime
+        signature = self._signature
         if is_traced():
-            results = _traced(signature, runtime, self._slots.read(self), args, kwargs)
+            results = _traced(self, args, kwargs)
         else:
-            leaves = signature.check(args, kwargs)
-            guard = signature.guard
-            among_ranks = (
-                _ALONE if guard is None else guard.call(lambda: self._slots.read(self) + leaves)
-            )
-            with among_ranks, runtime.turn():
-                results = runtime.run(weights := self._slots.read(self), leaves)
-            if self._slots_on_meta:
-                _refuse_made_up(self, weights, results)
+            results = _call(self, signature.check(args, kwargs))
         return signature.out_spec.unflatten(results)
 
     def train(self: M, mode: bool = True) -> M:
@@ -68,15 +62,27 @@ class ProgramModule(FamilyMember):
         return f"runtime={self.runtime!r}"
 
     def _apply(self: M, fn: Convert, recurse: bool = True) -> M:
-        with ordinary_tensors(), torch.no_grad():
+        with self._family.paused(), ordinary_tensors(), torch.no_grad():
             self._family.convert(fn)
         return self
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As torch's, between the calls of the stateful modules of every session."""
+        with self._family.paused():
+            try:
+                return super().load_state_dict(state_dict, strict, assign)
+            finally:
+                self._before_assigning = None
 
     def _load_from_state_dict(
         self, state_dict: Mapping[str, Any], prefix: str, metadata: Any, *args: Any
     ) -> None:
         if metadata.get("assign_to_params_buffers"):
-            self._before_assigning = self._slots.read(self), self._family.state_of(self)
+            self._before_assigning = self._slots.read(self)
+        paths = self._slots.paths
+        self._loading_state = [at for at in self._state_slots if prefix + paths[at] in state_dict]
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
     def __copy__(self: M) -> M:
@@ -84,9 +90,12 @@ class ProgramModule(FamilyMember):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = self._family.state_of(self).items()
-        views = {slot: PickledView(value) for slot, value in state if is_ordinary(value)}
-        own = vars(self._slots.copy_with(self, views))
+        state = self._state
+        with holding([state]):
+            values = {at: state.pickled(key) for at, key in self._state_slots.items() if state}
+            own = vars(self._slots.copy_with(self, values))
+            if self._runtime.has_hidden_state:
+                own["_runtime"] = self._runtime.fork()
         return _blank, (type(self).__base__, self._signature), own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -104,9 +113,9 @@ def new_module(
 ) -> M:
     module = _blank(base, signature)
     torch.nn.Module.__init__(module)
-    slots.fill(module, values)
     module._signature, module._runtime = signature, runtime
     module._slots, module._family = slots, family
+    fill_holders(module, list(values))
     module.register_load_state_dict_post_hook(_after_loading)
     family.add(module)
     return module
@@ -135,33 +144,76 @@ def _refuse_made_up(module: ProgramModule, weights: list[Any], results: list[Any
         )
 
 
-def _traced(
-    signature: ModuleSignature, runtime: Runtime, weights: list[Any], args: Any, kwargs: Any
-) -> list[Any]:
+def _call(module: ProgramModule, leaves: list[Any]) -> list[Any]:
+    """From checked inputs to flat results."""
+    guard, state = module._signature.guard, module._state
+    among_ranks = (
+        _ALONE if guard is None else guard.call(lambda: module._slots.read(module) + leaves)
+    )
+    # A reset may replace the runtime, so that is looked up once the state is ours.
+    with among_ranks, _ALONE if state is None else state.lock(), module._runtime.turn():
+        weights = module._slots.read(module)
+        if state is None:
+            results = module._runtime.run(weights, leaves)
+        else:
+            results = run_on_state(module, state, weights, leaves)
+    if module._slots_on_meta:
+        _refuse_made_up(module, weights, results)
+    return results
+
+
+def _traced(module: ProgramModule, args: Any, kwargs: Any) -> list[Any]:
     if torch.compiler.is_dynamo_compiling():
-        return runtime.traced(weights, signature.check(args, kwargs))
+        return _compiled(module, module._signature.check(args, kwargs))
+    weights = module._slots.read(module)
     with outside_jit_trace():
-        leaves = signature.check(args, kwargs)
+        leaves = module._signature.check(args, kwargs)
     with keeping_constants(weights):
-        return runtime.traced(weights, leaves)
+        return module._runtime.traced(weights, leaves)
+
+
+def _compiled(module: ProgramModule, leaves: list[Any]) -> list[Any]:
+    """The call as dynamo sees it."""
+    runtime, state = module._runtime, module._state
+    if not runtime.can_be_traced:
+        reason = (
+            f"the {runtime.name} runtime cannot be compiled; use runtime='python' for one graph"
+        )
+        return torch.compiler.disable(_call, reason=reason)(module, leaves)
+    weights = module._slots.read(module)
+    results = runtime.traced(weights, leaves)
+    if state is None or torch.compiler.is_exporting():
+        return results
+    own = [weights[slot] for slot in module._state_slots]
+    tensors = [value for value in own if isinstance(value, torch.Tensor)]
+    # The memory of a result is not known yet. The compiler drops a copy that is not needed.
+    results = [one.clone() if isinstance(one, torch.Tensor) else one for one in results]
+    has_history = any(t.requires_grad and not isinstance(t, torch.nn.Parameter) for t in tensors)
+    if has_history and torch.is_grad_enabled():
+        reason = "the autograd history of the state is cut here; for one graph, use no_grad"
+        torch.compiler.disable(cut_after_tracing, reason=reason)(module, state, leaves)
+    return results
 
 
 def _after_loading(module: ProgramModule, incompatible: Any) -> None:
     before, module._before_assigning = module._before_assigning, None
-    if before is not None:
-        _share_assigned(module, *before)
+    loaded, module._loading_state = module._loading_state, ()
+    with ordinary_tensors(), torch.no_grad():
+        if before is not None:
+            _share_assigned(module, before)
+        if loaded:
+            module._family.share_parameters(module, loaded)
     module._family.follow()
 
 
-def _share_assigned(module: ProgramModule, values: list[Any], state: dict[int, Any]) -> None:
+def _share_assigned(module: ProgramModule, values: list[Any]) -> None:
     """``assign=True`` has put new tensors into one module, and the others need them too."""
     family, new = module._family, []
     for slot, (old, given) in enumerate(zip(values, module._slots.read(module), strict=True)):
         if old is None or given is old:
             continue
-        if slot in state and not old.is_meta:  # Other weights may be views of it.
-            with torch.no_grad():
-                module._slots.write(module, {slot: old.copy_(given)})
+        if slot in module._state_slots and not old.is_meta:  # Other weights may be views of it.
+            module._slots.write(module, {slot: old.copy_(given)})
             continue
         new.append((old, given))
         if old.is_meta and not given.is_meta:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +22,20 @@ class Slot(NamedTuple):
         return self.kind not in ("parameter", "buffer")
 
 
+class WeightKey(NamedTuple):
+    """Stands for a weight in every program and session, by the first slot that had it at load."""
+
+    model: str
+    name: str
+
+
 class WeightSlots:
-    """It holds no values and never changes, so the copies of a module have one between them."""
+    """It holds no values and is fixed at load, so a module's copies have one between them."""
 
     def __init__(self, weights: Iterable[Slot]) -> None:
         self.weights = list(weights)
+        #: For each weight. Those with one key are tied, here or across programs.
+        self.keys: list[WeightKey] = []
         #: Each submodule as its parent's number and its name. The root is number 0.
         self._tree: list[tuple[int, str]] = []
         numbers = {"": 0}
@@ -47,13 +57,50 @@ class WeightSlots:
     def __deepcopy__(self, memo: Any) -> WeightSlots:
         return self
 
-    def fill(self, root: torch.nn.Module, values: Iterable[Any]) -> None:
+    def fill(
+        self, root: torch.nn.Module, values: Iterable[Any], new_owner: Callable[[], torch.nn.Module]
+    ) -> list[torch.nn.Module]:
+        """Give `root` its submodules and weights. Returns it and them, by their numbers."""
         owners = [root]
         for parent, name in self._tree:
-            owners.append(torch.nn.Module())
+            owners.append(new_owner())
             submodules_of(owners[parent])[name] = owners[-1]
         for weight, (number, _, name), value in zip(self.weights, self._slots, values, strict=True):
             attach(owners[number], name, value, weight.kind, weight.persistent)
+        return owners
+
+    def has_name(self, number: int, name: str) -> bool:
+        """Whether that owner has a weight or a submodule of this name."""
+        return (number, name) in self._names
+
+    def slot_at(self, number: int, name: str) -> int | None:
+        """None for a submodule."""
+        return self._names[number, name]
+
+    @cached_property
+    def _names(self) -> dict[tuple[int, str], int | None]:
+        slots = {(number, name): slot for slot, (number, _, name) in enumerate(self._slots)}
+        return {**dict.fromkeys(self._tree), **slots}
+
+    def path_of(self, number: int) -> str:
+        return ".".join(self._names_to(number))
+
+    def owner(self, root: torch.nn.Module, number: int) -> torch.nn.Module:
+        for name in self._names_to(number):
+            root = submodules_of(root)[name]
+        return root
+
+    def _names_to(self, number: int) -> list[str]:
+        names = []
+        while number:
+            number, name = self._tree[number - 1]
+            names.append(name)
+        return names[::-1]
+
+    def held(self, root: torch.nn.Module, slot: int) -> Any:
+        """One weight, or None if it was deleted or is now computed from another."""
+        number, table, name = self._slots[slot]
+        return getattr(self.owner(root, number), table).get(name)
 
     def read(self, root: torch.nn.Module) -> list[Any]:
         owners, values = self._owners(root), []
@@ -64,10 +111,9 @@ class WeightSlots:
         return values
 
     def write(self, root: torch.nn.Module, values: Mapping[int, Any]) -> None:
-        owners = self._owners(root)
         for index, value in values.items():
             number, table, name = self._slots[index]
-            getattr(owners[number], table)[name] = value
+            getattr(self.owner(root, number), table)[name] = value
 
     def copy_with(self, root: torch.nn.Module, values: Mapping[int, Any]) -> Any:
         """A copy with other `values`. The submodules that hold none of them are not copied."""

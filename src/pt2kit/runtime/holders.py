@@ -1,0 +1,134 @@
+"""The modules that hold a program's weights: what is assigned to one reaches all that share it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple, NoReturn
+
+import torch
+
+from pt2kit.compat.eager import submodules_of, weight_table
+from pt2kit.errors import UnsupportedError, quote
+from pt2kit.runtime.family import Family, FamilyMember
+from pt2kit.runtime.weight_slots import WeightSlots
+
+#: The attribute that has a holder's `Place`. A constant lies beside it, under its own name.
+_PLACE: Final = "_pt2kit_place"
+
+
+class Place(NamedTuple):
+    """Where a holder lies. Sessions have a holder in common unless it has state."""
+
+    family: Family
+    slots: WeightSlots
+    number: int
+
+    def module_of(self, holder: torch.nn.Module) -> FamilyMember | None:
+        """None for a copy that belongs to no module, such as a replica of ``DataParallel``."""
+        copies = (module for module in self.family.members() if module._slots is self.slots)
+        return next((one for one in copies if self.slots.owner(one, self.number) is holder), None)
+
+    @property
+    def path(self) -> str:
+        return quote(self.slots.path_of(self.number))
+
+
+class WeightHolder(torch.nn.Module):
+    """A loaded module or one of its submodules."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        place: Place | None = vars(self).get(_PLACE)
+        if place is None or not place.slots.has_name(place.number, name):
+            return super().__setattr__(name, value)
+        with _assigning(self, name, value):
+            return super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        with _assigning(self, name, tensor):
+            super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        with _assigning(self, name, param):
+            super().register_parameter(name, param)
+
+    def add_module(self, name: str, module: Any) -> None:
+        with _assigning(self, name, module):
+            super().add_module(name, module)
+
+
+class Submodule(WeightHolder):
+    """It only holds weights. The graph does its work, so it is never called."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse("it cannot be called", "Call the whole module, or export this part by itself.")
+
+    def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse(
+            "a hook on it would never run",
+            "Register it on the whole module, or on the model before that is exported.",
+        )
+
+    register_forward_hook = register_forward_pre_hook = _refuse_hook
+    register_backward_hook = _refuse_hook
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Pruning and the old norms end in a hook. They are stopped while they can be undone."""
+        place: Place = vars(self)[_PLACE]
+        stem, _, ending = name.rpartition("_")
+        table = getattr(self, weight_table("parameter"))
+        is_new = not place.slots.has_name(place.number, name)
+        is_norm = ending == "v" and stem not in table and f"{stem}_g" in table
+        if is_new and place.slots.has_name(place.number, stem) and (ending == "orig" or is_norm):
+            if is_norm:
+                del table[f"{stem}_g"]
+            table.setdefault(stem, param)
+            self._refuse(
+                f"the hook that is to compute {quote(stem)} would never run",
+                "Use torch.nn.utils.parametrize, or do it to the model before it is exported.",
+            )
+        super().register_parameter(name, param)
+
+    def _refuse(self, consequence: str, remedy: str) -> NoReturn:
+        problem = f"The submodule {vars(self)[_PLACE].path} only holds weights, so {consequence}."
+        raise UnsupportedError(problem, remedy)
+
+
+def fill_holders(root: FamilyMember, values: list[Any]) -> None:
+    """Give a new module its submodules and weights."""
+    for number, holder in enumerate(root._slots.fill(root, values, Submodule)):
+        vars(holder)[_PLACE] = Place(root._family, root._slots, number)
+
+
+@contextlib.contextmanager
+def _assigning(holder: WeightHolder, name: str, value: Any) -> Iterator[None]:
+    """Around torch's own assignment, which checks the value and changes only `holder`."""
+    place: Place | None = vars(holder).get(_PLACE)
+    is_ours = place is not None and place.slots.has_name(place.number, name)
+    module = place.module_of(holder) if place is not None and is_ours else None
+    if place is None or module is None:
+        yield
+        return
+    slot = place.slots.slot_at(place.number, name)
+    if slot is None:
+        if value is not submodules_of(holder).get(name):
+            raise UnsupportedError(
+                f"{module._runtime.where}: the graph does the work of the submodule {quote(name)}, "
+                "so another in its place would never be called.",
+                "Assign its weights, or replace it in the model before that is exported.",
+            )
+        yield
+    elif _is_derived(holder, name, value, place.slots.weights[slot].kind):
+        yield
+    else:
+        with place.family.assigning(module, slot, value):
+            yield
+
+
+def _is_derived(holder: WeightHolder, name: str, value: Any, kind: str) -> bool:
+    """Whether a parametrization, or a hook of the whole module, now computes this weight."""
+    if isinstance(getattr(type(holder), name, None), property):
+        return True
+    is_removed = kind == "parameter" and name not in getattr(holder, weight_table(kind))
+    return is_removed and not isinstance(value, torch.nn.Parameter)
