@@ -36,7 +36,7 @@ from pt2kit.schema.manifest import (
     digest,
 )
 from pt2kit.schema.model import Model
-from pt2kit.schema.program import PayloadConfig, Program, SchemaVersion
+from pt2kit.schema.program import PayloadConfig, Program, Ranks, SchemaVersion
 from pt2kit.schema.tagged import to_tagged
 from pt2kit.schema.values import Storage, tensors_in
 from pt2kit.versions.features import Gap, refusal
@@ -76,8 +76,9 @@ class Writer(Draft):
                 _FOR_FOLDERS,
             )
         signatures = filter(None, (build.signature for build in builds.values()))
-        if any(checked.ranks for checked in (*programs.values(), *signatures)):
-            self.manifest.format_version = FORMAT_VERSIONS[1]
+        for checked in (*programs.values(), *signatures):
+            if checked.ranks is not None:
+                self._require_format(_format_for(checked.ranks))
         if len(programs) + len(builds) > 1:
             fetch_alike([_payloads(programs, builds)])
         # A target asks for programs that stock torch reads.
@@ -136,13 +137,16 @@ class Writer(Draft):
             header |= {".data/version": "6\n", paths.BYTE_ORDER: "little"}
         is_shared = bool(self.manifest.sharing and self.manifest.same_weights)
         if is_shared or any(entry.needs for entry in self.manifest.programs.values()):
-            self.manifest.format_version = FORMAT_VERSIONS[1]
+            self._require_format(FORMAT_VERSIONS[1])
         if self.manifest.saves:
-            self.manifest.format_version = FORMAT_VERSIONS[2]
+            self._require_format(FORMAT_VERSIONS[2])
         entries = [Entry(name, Buffer(text.encode())) for name, text in header.items()]
         entries.append(Entry(paths.MANIFEST, Buffer(_encode(self.manifest))))
         entries += [*self.entries, *self.payloads.members()]
         return [Entry(root + entry.name, entry.payload) for entry in entries]
+
+    def _require_format(self, version: int) -> None:
+        self.manifest.format_version = max(self.manifest.format_version, version)
 
     def _add_program(self, name: str, checked: Checked) -> None:
         program = checked.model.program
@@ -219,6 +223,11 @@ class Writer(Draft):
         }
         whole = WholeProgram(model.program, tables, to_tagged(model.samples, sample))
         self.add_file(paths.whole_program(model.name), _encode(whole))
+
+
+def _format_for(ranks: Ranks) -> int:
+    is_strided = any(shard.runs is not None for shard in ranks.shards.values())
+    return FORMAT_VERSIONS[2 if is_strided or ranks.version is not None else 1]
 
 
 def _payloads(

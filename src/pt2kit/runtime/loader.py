@@ -23,6 +23,7 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, META, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
+from pt2kit.objects.ranks import settle_ranks
 from pt2kit.runtime.family import Family, key_weights
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.module import ProgramModule, new_module
@@ -149,6 +150,7 @@ class _Loader:
             with contextlib.suppress(*(_NOT_LOADABLE if name in self.builds else ())):
                 self.programs[name] = reader.program(name, samples=False)
         reader.join(self.programs, self.builds)
+        settle_ranks(reader, self.programs, self.builds, loading.map_location)
         loading.expect_devices(self.programs.values())
         self.decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
         self._decoders = {CPU: self.decoder}

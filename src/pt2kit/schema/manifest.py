@@ -21,7 +21,7 @@ from pt2kit.schema.program import (
 )
 
 #: Version 2 has codes for critical features, builds that share state, and ranks. Version 3 has
-#: `Manifest.saves`. An archive has the lowest that holds it.
+#: `Manifest.saves`, and the versions and strided shards of ranks. An archive has the lowest it can.
 FORMAT_VERSIONS: Final = (1, 2, 3)
 
 Table = Literal["state", "constants", "objects"]

@@ -20,6 +20,7 @@ from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import DeviceMap, DeviceRule, device_for_weights
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.program import Device
+from pt2kit.tools.ranks.versions import refuse_mixed_ranks
 from pt2kit.tools.rewrite.contents import Contents, read_contents, trust_needed, write_contents
 from pt2kit.tools.rewrite.edits import drop_unused_weights, move_programs
 
@@ -128,6 +129,7 @@ def merge(
             _add_models(merged.builds, contents.builds, names, reader.label)
             merged.recordings += renamed(contents.recordings, names)
             _add_files(merged, contents, f"{name}/" if prefix_extras else "", reader.label)
+        refuse_mixed_ranks(merged.programs, merged.builds)
         _settle_state(merged, share_state)
         merged.has_plan = any(one.has_plan for one in read) if cpp is None else cpp
         write_contents(merged, out, target=target, strip=strip, progress=progress)
