@@ -43,7 +43,28 @@ def test_inputs_by_position_and_by_name(archive):
     assert values(archive, "-i", "in.safetensors")["output['sum']"] == [20, 20]
     for first, second in (("x.npy", "y.npy"), ("batch['y']=y.npy", "x.npy")):
         assert values(archive, "-i", first, "-i", second)["output['sum']"] == [31, "Infinity"]
-    assert "No value was given for batch['y']" in command("run", archive, "-i", "x.npy").err
+
+
+def test_given_inputs_are_never_mixed_with_samples(archive):
+    np.save("x.npy", np.ones(2, "f4"))
+    message = error_of("run", archive, "-i", "x.npy")
+    assert "was given no value for the input batch['y']" in message
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_inputs_that_were_exported_by_name_must_be_named(tmp_path, as_dict):
+    class Difference(torch.nn.Module):
+        def forward(self, a=None, b=None):
+            return a["a"] - a["b"] if as_dict else a - b
+
+    samples = {"b": torch.zeros(1), "a": torch.zeros(1)}
+    call = ((samples,), {}) if as_dict else ((), samples)
+    path = written(tmp_path / "a.pt2", torch.export.export(Difference(), *call))
+    np.save("a.npy", np.array([5], "f4"))
+    np.save("b.npy", np.array([2], "f4"))
+    assert "have no order" in error_of("run", path, "-i", "a.npy", "-i", "b.npy")
+    name = "a['a']" if as_dict else "a"
+    assert values(path, "-i", f"{name}=a.npy", "-i", "b.npy") == {"output": [3]}
 
 
 def test_outputs_are_saved(archive, tmp_path):

@@ -45,8 +45,8 @@ class Decoder(torch.nn.Module):
 @torch.no_grad()
 def programs_of(net):
     def export(count, shapes):
-        args, kwargs = (torch.ones(count, dtype=torch.int64),), {"scale": torch.ones(WIDTH)}
-        return torch.export.export(net, args, kwargs, dynamic_shapes=shapes)
+        args = torch.ones(count, dtype=torch.int64), torch.ones(WIDTH)
+        return torch.export.export(net, args, dynamic_shapes=shapes)
 
     shapes = {"tokens": {0: Dim("length", max=12)}, "scale": None}
     return {"prefill": export(4, shapes), "decode": export(1, None)}

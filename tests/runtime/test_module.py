@@ -137,7 +137,7 @@ def test_the_items_of_star_parameters_are_parameters():
             return tensors[0] - tensors[1] + others["shift"]
 
     module = loaded(torch.export.export(Net(), (X + 2, X + 1), {"shift": X}))
-    assert str(inspect.signature(module.forward)) == "(tensors_0, tensors_1, shift)"
+    assert str(inspect.signature(module.forward)) == "(tensors_0, tensors_1, *, shift)"
     assert module(X * 3, shift=X, tensors_1=X).equal(3 * X)
 
 

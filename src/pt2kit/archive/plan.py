@@ -18,6 +18,7 @@ from pt2kit.container.payloads import crc_of
 from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import TRUST_ALL, UNLIMITED
+from pt2kit.plans.default_dtype import with_explicit_dtypes
 from pt2kit.plans.encoding import (
     CHOSEN_LATER,
     PLAN_VERSION,
@@ -29,6 +30,7 @@ from pt2kit.plans.encoding import (
 )
 from pt2kit.plans.expectations import Expectations
 from pt2kit.plans.input_checks import constant_text, lower_checks
+from pt2kit.plans.layouts import required_layouts
 from pt2kit.plans.lowering import inline_objects, lower_program, refusing
 from pt2kit.plans.wiring import Wiring
 from pt2kit.schema.arguments import description_of, value_name, variant
@@ -57,7 +59,10 @@ def plan_for(entries: Sequence[Entry]) -> bytes:
             raise UnsupportedError(error.problem, remedy) from None
 
 
-def plan_of(reader: Reader, crc: Callable[[Member], int] = crc_of) -> bytes:
+def plan_of(
+    reader: Reader, crc: Callable[[Member], int] = crc_of, *, as_traced: bool = False
+) -> bytes:
+    """With `as_traced` it trusts a call's layouts and dtypes, as the first stored plans do."""
     programs = {name: reader.program(name, samples=False) for name in reader.program_names}
     if not programs:
         raise UnsupportedError(f"{reader.label}: has no exported program for C++ to run.")
@@ -66,7 +71,9 @@ def plan_of(reader: Reader, crc: Callable[[Member], int] = crc_of) -> bytes:
     devices.used.update(*(checked.usage.devices for checked in programs.values()))
     weights = _Weights(programs, devices, directory.root)
     with paused_gc():
-        entries = [_entry(name, checked, weights, devices) for name, checked in programs.items()]
+        entries = [
+            _entry(name, checked, weights, devices, as_traced) for name, checked in programs.items()
+        ]
     sources = [
         (name, member.size, crc(member))
         for name, member in sorted(directory.members.items())
@@ -76,9 +83,15 @@ def plan_of(reader: Reader, crc: Callable[[Member], int] = crc_of) -> bytes:
     return encode([PLAN_VERSION, sources, extra, weights.storages, weights.weights, entries])
 
 
-def _entry(name: str, checked: Checked, weights: _Weights, devices: DeviceMap) -> object:
+def _entry(
+    name: str, checked: Checked, weights: _Weights, devices: DeviceMap, as_traced: bool
+) -> object:
     model, expected, uses = checked.model, Expectations(checked), []
-    code, by_name = lower_program(checked, devices), model.weights()
+    if as_traced:
+        code = lower_program(checked, devices)
+    else:
+        code = lower_program(with_explicit_dtypes(checked), devices, required_layouts(checked))
+    by_name = model.weights()
     taken = [(key, given.kind, by_name[key]) for key, given in checked.weight_inputs.items()]
     taken += [
         (key, "custom_obj", model.table(table)[key]) for table, key in inline_objects(checked)
@@ -91,7 +104,7 @@ def _entry(name: str, checked: Checked, weights: _Weights, devices: DeviceMap) -
     inputs = [_port(one.label, one.arg, checked, expected) for one in checked.user_inputs]
     returned = Wiring(checked, list(checked.weight_inputs)).returned
     outputs = [_port(one.label, one.arg, checked, expected) for one in returned]
-    return name, inputs, outputs, uses, lower_checks(checked, expected), code
+    return name, inputs, outputs, uses, lower_checks(checked, expected, as_traced), code
 
 
 def _port(label: str, arg: Argument, checked: Checked, expected: Expectations) -> object:

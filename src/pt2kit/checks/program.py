@@ -27,7 +27,7 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Limits, Trust, within_stack
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
-from pt2kit.schema.program import Graph, Ranks, SymInt, TensorMeta
+from pt2kit.schema.program import SAME_INPUTS, Graph, Ranks, SymInt, TensorMeta
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import parse_guards
 from pt2kit.syntax.sizes import integer
@@ -83,6 +83,11 @@ class Checked(msgspec.Struct, dict=True):
         described = (given.description for given in self.inputs)
         return any(isinstance(one, TensorMeta) and one.device.type == "meta" for one in described)
 
+    @property
+    def same_inputs(self) -> list[list[int]]:
+        notes = self.model.program.notes
+        return [] if notes is None else notes.values.get(SAME_INPUTS, [])
+
     def size_of(self, number: SymInt) -> Expr:
         expr = number.as_expr
         return integer(number.as_int or 0) if expr is None else self.sizes[expr.expr_str]
@@ -98,6 +103,14 @@ class Checked(msgspec.Struct, dict=True):
         from pt2kit.checks.writes import written_weights
 
         return written_weights(self.model, self.inputs, self.outputs, self.schemas or {})
+
+    @property
+    def written_leaves(self) -> list[int]:
+        """The places among `user_inputs` of those that the program may write to."""
+        from pt2kit.checks.writes import written_positions
+
+        positions = written_positions(self.model, self.outputs, self.schemas or {})
+        return [leaf for leaf, given in enumerate(self.user_inputs) if given.position in positions]
 
 
 def check_model(
@@ -124,6 +137,7 @@ def check_model(
         where = context.where("guards_code")
         guards = parse_guards(program.guards_code, parameters, limits, where)
         _check_metadata(context)
+        _check_same_inputs(context, given)
         ranges = _check_ranges(context)
         check_value(context, model.samples, SAMPLES)  # Last, so usage shows what only they need.
         resolved = inputs, outputs, given, call, calls, parameters, labels
@@ -153,3 +167,17 @@ def _check_metadata(context: Context) -> None:
             context.size(key, place)
         for tagged in program.notes.values.values():
             check_tagged(context, tagged, place)
+
+
+def _check_same_inputs(context: Context, given: list[Input]) -> None:
+    notes = context.model.program.notes
+    pairs = [] if notes is None else notes.values.get(SAME_INPUTS, [])
+    tensors = [leaf for leaf, one in enumerate(given) if isinstance(one.description, TensorMeta)]
+
+    def is_pair(pair: object) -> bool:
+        if not isinstance(pair, list) or len(pair) != 2:
+            return False
+        return all(type(leaf) is int and leaf in tensors for leaf in pair)
+
+    if not isinstance(pairs, list) or not all(map(is_pair, pairs)):
+        context.fail("the program's metadata", f"{SAME_INPUTS} does not list pairs of tensors")

@@ -134,3 +134,9 @@ def _corrected(declared: Aliasing, target: str, args: Mapping[str, Argument]) ->
     if has_one_operand or _UNDECLARED_VIEWS.fullmatch(name):
         returns = tuple(key for key in args if key != "other")
     return Aliasing(writes, returns)
+
+
+def written_positions(model: Model, outputs: list[Output], schemas: Mapping[str, Any]) -> set[int]:
+    """The inputs of the graph that it may write to, or that an output is copied into."""
+    updated = {output.updates.position for output in outputs if output.updates is not None}
+    return _Flow(model.program.graph_module.graph, schemas).written | updated

@@ -11,7 +11,7 @@ from pt2kit.checks import Checked, Input
 from pt2kit.compat.pytrees import pytree
 from pt2kit.container import File
 from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.errors import InputError, Pt2Error, quote, warn
+from pt2kit.errors import InputError, Pt2Error, quote
 from pt2kit.fx.decode.sample_inputs import decode_samples
 from pt2kit.limits import Limits, Progress, TrustArgument
 from pt2kit.objects.decode.arguments import constant_input
@@ -22,6 +22,7 @@ from pt2kit.runtime.inputs import require_dtype
 from pt2kit.runtime.loader import RUNTIMES, modules_of
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
+from pt2kit.syntax.treespec import Tree
 
 if TYPE_CHECKING:
     from pt2kit.replay.examples import Example
@@ -97,41 +98,43 @@ def _positional_call(given: Given, device: Any) -> list[Any]:
 
 
 def _call(checked: Checked, loading: Loading, given: Given) -> Any:
-    """``(args, kwargs)``, with a sample for each input that was not given."""
+    """``(args, kwargs)`` of the given values or, if there are none, of the samples."""
     decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
     spec = decode_tree(checked.call.inputs, decoder, checked.model)
-    chosen, samples = _assigned(given, checked.user_inputs), None
-    if checked.model.samples is not None and len(chosen) < len(checked.user_inputs):
+    chosen, samples = _assigned(given, checked), None
+    if checked.model.samples is not None and not given:
         samples = pytree.tree_leaves(decode_samples(checked, spec, decoder))
-    leaves, borrowed = [], []
+    leaves, missing = [], []
     for position, wanted in enumerate(checked.user_inputs):
         if position in chosen:
             leaves.append(_fitted(chosen[position], wanted, loading))
         elif wanted.kind == "constant_input":
             leaves.append(constant_input(wanted.arg, decoder, "a constant input"))
         elif samples is None or getattr(samples[position], "is_meta", False):
-            raise InputError(
-                f"{checked.model.where}: has no sample for the input {wanted.label}.",
-                f"Pass --input {quote(f'{wanted.label}=FILE.npy')}.",
-            )
+            missing.append(wanted.label)
         else:
             leaves.append(samples[position])
-            borrowed.append(wanted.label)
-    if given and borrowed:
-        warn(f"No value was given for {', '.join(borrowed)}, so the sample input is used.")
+    if missing:
+        lack = "was given no value" if given else "has no sample"
+        flags = " ".join(f"--input {quote(f'{label}=FILE.npy')}" for label in missing[:3])
+        raise InputError(
+            f"{checked.model.where}: {lack} for the input {', '.join(missing)}.",
+            f"Pass {flags}{', and so on' if missing[3:] else ''}.",
+        )
     return spec.unflatten(leaves)
 
 
-def _assigned(given: Given, inputs: list[Input]) -> dict[int, Any]:
+def _assigned(given: Given, checked: Checked) -> dict[int, Any]:
     """By position among the inputs. The graph's own name for an input is accepted too."""
+    inputs, keyed = checked.user_inputs, _keyed_leaves(checked)
     variable = [position for position, wanted in enumerate(inputs) if wanted.description]
     positions = {inputs[position].name: position for position in variable}
     positions |= {wanted.label: position for position, wanted in enumerate(inputs)}
     labels = ", ".join(wanted.label for wanted in inputs) or "none"
     chosen: dict[int, Any] = {}
     for name, value in sorted(given, key=lambda pair: pair[0] is None):
-        free = (position for position in variable if position not in chosen)
-        position = next(free, None) if name is None else positions.get(name)
+        free = [position for position in variable if position not in chosen]
+        position = next(iter(free), None) if name is None else positions.get(name)
         if position is None:
             problem = (
                 "There are more values than inputs"
@@ -141,8 +144,25 @@ def _assigned(given: Given, inputs: list[Input]) -> dict[int, Any]:
             raise InputError(f"{problem}.", f"The program takes: {labels}.")
         if position in chosen:
             raise InputError(f"The input {inputs[position].label} is given twice.")
+        if name is None and position in keyed and len(free) > 1:
+            raise InputError(
+                f"The inputs {', '.join(inputs[at].label for at in free if at in keyed)} were "
+                "exported by name, and have no order.",
+                f"Name each, as in --input {quote(f'{inputs[position].label}=FILE.npy')}.",
+            )
         chosen[position] = value
     return chosen
+
+
+def _keyed_leaves(checked: Checked) -> set[int]:
+    """Those that were exported by keyword, or among the several entries of a dict."""
+
+    def are_keyed(tree: Tree) -> list[bool]:
+        if tree.kind == "leaf" or (tree.kind == "mapping" and len(tree.children) > 1):
+            return [tree.kind == "mapping"] * tree.leaf_count
+        return [is_keyed for child in tree.children for is_keyed in are_keyed(child)]
+
+    return {leaf for leaf, is_keyed in enumerate(are_keyed(checked.call.inputs)) if is_keyed}
 
 
 def _fitted(value: Any, wanted: Input, loading: Loading) -> Any:

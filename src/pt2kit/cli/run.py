@@ -18,7 +18,9 @@ from pt2kit.limits import Limits
 @running.runtime
 @running.device
 @running.ignore_machine
-@click.option("--seed", type=int, metavar="N", help="Seed torch's random numbers.")
+@click.option(
+    "--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", help="Seed torch's random numbers."
+)
 @running.imports
 @options.model
 @options.pin

@@ -88,3 +88,13 @@ class ModulePrototype:
 
     def __hash__(self) -> int:
         return hash(self._proto_cls)
+
+
+def input_tree(module: torch.fx.GraphModule) -> Any:
+    """That of ``(args, kwargs)``, for what ``ExportedProgram.module()`` returns."""
+    return module._in_spec
+
+
+def flat_inputs(module: torch.fx.GraphModule, args: Any, kwargs: Any) -> list[Any]:
+    """As its generated code flattens them, so a dict's keys may come in any order."""
+    return fx_pytree.tree_flatten_spec((args, kwargs), input_tree(module))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from pt2kit.compat.eager import ordinary_tensors
 
+F = TypeVar("F", bound=Callable[..., Any])
 _MODES = torch._C._TorchDispatchModeKey
 
 
@@ -24,7 +25,7 @@ def is_traced() -> bool:
     )
 
 
-def run_at_trace_time(function: Callable[[], None]) -> Callable[[], None]:
+def run_at_trace_time(function: F) -> F:
     """dynamo calls it rather than tracing it. torch's own decorator would import dynamo."""
     marked: Any = function
     marked._dynamo_marked_constant = True

@@ -75,6 +75,15 @@ def copy_attribute(source: torch.nn.Module, target: torch.nn.Module, path: str) 
     _copy_attr(source, target, path)
 
 
+def wrap_conversions(module: fx.GraphModule, wrap: Callable[[Any], Any]) -> None:
+    """Have ``to``, ``to_empty`` and their relatives pass their function through `wrap` first."""
+
+    def apply(self: fx.GraphModule, fn: Any, recurse: bool = True) -> fx.GraphModule:
+        return torch.nn.Module._apply(self, wrap(fn), recurse)
+
+    type(module)._apply = apply  # Each graph module has a class of its own.
+
+
 def provenance(node: SimpleNamespace | None, is_replaced: bool = False) -> list[Any]:
     """The ``from_node`` of a copy of `node`, or of what unlifting put in its place."""
     if is_replaced:

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any
 
 from pt2kit.checks import Checked
 from pt2kit.errors import quote
-from pt2kit.plans.encoding import Code, RoutineWriter, Unplannable
+from pt2kit.plans.encoding import Code, RoutineWriter, Unplannable, torch_constant
 from pt2kit.plans.expectations import Expectations, located_guards, lost_input
+from pt2kit.plans.fixed_dtypes import what_fixes
+from pt2kit.plans.guard_steps import add_guard, are_apart, leaves_in, require_apart
+from pt2kit.plans.layouts import updates_inputs
 from pt2kit.plans.lowering import GraphWriter, refusing
-from pt2kit.plans.schedule import Register
-from pt2kit.schema.arguments import variant
+from pt2kit.plans.operators import Operator
+from pt2kit.plans.schedule import Register, first_registers
+from pt2kit.schema.arguments import ATEN, variant
 from pt2kit.schema.devices import DeviceMap
-from pt2kit.schema.program import Argument
-from pt2kit.syntax import guards
-from pt2kit.syntax.expressions import COMPARISONS, Expr
-
-_UNARY: Final = {"-": "neg", "+": "pos", "~": "invert", "not": "not"}
-_BINARY: Final = {
-    symbol: function.__name__.rstrip("_") for symbol, function in guards.BINARY.items()
-}
-#: The functions of guards whose builtins have other names than the last part of their own.
-_FUNCTIONS: Final = {
-    **dict.fromkeys(("int", "torch.sym_int", "cast_symbool_to_symint_guardless"), "trunc"),
-    "IsNonOverlappingAndDenseIndicator": "is_dense",
-}
+from pt2kit.schema.dtypes import DTYPE_BY_CODE
+from pt2kit.schema.program import Argument, TensorMeta
+from pt2kit.syntax.expressions import Expr
 
 
-def lower_checks(checked: Checked, expected: Expectations) -> bytes:
-    """The code takes the leaves, and fails unless the program can take them."""
+def lower_checks(checked: Checked, expected: Expectations, sizes_only: bool = False) -> bytes:
+    """The code takes the leaves, and fails unless the program can take them.
+
+    With `sizes_only` it leaves out dtypes and how tensors are shared, as the first plans did.
+    """
     where, labels = checked.model.where, expected.labels
     writer = GraphWriter(Code(), len(labels), checked, DeviceMap(), {})
     call = writer.builtin
@@ -60,6 +58,8 @@ def lower_checks(checked: Checked, expected: Expectations) -> bytes:
         ranks = {leaf: rank for leaf, rank, _ in expected.tensors}
         for guard in located:
             _check_guard(writer, guard, expected, ranks)
+    if not sizes_only:
+        _check_tensors(writer, checked)
     writer.close(())
     return writer.code.encoded()
 
@@ -67,6 +67,31 @@ def lower_checks(checked: Checked, expected: Expectations) -> bytes:
 def constant_text(arg: Argument) -> str:
     key, value = variant(arg)
     return "None" if key == "as_none" else quote(value)
+
+
+def _check_tensors(writer: GraphWriter, checked: Checked) -> None:
+    """Add what holds of this graph alone. The runtime refuses another kind of dtype by itself."""
+    leaves = first_registers(len(checked.user_inputs))
+    reason_for = functools.cache(functools.partial(what_fixes, checked))
+    for tensor, given in zip(leaves, checked.user_inputs, strict=True):
+        if not isinstance(given.description, TensorMeta):
+            continue
+        dtype = DTYPE_BY_CODE[given.description.dtype]
+        if reason := reason_for(dtype):
+            holds = writer.builtin(
+                "eq", writer.builtin("dtype", tensor), torch_constant(dtype.name)
+            )
+            writer.builtin("require", holds, f"{given.label} must be {dtype.name}, since {reason}")
+    for ignored, read in checked.same_inputs:
+        holds = writer.operator(
+            Operator(f"{ATEN}equal.default"), [leaves[ignored], leaves[read]], {}
+        )
+        labels = [checked.user_inputs[leaf].label for leaf in (ignored, read)]
+        problem = f"{labels[0]} must equal {labels[1]}, since they were one tensor at export"
+        writer.builtin("require", holds, problem)
+    if updates_inputs(checked):
+        for leaf in checked.written_leaves:
+            require_apart(writer, are_apart(writer, leaves, leaf), checked.user_inputs[leaf].label)
 
 
 def _check_dynamic(writer: RoutineWriter, expected: Expectations) -> None:
@@ -103,69 +128,6 @@ def _check_guard(
             parts += [", ", f"{name} is ", writer.builtin("size", Register(leaf), dim)]
         elif leaf not in ranks:
             parts += [", ", f"{name} is ", Register(leaf)]
-    holds = _evaluate(writer, guard, {leaf: Register(leaf) for leaf in _leaves_in(guard)})
+    holds = add_guard(writer, guard, {leaf: Register(leaf) for leaf in leaves_in(guard)})
     rest = [", but ", *parts[1:]] if parts else [", which is false"]
     writer.builtin("require", holds, "The program assumes ", text, *rest)
-
-
-def _leaves_in(*trees: Expr) -> list[int]:
-    return sorted({node.args[1] for tree in trees for node in guards.inputs_in(tree)})
-
-
-def _evaluate(writer: RoutineWriter, tree: Expr, leaves: Mapping[int, Register]) -> Any:
-    """As `guards.evaluate`, with steps in place of values."""
-
-    def value_of(inner: Expr) -> Any:
-        return _evaluate(writer, inner, leaves)
-
-    (op, args), call = tree, writer.builtin
-    if op in ("int", "float", "constant"):
-        return guards.evaluate(tree, ())
-    if op == "input":
-        return leaves[args[1]]
-    if op in ("size", "stride", "storage_offset"):
-        return call(op, value_of(args[0]), *args[1:])
-    if op == "apply":
-        name = _FUNCTIONS.get(args[0]) or args[0].rpartition(".")[2].rpartition("sym_")[2]
-        return call(
-            "round_to_digits" if name == "round" and args[2:] else name, *map(value_of, args[1:])
-        )
-    if op == "unary":
-        operand = value_of(args[1])
-        # The least integer fits in 64 bits only with its sign.
-        return (
-            -operand if args[0] == "-" and type(operand) is int else call(_UNARY[args[0]], operand)
-        )
-    if op == "**":
-        return call("pow", *map(value_of, args))
-    if op == "if":
-        return _choose(writer, value_of(args[0]), args[1], args[2], leaves)
-    value, holds = value_of(args[0]), None
-    for symbol, operand in zip(args[1::2], args[2::2], strict=True):
-        if symbol in ("and", "or"):
-            if_true, if_false = (operand, None) if symbol == "and" else (None, operand)
-            value = _choose(writer, value, if_true, if_false, leaves)
-        elif symbol in COMPARISONS:
-            test = call(_BINARY[symbol], value, value := value_of(operand))
-            holds = test if holds is None else call("and", holds, test)
-        else:
-            value = call(_BINARY[symbol], value, value_of(operand))
-    return value if holds is None else holds
-
-
-def _choose(
-    writer: RoutineWriter,
-    test: Any,
-    if_true: Expr | None,
-    if_false: Expr | None,
-    leaves: Mapping[int, Register],
-) -> Register:
-    """Only the chosen branch is worked out. None stands for `test` itself."""
-    used = _leaves_in(*(branch for branch in (if_true, if_false) if branch is not None))
-    inner_leaves, bodies = {leaf: Register(at) for at, leaf in enumerate(used, 1)}, []
-    for branch in (if_true, if_false):
-        inner = RoutineWriter(writer.code, 1 + len(used))
-        result = Register(0) if branch is None else _evaluate(inner, branch, inner_leaves)
-        bodies.append(inner.close(result))
-    operands = [test, *(leaves[leaf] for leaf in used)]
-    return writer.builtin("cond", test, operands, bodies=tuple(bodies))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any, Final
@@ -13,13 +13,16 @@ from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.plans.encoding import (
     CHOSEN_LATER,
     Code,
+    RoutineWriter,
     Unplannable,
     constant_form,
     device_fields,
     tag,
     torch_constant,
 )
+from pt2kit.plans.guard_steps import add_guard, are_apart, require_apart
 from pt2kit.plans.higher_order import Callee, add_higher_order
+from pt2kit.plans.layouts import Layout
 from pt2kit.plans.operators import Operator, OperatorWriter
 from pt2kit.plans.schedule import GraphSchedule, Register, first_registers
 from pt2kit.plans.wiring import Wiring
@@ -84,8 +87,11 @@ def inline_objects(checked: Checked) -> list[tuple[Table, str]]:
     return list(found)
 
 
-def lower_program(checked: Checked, devices: DeviceMap) -> bytes:
-    """The code takes the weights that are inputs, the `inline_objects`, and then the leaves."""
+def lower_program(checked: Checked, devices: DeviceMap, layouts: Sequence[Layout] = ()) -> bytes:
+    """The code takes the weights that are inputs, the `inline_objects`, and then the leaves.
+
+    It brings the leaves to these `layouts` first.
+    """
     refuse_process_indices(checked)
     weights, inline = list(checked.weight_inputs), inline_objects(checked)
     slots = first_registers(len(weights) + len(inline) + len(checked.user_inputs))
@@ -108,14 +114,37 @@ def lower_program(checked: Checked, devices: DeviceMap) -> bytes:
 
     leaves = slots[len(weights) + len(inline) :]
     with refusing(checked.model.where, "its outputs"):
+        written = checked.written_leaves if layouts else []
+        conformed = _conformed(main, leaves, layouts)
+        for place in written:
+            was_apart = are_apart(main, leaves, place)
+            is_kept = main.builtin("eq", was_apart, are_apart(main, conformed, place))
+            require_apart(main, is_kept, checked.user_inputs[place].label)
         results = wiring.call(
             lambda *inputs: main.add_graph(checked.graph, inputs),
             update,
             slots[: len(weights)],
-            leaves,
+            conformed,
         )
+        main.node = ""
+        for place in written:
+            if conformed[place] != leaves[place]:
+                main.builtin("write_back", leaves[place], conformed[place])
         main.close(tuple(results))
     return main.code.encoded()
+
+
+def _conformed(
+    writer: RoutineWriter, leaves: list[Register], layouts: Sequence[Layout]
+) -> list[Register]:
+    conformed = list(leaves)
+    places = dict(enumerate(leaves))
+    for layout in layouts:
+        strides = layout.strides and [add_guard(writer, one, places) for one in layout.strides]
+        offset = layout.offset and add_guard(writer, layout.offset, places)
+        tensor = leaves[layout.leaf]
+        conformed[layout.leaf] = writer.builtin("in_layout", tensor, strides, offset, layout.label)
+    return conformed
 
 
 class GraphWriter(OperatorWriter, GraphSchedule):

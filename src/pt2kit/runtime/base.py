@@ -63,6 +63,9 @@ class Runtime(ABC):
     def check_dtypes(self, cast: Callable[[torch.dtype], torch.dtype]) -> None:  # noqa: B027
         """Refuse a change of the weights' dtypes that it could not follow."""
 
+    def check_memory_format(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:  # noqa: B027
+        """The same for a change of their strides."""
+
     def follow(self, weights: list[Any]) -> None:  # noqa: B027
         """The weights have changed. Let go of the old ones now, rather than at the next call."""
 

@@ -152,6 +152,7 @@ class Family:
         members = self.members()
         for module in members:
             module._runtime.check_dtypes(lambda dtype: _probe(convert, dtype).dtype)
+            module._runtime.check_memory_format(convert)
         converter = _Converter(convert, members)
         constants = [
             {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
@@ -18,12 +19,16 @@ from pt2kit.limits import Trust
 from pt2kit.objects.control_flow import with_effects
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.values import decoder_without_data
-from pt2kit.objects.devices import Placement
+from pt2kit.objects.devices import META, Placement
+from pt2kit.objects.input_dtypes import DtypeChecker
+from pt2kit.objects.input_layouts import InputLayouts
 from pt2kit.objects.operators import operator_schema
+from pt2kit.objects.preconditions import preconditions_of
+from pt2kit.plans.default_dtype import exported_nodes, with_explicit_dtypes
 from pt2kit.plans.wiring import Wiring
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.interpreter import NeedsGraphModule, Routine, Watch
-from pt2kit.schema.program import Graph, TensorMeta
+from pt2kit.schema.program import Graph, Node, TensorMeta
 
 
 class GraphRuntime(Runtime):
@@ -35,15 +40,19 @@ class GraphRuntime(Runtime):
     def __init__(
         self, checked: Checked, weights: Sequence[str], placement: Placement, trust: Trust
     ) -> None:
-        self.where, self._checked, self._weights = checked.model.where, checked, weights
+        self._exported = checked
+        checked = self._checked = with_explicit_dtypes(checked)
+        self.where = checked.model.where
+        self._weights = weights
         self._trust = trust
         self._is_lowered = checked.ranks is not None and checked.ranks.is_lowered
         self.is_differentiable = self.is_differentiable and not self._is_lowered
         self._operators = Operators(checked, decoder_without_data(placement, trust, checked.limits))
         self.has_hidden_state = bool(checked.model.objects or checked.model.constants)
         self._wiring = Wiring(checked, weights)
+        self._layouts = InputLayouts(checked, self._operators.operators)
         #: It gets the graph as FX when something first traces it.
-        self._fx = _LazyGraph(checked, self._operators)
+        self._fx = _LazyGraph(checked, self._operators, self._layouts)
         self._run = self._prepare()
         for meta in self._input_tensors():
             placement(meta.device)
@@ -58,24 +67,32 @@ class GraphRuntime(Runtime):
 
     @property
     def graph(self) -> Graph:
-        return self._checked.graph
+        return self._exported.graph
 
     @property
     def can_be_watched(self) -> bool:
         return isinstance(self._run, Routine)
 
     def watched(self, watch: Watch) -> GraphRuntime:
-        """The same, with each node called through `watch`."""
+        """The same, with each node of `graph` called through `watch`."""
+        exported = exported_nodes(self._checked.graph, self._exported.graph)
+
+        def watch_exported(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+            return watch(exported[id(node)], function) if id(node) in exported else function
+
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _run=Routine(self._checked.graph, self._operators, watch))
+        vars(twin).update(vars(self))
+        twin._run = Routine(self._checked.graph, self._operators, watch_exported)
         return twin
 
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        conformed = self._layouts.conformed(leaves)
         try:
             if self._is_lowered:
                 with torch.no_grad():
-                    return self._compute(weights, leaves)
-            return self._compute(weights, leaves)
+                    results = self._compute(weights, conformed)
+            else:
+                results = self._compute(weights, conformed)
         except RuntimeError as error:
             if not str(error).startswith("Tensor dtype mismatch"):
                 raise
@@ -83,13 +100,16 @@ class GraphRuntime(Runtime):
                 f"{self.where}: a cast in the graph holds only for the exported dtypes. {error}.",
                 "Export the model in the dtype that its weights and inputs are to have.",
             ) from error
+        if conformed is leaves:
+            return results
+        return self._layouts.write_back(leaves, conformed, results)
 
     def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         self._fx.make()
-        if self._is_lowered:
-            with torch.no_grad():
-                return self._wiring.call(self._fx.functions[0], _copy, weights, leaves)
-        return self._wiring.call(self._fx.functions[0], _copy, weights, leaves)
+        conformed = self._layouts.with_copies(leaves)
+        with torch.no_grad() if self._is_lowered else contextlib.nullcontext():
+            results = self._wiring.call(self._fx.functions[0], _copy, weights, conformed)
+        return self._layouts.write_back(leaves, conformed, results)
 
     def refuse(self, action: str) -> NoReturn:
         if not self._is_lowered or "gradients" not in action:
@@ -115,27 +135,36 @@ class GraphRuntime(Runtime):
     def fork(self) -> Runtime:
         if not self.has_hidden_state:
             return self
-        model = self._checked.model
+        model = self._exported.model
         values = (*model.objects.values(), *model.constants.values())
         fakes = {id(value): value for value in values if is_fake(value)}  # They cannot be copied.
         objects, constants = copy.deepcopy((model.objects, model.constants), fakes)
-        checked = replace(self._checked, model=replace(model, objects=objects, constants=constants))
+        model = replace(model, objects=objects, constants=constants)
+        checked = replace(self._exported, model=model)
         return type(self)(checked, self._weights, self._placement, self._trust)
 
     def moved(self, move: Callable[[torch.device], torch.device]) -> Runtime:
         """A device that no input or weight was on is there on purpose, as in ``x.cpu()``."""
+        if self._checked.is_traced_on_meta and (conditions := preconditions_of(self._exported)):
+            conditions.require_sound_on({move(META).type})
         kinds = {meta.device.type for meta in self._input_tensors()}
         placement = self._placement.moved(move, kinds)
         if placement is self._placement:
             return self
-        return type(self)(self._checked, self._weights, placement, self._trust)
+        return type(self)(self._exported, self._weights, placement, self._trust)
+
+    def check_dtypes(self, cast: Callable[[torch.dtype], torch.dtype]) -> None:
+        DtypeChecker(self._exported).check_cast(cast)
+
+    def check_memory_format(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._layouts.check_memory_format(convert)
 
     def _input_tensors(self) -> list[TensorMeta]:
         described = (given.description for given in self._checked.inputs)
         return [meta for meta in described if isinstance(meta, TensorMeta)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._checked, self._weights, self._placement, self._trust)
+        return type(self), (self._exported, self._weights, self._placement, self._trust)
 
 
 def _copy(target: Any, source: Any) -> None:
@@ -143,13 +172,14 @@ def _copy(target: Any, source: Any) -> None:
 
 
 class _LazyGraph:
-    def __init__(self, checked: Checked, operators: Operators) -> None:
+    def __init__(self, checked: Checked, operators: Operators, layouts: InputLayouts) -> None:
         functions = self.functions = list[Callable[..., Any]]()
 
         def make() -> None:
             if not functions:
                 from pt2kit.fx.decode.program import decode_function
 
+                layouts.prepare()
                 functions.append(decode_function(checked, operators, with_effects))
 
         self.make = run_at_trace_time(make)

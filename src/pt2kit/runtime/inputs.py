@@ -1,4 +1,4 @@
-"""The checks on a call's inputs: structure, sizes, ranges, constants and guards."""
+"""The checks on a call's inputs: structure, sizes, dtypes, ranges, constants and guards."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from pt2kit.objects.classes import module_weights, weight_names
 from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree, guards_by_leaf
 from pt2kit.objects.decode.values import ValueDecoder
+from pt2kit.objects.input_dtypes import DtypeChecker
+from pt2kit.objects.same_inputs import require_same_inputs
 from pt2kit.objects.stand_ins import saved_name
 from pt2kit.plans.expectations import Dynamic, Expectations, lost_input
 from pt2kit.syntax import guards
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class InputChecker:
-    """It refuses what ``ExportedProgram.module()`` refuses, and needs neither sympy nor dynamo."""
+    """Refuses a call that the graph was not traced for. It needs neither sympy nor dynamo."""
 
     def __init__(
         self, checked: Checked, decoder: ValueDecoder, compiled: Sequence[CompiledInput] = ()
@@ -43,6 +45,8 @@ class InputChecker:
         expected = self._expected = Expectations(checked, compiled)
         self.labels, self._tensors = expected.labels, expected.tensors
         self._dynamic = expected.dynamic
+        self._dtypes = DtypeChecker(checked)
+        self._with_same_inputs = checked if checked.same_inputs else None
         self._constants = [
             (leaf, constant_input(arg, decoder, checked.model.where))
             for leaf, arg in expected.constants
@@ -53,6 +57,8 @@ class InputChecker:
             *checked.parameter_names[: len(args.children)],
             *(kwargs.keys or ()),
         ]
+        #: The others are keyword-only: the order of a dict says nothing of the model's.
+        self.positional_count = len(args.children)
         self._trees = [*args.children, *kwargs.children]
         self._specs = [spec for group in tree_children(self.spec) for spec in tree_children(group)]
         self._is_flat = all(tree.kind == "leaf" for tree in self._trees)
@@ -74,6 +80,7 @@ class InputChecker:
                     refuse_input(
                         f"{self.labels[leaf]}.shape[{dim}] must be {size}, not {shape[dim]}"
                     )
+        self._dtypes.check_inputs(leaves)
         for leaf, constant in self._constants:
             if not _same_constant(leaves[leaf], constant):
                 refuse_input(
@@ -83,10 +90,19 @@ class InputChecker:
             self._check_dynamic(leaves)
         for guard in self.guards:
             self._check_guard(guard, leaves)
+        if self._with_same_inputs is not None:
+            require_same_inputs(self._with_same_inputs, leaves)
         return leaves
 
     def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         values = list(args)
+        if self.positional_count < len(args) <= len(self.names):
+            keywords = self.names[self.positional_count :]
+            raise InputError(
+                f"The program was exported with {keywords} as keywords, so it does not know in "
+                "which order the model takes them.",
+                "Pass them by keyword.",
+            )
         if kwargs or len(args) != len(self.names):
             rest = self.names[len(args) :]
             if len(args) > len(self.names) or set(kwargs) != set(rest):
@@ -149,7 +165,7 @@ class InputChecker:
 
 
 def require_dtype(label: str, value: Any, dtype: torch.dtype) -> None:
-    """A program promotes other dtypes as eager code does. Compiled code and files cannot."""
+    """A program promotes other widths as eager code does. Compiled code and files cannot."""
     if not isinstance(value, torch.Tensor) or value.dtype != dtype:
         refuse_input(f"{label} must be {dtype}, not {getattr(value, 'dtype', quote(value))}")
 

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from pt2kit.archive.lookalikes import check_share_state
 from pt2kit.archive.reader import Wanted
 from pt2kit.checks.program import Checked
-from pt2kit.checks.unused import unused_weights
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.inductor import has_native_runtime
 from pt2kit.errors import NotRegisteredError, UnsupportedError, UntrustedError, quote, warn
 from pt2kit.gc_pause import paused_gc
+from pt2kit.objects.blank_weights import blank_weights
 from pt2kit.objects.decode.values import ValueDecoder
-from pt2kit.objects.devices import CPU, META, Placement
+from pt2kit.objects.devices import CPU, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
 from pt2kit.objects.ranks import settle_ranks
 from pt2kit.runtime.family import Family, key_weights
@@ -30,7 +30,6 @@ from pt2kit.runtime.module import ProgramModule, new_module
 from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.state import link_states
 from pt2kit.runtime.weight_slots import Slot, WeightKey, WeightSlots
-from pt2kit.schema.arguments import value_name
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.model import Model
 from pt2kit.schema.values import Tensor, Value, Wrapper, tensors_in
@@ -214,10 +213,10 @@ class _Loader:
         signature = ModuleSignature(replace(checked, model=bare), trust)
         values = self._values(model, slots.weights, self.decoder, runtime.is_differentiable)
         module = new_module(ProgramModule, signature, runtime, slots, values, self.family)
-        if empty := [at for at, value in enumerate(values) if getattr(value, "is_meta", False)]:
-            unused = unused_weights(checked)
-            module._slots_on_meta = [at for at in empty if slots.weights[at].name not in unused]
-            module._results_on_meta = _results_on_meta(checked, self.loading.placement)
+        by_name = {weight.name: value for weight, value in zip(slots.weights, values, strict=True)}
+        if blanks := blank_weights(checked, self.loading.placement, by_name):
+            module._blanks = blanks
+            module._still_blank = blanks.names
         return module
 
     def _compiled(self, name: str, has_other_way: bool) -> ProgramModule:
@@ -282,12 +281,6 @@ def _weights_of(checked: Checked) -> list[Slot]:
         for name, value in checked.model.constants.items()
         if name not in taken
     ]
-
-
-def _results_on_meta(checked: Checked, placement: Placement) -> list[int]:
-    names = [value_name(output.arg) for output in checked.outputs if output.is_for_caller]
-    described = enumerate(checked.graph.tensor_values.get(name or "") for name in names)
-    return [at for at, meta in described if meta is not None and placement(meta.device) == META]
 
 
 def _without_gradient(value: Value) -> Value:

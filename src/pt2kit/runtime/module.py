@@ -12,7 +12,8 @@ import torch
 
 from pt2kit.compat.eager import ordinary_tensors, shallow_copy
 from pt2kit.compat.tracing_state import is_traced, keeping_constants, outside_jit_trace
-from pt2kit.errors import InputError, ModeError, quote
+from pt2kit.errors import ModeError
+from pt2kit.objects.blank_weights import BlankWeights, marking_unset
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.family import Convert, Family, FamilyMember
 from pt2kit.runtime.history import cut_after_tracing, run_on_state
@@ -31,9 +32,10 @@ class ProgramModule(WeightHolder, FamilyMember):
     _signature: ModuleSignature
     #: The slots of state that a state dict has values for, while it is being loaded.
     _loading_state: Collection[int] = ()
-    #: The weights that it reads, and its results, that were on ``meta`` when it was loaded.
-    _slots_on_meta: Collection[int] = ()
-    _results_on_meta: Collection[int] = ()
+    #: The weights that it was loaded without, if any.
+    _blanks: BlankWeights | None = None
+    #: The names of those that no call has yet seen with values.
+    _still_blank: Collection[str] = ()
 
     @property
     def runtime(self) -> str:
@@ -63,7 +65,7 @@ class ProgramModule(WeightHolder, FamilyMember):
 
     def _apply(self: M, fn: Convert, recurse: bool = True) -> M:
         with self._family.paused(), ordinary_tensors(), torch.no_grad():
-            self._family.convert(fn)
+            self._family.convert(marking_unset(fn) if self._still_blank else fn)
         return self
 
     def load_state_dict(
@@ -80,6 +82,7 @@ class ProgramModule(WeightHolder, FamilyMember):
         self, state_dict: Mapping[str, Any], prefix: str, metadata: Any, *args: Any
     ) -> None:
         if metadata.get("assign_to_params_buffers"):
+            _check_assigned_dtypes(self, state_dict, prefix)
             self._before_assigning = self._slots.read(self)
         paths = self._slots.paths
         self._loading_state = [at for at in self._state_slots if prefix + paths[at] in state_dict]
@@ -133,20 +136,29 @@ def _blank(base: type[M], signature: ModuleSignature) -> M:
     return object.__new__(type(base.__name__, (base,), members))
 
 
-def _refuse_made_up(module: ProgramModule, weights: list[Any], results: list[Any]) -> None:
-    """Some of torch's kernels take a weight on ``meta``, and return whatever was in memory."""
-    empty = next((slot for slot in module._slots_on_meta if weights[slot].is_meta), None)
-    if empty is not None and not all(results[at].is_meta for at in module._results_on_meta):
-        raise InputError(
-            f"{module._runtime.where}: the weight {quote(module._slots.weights[empty].name)} is on "
-            "meta, so it has no values to compute with.",
-            "Give it some with load_state_dict(..., assign=True), or fill the archive first.",
-        )
+def _blank_weights(module: ProgramModule) -> dict[str, Any]:
+    names = set(module._still_blank)
+    pairs = zip(module._slots.weights, module._slots.read(module), strict=True)
+    return {weight.name: value for weight, value in pairs if weight.name in names}
+
+
+def _check_assigned_dtypes(module: ProgramModule, state: Mapping[str, Any], prefix: str) -> None:
+    """``assign=True`` casts a module as ``to(dtype)`` does."""
+    changes = {}
+    for path, old in zip(module._slots.paths, module._slots.read(module), strict=True):
+        new = state.get(prefix + path)
+        if isinstance(new, torch.Tensor) and new.dtype != getattr(old, "dtype", new.dtype):
+            changes[old.dtype] = new.dtype
+    if changes:
+        for member in module._family.members():
+            member._runtime.check_dtypes(lambda dtype: changes.get(dtype, dtype))
 
 
 def _call(module: ProgramModule, leaves: list[Any]) -> list[Any]:
     """From checked inputs to flat results."""
-    guard, state = module._signature.guard, module._state
+    guard, state, blanks = module._signature.guard, module._state, module._blanks
+    if blanks is not None and module._still_blank:
+        module._still_blank = blanks.still_blank(_blank_weights(module))
     among_ranks = (
         _ALONE if guard is None else guard.call(lambda: module._slots.read(module) + leaves)
     )
@@ -157,8 +169,8 @@ def _call(module: ProgramModule, leaves: list[Any]) -> list[Any]:
             results = module._runtime.run(weights, leaves)
         else:
             results = run_on_state(module, state, weights, leaves)
-    if module._slots_on_meta:
-        _refuse_made_up(module, weights, results)
+    if blanks is not None and module._still_blank:
+        blanks.check(_blank_weights(module), results)
     return results
 
 

@@ -12,7 +12,7 @@ from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
 from pt2kit.runtime.inputs import InputChecker
-from pt2kit.runtime.rank_guard import RankGuard
+from pt2kit.runtime.rank_guard import guard_for
 from pt2kit.syntax.escaping import is_variable
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class ModuleSignature:
     ) -> None:
         self._made_from = checked, trust, compiled
         decoder = decoder_without_data(Placement(), trust, checked.limits)
-        self.guard = RankGuard(checked.ranks, checked.model.where) if checked.ranks else None
+        self.guard = guard_for(checked)
         self.check = InputChecker(checked, decoder, compiled)
         self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model)
 
@@ -41,7 +41,10 @@ class ModuleSignature:
         count = next((at for at, name in enumerate(names) if not is_variable(name)), len(names))
         unused = "_" * max(map(len, names), default=0)
         parameters = [parameter(f"self{unused}", parameter.POSITIONAL_ONLY)]
-        parameters += [parameter(name, parameter.POSITIONAL_OR_KEYWORD) for name in names[:count]]
+        for place, name in enumerate(names[:count]):
+            is_keyword = place >= self.check.positional_count
+            kind = parameter.KEYWORD_ONLY if is_keyword else parameter.POSITIONAL_OR_KEYWORD
+            parameters.append(parameter(name, kind))
         if count < len(names):
             rest = f"kwargs{unused}" if "kwargs" in names else "kwargs"
             parameters.append(parameter(rest, parameter.VAR_KEYWORD))

@@ -9,7 +9,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from pt2kit.errors import quote
-from pt2kit.schema.program import Argument, Description, Graph, JsonFloat, Name, Node, Subgraph
+from pt2kit.schema.program import (
+    Argument,
+    Description,
+    Graph,
+    JsonFloat,
+    Name,
+    Node,
+    Subgraph,
+    TensorMeta,
+)
 
 NONE: Final[Argument] = {"as_none": True}
 ATEN: Final = "torch.ops.aten."
@@ -240,3 +249,9 @@ def value_tables(graph: Graph) -> dict[str, dict[str, Any]]:
 def description_of(arg: Argument, graph: Graph) -> Description | None:
     key = "as_tensor" if "as_optional_tensor" in arg else variant(arg)[0]
     return value_tables(graph).get(key, {}).get(value_name(arg) or "")
+
+
+def tensors_among(args: Iterable[Argument], graph: Graph) -> list[TensorMeta]:
+    """The descriptions of the tensors inside `args`."""
+    names = (value_name(leaf) for arg in args for leaf in leaves_of(arg))
+    return [graph.tensor_values[name] for name in names if name in graph.tensor_values]

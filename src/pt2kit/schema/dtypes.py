@@ -20,6 +20,12 @@ class DType(NamedTuple):
         return self.name if self.number is None else self.number
 
     @property
+    def kind(self) -> str:
+        """What it has in common with other widths: ``bool``, ``int``, ``uint``, ``float``..."""
+        kinds = ("complex", "float", "qint", "quint", "uint", "int")
+        return next((kind for kind in kinds if kind in self.name), self.name)
+
+    @property
     def is_differentiable(self) -> bool:
         return "float" in self.name or "complex" in self.name
 

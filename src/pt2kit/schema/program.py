@@ -405,7 +405,7 @@ class ProgramNotes(Sparse):
 
     #: Size expression, in the form of a range key, to the name of its ``Dim``.
     dim_names: dict[str, str] = {}
-    #: Entries of ``graph_module.meta`` that their text form cannot hold, and `OBLIVIOUS_SIZES`.
+    #: Entries of ``graph_module.meta`` that their text form cannot hold, and the keys below.
     values: dict[str, Tagged] = {}
     #: A tree spec as torch's JSON has it, to the same tree with its exact contexts.
     trees: dict[str, str] = {}
@@ -455,3 +455,5 @@ OBLIVIOUS_SIZES = "oblivious_sizes"
 SOUND_ON = "sound_on"
 #: The key there, and in ``graph_module.meta``, of a state without data that shared its memory.
 SHARED_BLANK = "pt2kit_shared_blank"
+#: The key there of the pairs of leaves that were one tensor, of which the graph reads the second.
+SAME_INPUTS = "same_inputs"

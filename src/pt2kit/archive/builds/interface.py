@@ -77,7 +77,8 @@ def _signature(checked: Checked, output_count: int) -> schema.Program:
     assert call is not None  # The model has passed the checks.
     calls = [schema.CallEntry("", replace(call, inputs=[], outputs=[]))]
     bare = schema.GraphModule(graph, signature, calls, {}, module.treespec_namedtuple_fields)
-    notes = program.notes and replace(program.notes, values={})
+    values = {schema.SAME_INPUTS: checked.same_inputs} if checked.same_inputs else {}
+    notes = program.notes and replace(program.notes, values=values)
     return replace(program, graph_module=bare, notes=notes)
 
 

@@ -6,7 +6,9 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/strides.h>
 
+#include <algorithm>
 #include <sstream>
 
 #include "code.hpp"
@@ -40,6 +42,56 @@ IValue clone_layout(Args a, Bodies) {
   const size_t span = at::detail::computeStorageNbytes(sizes, strides, 1, tensor.storage_offset());
   const at::Tensor storage = tensor.as_strided({static_cast<int64_t>(span)}, {1}, 0).clone();
   return storage.as_strided(sizes, strides, tensor.storage_offset());
+}
+
+// An input, its strides or None for contiguous ones, its storage offset or None, and its label.
+// The result is the input itself if it lies so, and otherwise a copy that does.
+IValue in_layout(Args a, Bodies) {
+  const at::Tensor& tensor = a[0].toTensor();
+  const int64_t offset = a[2].isNone() ? 0 : a[2].toInt();
+  if (tensor.layout() != at::kStrided || !tensor.numel()) return tensor;
+  const auto sizes = tensor.sizes();
+  c10::DimVector strides = c10::contiguous_strides(sizes);
+  bool fits = a[2].isNone() || tensor.storage_offset() == offset;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (!a[1].isNone()) strides[dim] = items_of(a[1]).at(dim).toInt();
+    TORCH_CHECK_VALUE(strides[dim] >= 0 && offset >= 0, "a layout must not be negative");
+    fits &= sizes[dim] == 1 || strides[dim] == tensor.stride(dim);
+  }
+  if (fits) return tensor;
+  const size_t span = at::detail::computeStorageNbytes(sizes, strides, 1, offset);
+  TORCH_CHECK_VALUE(span >= static_cast<size_t>(offset + tensor.numel()),
+                    printable(a[3].toStringRef()), " must have the strides ", strides,
+                    " of an expanded tensor, not ", tensor.strides());
+  const at::Tensor memory = tensor.new_zeros({static_cast<int64_t>(span)});
+  return memory.as_strided(sizes, strides, offset).copy_(tensor);
+}
+
+// An input, and what in_layout gave for it. A plan takes a custom operator to write to all its
+// arguments, so an input that cannot be written to must be left alone if nothing has changed.
+IValue write_back(Args a, Bodies) {
+  const at::Tensor &tensor = a[0].toTensor(), &copy = a[1].toTensor();
+  if (tensor.is_same(copy) || tensor.equal(copy)) return {};
+  (tensor.requires_grad() && tensor.is_leaf() ? tensor.detach() : tensor).copy_(copy);
+  return {};
+}
+
+// The addresses that a tensor certainly covers: all of a contiguous one, and the first of another.
+std::pair<uintptr_t, uintptr_t> certain_span(const IValue& value) {
+  if (!value.isTensor()) return {};
+  const at::Tensor& tensor = value.toTensor();
+  if (!tensor.has_storage() || tensor.is_meta() || !tensor.numel()) return {};
+  const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  return {start, start + (tensor.is_contiguous() ? tensor.nbytes() : 1)};
+}
+
+// Whether the first argument has no element in common with another, as far as that is certain.
+IValue are_apart(Args a, Bodies) {
+  const auto first = certain_span(a[0]);
+  return std::none_of(a.begin() + 1, a.end(), [&](const IValue& value) {
+    const auto other = certain_span(value);
+    return first.first < other.second && other.first < first.second;
+  });
 }
 
 // A condition, then the parts of the message for when it is false.
@@ -168,6 +220,9 @@ const Builtin other_table[] = {
     {"device", 1, 1, PT2KIT_IS(a[0].toTensor().device())},
     {"layout", 1, 1, PT2KIT_IS(a[0].toTensor().layout())},
     {"clone_layout", 1, 1, clone_layout},
+    {"in_layout", 4, 4, in_layout},
+    {"write_back", 2, 2, write_back},
+    {"are_apart", 1, Builtin::any, are_apart},
     {"method", 2, Builtin::any, call_method},
     {"invoke", 0, Builtin::any, [](Args a, Bodies bodies) { return (*bodies[0])(a.vec()); }, 1},
     {"cond", 2, 2, cond, 2},

@@ -52,6 +52,23 @@ NamedTensors weights_of_kind(const State& state, std::string_view kind) {
   return found;
 }
 
+// Whether they are widths of one kind. A model tells pixels from floats by their kind.
+bool is_same_kind(at::ScalarType a, at::ScalarType b) {
+  if (at::isFloatingType(a)) return at::isFloatingType(b);
+  if (at::isComplexType(a)) return at::isComplexType(b);
+  const bool are_integers = at::isIntegralType(a, false) && at::isIntegralType(b, false);
+  return are_integers ? at::isSignedType(a) == at::isSignedType(b) : a == b;
+}
+
+void check_dtype(const Port& port, const IValue& input) {
+  if (port.dtype.empty() || !input.isTensor() || !input.toTensor().defined()) return;
+  const at::ScalarType given = input.toTensor().scalar_type();
+  if (!is_same_kind(dtype_named(port.dtype), given)) {
+    fail(Kind::input, printable(port.name), " must be ", port.dtype, ", not ", name_of(given),
+         ". Convert it as the model expects, or export the model for that dtype.");
+  }
+}
+
 void check_inputs(const Linked& linked, const Values& inputs) {
   const Program& program = linked.entry.program;
   if (inputs.size() != program.inputs.size()) {
@@ -61,6 +78,7 @@ void check_inputs(const Linked& linked, const Values& inputs) {
          "), but was given ", inputs.size(), " inputs. Pass each of them once, with the ",
          "tensors of a dict or a list one by one.");
   }
+  for (size_t at = 0; at < inputs.size(); ++at) check_dtype(program.inputs[at], inputs[at]);
   try {
     linked.checks(inputs);
   } catch (const c10::Error& error) {
@@ -70,7 +88,7 @@ void check_inputs(const Linked& linked, const Values& inputs) {
   }
 }
 
-// Operators promote other dtypes as in eager code, so one is only a suspect once a call has failed.
+// Operators promote other widths as in eager code, so one is only a suspect once a call has failed.
 void blame_dtypes(const Program& program, const std::vector<at::ScalarType>& given,
                   c10::Error& error) {
   for (size_t at = 0; at < given.size(); ++at) {

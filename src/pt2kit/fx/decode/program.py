@@ -22,12 +22,16 @@ from pt2kit.fx.decode.graph import GraphDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.fx.decode.sample_inputs import decode_samples
 from pt2kit.fx.unlift.as_loaded import AsLoaded
+from pt2kit.fx.unlift.call_guard import CallGuard
 from pt2kit.fx.unlift.program import add_module_method
 from pt2kit.gc_pause import paused_gc
+from pt2kit.objects.blank_weights import blank_weights
 from pt2kit.objects.decode.arguments import Operators
 from pt2kit.objects.decode.containers import decode_tree
+from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.loading import Loading, decode_weights, placed_storages
 from pt2kit.objects.ranks import settle_ranks
+from pt2kit.plans.default_dtype import default_uses, with_explicit_dtypes
 from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import HIGHER_ORDER, value_name, variant
 from pt2kit.schema.program import DIM_NAMES, RANKS, SHARED_BLANK, Argument
@@ -91,6 +95,9 @@ def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgr
 
 class _Decoder:
     def __init__(self, checked: Checked, loading: Loading) -> None:
+        uses = default_uses(checked)
+        if any(torch_dtype(use.default) != torch.get_default_dtype() for use in uses):
+            checked, uses = with_explicit_dtypes(checked), []
         self.checked, self.model, self.where = checked, checked.model, checked.model.where
         self.stored = checked.model.program
         self.examples = ExampleDecoder(checked, loading.placement)
@@ -99,6 +106,10 @@ class _Decoder:
         self.verifiers = [self.verifier(name) for name in self.stored.verifiers or ["ATEN"]]
         operators = Operators(checked, self.decoder)  # Before any weight, in case one is missing.
         self.weights = decode_weights(self.model, self.decoder)
+        tables = {**self.weights.constants, **self.weights.state}
+        by_name = {name: tables[safe_path(name)] for name in checked.weight_inputs}
+        blanks = blank_weights(checked, loading.placement, by_name)
+        self.guard = CallGuard(checked, operators.operators, blanks, uses[0] if uses else None)
         names = {given.position: given.name for given in checked.user_inputs}
         with paused_gc():
             self.graph = GraphDecoder(checked.graph, operators, Filler(self.fill), names)
@@ -131,7 +142,7 @@ class _Decoder:
             example_inputs=decode_samples(checked, calls[0].signature.in_spec, self.decoder),
             verifiers=self.verifiers,
         )
-        add_module_method(program, self.as_loaded, checked.ranks, self.where)
+        add_module_method(program, self.as_loaded, self.guard)
         if any(verifier.dialect not in ("ATEN", "TRAINING") for verifier in self.verifiers):
             with self.translating("fails its own verifier"):
                 program.validate()

@@ -25,11 +25,20 @@ from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.containers import TreeEncoder
 from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.objects.ranks import dtensors_of, record_ranks
+from pt2kit.objects.same_inputs import find_same_inputs
 from pt2kit.schema import program as schema
 from pt2kit.schema.manifest import Feature
 from pt2kit.schema.model import Model
 from pt2kit.schema.model import strip as strip_model
-from pt2kit.schema.program import DIM_NAMES, OBLIVIOUS_SIZES, RANKS, SHARED_BLANK, Argument, Name
+from pt2kit.schema.program import (
+    DIM_NAMES,
+    OBLIVIOUS_SIZES,
+    RANKS,
+    SAME_INPUTS,
+    SHARED_BLANK,
+    Argument,
+    Name,
+)
 
 _INPUTS: dict[str, tuple[str, Any]] = {
     "PARAMETER": ("parameter", schema.ParameterValue),
@@ -147,10 +156,11 @@ class _Encoder:
             notes.values[OBLIVIOUS_SIZES] = names
         if SHARED_BLANK in meta:
             notes.values[SHARED_BLANK] = meta[SHARED_BLANK]
+        signature = self.signature(graph)
+        if pairs := find_same_inputs(program):
+            notes.values[SAME_INPUTS] = pairs
         return schema.Program(
-            schema.GraphModule(
-                graph, self.signature(graph), calls, metadata, self.trees.namedtuples
-            ),
+            schema.GraphModule(graph, signature, calls, metadata, self.trees.namedtuples),
             {"aten": aten_opset_version(), **opset_version},
             {str(key): stored_range(bounds) for key, bounds in program.range_constraints.items()},
             schema.SchemaVersion(*schema.SCHEMA_VERSION),

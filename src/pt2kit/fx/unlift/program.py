@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from functools import partial
 from typing import Any, Final
 
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
-from pt2kit.compat.tracing_state import is_traced
 from pt2kit.fx.unlift.as_loaded import AsLoaded
+from pt2kit.fx.unlift.call_guard import CallGuard
 from pt2kit.fx.unlift.module import unlift
-from pt2kit.objects.ranks import require_own_rank
-from pt2kit.schema.program import Ranks
 
 #: With the second, a copy or a pickle leaves both out, so no copy runs its original.
 _ADDED: Final = ("module", "__reduce_ex__")
 
 
-def add_module_method(
-    program: ExportedProgram, as_loaded: AsLoaded, ranks: Ranks | None, where: str
-) -> None:
-    methods = _Methods(program, as_loaded, ranks, where)
+def add_module_method(program: ExportedProgram, as_loaded: AsLoaded, guard: CallGuard) -> None:
+    methods = _Methods(program, as_loaded, guard)
     vars(program).update(module=methods.module, __reduce_ex__=methods.reduce)
-
-
-def _check_rank(ranks: Ranks, where: str, *_: object) -> None:
-    if not is_traced():
-        require_own_rank(ranks, where)
 
 
 class _Methods:
@@ -38,12 +29,10 @@ class _Methods:
     through its attributes, so the weights never wait for the garbage collector.
     """
 
-    def __init__(
-        self, program: ExportedProgram, as_loaded: AsLoaded, ranks: Ranks | None, where: str
-    ) -> None:
-        self._ranks, self._where = ranks, where
+    def __init__(self, program: ExportedProgram, as_loaded: AsLoaded, guard: CallGuard) -> None:
         attributes = self._attributes = vars(program)
         self._as_loaded = as_loaded
+        self._guard = guard
         self._end = weakref.ref(program, lambda _: [attributes.pop(n, None) for n in _ADDED])
 
     def module(self, check_guards: bool = True) -> fx.GraphModule:
@@ -52,12 +41,21 @@ class _Methods:
         vars(program).update(self._state())
         module = unlift(program, self._as_loaded, check_guards)
         module = program.module(check_guards) if module is None else module
-        if self._ranks is not None:  # The groups may be made later, or in another process.
-            module.register_forward_pre_hook(partial(_check_rank, self._ranks, self._where))
+        self._guard.install(module, self._examples(program))
         return module
 
     def reduce(self, protocol: int) -> tuple[Any, ...]:
         return object.__new__, (ExportedProgram,), self._state()
+
+    def _examples(self, program: ExportedProgram) -> list[Any]:
+        """Of the caller's inputs, but for unread ones: reading one would make them all."""
+        nodes = program.graph.find_nodes(op="placeholder")
+        specs = program.graph_signature.input_specs
+        return [
+            None if self._as_loaded.is_unread(node) else node.meta.get("val")
+            for node, spec in zip(nodes, specs, strict=False)
+            if spec.kind is InputKind.USER_INPUT
+        ]
 
     def _state(self) -> dict[str, Any]:
         return {
