@@ -14,7 +14,7 @@ from pt2kit.errors import Pt2Error, quote
 
 _OURS: Final = (
     r"pt2kit/(?:manifest\.json|plan\.msgpack|examples\.json|models/.+\.json"
-    r"|(?:weights/weight|examples/tensor)_\d+|extra/.+)"
+    r"|weights/weight_\d+|examples/.+|extra/.+)"
 )
 _IN_FLAT: Final = re.compile(
     rf"{_OURS}|version|extra_files/.+"
