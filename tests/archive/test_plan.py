@@ -1,6 +1,8 @@
 """Making, keeping and verifying the plan for C++, none of which needs a compiler."""
 
 import io
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from safetensors.torch import save_file
 from support import assert_same_values, export, members, mlp, rezipped, run_python, saved
 
 import pt2kit
+from pt2kit.archive.plan import plan_of
+from pt2kit.archive.reader import Reader
 from pt2kit.errors import UnsupportedError
 
 PLAN = "pt2kit/plan.msgpack"
@@ -60,12 +64,60 @@ def test_every_tool_keeps_a_plan_true(tmp_path):
     assert PLAN not in rewritten(pt2kit.merge, [path], cpp=False)
 
 
-def test_verify_notices_a_plan_that_computes_something_else():
+FROZEN = sorted(Path(__file__).parents[1].glob("frozen/archives/**/plan*.pt2"))
+
+
+def assert_plan_fails(files, kind="damaged"):
+    (finding,) = pt2kit.verify(rezipped(files)).findings
+    assert (finding.kind, finding.place) == (kind, PLAN)
+
+
+def test_verify_fails_a_plan_that_computes_something_else():
     files = members(saved(mlp(), cpp=True))
-    files[PLAN] = files[PLAN].replace(b"aten::relu", b"aten::gelu")
-    (warning,) = pt2kit.verify(rezipped(files)).warnings
-    (finding,) = pt2kit.verify(rezipped(files), strict=True).findings
-    assert "convert --cpp" in warning and finding.place == PLAN
+    assert_plan_fails(files | {PLAN: files[PLAN].replace(b"aten::relu", b"aten::gelu")})
+    assert_plan_fails(members(saved(export(lambda m, x: x.sin(), X))) | {PLAN: files[PLAN]})
+    assert_plan_fails(members(saved({"model": mlp(), "more": mlp(1)})) | {PLAN: files[PLAN]})
+    for garbage in (b"", files[PLAN][:-1], b"\x91\x01"):
+        assert_plan_fails(files | {PLAN: garbage})
+    assert_plan_fails(files | {PLAN: b"\x91\x02"}, kind="unsupported")
+
+
+@pytest.mark.parametrize("path", FROZEN, ids=lambda path: path.stem)
+def test_the_plan_of_an_earlier_release_passes_unless_it_was_edited(path):
+    files = members(path.read_bytes())
+    report = pt2kit.verify(path)
+    assert report and all("earlier pt2kit" in warning for warning in report.warnings)
+    assert_plan_fails(files | {PLAN: files[PLAN].replace(b"aten::", b"atem::", 1)})
+
+
+def test_a_plan_without_todays_checks_gets_a_warning_until_it_is_made_again():
+    data = saved(export(lambda m, x: x.view(-1) + torch.zeros(1), X), cpp=True)
+    with Reader(io.BytesIO(data)) as reader:
+        f = rezipped(members(data) | {PLAN: plan_of(reader, as_traced=True)})
+    report = pt2kit.verify(f)
+    assert report and "convert --cpp" in report.warnings[0]
+    assert pt2kit.verify(f, strict=True).findings[0].place == PLAN
+    assert rewritten(pt2kit.convert, f)[PLAN] == members(data)[PLAN]
+
+
+@pytest.mark.parametrize("target", [None, "2.8"])
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_archive_that_was_zipped_again_or_unpacked_keeps_its_plan(target, compression, tmp_path):
+    shared = mlp()
+    data = saved({"prefill": shared, "other": mlp(1), "decode": shared}, cpp=True, target=target)
+    path, folder = tmp_path / "again.pt2", tmp_path / "unpacked"
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(path, "w", compression) as new:
+        old.extractall(folder)
+        for name in sorted(old.namelist()):
+            new.writestr(name, old.read(name))
+    assert pt2kit.verify(path, strict=True)
+    assert PLAN in rewritten(pt2kit.record, path) and PLAN in rewritten(pt2kit.convert, folder)
+    assert [finding.kind for finding in pt2kit.verify(folder, strict=True).findings] == [
+        "unverified"
+    ]
+    (plan,) = folder.rglob("plan.msgpack")
+    plan.write_bytes(plan.read_bytes().replace(b"aten::relu", b"aten::gelu"))
+    assert pt2kit.verify(folder).findings[-1].place == PLAN
 
 
 def test_the_command_names_its_own_flag_in_a_refusal(tmp_path):

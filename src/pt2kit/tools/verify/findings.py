@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Final, Literal
 
 import msgspec
@@ -128,9 +128,8 @@ class Verification:
                     self.build(reader, name)
             with self.step(paths.EXAMPLES):
                 self.examples(reader)
-            if paths.PLAN in reader.directory.members and not self.findings:
-                with self.step(paths.PLAN):
-                    self.plan(reader)
+            with self.step(paths.PLAN):
+                self.plan(reader)
             for name, file in reader.extra_members.items():
                 if reader.manifest.extra_files.get(name) == "json":
                     with self.step(paths.EXTRA + name):
@@ -205,16 +204,12 @@ class Verification:
             read_recordings(reader, self.trust)
 
     def plan(self, reader: Reader) -> None:
-        """C++ runs the plan and not the programs, so only an equal plan has been verified."""
-        from pt2kit.archive.plan import plan_of
+        """Only sound programs can be planned again."""
+        is_sound = all(finding.kind == "unverified" for finding in self.findings.values())
+        if paths.PLAN in reader.directory.members and is_sound:
+            from pt2kit.archive.stored_plan import check_stored_plan
 
-        with suppress(UnsupportedError):
-            if reader.directory.text(paths.PLAN) == plan_of(reader.trusting()):
-                return
-        self.warnings.append(
-            f"{paths.PLAN}: is not the plan that this pt2kit makes of the programs, so C++ may "
-            "refuse it or compute something else. Make it again with pt2kit convert --cpp."
-        )
+            check_stored_plan(reader, self.warn)
 
     def ask_for_trust(self, checked: Checked, place: str) -> None:
         for item, (reason, where) in checked.usage.trust.items():
