@@ -10,6 +10,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch.export import ExportedProgram
 
+from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.paths import of_rank
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
@@ -119,6 +120,7 @@ def _own_archive(programs: dict[str, Checked], extra_files: object) -> Source:
 
 
 def _write(sources: list[Source], f: File, progress: Progress | None) -> None:
+    refuse_replacing_other(f)
     merged = Contents()
     for source in sources:
         contents = read_contents(Reader(source, UNLIMITED, TRUST_ALL, verify=False))

@@ -12,8 +12,6 @@ from pt2kit.checks import Checked
 from pt2kit.compat.process_groups import group_named, has_process_group
 from pt2kit.errors import RankError
 from pt2kit.objects.preconditions import Preconditions, preconditions_of
-from pt2kit.objects.ranks import require_own_rank
-from pt2kit.schema.program import Ranks
 
 
 class _Use:
@@ -29,16 +27,6 @@ _uses: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
 def guard_for(checked: Checked) -> Guard | None:
     check = preconditions_of(checked)
     return None if check is None else Guard(check)
-
-
-class RankGuard:
-    def __init__(self, ranks: Ranks, where: str) -> None:
-        self._ranks, self._where = ranks, where
-
-    @contextmanager
-    def call(self, values: Callable[[], Iterable[Any]]) -> Iterator[None]:
-        require_own_rank(self._ranks, self._where)
-        yield
 
 
 class Guard:

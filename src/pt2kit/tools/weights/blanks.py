@@ -66,14 +66,17 @@ def note_shared_state(programs: Mapping[str, Checked], identities: Identities) -
                 notes_of(programs[one.owner].model.program).values[SHARED_BLANK] = one.name
 
 
-def refuse_lost_sharing(programs: Mapping[str, Checked], *, are_live: bool) -> None:
-    """Filling must not part the state that was one before it was saved without data."""
+def refuse_lost_sharing(programs: Mapping[str, Checked], *, by_name: bool) -> None:
+    """Filling must not part the state that was one before it was saved without data.
+
+    With `by_name`, state of one name counts as shared, since other writers leave no mark.
+    """
     holders = Counter(name for checked in programs.values() for name in checked.weight_inputs)
     for checked in programs.values():
         notes = checked.model.program.notes
         marked = notes.values.get(SHARED_BLANK) if notes else None
         names = [marked] if isinstance(marked, str) else []
-        if not are_live and len(programs) > 1:  # Other writers leave no mark.
+        if by_name and len(programs) > 1:
             names += [name for name in sorted(checked.written) if holders[name] > 1]
         weights = checked.model.weights()
         if doubtful := [name for name in names if lacks_values(weights.get(name))]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
 from pt2kit.checks.meta_doubts import doubt_error, find_doubt, sound_devices
@@ -110,6 +111,7 @@ def replace_weights(
             contents if model is None else _chosen(contents, reader.select_one(model, "either"))
         )
         tensors = read_checkpoint(checkpoint, stack, limits, dst)
+        refuse_replacing_other(dst, [src])
         parts = by_rank(chosen)
         if shards_in(chosen) and len(by_rank(contents)) > len(parts):
             problem = f"{reader.label}: the other ranks would keep their old shards."
@@ -140,7 +142,7 @@ def _refuse_doubts(chosen: Contents, contents: Contents, kind: str) -> None:
     for name, checked in contents.programs.items():
         of_rank.setdefault(checked.ranks.rank if checked.ranks else None, {})[name] = checked
     for programs in of_rank.values():
-        refuse_lost_sharing(programs, are_live=False)
+        refuse_lost_sharing(programs, by_name=True)
 
 
 def _combined(results: list[Replacement]) -> Replacement:
@@ -193,7 +195,7 @@ class Replacer:
         empty = {name for name, same in weights.items() if any(lacks_values(w.value) for w in same)}
         is_filling = bool(empty.intersection(known if is_live else targets.values()))
         if is_filling:
-            refuse_lost_sharing(contents.programs, are_live=True)
+            refuse_lost_sharing(contents.programs, by_name=False)
             give_blanks(contents.programs, identities)
             weights = weights_by_name(contents)
         match = Match(weights, checkpoint, targets, self._renaming, label, can_choose=not is_live)
