@@ -140,6 +140,33 @@ def test_a_wrong_trace_is_refused_however_it_is_filled(then):
             fill(program, eager)
 
 
+def assigned(module, eager):
+    module.load_state_dict(eager.state_dict(), assign=True)
+
+
+def emptied(module, eager):
+    module.to_empty(device="cpu").load_state_dict(eager.state_dict())
+
+
+def set_one_by_one(module, eager):
+    module.weight, module.bias = eager.weight, eager.bias
+
+
+@pytest.mark.filterwarnings("ignore:.*had no data when it was saved")
+@pytest.mark.parametrize("give", [assigned, emptied, set_one_by_one])
+@pytest.mark.parametrize("load", [pt2kit.load_module, lambda f: pt2kit.load(f).module()])
+def test_a_module_that_is_filled_after_its_load_is_right_or_refused(load, give):
+    eager, program = models(writes_to_a_copy)
+    module = load(io.BytesIO(saved(program)))
+    assert module(X.to("meta")).shape == eager(X).shape
+    with pytest.raises(UnsupportedError, match=DOUBT):
+        give(module, eager)
+        module(X)
+    eager, program = models(lambda y: y.reshape(2, -1).view(-1).relu_())
+    give(module := load(io.BytesIO(saved(program))), eager)
+    assert torch.equal(module(X), eager(X))
+
+
 def test_decomposing_does_not_hide_a_write():
     eager, program = models(writes_to_a_copy)
     program = program.run_decompositions()

@@ -1,10 +1,13 @@
 """Models that the ranks shard. Each is the same in every process."""
 
+import math
+
 import torch
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 X = torch.linspace(-1, 1, 24).view(3, 8)
+ONES = torch.ones(4)
 IDS = torch.arange(13)[None]
 
 
@@ -25,6 +28,34 @@ class Block(torch.nn.Module):
 
 def sharded_block(mesh):
     return parallelize_module(Block(), mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+
+
+class Scaled(torch.nn.Module):
+    """With a sharded, a replicated and a plain weight. Only rank 1's shard has `shard`."""
+
+    def __init__(self, mesh, shard=1.0, scale=1.0, plain=1.0, then=torch.relu):
+        super().__init__()
+        rows = torch.full((2, 4), shard if mesh.get_rank() == 1 else 1.0)
+        self.weight = torch.nn.Parameter(DTensor.from_local(rows, mesh, [Shard(0)]))
+        self.scale = torch.nn.Parameter(DTensor.from_local(ONES * scale, mesh, [Replicate()]))
+        self.plain = torch.nn.Parameter(ONES * plain)
+        self.then = then
+
+    def forward(self, x):
+        return self.then((self.weight * self.scale).full_tensor() @ x) + self.plain
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = torch.nn.Parameter(weight)
+
+    def forward(self, x):
+        return x * self.weight.to_local()
+
+
+def numbered(*shape):
+    return torch.arange(float(math.prod(shape))).view(shape)
 
 
 def llama():

@@ -2,9 +2,12 @@
 
 import copy
 import io
+import json
 import pickle
+import shutil
 import sys
 import warnings
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -13,12 +16,24 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from distributed.models import IDS, Block, X, llama, sharded_block, sharded_llama
+from distributed.models import (
+    IDS,
+    ONES,
+    Block,
+    Holder,
+    Scaled,
+    X,
+    llama,
+    numbered,
+    sharded_block,
+    sharded_llama,
+)
 from safetensors.torch import save
-from support import TORCH
+from support import TORCH, members, rezipped
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
 import pt2kit
@@ -143,6 +158,113 @@ def refuse_two_versions():
             module(X)
 
 
+def save_steps():
+    """Each differs from the first in one way. All ranks save together, and each by itself."""
+    mesh = whole_mesh()
+    steps = {"first": {}, "again": {}, "shard": {"shard": 2.0}, "scale": {"scale": 2.0}}
+    steps |= {"plain": {"plain": 2.0}, "graph": {"then": torch.tanh}}
+    for name, changes in steps.items():
+        program = exported(Scaled(mesh, **changes), ONES)
+        pt2kit.distributed.save(program, f"{name}.pt2")
+        pt2kit.save(program, f"{name}.own{RANK}.pt2")
+        if RANK == 0:
+            zipfile.ZipFile(f"{name}.pt2").extractall(name)
+    assert Path("first.pt2").read_bytes() == Path("again.pt2").read_bytes()
+    with pytest.raises(RankError, match="two checkpoints.* replicated weight 'scale'"):
+        pt2kit.distributed.save(exported(Scaled(mesh, scale=RANK + 1.0), ONES), "never.pt2")
+    assert not Path("never.pt2").exists()
+
+
+def part_of(f, rank):
+    pt2kit.convert(f, out := io.BytesIO(), models=[f"model.rank{rank}"], trust=True)
+    return out
+
+
+def merged(*parts):
+    named = {f"model.rank{rank}": part for rank, part in enumerate(parts)}
+    pt2kit.merge(named, out := io.BytesIO(), trust=True)
+    return out
+
+
+def own_modules(f):
+    return pt2kit.load_module(f, trust=True), pt2kit.load(f, trust=True).module()
+
+
+def assert_never_run(*parts, x=ONES):
+    """`parts` are the files of the ranks."""
+    with pytest.raises(RankError, match="ranks of two checkpoints"):
+        merged(*parts)
+    for module in own_modules(parts[RANK]):
+        with pytest.raises(RankError, match="another rank has loaded"):
+            module(x)
+
+
+def refuse_mixed_steps():
+    wanted = Scaled(whole_mesh())(ONES)
+    first, second = part_of("first.pt2", 0), part_of("first", 1)
+    pt2kit.convert(first, first := io.BytesIO(), strip=True, drop_unused=True, trust=True)
+    if RANK == 1:
+        pt2kit.save(pt2kit.load(second, trust=True), second := io.BytesIO())
+    for f in (merged(first, second), "first" if RANK else "first.pt2"):
+        assert_close(pt2kit.distributed.load_module(f)(ONES), wanted)
+    for module in (*own_modules([first, second][RANK]), *own_modules(f"first.own{RANK}.pt2")):
+        assert_close(module(ONES), wanted)
+    for other in ("shard", "scale", "plain", "graph"):
+        assert_never_run(first, part_of(f"{other}.pt2", 1))
+        with pytest.raises(RankError, match="another rank has loaded"):
+            pt2kit.distributed.load_module(other if RANK else "first")(ONES)
+    for other in ("scale", "plain", "graph"):
+        for module in own_modules(f"{other if RANK else 'first'}.own{RANK}.pt2"):
+            with pytest.raises(RankError, match="another rank has loaded"):
+                module(ONES)
+    with pytest.raises(RankError, match="replicated weight 'scale'"):
+        merged("first.own0.pt2", "scale.own1.pt2")
+
+
+def refuse_edits_of_one_rank():
+    def replaced(rank, value):
+        new = {"weight": torch.full((4, 4), value), "scale": ONES, "plain": ONES.clone()}
+        part = part_of("first.pt2", rank)
+        pt2kit.replace_weights(part, io.BytesIO(save(new)), out := io.BytesIO(), trust=True)
+        return out
+
+    both = pt2kit.distributed.load_module(merged(replaced(0, 3.0), replaced(1, 3.0)))
+    assert_close(both(ONES), torch.full((4,), 13.0))
+    assert_never_run(replaced(0, 3.0), replaced(1, 4.0))
+    assert_never_run(replaced(0, 3.0), part_of("first.pt2", 1))
+    if RANK == 0:
+        program = pt2kit.load(part_of("first.pt2", 0), trust=True)
+        program.state_dict["weight"].add_(1)
+        pt2kit.save(program, "edited.pt2")
+    dist.barrier()
+    assert_never_run("edited.pt2", part_of("first.pt2", 1))
+
+
+def refuse_a_swapped_file():
+    folder = shutil.copytree("first", f"swapped{RANK}")
+    config = f"archive/data/weights/model.rank{RANK}_weights_config.json"
+    entry = json.loads(Path(folder, config).read_bytes())["config"]["weight"]
+    Path(folder, config).with_name(entry["path_name"]).write_bytes(bytes(32))
+    for call in (pt2kit.distributed.load_module, StorageReader, lambda f: part_of(f, RANK)):
+        with pytest.raises(RankError, match="the folder has other weights"):
+            call(folder)
+
+
+def refuse_mixed_archives_without_versions():
+    """The frozen archive records none, so its ranks are known by where they came from."""
+    files = members(FROZEN.read_bytes())
+    config = json.loads(files["data/weights/model.rank1_weights_config.json"])["config"]
+    name = f"data/weights/{config['up.weight']['path_name']}"
+    other = rezipped(files | {name: bytes(len(files[name]))})
+    assert_runs_block(
+        pt2kit.distributed.load_module(merged(part_of(FROZEN, 0), part_of(FROZEN, 1)))
+    )
+    assert_never_run(part_of(FROZEN, 0), part_of(other, 1), x=X)
+    zipfile.ZipFile(other if RANK else FROZEN).extractall(f"older{RANK}")
+    with pytest.raises(RankError, match="another rank has loaded"):
+        pt2kit.distributed.load_module(f"older{RANK}")(X)
+
+
 def run_in_threads():
     """With a group each they are right. On one group, the second call arrives inside the first."""
     modules = [pt2kit.distributed.load_module("block.pt2", mesh=dist.new_group()) for _ in range(3)]
@@ -230,6 +352,44 @@ def reshard_llama():
             whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
             assert torch.equal(whole, eager.state_dict()[key]), key
         assert_close(model(IDS).logits, eager(IDS).logits)
+
+
+def keep_strided_shards_in_order():
+    line, grid = whole_mesh(), init_device_mesh("cpu", (2, 2))
+    fused = _StridedShard(0, split_factor=2)
+    layouts = {
+        "rows": (numbered(16, 3), line, [fused]),
+        "columns": (numbered(2, 3, 16), line, [_StridedShard(2, split_factor=2)]),
+        "uneven": (numbered(14, 3), line, [fused]),
+        "some_empty": (numbered(6, 3), line, [fused]),
+        "fsdp": (numbered(8, 3), grid, [fused, Shard(0)]),
+        "both_ways": (numbered(8, 5), grid, [Shard(1), fused]),
+        "replicated": (numbered(8, 3), grid, [Replicate(), fused]),
+    }
+    for name, (whole, mesh, placements) in layouts.items():
+        weight = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+        pt2kit.distributed.save(exported(Holder(weight), torch.ones(1)), f"{name}.pt2")
+        state = {"weight": torch.zeros_like(whole)}
+        dcp.load(state, storage_reader=StorageReader(f"{name}.pt2"))
+        assert torch.equal(state["weight"], whole), name
+        new = io.BytesIO(save({"weight": -whole}))
+        pt2kit.replace_weights(f"{name}.pt2", new, newer := io.BytesIO())
+        module = pt2kit.distributed.load_module(newer, mesh=mesh)
+        assert torch.equal(module(torch.ones(1)), -weight.to_local()), name
+        target = distribute_tensor(whole * 0, mesh, placements, src_data_rank=None)
+        dcp.load({"weight": target}, storage_reader=StorageReader(newer))
+        assert torch.equal(target.to_local(), -weight.to_local()), name
+    summand = DTensor.from_local(numbered(8, 3), line, [Partial()])
+    pt2kit.distributed.save(exported(Holder(summand), torch.ones(1)), "partial.pt2")
+
+
+def let_replicas_call_alone():
+    """Versions are compared only with the ranks that a call meets anyway."""
+    mesh = init_device_mesh("cpu", (2, 2))
+    weight = distribute_tensor(numbered(8, 3), mesh, [Replicate(), Shard(0)])
+    pt2kit.save(exported(Holder(weight), torch.ones(1)), file := io.BytesIO())
+    if RANK < 2:
+        assert torch.equal(pt2kit.load_module(file, trust=True)(torch.ones(1)), weight.to_local())
 
 
 def notice_damage():

@@ -82,8 +82,9 @@ def test_shards_take_their_parts_of_a_whole_checkpoint_and_nothing_else():
     torch.testing.assert_close(read(out, blank_like(new)), new, rtol=0, atol=0)
     with pytest.raises(Pt2Error, match="one rank's shard.*StorageReader"):
         pt2kit.export_weights(FROZEN, io.BytesIO())
-    with pytest.warns(pt2kit.Pt2Warning, match="one rank's shard"):
-        pt2kit.export_weights(FROZEN, shards := io.BytesIO(), model="model.rank0")
+    with pytest.raises(Pt2Error, match="one rank's shard"):
+        pt2kit.export_weights(FROZEN, io.BytesIO(), model="model.rank0")
+    shards = io.BytesIO(save(new | {"up.weight": new["up.weight"][:8]}))
     with pytest.raises(Pt2Error, match="a checkpoint of the whole model"):
         pt2kit.replace_weights(FROZEN, shards, io.BytesIO(), trust=True)
     with pytest.raises(Pt2Error, match="other ranks would keep their old shards"):

@@ -1,6 +1,8 @@
 """Saving, running and resharding under torchrun, with gloo on loopback."""
 
 import hashlib
+import io
+import json
 import os
 import subprocess
 import sys
@@ -9,10 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from cpp.building import HAS_COMPILER
+from safetensors.torch import save
 from servers import HOST, web_server
-from support import import_or_skip, members
+from support import import_or_skip, members, rezipped
 
 import pt2kit
+from pt2kit.errors import CorruptArchiveError, RankError, UnsupportedError
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo on Linux"
@@ -84,6 +88,56 @@ def test_a_model_with_state_on_the_right_ranks_and_on_wrong_ones(tmp_path):
     from distributed.test_one_process import assert_reads_block
 
     assert_reads_block(tmp_path / "merged.pt2")
+
+
+def test_ranks_of_two_checkpoints_or_versions_never_run_as_one_model(tmp_path):
+    steps = ["save_steps", "refuse_mixed_steps", "refuse_edits_of_one_rank"]
+    steps += ["refuse_a_swapped_file", "refuse_mixed_archives_without_versions"]
+    with web_server() as server:
+        torchrun(2, tmp_path, server, *steps)
+    parts = []
+    for rank, name in enumerate(["first", "shard"]):
+        parts.append(part := tmp_path / f"part{rank}.pt2")
+        pt2kit.convert(tmp_path / f"{name}.pt2", part, models=[f"model.rank{rank}"], trust=True)
+    pt2kit.merge({"a": parts[0], "b": parts[1]}, mixed := tmp_path / "mixed.pt2", trust=True)
+    with pytest.raises(RankError, match="'a' and 'b' are ranks of two checkpoints"):
+        pt2kit.distributed.StorageReader(mixed)
+    assert json.loads(members(mixed.read_bytes())["pt2kit/manifest.json"])["format_version"] == 3
+
+
+def with_shards(path, **fields):
+    """With `fields` in each rank's record of its shard. A field is a list by rank, or None."""
+    files = members(path.read_bytes())
+    manifest = json.loads(files["pt2kit/manifest.json"])
+    for rank, entry in enumerate(manifest["programs"].values()):
+        shard = entry["notes"]["ranks"]["shards"]["weight"]
+        shard |= {name: values and values[rank] for name, values in fields.items()}
+    return rezipped(files | {"pt2kit/manifest.json": json.dumps(manifest)})
+
+
+def assert_layout_refused(archive, whole, error, message):
+    with pytest.raises(error, match=message):
+        pt2kit.distributed.StorageReader(archive)
+    with pytest.raises(error, match=message):
+        pt2kit.replace_weights(archive, io.BytesIO(save({"weight": whole})), io.BytesIO())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_strided_shards_get_their_own_rows_and_unknown_layouts_are_refused(tmp_path):
+    from distributed.models import numbered
+    from distributed.test_one_process import read
+
+    with web_server() as server:
+        torchrun(4, tmp_path, server, "keep_strided_shards_in_order", "let_replicas_call_alone")
+    whole = numbered(8, 3)
+    assert_layout_refused(tmp_path / "partial.pt2", whole, UnsupportedError, "placed as .*Partial")
+    # Earlier archives have the offsets that torch's checkpoints give, and no runs.
+    older = with_shards(tmp_path / "rows.pt2", runs=None, offsets=[[4 * n, 0] for n in range(4)])
+    assert_layout_refused(older, numbered(16, 3), UnsupportedError, "placed as .*_StridedShard")
+    older = with_shards(tmp_path / "fsdp.pt2", runs=None, offsets=[[0, 0], [4, 0], [2, 0], [6, 0]])
+    assert torch.equal(read(older, {"weight": torch.zeros(8, 3)})["weight"], whole)
+    outside = with_shards(tmp_path / "fsdp.pt2", runs=[[[[7, 2]], [[0, 3]]]] * 4)
+    assert_layout_refused(outside, whole, CorruptArchiveError, "'weight' lies outside")
 
 
 @pytest.mark.slow
