@@ -1,9 +1,7 @@
 """A save holds the weights of one moment, or it fails and leaves the old file."""
 
 import contextlib
-import ctypes
 import io
-import mmap
 import sys
 import threading
 
@@ -12,7 +10,6 @@ import torch
 from support import run_python
 
 import pt2kit
-from pt2kit.container.own_memory import copy_through_system
 
 
 def layers(width=768):
@@ -161,10 +158,14 @@ print(others_are_busy())
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the call")
 def test_reading_freed_memory_is_no_crash():
-    mapping = mmap.mmap(-1, 1 << 20)
-    mapping[:4] = b"live"
-    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-    if (data := copy_through_system(address, 4)) is None:
-        pytest.skip("This sandbox forbids the call")
-    assert data == b"live"
-    assert copy_through_system(mmap.PAGESIZE, 4) == bytes(4)
+    code = """
+import ctypes, mmap
+from pt2kit.container.own_memory import copy_through_system
+mapping = mmap.mmap(-1, 1 << 26)
+mapping[:4] = b"live"
+address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+before = copy_through_system(address, 4)
+mapping.close()
+print(before, list(copy_through_system(address, 4)))
+"""
+    assert run_python(code).strip() == "b'live' [0, 0, 0, 0]"

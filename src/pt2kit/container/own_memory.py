@@ -30,6 +30,8 @@ def others_are_busy() -> bool:
     """Whether another thread may be inside a call that has let go of the GIL."""
     if threading.active_count() == 1:
         return False
+    if sum(not thread.name.startswith("pt2kit") for thread in threading.enumerate()) == 1:
+        return False
     with paused_gc():  # A collection inside this call can deadlock Python 3.11.
         frames = sys._current_frames()
     frames.pop(threading.get_ident(), None)
@@ -40,16 +42,16 @@ def others_are_busy() -> bool:
     return False
 
 
-def copy_through_system(address: int, size: int) -> bytes | None:
-    """A slower copy, which reads zeros where a plain one would crash. None if there is none."""
+def copy_through_system(address: int, size: int) -> bytes:
+    """A slower copy, which on Linux reads zeros where a plain one would crash."""
     read = _process_vm_readv()
     if read is None or not size:
-        return None
+        return ctypes.string_at(address, size)
     data = bytearray(size)
     target = _Range(ctypes.addressof(ctypes.c_char.from_buffer(data)), size)
     count = read(os.getpid(), target, 1, _Range(address, size), 1, 0)
     is_forbidden = count < 0 and ctypes.get_errno() != errno.EFAULT
-    return None if is_forbidden else bytes(data)
+    return ctypes.string_at(address, size) if is_forbidden else bytes(data)
 
 
 @cache

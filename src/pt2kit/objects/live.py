@@ -6,13 +6,14 @@ spots of each storage are compared too, since reading all of it twice would slow
 
 from __future__ import annotations
 
+import ctypes
+import weakref
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import Final
 
 import torch
 
 from pt2kit.compat.eager import ordinary_tensors, storage_address, storage_identity, write_count
-from pt2kit.container.crc import crc32
 from pt2kit.container.own_memory import copy_through_system, others_are_busy
 from pt2kit.container.payloads import Changing
 from pt2kit.errors import Pt2Error
@@ -21,173 +22,152 @@ from pt2kit.objects.memory import host_bytes
 
 _HOST_CHUNK: Final = 256 << 10
 _DEVICE_CHUNK: Final = 16 << 20
-_SPOT: Final = 1 << 10
-_COMPARED_WHOLE: Final = 16 << 10
-_BYTES_PER_SPOT: Final = 256 << 10
-_MOST_SPOTS: Final = 32
+_COMPARED_WHOLE: Final = 4 << 10
+_SPOT: Final = 256
+_BYTES_PER_SPOT: Final = 1 << 20
+_MOST_GAPS: Final = 32
 
 
-def _changed(where: str, what: str = "changed") -> Pt2Error:
-    return Pt2Error(
-        f"{where}: {what} while it was being saved, so the weights would not be of one moment.",
-        "Pause whatever updates the model until the save has returned, or save a copy of it.",
-    )
-
-
-class _Host:
-    """A storage on the CPU. Resizing it frees its memory, so each read looks for it anew."""
-
-    def __init__(self, tensor: torch.Tensor, where: str) -> None:
-        self._where = where
-        self._alias = tensor.data  # The tensor may be given another storage meanwhile.
-        self._storage = tensor.untyped_storage()
-        self._address = storage_address(tensor)
-        self._view = host_bytes(tensor)
-        self.size = len(self._view)
-
-    def chunks(self, start: int, stop: int, first: int, step: int) -> Iterator[bytes]:
-        """The first piece has at most `first` bytes."""
-        while start < stop:
-            end = min(start + first, stop)
-            yield self._read([slice(start, end)])
-            start = end
-            first = step
-
-    def spots(self) -> int:
-        if self.size <= _COMPARED_WHOLE:
-            return crc32(self._read([slice(0, self.size)]), 0)
-        gaps = min(2 + self.size // _BYTES_PER_SPOT, _MOST_SPOTS)
-        starts = ((self.size - _SPOT) * number // gaps for number in range(gaps + 1))
-        return crc32(self._read([slice(start, start + _SPOT) for start in starts]), 0)
-
-    def _read(self, ranges: list[slice]) -> bytes:
-        if not others_are_busy():
-            if self._has_moved():
-                self._address = storage_address(self._alias)
-                self._view = host_bytes(self._alias)
-            return b"".join([self._view[one] for one in ranges])
-        self._refuse_move()
-        pieces = [
-            copy_through_system(self._address + one.start, one.stop - one.start) or self._view[one]
-            for one in ranges
-        ]
-        data = b"".join(pieces)
-        self._refuse_move()
-        return data
-
-    def _refuse_move(self) -> None:
-        """Another thread may not have filled the new memory yet."""
-        if self._has_moved():
-            raise _changed(self._where, "was moved")
-
-    def _has_moved(self) -> bool:
-        if self._storage.nbytes() != self.size:
-            raise _changed(self._where, "was resized")
-        return storage_address(self._alias) != self._address
-
-
-class _Device:
-    """A storage elsewhere, which is brought over in pieces."""
+class LiveStorage(Changing):
+    """The whole storage of a tensor on the CPU, which is read in small pieces."""
 
     def __init__(self, tensor: torch.Tensor, where: str) -> None:
         self._where = where
         self._storage = tensor.untyped_storage()
-        self._flat = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(self._storage)
         self.size = self._storage.nbytes()
+        self._alias = tensor.data  # The tensor may be given another storage meanwhile.
+        self._address = storage_address(tensor) if tensor.is_cpu else 0
+        #: What it held at a few places when it was first watched.
+        self._spots: bytes | None = None
+        self._versions: list[tuple[torch.Tensor, int]] = []
 
-    def chunks(self, start: int, stop: int, first: int, step: int) -> Iterator[memoryview]:
-        """Each copy waits for the device, so they are large whatever is asked."""
-        for at in range(start, stop, _DEVICE_CHUNK):
-            yield self._read(at, min(at + _DEVICE_CHUNK, stop))
-
-    def spots(self) -> int:
-        start = max(self.size - _COMPARED_WHOLE, 0) // 2
-        return crc32(self._read(start, min(start + _COMPARED_WHOLE, self.size)), 0)
-
-    def _read(self, start: int, stop: int) -> memoryview:
-        if self._storage.nbytes() != self.size:
-            raise _changed(self._where, "was resized")
-        with ordinary_tensors():
-            return host_bytes(self._flat[start:stop].to(CPU, copy=True))
-
-
-class _Seen(NamedTuple):
-    tensor: torch.Tensor
-    #: None for an inference tensor, which has no counter.
-    version: int | None
-
-
-class _Baseline:
-    """A storage as the save found it."""
-
-    def __init__(self, memory: _Host | _Device, identity: int, where: str) -> None:
-        self._memory = memory
-        self._identity = identity
-        self._where = where
-        self._spots = memory.spots()
-        self.tensors: list[_Seen] = []
-
-    def confirm_versions(self) -> None:
-        for tensor, version in self.tensors:
-            if version is not None and write_count(tensor) != version:
-                raise _changed(self._where)
+    def watch(self, tensor: torch.Tensor) -> None:
+        """From now on, a write to this storage or to its `tensor` is an error."""
+        if not tensor.is_inference():
+            self._versions.append((tensor, write_count(tensor)))
+        if self._spots is None:
+            self._spots = self._read_spots()
 
     def confirm_values(self) -> None:
-        if self._memory.spots() != self._spots:
-            raise _changed(self._where)
+        if self._spots is not None and self._read_spots() != self._spots:
+            raise self._error("changed")
+        for tensor, version in self._versions:
+            if write_count(tensor) != version:
+                raise self._error("changed")
 
     def confirm_owners(self) -> None:
-        for seen in self.tensors:
-            if storage_identity(seen.tensor.untyped_storage()) != self._identity:
-                raise _changed(self._where, "was given new data")
+        """Raise if one of its tensors has been given another storage."""
+        for tensor, _ in self._versions:
+            if storage_identity(tensor.untyped_storage()) != storage_identity(self._storage):
+                raise self._error("was given new data")
+
+    def pieces(self, first: int, step: int) -> Iterator[bytes | memoryview]:
+        if self._spots is not None and self.size <= _COMPARED_WHOLE:
+            return iter([self._spots])
+        return self._between(0, self.size, first, step)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        return self.chunks_between(0, self.size)
+
+    def chunks_between(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
+        """Whoever reads it in this way may not call `confirm`, so it checks itself at its end."""
+        for chunk in self._between(start, stop, _HOST_CHUNK, _HOST_CHUNK):
+            start += len(chunk)
+            if start == self.size:
+                self.confirm_values()
+            yield chunk
+
+    def _between(
+        self, start: int, stop: int, first: int, step: int
+    ) -> Iterator[bytes | memoryview]:
+        size = first
+        while start < stop:
+            size = min(size, stop - start)
+            yield self._read([start], size)
+            start += size
+            size = step
+
+    def _read_spots(self) -> bytes:
+        if self.size <= _COMPARED_WHOLE:
+            return self._read([0], self.size)
+        gaps = min(2 + self.size // _BYTES_PER_SPOT, _MOST_GAPS)
+        last = self.size - _SPOT
+        return self._read([last * number // gaps for number in range(gaps + 1)], _SPOT)
+
+    def _read(self, starts: list[int], size: int) -> bytes:
+        """Read `size` bytes at each of `starts`. Resizing frees the memory, so look anew."""
+        is_contended = others_are_busy()
+        address = self._current_address()
+        if not is_contended:
+            return b"".join([ctypes.string_at(address + start, size) for start in starts])
+        data = b"".join([copy_through_system(address + start, size) for start in starts])
+        # The other thread may not have filled the new memory yet.
+        if not address == self._current_address() == self._address:
+            raise self._error("was moved")
+        return data
+
+    def _current_address(self) -> int:
+        self._confirm_size()
+        address = storage_address(self._alias)
+        if self.size and not address:
+            raise Pt2Error(f"{self._where}: has no memory to read.", "Save a clone of it.")
+        return address
+
+    def _confirm_size(self) -> None:
+        if self._storage.nbytes() != self.size:
+            raise self._error("was resized")
+
+    def _error(self, what: str) -> Pt2Error:
+        return Pt2Error(
+            f"{self._where}: {what} while it was being saved, so the weights would not be of one "
+            "moment.",
+            "Pause whatever updates the model until the save has returned, or save a copy of it.",
+        )
+
+
+class _OnDevice(LiveStorage):
+    """Each copy waits for the device, so there are few of them."""
+
+    def _between(
+        self, start: int, stop: int, first: int, step: int
+    ) -> Iterator[bytes | memoryview]:
+        for at in range(start, stop, _DEVICE_CHUNK):
+            yield self._fetch(at, min(_DEVICE_CHUNK, stop - at))
+
+    def _read_spots(self) -> bytes:
+        size = min(self.size, _COMPARED_WHOLE)
+        return bytes(self._fetch((self.size - size) // 2, size))
+
+    def _fetch(self, start: int, size: int) -> memoryview:
+        self._confirm_size()
+        with ordinary_tensors():
+            flat = torch.empty(0, dtype=torch.uint8, device=self._storage.device)
+            return host_bytes(flat.set_(self._storage)[start : start + size].to(CPU, copy=True))
+
+
+def payload_of(tensor: torch.Tensor, where: str) -> LiveStorage:
+    return LiveStorage(tensor, where) if tensor.is_cpu else _OnDevice(tensor, where)
 
 
 class Watch:
     """The weights of one save, which must all be of one moment."""
 
     def __init__(self) -> None:
-        self._baselines: list[_Baseline] = []
+        # The storages lead here, and a cycle would keep the weights until the next collection.
+        self._storages: list[weakref.ref[LiveStorage]] = []
         self._began_contended = others_are_busy()
 
-    def add(self, tensor: torch.Tensor, payload: LiveStorage, where: str) -> None:
-        """`payload` is the storage of `tensor`."""
-        if payload.baseline is None:
-            identity = storage_identity(tensor.untyped_storage())
-            payload.baseline = _Baseline(payload.memory, identity, where)
-            payload.confirm = self.confirm
-            self._baselines.append(payload.baseline)
-        version = None if tensor.is_inference() else write_count(tensor)
-        payload.baseline.tensors.append(_Seen(tensor, version))
+    def add(self, tensor: torch.Tensor, storage: LiveStorage) -> None:
+        storage.watch(tensor)
+        if storage.confirm is None:
+            storage.confirm = self.confirm
+            self._storages.append(weakref.ref(storage))
 
     def confirm(self) -> None:
-        for baseline in self._baselines:
-            baseline.confirm_values()
-            baseline.confirm_versions()
-            # The old storages stay as they were, but another thread may have been amid a step.
-            if self._began_contended and len(self._baselines) > 1:
-                baseline.confirm_owners()
-
-
-class LiveStorage(Changing):
-    """The whole storage of a tensor, which is read in small pieces and never copied whole."""
-
-    def __init__(self, tensor: torch.Tensor, where: str) -> None:
-        self.memory = _Host(tensor, where) if tensor.is_cpu else _Device(tensor, where)
-        self.size = self.memory.size
-        self.baseline: _Baseline | None = None
-
-    def pieces(self, first: int, step: int) -> Iterator[bytes | memoryview]:
-        return self.memory.chunks(0, self.size, first, step)
-
-    def chunks(self) -> Iterator[bytes | memoryview]:
-        return self.chunks_between(0, self.size)
-
-    def chunks_between(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
-        """Whoever reads it in this way may not `confirm`, so it checks itself."""
-        for chunk in self.memory.chunks(start, stop, _HOST_CHUNK, _HOST_CHUNK):
-            start += len(chunk)
-            if self.baseline is not None:
-                self.baseline.confirm_versions()
-                if start == self.size:
-                    self.baseline.confirm_values()
-            yield chunk
+        # Storages that are left behind stay as they were, but a thread may have been amid a step.
+        may_be_mixed = self._began_contended and len(self._storages) > 1
+        for reference in self._storages:
+            if (storage := reference()) is not None:
+                storage.confirm_values()
+                if may_be_mixed:
+                    storage.confirm_owners()

@@ -25,7 +25,7 @@ from pt2kit.compat.tracing import FakeTensor
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.objects.classes import find_imported, global_of, is_permitted
 from pt2kit.objects.devices import stored_device, stored_dtype
-from pt2kit.objects.live import LiveStorage, Watch
+from pt2kit.objects.live import LiveStorage, Watch, payload_of
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import (
     Fake,
@@ -228,10 +228,10 @@ class ValueEncoder:
         if not tensor.is_meta:
             identity = storage_identity(tensor.untyped_storage())
             if identity not in self._storages:
-                self._storages[identity] = Storage(LiveStorage(tensor, self._where))
+                self._storages[identity] = Storage(payload_of(tensor, self._where))
             storage = self._storages[identity]
             if Watch in self._storages and isinstance(storage.data, LiveStorage):
-                self._storages[Watch].add(tensor, storage.data, self._where)
+                self._storages[Watch].add(tensor, storage.data)
         return Tensor(
             storage,
             stored_dtype(tensor.dtype),
