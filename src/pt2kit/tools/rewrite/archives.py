@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pt2kit.archive import paths
+from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.examples import renamed
 from pt2kit.archive.lookalikes import check_share_state, settle_lookalikes
 from pt2kit.archive.reader import Reader
@@ -68,6 +69,7 @@ def convert(
     check_share_state(share_state)
     devices = DeviceMap(rule := _device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
+        refuse_replacing_other(dst, [src])
         contents = read_contents(reader, models, examples=not strip)
         if drop_builds:
             _drop_builds(contents, reader.label)
@@ -119,6 +121,7 @@ def merge(
     merged = Contents()
     with atomic_output(dst, (f for _, f in named)) as out, ExitStack() as readers:
         opened = [readers.enter_context(Reader(f, limits, Trust(trust))) for _, f in named]
+        refuse_replacing_other(dst, (f for _, f in named))
         needs = (trust_needed(reader, reader.program_names) for reader in opened)
         with Trust(trust).refusing_all(lambda: ChainMap(*needs)):
             read = [read_contents(reader, examples=not strip) for reader in opened]
@@ -207,17 +210,19 @@ def _add_models(
 
 
 def _add_files(merged: Contents, contents: Contents, prefix: str, label: str) -> None:
+    in_folders = Remedy("Pass {prefix_extras} to give each archive a folder.", prefix_extras=True)
     for name, value in contents.extra_files.items():
         # repr() tells 1 from True and 1.0.
         if repr(merged.extra_files.setdefault(prefix + name, value)) != repr(value):
             raise Pt2Error(
                 f"{label}: its extra file {quote(name)} differs from that of an earlier archive.",
-                Remedy("Pass {prefix_extras} to give each archive a folder.", prefix_extras=True),
+                in_folders,
             )
     for name, payload in contents.others.items():
-        first = merged.others.setdefault(name, payload)
+        is_executorch = name.startswith(paths.EXECUTORCH)
+        first = merged.others.setdefault(name if is_executorch else prefix + name, payload)
         if first is not payload and not same_bytes(first, payload):
             raise Pt2Error(
                 f"{label}: {quote(name)} differs from that of an earlier archive.",
-                "Package one of them under another name.",
+                "Package one of them under another name." if is_executorch else in_folders,
             )
