@@ -100,7 +100,7 @@ class CallError(Pt2Error):
 
 
 class MismatchError(Pt2Error):
-    """Compiled code does not give the answers of its program."""
+    """An archive does not give the eager answers, or compiled code those of its program."""
 
 
 class RankError(Pt2Error):

@@ -25,6 +25,7 @@ def test_a_build_with_state_replays_its_programs_examples():
     assert [output.name for output in report.outputs if output.example == 2] == [
         *("output['y']", "output['calls']", "output['rows']", "input 1 after the call")
     ]
+    assert [one.example for one in report.state] == [0, 1, 2]
     found = pt2kit.compare(f, runtime=("python", "aoti"), page=(page := io.BytesIO()))
     assert found and not found.layers and "only its outputs" in found.notes[0]
     assert page.getvalue().count(b'"error":"') == 3
@@ -44,10 +45,10 @@ def test_a_build_alone_is_recorded_and_run_only_when_asked_for(tmp_path):
 def test_no_native_code_is_loaded_from_another_file():
     data = compiled.net_package().read_bytes()
     assert pt2kit.aoti_load_package(io.BytesIO(data), sha256=hashlib.sha256(data).hexdigest())
-    with mock.patch("pt2kit.runtime.aoti.cache.extract") as extract:
+    with mock.patch("pt2kit.runtime.aoti.cache.Library.load") as load:
         with pytest.raises(errors.WrongFileError):
             pt2kit.aoti_load_package(compiled.net_package(), sha256="0" * 64)
-        extract.assert_not_called()
+        load.assert_not_called()
 
 
 def test_a_build_that_gives_other_answers_is_not_written(tmp_path):

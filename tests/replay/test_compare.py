@@ -316,7 +316,7 @@ def test_the_calls_of_both_sides_are_made_once_and_no_model_is_passed_over():
     assert [output.model for output in found.outputs] == ["fill", "read", "other"]
     assert "['read', 'other']" in pt2kit.compare(whole, examples=part).notes[0]
     apart = file_of(stateful() | {"read": stateful()["read"]})
-    assert "share their state on one side" in pt2kit.compare(whole, apart).notes[0]
+    assert "share their state on one side" in pt2kit.compare(whole, apart).problems[0]
     only = file_of({"fill": stateful()["fill"]})
     with pytest.raises(pt2kit.Pt2Error, match=r"cannot run \['read'\]"):
         pt2kit.compare(whole, only)

@@ -108,8 +108,10 @@ def test_given_outputs_are_the_record():
     model, x = net(), sample(4)
     assert pt2kit.check(file_of(exported(), examples=[Example((x,), outputs=model(x))]))
     wrong = Example((x,), outputs={"logits": model(x)["logits"] + 1})
+    with pytest.raises(errors.MismatchError, match="not the given ones.*pt2kit.record"):
+        file_of(exported(), examples=[wrong])
     with pytest.warns(pt2kit.Pt2Warning, match="not the given ones"):
-        f = file_of(exported(), examples=[wrong])
+        f = recorded(file_of(exported()), [wrong])
     assert pt2kit.check(f).outputs[0].error == pytest.approx(1)
     with pytest.raises(errors.InputError, match="not of the form"):
         file_of(exported(), examples=[Example((x,), outputs=model(x)["logits"])])
@@ -202,7 +204,7 @@ def test_a_nan_is_recorded_with_a_warning():
         ([(torch.ones(99, 4),)], errors.InputError, "at most 64"),
         ([PROGRAM.example_inputs], errors.InputError, r"Example\(args, kwargs\)"),
         ([(torch.ones(3, 4, device="meta"),)], errors.InputError, "without data"),
-        ([(torch.ones(3, 4).long(),)], pt2kit.Pt2Error, "failed with RuntimeError"),
+        ([(torch.ones(3, 4).long(),)], errors.InputError, "must be torch.float32"),
         ([Example((torch.ones(3, 4),), model="b")], pt2kit.Pt2Error, "no program 'b'"),
     ],
 )
@@ -338,10 +340,21 @@ def test_a_leftover_fake_constant_does_no_harm():
     assert pt2kit.check(file_of(program, examples=True))
 
 
-def test_examples_of_a_model_that_is_gone_are_not_dropped_silently():
-    last = file_of(stateful(), examples=conversation())
-    with pytest.warns(pt2kit.Pt2Warning, match=r"examples of \['fill', 'read'\] are left out"):
-        file_of({"other": stateful()["other"]}, examples=last)
+def test_examples_of_a_model_that_is_gone_are_refused():
+    last, rest = file_of(stateful(), examples=conversation()), {"other": stateful()["other"]}
+    for take in (
+        lambda: file_of(rest, examples=last),
+        lambda: recorded(file_of(rest), last),
+        lambda: pt2kit.compare(file_of(rest), examples=last),
+    ):
+        with pytest.raises(pt2kit.Pt2Error, match=r"has examples of \['fill', 'read'\]"):
+            take()
+    assert counts(recorded(file_of(rest), last, model="other")) == {"other": 1}
+
+
+def test_replacing_one_models_examples_loses_no_others():
+    with pytest.raises(pt2kit.Pt2Error, match=r"examples of \['read'\] follow those of"):
+        recorded(file_of(stateful(), examples=conversation()), True, model="fill", replace=True)
 
 
 def test_recording_again_touches_only_what_was_asked_for():

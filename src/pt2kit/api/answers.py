@@ -81,11 +81,12 @@ def check(
     """Replay the recorded examples. An archive that has none does not pass.
 
     Args:
-        model: Only this model's outputs.
+        model: Only this model's outputs and state.
         runtime: As in `load_module`.
         device: Where to run, as with ``map_location``.
         tolerances: ``rtol`` or ``(rtol, atol)`` for every floating-point dtype, or a dict of them
-            by dtype. Without an ``atol``, that is ``rtol`` times the output's median magnitude.
+            by dtype. Without an ``atol``, that follows from the rounding of an element's
+            neighbours.
         progress: Called with the calls made so far and the total.
 
     `load` describes the other options.

@@ -38,6 +38,7 @@ BINARY_EXTRA: Final = "pt2kit/extra/"
 PLAN: Final = "pt2kit/plan.msgpack"
 EXAMPLES: Final = "pt2kit/examples.json"
 EXAMPLE_TENSORS: Final = "pt2kit/examples/"
+EXAMPLE_STATE: Final = "pt2kit/examples/state.json"
 
 NEEDS_PT2KIT: Final = "needs pt2kit: "
 

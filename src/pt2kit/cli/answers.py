@@ -155,9 +155,8 @@ def check(
 
 def _say_check(report: CheckReport, in_full: bool) -> None:
     say(f"{report.file}: ", Styled("ok", "green") if report.ok else Styled("failed", "red"))
-    for problem in report.problems:
-        say(Styled("  problem: ", "red"), problem)
-    _say_outputs(report.outputs, in_full)
+    _say_problems(report.problems)
+    _say_outputs(report.outputs + report.state, in_full)
     for recorded in report.recorded_with:
         now = report.checked_with
         if changes := [
@@ -165,6 +164,11 @@ def _say_check(report: CheckReport, in_full: bool) -> None:
         ]:
             say(Styled("  recorded with: ", "dim"), ", ".join(changes))
     _say_notes(report.notes)
+
+
+def _say_problems(problems: Sequence[str]) -> None:
+    for problem in problems:
+        say(Styled("  problem: ", "red"), problem)
 
 
 def _say_outputs(outputs: Sequence[OutputCheck], in_full: bool) -> None:
@@ -244,7 +248,7 @@ def compare(
     """Run A and B, or A twice, on the same inputs and name the first place where they part.
 
     Without -i it uses the recorded examples, or else the sample inputs. Exits with 1 if the
-    outputs differ.
+    outputs or the state differ, or one side lacks a model.
     """
     if output is not None and not output.lower().endswith((".html", ".htm")):
         raise click.UsageError(f"{output!r} must end in .html.")
@@ -265,7 +269,8 @@ def compare(
 def _say_comparison(found: Comparison, in_full: bool) -> None:
     verdict = Styled("the outputs agree", "green") if found.ok else Styled("they differ", "red")
     say(f"{found.a} and {found.b}: ", verdict)
-    _say_outputs(found.outputs, in_full)
+    _say_problems(found.problems)
+    _say_outputs(found.outputs + found.state, in_full)
     _say_notes(found.notes)
     for side, node in (("A", found.nan_in_a), ("B", found.nan_in_b)):
         if node is not None:

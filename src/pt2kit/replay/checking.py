@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import count
 from typing import Any
 
 import msgspec
 
-from pt2kit.archive.examples import read_recordings
+from pt2kit.archive.examples import converted_state, read_recordings
 from pt2kit.errors import CallError, quote
 from pt2kit.limits import Progress
 from pt2kit.objects.loading import Loading
 from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, unlike
-from pt2kit.replay.player import Player
+from pt2kit.replay.player import AFTER, Answer, Player
+from pt2kit.replay.state import against_record
 from pt2kit.runtime.loader import wanted_by
-from pt2kit.schema.examples import Recording
+from pt2kit.schema.examples import RecordedCall, Recording
 
 _ABSENT = "nothing"
 _RANDOM = (
     "draws random numbers, and a seed gives others on another device, in compiled code without "
     'the option "fallback_random", and at times in another torch release'
 )
+HIDDEN_STATE = "has compiled code that keeps state to itself, which is not compared"
 
 
 class OutputCheck(msgspec.Struct, frozen=True):
-    """One output of one call, beside what it should be."""
+    """One output of one call, or one tensor of the state after it, beside what it should be."""
 
     model: str
     example: int
@@ -52,7 +55,7 @@ class CheckReport(msgspec.Struct, frozen=True):
 
     file: str
     ok: bool
-    """Whether something was compared, every output is within tolerance, and there is no problem."""
+    """Whether something was compared, all of it is within tolerance, and there is no problem."""
     outputs: tuple[OutputCheck, ...]
     problems: tuple[str, ...]
     """The reasons to fail that are no output's, such as a call that raised an error."""
@@ -60,6 +63,8 @@ class CheckReport(msgspec.Struct, frozen=True):
     recorded_with: tuple[dict[str, str], ...]
     """The environments in which the examples were recorded."""
     checked_with: dict[str, str]
+    state: tuple[OutputCheck, ...] = ()
+    """The buffers and caches that each call changed, or should have."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -74,9 +79,8 @@ def compare_outputs(
     *,
     may_cast: bool = False,
 ) -> Iterator[OutputCheck]:
-    """By name or, where the two have other containers, by position."""
-    if len(expected) == len(actual):
-        actual = _renamed(actual, expected)
+    """By name or, where the two have other containers, by position. See `other_form` for those."""
+    actual = _renamed(actual, expected)
     for name in expected | actual:
         found: Distance
         if name in expected and name in actual:
@@ -86,15 +90,50 @@ def compare_outputs(
                 *(type_text(s[name]) if name in s else _ABSENT for s in (expected, actual))
             )
         kind = type_text(expected.get(name, actual.get(name)))
-        place = found.largest, found.relative, found.place, found.expected, found.actual
-        counts = found.beyond, found.elements
-        yield OutputCheck(model, example, name, kind, not found.beyond, *place, *counts)
+        yield _output_check(model, example, name, kind, found)
+
+
+def state_checks(
+    model: str, example: int, distances: Iterable[tuple[str, str, Distance]]
+) -> list[OutputCheck]:
+    return [_output_check(model, example, n + AFTER, kind, found) for n, kind, found in distances]
+
+
+def _output_check(model: str, example: int, name: str, kind: str, found: Distance) -> OutputCheck:
+    return OutputCheck(
+        model=model,
+        example=example,
+        name=name,
+        type=kind,
+        ok=not found.beyond,
+        error=found.largest,
+        relative=found.relative,
+        index=found.place,
+        expected=found.expected,
+        actual=found.actual,
+        beyond=found.beyond,
+        elements=found.elements,
+    )
+
+
+def _only_in(outputs: Collection[str], others: Collection[str]) -> list[str]:
+    """Of what the call returned, and not of the inputs that it changed."""
+    return [name for name in outputs if name not in others and not name.endswith(AFTER)]
 
 
 def _renamed(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
-    """The names that only one side has pair up in order."""
-    spare = (name for name in expected if name not in actual)
-    return {name if name in expected else next(spare): value for name, value in actual.items()}
+    """The names that only one side has pair up in order, if they are equally many."""
+    new, old = _only_in(actual, expected), _only_in(expected, actual)
+    names = dict(zip(new, old, strict=True)) if len(new) == len(old) else {}
+    return {names.get(name, name): value for name, value in actual.items()}
+
+
+def other_form(model: str, expected: Collection[str], actual: Collection[str]) -> list[str]:
+    """The problem, if the outputs have other keys or are nested in another way."""
+    new, old = _only_in(actual, expected), _only_in(expected, actual)
+    if not (new and old):  # One that is only missing fails as an output.
+        return []
+    return [f"{quote(model)} returns {quote(new, 400)} in place of {quote(old, 400)}."]
 
 
 def describe_failure(output: OutputCheck) -> str:
@@ -107,9 +146,10 @@ def describe_failure(output: OutputCheck) -> str:
     )
 
 
-def recordings_of(recordings: list[Recording], names: list[str]) -> list[Recording]:
+def recordings_of(recordings: list[Recording], names: Iterable[str]) -> list[Recording]:
     """Whole, since a model's answers depend on the calls that share its state."""
-    return [one for one in recordings if any(call.model in names for call in one.calls)]
+    wanted = set(names)
+    return [one for one in recordings if any(call.model in wanted for call in one.calls)]
 
 
 def check_archive(
@@ -129,40 +169,80 @@ def check_archive(
         of_model = "" if model is None else f" for {quote(model)}"
         problem = f"No example is recorded{of_model}. Add some with pt2kit record."
         return CheckReport(reader.label, False, (), (problem,), (), (), {})
-    player = Player(loading, (call.model for call in calls), runtime, ignore_machine)
-    outputs, problems, notes = list[OutputCheck](), list[str](), list[str]()
-    if unchecked := [name for name in names if all(call.model != name for call in calls)]:
-        notes.append(f"No example is recorded for {quote(unchecked)}.")
-    numbers, report = Counter[str](), progress or (lambda *_: None)
     for recording in recordings:
-        player.session.reset()
+        loading.refuse_unsettled_state({call.model for call in recording.calls})
+    player = Player(loading, (call.model for call in calls), runtime, ignore_machine)
+    findings, wanted = _Findings(player, tolerances), set(names)
+    called = {call.model for call in calls}
+    if unchecked := [name for name in names if name not in called]:
+        findings.notes.append(f"No example is recorded for {quote(unchecked)}.")
+    numbers, report, done = Counter[str](), progress or (lambda *_: None), count()
+    for recording in recordings:
+        player.reset()
         has_failed = False
         for call in recording.calls:
-            report(numbers.total(), len(calls))
-            number, numbers[call.model] = numbers[call.model], numbers[call.model] + 1
+            report(next(done), len(calls))
+            number = numbers[call.model]
+            numbers[call.model] += 1
             if has_failed:  # The state is no longer the recorded one.
                 continue
             try:
                 with player.generators.borrowed():
-                    actual = player.play(call).outputs
+                    answer = player.play(call)
             except CallError as error:
                 problem = error.problem.removeprefix(f"{reader.label}: ")
-                problems.append(f"In example {number}, {problem}")
+                findings.problems.append(f"In example {number}, {problem}")
                 has_failed = True
                 continue
-            if call.model in names:
-                with player.plain_modes():
-                    expected = player.live(call.outputs)
-                    found = list(compare_outputs(call.model, number, expected, actual, tolerances))
-                if call.is_random and not all(output.ok for output in found):
-                    notes.append(f"{quote(call.model)} {_RANDOM}.")
-                outputs += found
+            if call.model in wanted:
+                findings.add(call, number, answer)
     report(len(calls), len(calls))
-    if not problems and not any(one.type != "None" for one in outputs):
-        problems.append("The examples have no output that could be compared.")
+    compared = findings.outputs + findings.state
+    if not findings.problems and not any(one.type != "None" for one in compared):
+        findings.problems.append("The examples have no output that could be compared.")
     environments = {tuple(one.environment.items()): one.environment for one in recordings}
-    is_ok = not problems and all(output.ok for output in outputs)
-    found_in = tuple(outputs), tuple(problems), tuple(dict.fromkeys(notes))
     return CheckReport(
-        reader.label, is_ok, *found_in, tuple(environments.values()), player.environment()
+        file=reader.label,
+        ok=not findings.problems and all(one.ok for one in compared),
+        outputs=tuple(findings.outputs),
+        problems=tuple(dict.fromkeys(findings.problems)),
+        notes=tuple(dict.fromkeys(findings.notes)),
+        recorded_with=tuple(environments.values()),
+        checked_with=player.environment(),
+        state=tuple(findings.state),
     )
+
+
+class _Findings:
+    """How the answers so far compare with their records."""
+
+    def __init__(self, player: Player, tolerances: Tolerances) -> None:
+        self._player = player
+        self._tolerances = tolerances
+        self.outputs: list[OutputCheck] = []
+        self.state: list[OutputCheck] = []
+        self.problems: list[str] = []
+        self.notes: list[str] = []
+
+    def add(self, call: RecordedCall, number: int, answer: Answer) -> None:
+        player, model, tolerances = self._player, call.model, self._tolerances
+        state: list[OutputCheck] = []
+        with player.plain_modes():
+            expected = player.live(call.outputs)
+            outputs = list(compare_outputs(model, number, expected, answer.outputs, tolerances))
+            if (recorded := converted_state(call.state, player.live)) is not None:
+                distances = against_record(recorded, answer.state, tolerances)
+                state = state_checks(model, number, distances)
+        self.outputs += outputs
+        self.state += state
+        if player.knows_keys(model):
+            self.problems += other_form(model, expected, answer.outputs)
+        if answer.state.is_hidden:
+            self.notes.append(f"{quote(model)} {HIDDEN_STATE}.")
+        elif recorded is None and answer.state.before:
+            self.notes.append(
+                f"The examples of {quote(model)} were recorded without its state, so that is not "
+                "compared. Record them again to add it."
+            )
+        if call.is_random and not all(one.ok for one in outputs + state):
+            self.notes.append(f"{quote(model)} {_RANDOM}.")

@@ -6,6 +6,7 @@ inputs that the other side had, which tells a node that adds error from one that
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
@@ -18,12 +19,19 @@ from pt2kit.container.identity import refuse_overwriting
 from pt2kit.errors import CallError, UnsupportedError, quote
 from pt2kit.limits import Limits, Progress, TrustArgument
 from pt2kit.objects.views import inner_tensors
-from pt2kit.replay.checking import OutputCheck, compare_outputs
+from pt2kit.replay.checking import (
+    HIDDEN_STATE,
+    OutputCheck,
+    compare_outputs,
+    other_form,
+    state_checks,
+)
 from pt2kit.replay.distance import EXACT, Distance, Tolerances, distance
 from pt2kit.replay.examples import ExampleMaker, ExamplesArgument
 from pt2kit.replay.lockstep import WatchedModel, run_in_step
 from pt2kit.replay.plain_values import is_measurable
-from pt2kit.replay.sides import CallPair, Matchup, matchup_of, open_sides
+from pt2kit.replay.sides import CallPair, Matchup, input_order, matchup_of, open_sides
+from pt2kit.replay.state import between_states
 from pt2kit.tools.diff.counterparts import (
     Counterparts,
     Dataflow,
@@ -32,6 +40,8 @@ from pt2kit.tools.diff.counterparts import (
     module_prefixes,
 )
 from pt2kit.tools.draw.errors import ErrorMap, NodeError
+
+_INPUT_NUMBER = re.compile(r"(?<=^input )\d+")
 
 
 class NodeInfo(msgspec.Struct, frozen=True):
@@ -61,7 +71,7 @@ class Divergence(NodeInfo, frozen=True):
 
 
 class Comparison(msgspec.Struct, frozen=True):
-    """What `compare` found. It is true if the outputs agree."""
+    """What `compare` found. It is true if outputs and state agree, and there is no problem."""
 
     a: str
     b: str
@@ -79,6 +89,10 @@ class Comparison(msgspec.Struct, frozen=True):
     nan_in_b: NodeInfo | None
     """The first node that makes a NaN, in any call."""
     notes: tuple[str, ...]
+    state: tuple[OutputCheck, ...] = ()
+    """The buffers and caches that a call changed on either side."""
+    problems: tuple[str, ...] = ()
+    """The reasons to fail that are no value's, such as a model that one side lacks."""
 
     @property
     def ranked(self) -> list[Divergence]:
@@ -108,6 +122,10 @@ def compare_files(
     for f in (a, b):
         if page is not None and f is not None:
             refuse_overwriting(page, f)
+    if page is not None:
+        from pt2kit.tools.draw.render import refuse_replacing_with_picture
+
+        refuse_replacing_with_picture(page)
     with open_sides(a, b, model, runtime, device, trust, limits) as sides:
         matchup = matchup_of(sides, examples, ignore_machine)
         comparer = _Comparer(matchup, tolerances, progress)
@@ -130,6 +148,14 @@ class _Pairing:
         self._prefixes = module_prefixes(a.flow, b.flow) if a.flow and b.flow else ("", "")
         self._is_changed: dict[str, bool] = {}
 
+    def as_named_by_first(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """The second side's. An input that it changed may have another position in the first."""
+        order = input_order(*(model.player.signature(model.name) for model in self.models))
+        return {
+            _INPUT_NUMBER.sub(lambda found: str(order[int(found[0])]), name): value
+            for name, value in outputs.items()
+        }
+
     def changed_weights(self, pair: Counterparts) -> list[str]:
         own, other = self._prefixes
         twins = {own + name.removeprefix(other): name for name in pair.weights[1]}
@@ -148,6 +174,7 @@ class _Turn(msgspec.Struct, eq=False):
     calls: CallPair
     number: int
     outputs: list[OutputCheck] = []
+    state: list[OutputCheck] = []
     #: In the order of the first side's graph.
     errors: dict[Counterparts, Distance] = {}
     added: dict[Counterparts, Distance] = {}
@@ -158,9 +185,13 @@ class _Turn(msgspec.Struct, eq=False):
         return len(flow.points) if flow else 0
 
     @property
+    def is_ok(self) -> bool:
+        return all(one.ok for one in self.outputs + self.state)
+
+    @property
     def badness(self) -> tuple[bool, float]:
         """All that fail are equally bad, so that the first of them is looked into."""
-        if not all(output.ok for output in self.outputs):
+        if not self.is_ok:
             return True, 0
         return False, max((found.relative for found in self.errors.values()), default=0)
 
@@ -172,6 +203,7 @@ class _Comparer:
     def __init__(self, matchup: Matchup, tolerances: Tolerances, progress: Progress | None) -> None:
         self._players, self._tolerances, self._progress = matchup.players, tolerances, progress
         self._notes, self._done, self._total = list(matchup.notes), 0, 0
+        self._problems = list(matchup.problems)
         pairings: dict[str, _Pairing] = {}
         numbers = Counter[str]()
 
@@ -196,13 +228,14 @@ class _Comparer:
         if self._progress is not None:
             self._progress(self._total, self._total)
         outputs = tuple(output for turn in turns for output in turn.outputs)
-        if not (has_values := any(output.type != "None" for output in outputs)):
-            self._notes.append("The calls have no output that could be compared.")
+        state = tuple(one for turn in turns for one in turn.state)
+        if all(one.type == "None" for one in outputs + state):
+            self._problems.append("The calls have no output that could be compared.")
         self._notes += [] if first is None else _lone_inputs(first)
         comparison = Comparison(
             a=self._players[0].reader.label,
             b=self._players[1].reader.label,
-            ok=has_values and all(output.ok for output in outputs),
+            ok=not self._problems and all(turn.is_ok for turn in turns),
             outputs=outputs,
             model=turn.calls[0].model,
             example=turn.number,
@@ -211,6 +244,8 @@ class _Comparer:
             nan_in_a=None if nans[0] is None else _node_info(nans[0]),
             nan_in_b=None if nans[1] is None else _node_info(nans[1]),
             notes=tuple(dict.fromkeys(self._notes)),
+            state=state,
+            problems=tuple(dict.fromkeys(self._problems)),
         )
         return comparison, turn, first
 
@@ -230,15 +265,22 @@ class _Comparer:
 
     def _reset(self) -> None:
         for player in self._players:
-            player.session.reset()
+            player.reset()
 
     def _measure(self, turn: _Turn) -> None:
         models, own = turn.pairing.models, turn.pairing.models[0]
         a, b, errors = run_in_step(models, turn.calls, turn.pairing.pairs, self._tolerances)
+        name, number, tolerances = own.name, turn.number, self._tolerances
+        outputs = turn.pairing.as_named_by_first(b.outputs)
         with own.player.plain_modes():
-            found = own.name, turn.number, a.outputs, b.outputs, self._tolerances
-            turn.outputs = list(compare_outputs(*found, may_cast=True))
-        if a.is_random and not all(output.ok for output in turn.outputs):
+            found = compare_outputs(name, number, a.outputs, outputs, tolerances, may_cast=True)
+            turn.outputs = list(found)
+            turn.state = state_checks(name, number, between_states(a.state, b.state, tolerances))
+        if all(model.player.knows_keys(model.name) for model in models):
+            self._problems += other_form(name, a.outputs, outputs)
+        if a.state.is_hidden or b.state.is_hidden:
+            self._notes.append(f"{quote(name)} {HIDDEN_STATE}.")
+        if a.is_random and not turn.is_ok:
             self._notes.append(
                 f"{quote(own.name)} draws random numbers, which other kernels draw differently."
             )

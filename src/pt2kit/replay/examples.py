@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from msgspec.structs import replace
 
-from pt2kit.archive.examples import counts_by_model, only_of, read_recordings, renamed
+from pt2kit.archive.examples import (
+    converted_state,
+    counts_by_model,
+    only_of,
+    read_recordings,
+    renamed,
+    values_in,
+)
 from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.archive.reader import Reader
 from pt2kit.compat.eager import is_fake, ordinary_tensors
 from pt2kit.compat.pytrees import pytree
 from pt2kit.container import Buffer, File, read_all
-from pt2kit.errors import InputError, Pt2Error, Remedy, quote, warn
+from pt2kit.errors import InputError, Pt2Error, Remedy, quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_NOTHING, Limits, Trust
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
 from pt2kit.objects.loading import Loading
-from pt2kit.replay.player import Player
+from pt2kit.replay.copying import copied
+from pt2kit.replay.player import Answer, Player
+from pt2kit.replay.state import changes_in
 from pt2kit.schema.examples import RecordedCall, Recording
-from pt2kit.schema.values import Value, tensors_in
+from pt2kit.schema.values import tensors_in
 
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """One call of a model, for the argument ``examples``.
+    """One call of a model, for the argument ``examples``. It keeps copies of its tensors.
 
     Args:
         model: Which model, if the archive has several.
@@ -51,6 +62,16 @@ class Example:
             raise TypeError(f"kwargs must be a dict, not {type(self.kwargs).__name__}")
         if type(self.seed) is not int or not 0 <= self.seed < 1 << 63:
             raise ValueError(f"seed must be from 0 to 2**63 - 1, not {quote(self.seed)}")
+        kwargs = None if self.kwargs is None else dict(self.kwargs)
+        copies = copied((self.args, kwargs, self.outputs))
+        for name, value in zip(("args", "kwargs", "outputs"), copies, strict=True):
+            object.__setattr__(self, name, value)
+
+
+def of_model(example: Example, model: str | None) -> Example:
+    """The same call of another model, without a further copy of its tensors."""
+    object.__setattr__(other := copy.copy(example), "model", model)
+    return other
 
 
 ExamplesArgument: TypeAlias = (
@@ -67,26 +88,37 @@ def is_archive(examples: object) -> bool:
 
 
 def recordings_from(
-    f: Any, models: Collection[str], trust: Trust = TRUST_NOTHING, limits: Limits = DEFAULT_LIMITS
+    f: Any,
+    models: Collection[str],
+    trust: Trust = TRUST_NOTHING,
+    limits: Limits = DEFAULT_LIMITS,
+    *,
+    is_choice: bool = False,
 ) -> list[Recording]:
-    """Another archive's examples of these `models`, in memory. Single models match by any name."""
+    """Another archive's examples of these `models`, in memory. Single models match by any name.
+
+    Examples of any other model are an error, unless `models` are the caller's own choice.
+    """
+    models = dict.fromkeys(models)
     with Reader(f, limits, trust) as reader:
         recordings, held = read_recordings(reader), reader.select(None)
         if len(held) == len(models) == 1:
             recordings = renamed(recordings, dict(zip(held, models, strict=True)))
-        lost = {name: n for name, n in counts_by_model(recordings).items() if name not in models}
+        counts = counts_by_model(recordings)
+        lost = [name for name in counts if name not in models]
+        if lost and len(lost) < len(counts) and not is_choice:
+            raise Pt2Error(
+                f"{reader.label}: has examples of {quote(lost)}, and the models here are only "
+                f"{quote(list(models))}.",
+                "Give the models the names that they have there. If one is meant to be gone, take "
+                "the examples from a copy without it, which pt2kit convert --model makes.",
+            )
         if not (recordings := only_of(recordings, models)):
             raise Pt2Error(
                 f"{reader.label}: has no recorded example of {quote(list(models))}.",
                 "Record some there first.",
             )
-        if lost:
-            warn(
-                f"{reader.label}: its examples of {quote(list(lost))} are left out, since only "
-                f"those of {quote(list(models))} are taken.",
-                "Give the models the names that they have there.",
-            )
-        values = [[call.inputs, call.outputs] for one in recordings for call in one.calls]
+        values = [values_in(call) for one in recordings for call in one.calls]
         for storage in {tensor.storage for tensor in tensors_in(values)}:
             if storage is not None:
                 storage.data = Buffer(read_all(storage.data))
@@ -126,13 +158,20 @@ def with_models(script: Script, reader: Reader, default: str | None = None) -> S
             f"An example must say which of {quote(held, 400)} it calls.",
             "Give it as pt2kit.Example(args, model=...).",
         )
-    names = (reader.select_one(one.model or default, "either") for one in script)
-    return [dataclasses.replace(one, model=n) for one, n in zip(script, names, strict=True)]
+    known = set(held)
+
+    def chosen(name: str | None) -> str:
+        return (
+            name if isinstance(name, str) and name in known else reader.select_one(name, "either")
+        )
+
+    return [of_model(one, chosen(one.model or default)) for one in script]
 
 
-def independent_parts(script: Script, reader: Reader) -> list[Script]:
+def independent_parts(script: Script, loading: Loading) -> list[Script]:
     """The calls of models that share no state, so that each can be kept without the others."""
-    groups = {name: group[0] for group in reader.sharing_groups() for name in group}
+    loading.refuse_unsettled_state({example.model or "" for example in script})
+    groups = {name: group[0] for group in loading.reader.sharing_groups() for name in group}
     parts: dict[str | None, Script] = {}
     for example in script:
         parts.setdefault(groups.get(example.model or "", example.model), []).append(example)
@@ -190,9 +229,17 @@ def stored_call(example: Example, player: Player) -> RecordedCall:
     return RecordedCall(example.model, example.seed, inputs, {})
 
 
-def stored_outputs(outputs: dict[str, Any]) -> dict[str, Value]:
+def answered_call(call: RecordedCall, outputs: dict[str, Any], answer: Answer) -> RecordedCall:
+    """With `outputs` in place of those of `answer`, as the eager model's may be."""
     encoder = _encoder()
-    return {name: encoder(value, name) for name, value in outputs.items()}
+    # A record without state stands for "not known", and an empty one for "unchanged".
+    changes = None if answer.state.is_hidden else changes_in(answer.state)
+    return replace(
+        call,
+        outputs={name: encoder(value, name) for name, value in outputs.items()},
+        is_random=answer.is_random,
+        state=converted_state(changes, lambda value: encoder(value, "The state")),
+    )
 
 
 def _encoder() -> Any:

@@ -23,22 +23,26 @@ from pt2kit.objects.ranks import require_own_rank
 from pt2kit.replay.distance import EXACT, distance
 from pt2kit.replay.plain_values import plain_values, snapshot
 from pt2kit.replay.randomness import Generators
+from pt2kit.replay.state import StateAfter, StateWatch
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.loader import modules_of, wanted_by
 from pt2kit.runtime.session import first_session
 from pt2kit.schema.examples import RecordedCall
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import Value
-from pt2kit.syntax.treespec import leaf_labels
+from pt2kit.syntax.treespec import leaf_labels, trees_in
 
 #: Windows cannot replace a mapped file, and a mapping lasts until its module is collected.
 _MMAP: Final = os.name != "nt"
+#: It ends the name of an input or a weight that a call has changed.
+AFTER: Final = " after the call"
 
 
 class Answer(NamedTuple):
     #: As in `RecordedCall`, but live.
     outputs: dict[str, Any]
     is_random: bool
+    state: StateAfter
 
 
 def open_for_replay(
@@ -54,9 +58,10 @@ class Player:
         self, loading: Loading, names: Iterable[str], runtime: str, ignore_machine: bool = False
     ) -> None:
         reader, wanted = loading.reader, wanted_by(runtime)
-        names, held = reader.select(dict.fromkeys(names), wanted), reader.select(None, wanted)
-        groups = (group for group in reader.sharing_groups() if {*group} & {*names})
-        names += {name for group in groups for name in group if name in held} - {*names}
+        names, held = reader.select(dict.fromkeys(names), wanted), set(reader.select(None, wanted))
+        called = set(names)
+        groups = (group for group in reader.sharing_groups() if not called.isdisjoint(group))
+        names += {name for group in groups for name in group if name in held} - called
         options = RunnerOptions(ignore_machine=ignore_machine)
         self.loading, self.reader = loading, reader
         self.session = first_session(modules_of(loading, names, runtime, options))
@@ -65,6 +70,12 @@ class Player:
                 require_own_rank(checked.ranks, checked.model.where)
         self.devices = {device for name in names for device in self._devices_of(name)}
         self.generators = Generators(self.devices)
+        self._played: set[str] = set()
+
+    def reset(self) -> None:
+        """Go back to the saved state. Only the models that have run can have left it."""
+        self.session._reset(self._played)
+        self._played.clear()
 
     def signature(self, name: str) -> Checked:
         return self.session[name]._signature.checked
@@ -106,6 +117,8 @@ class Player:
             leaves = [self._placed(call.model, at, leaf) for at, leaf in enumerate(leaves)]
             self.generators.seed(call.seed)
             seeded = self.generators.states()
+            watch = StateWatch(module)
+            self._played.add(call.model)
             with self._failing_clearly(call.model), runtime.turn():
                 module._signature.check.check_leaves(leaves)
                 results = runtime.run(module._slots.read(module), leaves)
@@ -114,9 +127,9 @@ class Player:
                 old, new = (dict(plain_values(f"input {position}", leaf)) for leaf in pair)
                 for name, value in new.items():
                     if distance(old.get(name), value, EXACT, may_cast=False).beyond:
-                        outputs[f"{name} after the call"] = snapshot(value)
+                        outputs[name + AFTER] = snapshot(value)
             is_random = not all(map(torch.equal, seeded, self.generators.states()))
-        return Answer(outputs, is_random)
+            return Answer(outputs, is_random, watch.state())
 
     def named_outputs(self, model: str, results: list[Any]) -> dict[str, Any]:
         labels = leaf_labels(self.signature(model).call.outputs, "output")
@@ -126,6 +139,11 @@ class Player:
         for label, result in zip(labels, results, strict=True):
             outputs |= {name: snapshot(value) for name, value in plain_values(label, result)}
         return outputs
+
+    def knows_keys(self, model: str) -> bool:
+        """False if the archive lacks the fields of an output's container, as old ones may."""
+        trees = trees_in(self.signature(model).call.outputs)
+        return all(tree.keys is not None for tree in trees if tree.children)
 
     @contextlib.contextmanager
     def plain_modes(self) -> Iterator[None]:

@@ -6,12 +6,13 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count, dropwhile
 from typing import TYPE_CHECKING, Any
 
 import torch
-from msgspec.structs import replace
 
 from pt2kit.archive import paths
+from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.examples import (
     calls_key,
     counts_by_model,
@@ -40,22 +41,29 @@ from pt2kit.errors import (
 from pt2kit.limits import UNLIMITED, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading
-from pt2kit.replay.checking import check_archive, compare_outputs, describe_failure, recordings_of
+from pt2kit.replay.checking import (
+    OutputCheck,
+    check_archive,
+    compare_outputs,
+    describe_failure,
+    recordings_of,
+)
 from pt2kit.replay.distance import Tolerances, TolerancesArgument, has_nan
 from pt2kit.replay.examples import (
     Example,
     ExampleMaker,
     ExamplesArgument,
     Script,
+    answered_call,
     has_data,
     independent_parts,
     is_archive,
     listed_examples,
     no_samples,
+    of_model,
     recordings_from,
     sample_of,
     stored_call,
-    stored_outputs,
     with_models,
 )
 from pt2kit.replay.player import Player, open_for_replay
@@ -92,14 +100,19 @@ def record_archive(
     with atomic_output(dst, [src]) as out:
         loading = open_for_replay(src, device, trust, limits)
         with loading.reader as reader:
+            refuse_replacing_other(dst, [src])
             names = reader.select(model, "either" if is_archive(examples) or model else wanted)
             names = names or [reader.select_one(None, wanted)]
             old = [] if is_replacing and model is None else read_recordings(reader)
             own = recordings_of(old, names) if is_replacing or examples is None else []
-            kept = [one for one in old if not any(one is other for other in own)]
+            renewed, chosen = set(map(id, own)), set(names)
+            kept = [one for one in old if id(one) not in renewed]
+            if is_replacing:
+                kept += _without_calls_of(own, chosen, reader)
             if is_archive(examples):
                 refuse_same_file(dst, examples, "the source of the examples")  # type: ignore[arg-type]
-                new = recordings_from(examples, names, reader.trust, limits)
+                is_choice = model is not None
+                new = recordings_from(examples, names, reader.trust, limits, is_choice=is_choice)
             else:
                 stale = [] if is_replacing else own
                 scripts = _scripts(loading, examples, model, names, stale)
@@ -107,13 +120,26 @@ def record_archive(
                 # The calls of other models have run only to set the state, and keep their answers.
                 for before, after in zip(stale, new, strict=False):
                     pairs = zip(before.calls, after.calls, strict=True)
-                    after.calls = [now if now.model in names else was for was, now in pairs]
-            if is_replacing:
-                kept += only_of(own, [name for name in reader.select(None) if name not in names])
+                    after.calls = [now if now.model in chosen else was for was, now in pairs]
             # The same calls again take the place of the old ones.
             kept = list({calls_key(one): one for one in (*kept, *new)}.values())
             _with_examples(reader, kept).write(out, None)
     return counts_by_model(kept)
+
+
+def _without_calls_of(
+    recordings: list[Recording], names: set[str], reader: Reader
+) -> list[Recording]:
+    """Refuses if that would lose the examples of other models."""
+    for recording in recordings:
+        rest = dropwhile(lambda call: call.model not in names, recording.calls)
+        if lost := sorted({call.model for call in rest} - names):
+            raise Pt2Error(
+                f"{reader.label}: the examples of {quote(lost)} follow those of "
+                f"{quote(sorted(names))}, and would be lost with them.",
+                Remedy("Leave out {model}, to replace those of every model.", model=None),
+            )
+    return only_of(recordings, [name for name in reader.select(None) if name not in names])
 
 
 def _scripts(
@@ -123,7 +149,7 @@ def _scripts(
         done = set(counts_by_model(stale))
         return _samples(loading, [name for name in names if name not in done], done)
     script = examples(loading, model) if callable(examples) else examples
-    return independent_parts(with_models(script, loading.reader, model), loading.reader)
+    return independent_parts(with_models(script, loading.reader, model), loading)
 
 
 def _with_examples(reader: Reader, recordings: list[Recording]) -> Zip:
@@ -155,51 +181,69 @@ def _recorded(
     runtime: str,
     ignore_machine: bool = False,
     progress: Progress | None = None,
+    *,
+    required: Tolerances | None = None,
 ) -> list[Recording]:
-    """The `stale` recordings with new answers, and then the `scripts`."""
+    """The `stale` recordings with new answers, and then the `scripts`.
+
+    With `required`, the archive must give the eager model's outputs within those tolerances.
+    """
     names = [call.model for one in stale for call in one.calls]
     names += [example.model or "" for script in scripts for example in script]
     player = Player(loading, names, runtime, ignore_machine)
     takes: list[list[_Take]] = [[(call, None) for call in one.calls] for one in stale]
     takes += [[(stored_call(one, player), one.outputs) for one in script] for script in scripts]
     recordings, numbers, report = [], Counter[str](), progress or (lambda *_: None)
+    environment, done = player.environment(), count()
     for sequence in takes:
-        player.session.reset()
-        recordings.append(recording := Recording(player.environment(), []))
+        player.reset()
+        recordings.append(recording := Recording(environment, []))
         for call, given in sequence:
-            report(numbers.total(), len(names))
-            recording.calls.append(_answered(player, call, given, numbers[call.model]))
+            report(next(done), len(names))
+            recording.calls.append(_answered(player, call, given, numbers[call.model], required))
             numbers[call.model] += 1
     report(len(names), len(names))
     return recordings
 
 
-def _answered(player: Player, call: RecordedCall, given: Any, number: int) -> RecordedCall:
+def _answered(
+    player: Player, call: RecordedCall, given: Any, number: int, required: Tolerances | None
+) -> RecordedCall:
     try:
         with player.generators.borrowed():
-            own, is_random = player.play(call)
+            answer = player.play(call)
     except CallError as error:
         raise CallError(f"{error.problem} That was its example {number}.", error.remedy) from error
     with player.plain_modes():
+        own = answer.outputs
         outputs = own if given is None else own | _eager_outputs(player, call.model, given)
         for name, value in own.items():
             if isinstance(value, torch.Tensor) and not isinstance(outputs[name], torch.Tensor):
                 problem = f"Example {number} of {quote(call.model)} gives no tensor for {name}."
                 raise InputError(problem, _AS_IT_IS)
-        checks = compare_outputs(call.model, number, outputs, own, Tolerances())
+        checks = compare_outputs(call.model, number, outputs, own, required or Tolerances())
         if given is not None and (failed := next((c for c in checks if not c.ok), None)):
-            warn(
-                f"The archive's outputs are not the given ones: {describe_failure(failed)}. "
-                "They are recorded, so a check will fail at the default tolerances.",
-                "Check that the eager model was in the exported mode and the saved state, and that "
-                "no input or output has been written to since.",
-            )
+            _object_to(failed, is_refused=required is not None)
         if nans := [name for name, value in outputs.items() if has_nan(value)]:
             warn(
                 f"Example {number} of {quote(call.model)} is recorded with NaN in {quote(nans)}.",
                 "pt2kit compare finds the node that makes it.",
             )
-        return replace(call, outputs=stored_outputs(outputs), is_random=is_random)
+        return answered_call(call, outputs, answer)
+
+
+def _object_to(failed: OutputCheck, *, is_refused: bool) -> None:
+    problem = f"The archive's outputs are not the given ones: {describe_failure(failed)}."
+    advice = (
+        "Check that the eager model was in the exported mode, with the saved state and the "
+        "example's seed, and that its call did not write to the inputs."
+    )
+    if is_refused:
+        raise MismatchError(
+            f"{problem} Nothing is written.",
+            f"{advice} To keep the outputs all the same, add the example with pt2kit.record.",
+        )
+    warn(f"{problem} They are recorded, so a check will fail at the default tolerances.", advice)
 
 
 def _eager_outputs(player: Player, model: str, given: Any) -> dict[str, Any]:
@@ -213,12 +257,10 @@ def _eager_outputs(player: Player, model: str, given: Any) -> dict[str, Any]:
     return player.named_outputs(model, leaves)
 
 
-def _writers_scripts(
-    examples: ExamplesArgument, programs: Mapping[str, ExportedProgram]
-) -> list[Script]:
+def _writers_calls(examples: ExamplesArgument, programs: Mapping[str, ExportedProgram]) -> Script:
     """A writer's argument. It takes the samples of the live programs, which may be stripped."""
     if examples is not True:
-        return [listed_examples(examples)]
+        return listed_examples(examples)
     samples = {name: program.example_inputs for name, program in programs.items()}
     lacking = [name for name, found in samples.items() if found is None or not has_data(found)]
     if not programs:
@@ -226,7 +268,7 @@ def _writers_scripts(
         raise Pt2Error("Compiled code has no sample inputs to record.", remedy)
     if lacking:
         raise no_samples("The archive", lacking)
-    return [[Example(tuple(args), kwargs, model=name)] for name, (args, kwargs) in samples.items()]
+    return [Example(tuple(args), kwargs, model=name) for name, (args, kwargs) in samples.items()]
 
 
 def add_examples(
@@ -239,7 +281,8 @@ def add_examples(
     if is_archive(examples):
         writer.add_recordings(recordings_from(examples, dict.fromkeys([*programs, *builds])))
     else:
-        writer.add_recordings(_answers_of(writer, _writers_scripts(examples, programs)))
+        calls = _writers_calls(examples, programs)
+        writer.add_recordings(_answers_of(writer, calls, Tolerances(), is_apart=examples is True))
 
 
 @contextmanager
@@ -254,18 +297,23 @@ def _as_written(writer: Writer) -> Iterator[Loading]:
             yield loading
 
 
-def _answers_of(writer: Writer, scripts: Iterable[Script]) -> list[Recording]:
-    """The answers of the planned programs, or of the builds where there is no program."""
+def _answers_of(
+    writer: Writer, calls: Script, required: Tolerances, *, is_apart: bool
+) -> list[Recording]:
+    """The answers of the planned programs, or of the builds where there is no program.
+
+    If `is_apart`, each call starts from the saved state.
+    """
     with _as_written(writer) as loading:
         reader = loading.reader
         if writer.is_flat:  # Its one program loses its name.
-            scripts = [
-                [Example(e.args, e.kwargs, outputs=e.outputs, seed=e.seed) for e in s]
-                for s in scripts
-            ]
-        parts = [p for s in scripts for p in independent_parts(with_models(s, reader), reader)]
-        has_programs = all(one.model in reader.program_names for part in parts for one in part)
-        return _recorded(loading, [], parts, "python" if has_programs else "auto")
+            calls = [of_model(example, None) for example in calls]
+        calls = with_models(calls, reader)
+        parts = [[example] for example in calls] if is_apart else independent_parts(calls, loading)
+        has_programs = {example.model for example in calls} <= set(reader.program_names)
+        return _recorded(
+            loading, [], parts, "python" if has_programs else "auto", required=required
+        )
 
 
 class BuildProof:
@@ -282,7 +330,8 @@ class BuildProof:
         if is_archive(examples):
             self._recordings = recordings_from(examples, programs)
             return
-        self._scripts = _writers_scripts(examples, programs)
+        self._calls = _writers_calls(examples, programs)
+        self._is_apart = examples is True
         try:
             for checked in encoded.values():
                 refuse_process_indices(checked)
@@ -293,20 +342,24 @@ class BuildProof:
             writer = Writer(running_release(), is_explicit=False)
             writer.warn = lambda _: None  # This file is not kept.
             writer.add_models(encoded)
-            self._recordings = _answers_of(writer, self._scripts)
-        elif any(example.outputs is None for script in self._scripts for example in script):
+            self._recordings = self._answers_of(writer)
+        elif any(example.outputs is None for example in self._calls):
             raise UnsupportedError(
                 "A program cannot be stored, so it cannot give the answers for its compiled code.",
                 "Give each call the eager model's, as pt2kit.Example(args, outputs=...).",
             )
 
+    def _answers_of(self, writer: Writer) -> list[Recording]:
+        return _answers_of(writer, self._calls, self._tolerances, is_apart=self._is_apart)
+
     def add_to(self, writer: Writer) -> None:
         """Raises `MismatchError` unless the planned builds give them."""
-        writer.add_recordings(self._recordings or _answers_of(writer, self._scripts))
+        writer.add_recordings(self._recordings or self._answers_of(writer))
         with _as_written(writer) as loading:
             report = check_archive(loading, None, "aoti", self._tolerances)
         if not report.ok:
-            failures = [f"{describe_failure(one)}." for one in report.outputs if not one.ok]
+            compared = report.outputs + report.state
+            failures = [f"{describe_failure(one)}." for one in compared if not one.ok]
             found = " ".join([*failures[:1], *report.problems, *report.notes])
             raise MismatchError(
                 f"The compiled code gives other answers, so nothing is written: {found}",

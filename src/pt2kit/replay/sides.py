@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from pt2kit.archive.examples import calls_key, only_of, read_recordings, renamed
+from pt2kit.checks import Checked
 from pt2kit.container import File
 from pt2kit.errors import InputError, Pt2Error, Remedy, quote
 from pt2kit.limits import Limits, TrustArgument
@@ -45,6 +46,8 @@ class Matchup(NamedTuple):
     players: tuple[Player, Player]
     #: Each sequence runs in order from the saved state.
     sequences: list[list[CallPair]]
+    #: The reasons to fail whatever the calls give.
+    problems: list[str]
     notes: list[str]
 
 
@@ -94,6 +97,8 @@ def matchup_of(
                 "which the examples call.",
                 Remedy("Name one that both have with {model}.", model=None),
             )
+        for n, side in enumerate(sides):
+            side.loading.refuse_unsettled_state({by_name[giver][call.model][n] for call in calls})
     used = dict.fromkeys(by_name[giver][call.model] for giver, calls in sequences for call in calls)
     a, b = (
         Player(side.loading, (pair[n] for pair in used), side.runtime, ignore_machine)
@@ -107,20 +112,45 @@ def matchup_of(
         return _as_call_of(a, own, call, player), _as_call_of(b, other, call, player)
 
     pairs = [[paired(call, giver) for call in calls] for giver, calls in sequences]
-    return Matchup((a, b), pairs, list(_notes(sides, list(used))))
+    matchup = Matchup((a, b), pairs, problems=[], notes=[])
+    if all(side.model is None for side in sides):
+        _add_idle(matchup, sides, names, list(used), are_calls_given=examples not in (None, True))
+    if _sharing(sides, 0, used) != _sharing(sides, 1, used):
+        matchup.problems.append(
+            "The models share their state on one side and not on the other. pt2kit diff says how."
+        )
+    return matchup
 
 
-def _notes(sides: tuple[Side, Side], used: list[tuple[str, str]]) -> Iterator[str]:
-    groups = []
+def _add_idle(
+    matchup: Matchup,
+    sides: tuple[Side, Side],
+    paired: list[tuple[str, str]],
+    used: list[tuple[str, str]],
+    *,
+    are_calls_given: bool,
+) -> None:
+    """A model that is not compared fails the comparison, unless the caller's calls leave it out."""
     for n, side in enumerate(sides):
-        reader, names = side.loading.reader, {pair[n]: pair for pair in used}
-        idle = [name for name in reader.select(None) if name not in names]
-        if idle and all(one.model is None for one in sides):
-            yield f"No call is made of {quote(idle)}, so that is not compared."
-        shared = ({names[name] for name in one if name in names} for one in reader.sharing_groups())
-        groups.append(sorted(sorted(group) for group in shared if len(group) > 1))
-    if groups[0] != groups[1]:
-        yield "The models share their state on one side and not on the other. pt2kit diff says how."
+        reader, known = side.loading.reader, {pair[n] for pair in paired}
+        if lone := [name for name in reader.select(None) if name not in known]:
+            matchup.problems.append(
+                f"The {('first', 'second')[n]} side has {quote(lone)}, which is missing from the "
+                "other or cannot run on the chosen runtimes. Name a model to compare only that."
+            )
+    called = set(used)
+    if idle := [pair[0] for pair in paired if pair not in called]:
+        found = matchup.notes if are_calls_given else matchup.problems
+        found.append(f"No call is made of {quote(idle)}, so that is not compared.")
+
+
+def _sharing(
+    sides: tuple[Side, Side], n: int, used: Iterable[tuple[str, str]]
+) -> list[list[tuple[str, str]]]:
+    names = {pair[n]: pair for pair in used}
+    groups = sides[n].loading.reader.sharing_groups()
+    shared = ({names[name] for name in group if name in names} for group in groups)
+    return sorted(sorted(group) for group in shared if len(group) > 1)
 
 
 def _paired_names(sides: tuple[Side, Side]) -> list[tuple[str, str]]:
@@ -133,7 +163,8 @@ def _paired_names(sides: tuple[Side, Side]) -> list[tuple[str, str]]:
         chosen.append(reader.select_one(model, wanted) if is_plain else None)
     if chosen[0] and chosen[1] and chosen[0] != chosen[1]:
         return [(chosen[0], chosen[1])]
-    if common := [(name, name) for name in held[0] if name in held[1]]:
+    second = set(held[1])
+    if common := [(name, name) for name in held[0] if name in second]:
         return common
     raise Pt2Error(
         f"The two have no model in common: {quote(held[0])} and {quote(held[1])}.",
@@ -150,7 +181,10 @@ def _calls(
     """The sequences, each with the side that it is written for."""
     loading, own = sides[0].loading, [pair[0] for pair in chosen]
     if is_archive(examples):
-        taken = recordings_from(examples, by_name[0], loading.reader.trust, loading.reader.limits)
+        reader, is_choice = loading.reader, any(side.model for side in sides)
+        taken = recordings_from(
+            examples, by_name[0], reader.trust, reader.limits, is_choice=is_choice
+        )
         return [(0, recording.calls) for recording in recordings_of(taken, own)]
     if examples is not None and examples is not True:
         default = own[0] if len(own) == 1 else None
@@ -173,15 +207,25 @@ def _calls(
 
 
 def _as_call_of(player: Player, name: str, call: RecordedCall, giver: Player) -> RecordedCall:
-    """Inputs go by name or, if the two have other names, by position."""
-    given = [one.label for one in giver.signature(call.model).user_inputs]
-    wanted = [one.label for one in player.signature(name).user_inputs]
-    if len(given) != len(wanted):
+    given, wanted = giver.signature(call.model), player.signature(name)
+    if len(given.user_inputs) != len(wanted.user_inputs):
         raise InputError(
-            f"One program takes {quote(given, 400)}, and the other {quote(wanted, 400)}.",
+            f"One program takes {quote(_labels(given), 400)}, "
+            f"and the other {quote(_labels(wanted), 400)}.",
             "Export both for the same inputs.",
         )
-    by_label = dict(zip(given, call.inputs, strict=False))
-    is_reordered = by_label.keys() == set(wanted) and len(by_label) == len(call.inputs)
-    inputs = [by_label[label] for label in wanted] if is_reordered else call.inputs
-    return replace(call, model=name, inputs=inputs)
+    if len(call.inputs) != len(given.user_inputs):  # The player refuses it.
+        return replace(call, model=name)
+    return replace(call, model=name, inputs=[call.inputs[at] for at in input_order(given, wanted)])
+
+
+def input_order(given: Checked, wanted: Checked) -> list[int]:
+    """Where `given` has each input of `wanted`: by name or, under other names, by position."""
+    labels = _labels(wanted)
+    positions = {label: at for at, label in enumerate(_labels(given))}
+    is_reordered = positions.keys() == set(labels) and len(positions) == len(labels)
+    return [positions[label] for label in labels] if is_reordered else list(range(len(labels)))
+
+
+def _labels(checked: Checked) -> list[str]:
+    return [one.label for one in checked.user_inputs]

@@ -1,13 +1,34 @@
-"""``pt2kit/examples.json``: calls of an archive's models with their answers."""
+"""``pt2kit/examples.json``: calls of an archive's models with their answers.
+
+What they did to the state is in ``pt2kit/examples/state.json``, which an older pt2kit passes over.
+"""
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Final, TypeAlias
 
 from pt2kit.schema.program import Sparse
 from pt2kit.schema.values import Value
 
 EXAMPLES_VERSION: Final = 1
+
+
+class StateChange(Sparse):
+    """One tensor of a model's state, after a call that changed it."""
+
+    shape: list[int]
+    #: The whole tensor or, with `positions`, the elements that changed.
+    values: Value
+    #: In the flattened tensor.
+    positions: Value = None
+    #: With `positions`: two means for each block of the flattened tensor.
+    means: Value = None
+    #: Whether more elements changed than `positions` has.
+    is_sample: bool = False
+
+
+#: By the names of the weights. None if the call's state was not recorded.
+StateChanges: TypeAlias = dict[str, StateChange] | None
 
 
 class RecordedCall(Sparse):
@@ -21,6 +42,8 @@ class RecordedCall(Sparse):
     outputs: dict[str, Value]
     #: Whether it drew random numbers.
     is_random: bool = False
+    #: In the file it stands apart, in `RecordedState`.
+    state: StateChanges = None
 
 
 class Recording(Sparse):
@@ -33,3 +56,8 @@ class Recording(Sparse):
 class RecordedExamples(Sparse):
     version: int
     recordings: list[Recording]
+
+
+class RecordedState(Sparse):
+    #: For each call of each recording.
+    recordings: list[list[StateChanges]]
