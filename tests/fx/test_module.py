@@ -3,24 +3,22 @@
 import copy
 import gc
 import io
+import logging
 import math
 import pickle
+import re
 import threading
 import weakref
 
 import pytest
 import torch
-from same_module import assert_same_module, is_ours, outcome, torchs_module
+from same_module import assert_same_module, changed, is_ours, outcome, torchs_module
 from support import Function, export, mlp, round_trip, run_python, saved
 from torch.export import Dim
 
 import pt2kit
 from pt2kit.fx.decode.metadata import LazyMeta
-from pt2kit.versions.releases import has_known_module
 
-pytestmark = pytest.mark.skipif(
-    not has_known_module(torch.__version__), reason="module() is torch's own on this release"
-)
 X = torch.randn(5, 4)
 AUTO = [{0: Dim.AUTO}]
 
@@ -280,10 +278,96 @@ def test_a_caller_that_torch_gives_no_guards_gets_none():
 
 
 @pytest.mark.parametrize("version", ["2.12.1", "2.17.0+cpu", "2.16.0.dev20260901", "2.13.0a0+git1"])
-def test_it_is_torchs_own_on_a_release_that_was_not_compared(version, monkeypatch):
-    program = round_trip(mlp())
+def test_it_is_ours_whatever_torch_calls_its_version(version, monkeypatch):
+    data = saved(GUARDED["traced"]())
     monkeypatch.setattr(torch, "__version__", version)
-    assert not is_ours(program.module())
+    assert is_ours(assert_same_module(pt2kit.load(io.BytesIO(data))))
+
+
+def with_unused_nodes():
+    def function(self, x):
+        return x * 2, x.sin().sort()[1] + self.bias, torch.rand(1)
+
+    program = export(function, X, dynamic=AUTO, bias=torch.nn.Parameter(X[0])).run_decompositions()
+    output = program.graph.output_node()
+    used = output.args[0][0]
+    output.args = ((used, used, used),)
+    for spec in program.graph_signature.output_specs:
+        spec.arg.name = used.name
+    return program
+
+
+def without_samples():
+    program = GUARDED["equal"]()
+    program.example_inputs = None
+    return program
+
+
+def test_unused_nodes_of_a_decomposed_program_are_left_out_as_torch_does():
+    module = assert_same_module(round_trip(with_unused_nodes()))
+    assert is_ours(module) and "aten.sin" not in module.code and "aten.rand" in module.code
+
+
+def test_the_common_cases_import_no_dynamo_either(tmp_path):
+    for name, program in {"a": mlp(), "b": with_unused_nodes(), "c": without_samples()}.items():
+        pt2kit.save(program, tmp_path / f"{name}.pt2")
+    code = """
+        import logging, os, sys, torch, pt2kit
+
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+        os.chdir(sys.argv[1])
+        pt2kit.load("a.pt2").module(check_guards=False)(torch.ones(3, 4))
+        pt2kit.load("b.pt2").module()(torch.ones(3, 4))
+        print(pt2kit.load("c.pt2").module()(torch.ones(3), torch.ones(3)).item())
+        print({"sympy", "torch._dynamo"} & set(sys.modules))
+        """
+    assert run_python(code, tmp_path).split() == ["6.0", "set()"]
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_without_guards_it_refuses_what_torchs_refuses(name):
+    exported = GUARDED[name]()
+    data, args = saved(exported), exported.example_inputs[0]
+    torchs = torchs_module(pt2kit.load(io.BytesIO(data)), check_guards=False)
+    for place, leaf in enumerate(args):
+        for other in changed(leaf):
+            if isinstance(other, torch.Tensor):
+                other = torch.ones([min(size, 99) for size in other.shape])
+            call = (*args[:place], other, *args[place + 1 :])
+            # A refusal reads the metadata, after which torch's check is used.
+            ours = pt2kit.load(io.BytesIO(data)).module(check_guards=False)
+            assert outcome(ours, *call) == outcome(torchs, *call)
+
+
+def constant_with_gradient():
+    program = round_trip(export(lambda m, x: x + m.bias, X, bias=X[0].clone()))
+    program.constants["bias"].requires_grad_()
+    return program
+
+
+def read_metadata():
+    program = round_trip(mlp())
+    assert all("val" in node.meta for node in program.graph.nodes)
+    return program
+
+
+@pytest.mark.filterwarnings("ignore:A model attribute")
+@pytest.mark.parametrize(
+    ("make", "check_guards", "logged"),
+    [
+        (lambda: round_trip(mlp()), True, None),
+        (constant_with_gradient, True, "build the module.*'bias' requires a gradient"),
+        (read_metadata, True, "work out the guards.*node.meta has been read"),
+        (read_metadata, False, "check each call.*node.meta has been read"),
+        (lambda: round_trip(sized((8, 2 * N), (12, 3 * N))), True, "guards.*tied by an equation"),
+    ],
+)
+def test_the_reason_for_a_slow_path_is_logged(make, check_guards, logged, caplog):
+    program = make()
+    with caplog.at_level(logging.INFO, "pt2kit"):
+        program.module(check_guards)
+    messages = [record.getMessage() for record in caplog.records if record.name == "pt2kit"]
+    assert len(messages) == bool(logged) and all(re.search(logged, text) for text in messages)
 
 
 def test_threads_may_make_modules_while_the_metadata_is_filled():

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 import torch
-from same_module import assert_same_module
+from same_module import assert_same_module, is_ours
 from versions.corpus import NO_FBGEMM, AsStockReads, all_cases, cases, runs_here
 
 import pt2kit
@@ -47,9 +47,17 @@ def test_every_program_gives_its_recorded_results(case):
     cases.check_extra_files(case, extra_files)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_every_programs_module_is_what_torch_would_make(case):
-    assert assert_same_module(load(case)) is not None
+def test_nearly_every_programs_module_is_ours_and_what_torch_would_make():
+    compared = 0
+    for case in filter(runs_here, CASES):
+        try:
+            module = assert_same_module(load(case))
+        except AssertionError as error:
+            raise AssertionError(f"{case}: {error}") from error
+        assert module is not None, case
+        compared += is_ours(module)  # Where torch built it, nothing was compared.
+    print(f"{compared} of {len(CASES)} modules were compared with torch's.")
+    assert compared >= 800
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pt2kit.checks.program import Checked
 from pt2kit.checks.signature import Input
 from pt2kit.errors import quote
+from pt2kit.plans.expectations import Dynamic, Expectations
 from pt2kit.schema.arguments import (
     ASSERT_SCALAR,
     ATEN,
@@ -30,14 +31,11 @@ from pt2kit.schema.program import (
     SymExpr,
     SymFloat,
     SymInt,
-    TensorMeta,
 )
 from pt2kit.syntax.expressions import COMPARISONS, Expr
 from pt2kit.syntax.guards import guard_text, regrouped
 from pt2kit.syntax.sizes import (
-    enforced_minimum,
     integer,
-    normal_form,
     symbols_in,
     to_srepr,
 )
@@ -100,24 +98,26 @@ def _implied(checked: Checked, release: Release) -> Iterator[Expr]:
     """The range and equality checks that later releases make and the target omits."""
     if not release.is_older_than(nearest_release(checked.model.program.torch_version)):
         return  # The torch that exported the program checked no more than the target does.
-    places: dict[Expr, list[Expr]] = {}
-    for leaf, given in enumerate(checked.user_inputs):
-        source, meta = Expr("input", ((("index", given.name),), leaf)), given.description
-        numbers = [(source, meta)] if isinstance(meta, SymInt) else []
-        for dim, number in enumerate(meta.sizes) if isinstance(meta, TensorMeta) else ():
-            numbers.append((Expr("size", (source, dim)), number))
-        for place, number in numbers:
-            if number.as_expr is not None:
-                places.setdefault(normal_form(checked.size_of(number)), []).append(place)
-    ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
-    for size, (first, *others) in places.items():
-        has_integer = any(place.op == "input" for place in (first, *others))
-        if (has_integer and not release.has("checks on integer inputs")) or symbols_in(size)[1:]:
-            yield from (Expr("chain", (other, "==", first)) for other in others)
-            low, high = ranges.get(size, (None, None))
-            for symbol, bound in ((">=", enforced_minimum(low)), ("<=", high)):
-                if bound is not None:
-                    yield Expr("chain", (first, symbol, Expr("int", (bound,))))
+    groups: dict[Expr, list[Dynamic]] = {}
+    for size in Expectations(checked).dynamic:
+        groups.setdefault(size.size, []).append(size)
+    for first, *others in groups.values():
+        has_integer = any(size.dim is None for size in (first, *others))
+        skips_integers = has_integer and not release.has("checks on integer inputs")
+        if not skips_integers and len(symbols_in(first.size)) < 2:
+            continue
+        place = _place_of(first, checked)
+        for other in others:
+            yield Expr("chain", (_place_of(other, checked), "==", place))
+        for symbol, bound in ((">=", first.low), ("<=", first.high)):
+            if bound is not None:
+                yield Expr("chain", (place, symbol, Expr("int", (bound,))))
+
+
+def _place_of(size: Dynamic, checked: Checked) -> Expr:
+    path = (("index", checked.user_inputs[size.leaf].name),)
+    source = Expr("input", (path, size.leaf))
+    return source if size.dim is None else Expr("size", (source, size.dim))
 
 
 def _literal(value: object) -> _Operand:

@@ -8,16 +8,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator as HigherOrderOperator
-from torch._ops import OpOverload as OpOverload
 
 from pt2kit.compat import import_module
+from pt2kit.compat.capabilities import needs_private, private_imports, shortcut_for
+
+with private_imports():
+    from torch._ops import HigherOrderOperator as HigherOrderOperator
+    from torch._ops import OpOverload as OpOverload
 
 
+@needs_private
 def aten_opset_version() -> int:
     return torch._C._get_max_operator_version()
 
 
+@needs_private
 def find_overload(namespace: str, name: str, overload: str) -> Any:
     packet = getattr(getattr(torch.ops, namespace, None), name, None)
     is_packet = isinstance(packet, torch._ops.OpOverloadPacket)
@@ -25,6 +30,7 @@ def find_overload(namespace: str, name: str, overload: str) -> Any:
     return found if isinstance(found, OpOverload) else None
 
 
+@needs_private
 def find_higher_order(name: str) -> Any:
     for home in ("", "._higher_order_ops.wrap", "._higher_order_ops.effects", "._dynamo"):
         import_module(f"torch{home}")  # Some exist only once their module has been imported.
@@ -45,14 +51,17 @@ def register_lazy_operators(namespace: str) -> None:
             import_module(home)
 
 
+@needs_private
 def is_in_dispatcher(op: Any) -> bool:
     return torch._C._dispatch_has_kernel(op.name())
 
 
+@needs_private
 def operator_schema_of(op: Any) -> Any:
     return op._schema
 
 
+@shortcut_for(lambda op: op)
 def fastest_call(op: Any) -> Callable[..., Any]:
     """The operator without its Python frame, where that frame only passes the call on."""
     return op._op if type(op) is OpOverload else op

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from pt2kit.compat import import_module
+from pt2kit.compat.capabilities import needs_private, shortcut_for, torch_changed
 
 M = TypeVar("M", bound=torch.nn.Module)
 
@@ -17,19 +19,34 @@ M = TypeVar("M", bound=torch.nn.Module)
 @contextlib.contextmanager
 def ordinary_tensors() -> Iterator[None]:
     """Make and inspect real tensors, whatever modes the caller is in."""
-    has_modes = (
-        torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
-    )
-    with (
-        _disable_current_modes() if has_modes else contextlib.nullcontext(),
-        torch._C.DisableTorchFunction()
-        if torch._C._is_torch_function_mode_enabled()
-        else contextlib.nullcontext(),
-        torch.inference_mode(False),
-    ):
+    with _without_dispatch_modes(), _without_function_modes(), torch.inference_mode(False):
         yield
 
 
+@needs_private
+def _without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    if not _has_dispatch_modes():
+        return contextlib.nullcontext()
+    return import_module("torch.utils._python_dispatch")._disable_current_modes()
+
+
+@shortcut_for(lambda: True)
+def _has_dispatch_modes() -> bool:
+    count = torch._C._len_torch_dispatch_stack()
+    return bool(count or torch._ops._len_torch_dispatch_stack_pre_dispatch())
+
+
+@needs_private
+def _without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction() if _has_function_modes() else contextlib.nullcontext()
+
+
+@shortcut_for(lambda: True)
+def _has_function_modes() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
+
+
+@shortcut_for(lambda tensor: tensor.untyped_storage().data_ptr())
 def storage_address(tensor: torch.Tensor) -> int:
     """Unlike ``data_ptr``, this leaves a copy-on-write storage shared."""
     return torch._C._data_address(tensor)
@@ -40,37 +57,45 @@ def is_fake(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(value, "fake_mode")
 
 
+@needs_private
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether it is one of the wrappers that exist inside ``vmap`` or ``jvp``."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+@needs_private
 def is_autograd_view(tensor: torch.Tensor) -> bool:
     """Whether a write to it adds to the history of another tensor."""
     return tensor._is_view()
 
 
+@needs_private
 def storage_identity(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
+@needs_private
 def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
     return torch._lazy_clone(tensor)
 
 
+@needs_private
 def set_view_flags(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_conj(tensor, conj)
     torch._C._set_neg(tensor, neg)
 
 
+@needs_private
 def as_subclass(cls: type, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)
 
 
+@needs_private
 def empty_wrapper(cls: type, sizes: Sequence[int], **options: Any) -> torch.Tensor:
     return torch.Tensor._make_wrapper_subclass(cls, sizes, **options)
 
 
+@needs_private
 def empty_quantized(
     dtype: torch.dtype, sizes: Sequence[int], quantizer: Sequence[Any], device: torch.device
 ) -> torch.Tensor:
@@ -92,10 +117,12 @@ def empty_quantized(
     )
 
 
+@needs_private
 def sparse_coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+@needs_private
 def nested_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return (
         tensor.values(),
@@ -105,10 +132,12 @@ def nested_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     )
 
 
+@needs_private
 def nested_from_parts(*parts: torch.Tensor) -> torch.Tensor:
     return torch._nested_view_from_buffer(*parts)
 
 
+@needs_private
 def script_class_name(obj: torch.ScriptObject) -> str:
     return obj._type().qualified_name()
 
@@ -118,6 +147,7 @@ def real_object(obj: Any) -> Any:
     return obj.real_obj if type(obj).__name__ == "FakeScriptObject" else obj
 
 
+@needs_private
 def has_script_class(name: str) -> bool:
     try:
         torch._C._get_custom_class_python_wrapper(*name.split(".")[-2:])
@@ -141,7 +171,10 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 
 def submodules_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
+    try:  # Each call of a module comes here for each of its layers, so it has no decorator.
+        return module._modules
+    except AttributeError as error:
+        raise torch_changed(error) from error
 
 
 def weight_table(kind: str) -> str:
@@ -149,6 +182,7 @@ def weight_table(kind: str) -> str:
     return {"parameter": "_parameters", "buffer": "_buffers"}.get(kind, "__dict__")
 
 
+@needs_private
 def attach(
     module: torch.nn.Module, name: str, value: Any, kind: str, persistent: bool = True
 ) -> None:
@@ -167,6 +201,7 @@ def shallow_copy(module: M) -> M:
     return twin
 
 
+@needs_private
 def apply_to_weights(module: torch.nn.Module, function: Any) -> None:
     torch.nn.Module._apply(module, function)
 
@@ -174,6 +209,7 @@ def apply_to_weights(module: torch.nn.Module, function: Any) -> None:
 write_count = operator.attrgetter("_version")
 
 
+@needs_private
 def overrides_functions(value: Any) -> bool:
     """Whether it is a tensor whose class sees each call from Python before the dispatcher does."""
     if not isinstance(value, torch.Tensor) or type(value) is torch.Tensor:

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 from pt2kit.compat import import_module
+from pt2kit.compat.capabilities import needs_private
 from pt2kit.compat.eager import ordinary_tensors
 
 _IN_LIBRARY = "aot_inductor.package_constants_in_so"
 _DISK_FORMAT = "aot_inductor.package_constants_on_disk_format"
 
 
+@needs_private
 def weight_options(given: Mapping[str, Any], share_weights: bool) -> dict[str, Any]:
     """The compiler's options that keep weights out of the library, unless `given` decides it."""
     if any(key.startswith("aot_inductor.package_constants") for key in given):
@@ -31,6 +33,7 @@ def weight_options(given: Mapping[str, Any], share_weights: bool) -> dict[str, A
     return outside if share_weights else {}
 
 
+@needs_private
 def compile_to_files(module: torch.fx.GraphModule, samples: Any, options: dict[str, Any]) -> Any:
     return import_module("torch._inductor").aot_compile(module, *samples, options=options)
 
@@ -46,6 +49,7 @@ class LoadedCode:
     has one handle: a tensor that is pointed at the values, and emptied when the loader dies.
     """
 
+    @needs_private
     def __init__(self, loader: Any) -> None:
         self._loader, self._run = loader, loader.boxed_run
         self.metadata, self.weight_names = loader.get_metadata, loader.get_constant_fqns
@@ -111,6 +115,7 @@ def _release(handles: Mapping[str, torch.Tensor]) -> None:
             _SPARE_HANDLES[handle.device.type].append(handle.set_())
 
 
+@needs_private
 def load_code(
     path: str, model: str, single_threaded: bool, runners: int, device: int, affinity: bool
 ) -> LoadedCode | None:

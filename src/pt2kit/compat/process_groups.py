@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from pt2kit.compat.capabilities import needs_private
+
 
 def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+@needs_private
 def group_named(name: str) -> Any:
     """None if this process has no such group."""
     try:
@@ -25,10 +28,12 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+@needs_private
 def local_shard(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor
 
 
+@needs_private
 def shard_offsets(tensor: Any) -> list[int] | None:
     """Where the local shard lies in the whole, as checkpoints have it. None if it is no block."""
     if is_strided(tensor) or any(placement.is_partial() for placement in tensor.placements):
@@ -65,6 +70,7 @@ def shard_indices(tensor: Any) -> list[list[int]] | None:
     return found if list(map(len, found)) == list(local_shard(tensor).shape) else None
 
 
+@needs_private
 def is_composite(operator: Any) -> bool:
     """Whether it is defined by other operators, and so may have no sharding rule of its own."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -7,53 +7,66 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.fx import _pytree as fx_pytree
-from torch.utils import _pytree
+
+from pt2kit.compat.capabilities import PrivateModule, needs_private, private_imports
+
+with private_imports():
+    from torch.fx import _pytree as fx_pytree
+    from torch.utils import _pytree
 
 #: For its functions and classes, which have been stable. Its registries are read only here.
-pytree = _pytree
+pytree: Any = PrivateModule(_pytree)
 
 
+@needs_private
 def tree_children(spec: Any) -> list[Any]:
     return spec.children() if hasattr(spec, "children") else spec.children_specs
 
 
+@needs_private
 def leaf_spec() -> Any:
-    return pytree.tree_structure(0)
+    return _pytree.tree_structure(0)
 
 
+@needs_private
 def container_types() -> list[Any]:
     """Every registered one, newest first."""
-    return list(pytree.SUPPORTED_NODES)[::-1]
+    return list(_pytree.SUPPORTED_NODES)[::-1]
 
 
+@needs_private
 def container_functions(cls: Any) -> Any:
     """What flattens and unflattens a type, or None if it is not registered."""
-    return pytree.SUPPORTED_NODES.get(cls)
+    return _pytree.SUPPORTED_NODES.get(cls)
 
 
+@needs_private
 def containers_by_saved_name() -> Mapping[str, Any]:
-    return pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+    return _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
 
 
+@needs_private
 def serialized_type(cls: Any) -> Any:
     """How a container type is saved, or None if it has no name to be saved under."""
-    found = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
-    is_named = found and found.serialized_type_name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+    found = _pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
+    is_named = found and found.serialized_type_name != _pytree.NO_SERIALIZED_TYPE_NAME_FOUND
     return found if is_named else None
 
 
+@needs_private
 def container_type(value: Any) -> Any:
     """The type under which torch flattens `value`. FX's frozen lists and dicts count as plain."""
-    kind = pytree._get_node_type(value)
+    kind = _pytree._get_node_type(value)
     frozen = torch.fx.immutable_collections
     return {frozen.immutable_list: list, frozen.immutable_dict: dict}.get(kind, kind)
 
 
+@needs_private
 def is_namedtuple_spec(spec: Any) -> bool:
-    return spec.type is collections.namedtuple or pytree.is_namedtuple_class(spec.type)
+    return spec.type is collections.namedtuple or _pytree.is_namedtuple_class(spec.type)
 
 
+@needs_private
 def register_container(
     cls: type, flatten_with_keys: Callable[..., Any], unflatten: Callable[..., Any]
 ) -> None:
@@ -61,17 +74,18 @@ def register_container(
         pairs, context = flatten_with_keys(value)
         return [item for _, item in pairs], context
 
-    pytree._private_register_pytree_node(
+    _pytree._private_register_pytree_node(
         cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys
     )
     fx_pytree.register_pytree_flatten_spec(cls, lambda value, _: flatten(value)[0])
 
 
+@needs_private
 def deregister_container(cls: type) -> None:
     """torch's own function fails for the second type that has no name to be saved under."""
     fx_pytree._deregister_pytree_flatten_spec(cls)
-    with pytree._NODE_REGISTRY_LOCK:
-        del pytree.SUPPORTED_NODES[cls], pytree.SUPPORTED_SERIALIZED_TYPES[cls]
+    with _pytree._NODE_REGISTRY_LOCK:
+        del _pytree.SUPPORTED_NODES[cls], _pytree.SUPPORTED_SERIALIZED_TYPES[cls]
 
 
 class ModulePrototype:
@@ -90,11 +104,13 @@ class ModulePrototype:
         return hash(self._proto_cls)
 
 
+@needs_private
 def input_tree(module: torch.fx.GraphModule) -> Any:
     """That of ``(args, kwargs)``, for what ``ExportedProgram.module()`` returns."""
     return module._in_spec
 
 
+@needs_private
 def flat_inputs(module: torch.fx.GraphModule, args: Any, kwargs: Any) -> list[Any]:
     """As its generated code flattens them, so a dict's keys may come in any order."""
     return fx_pytree.tree_flatten_spec((args, kwargs), input_tree(module))

@@ -1,4 +1,4 @@
-"""FX graphs, exported programs, fake tensors and symbolic sizes.
+"""Fake tensors and symbolic sizes.
 
 sympy and the compiler stack are imported inside the functions that need them.
 """
@@ -6,117 +6,41 @@ sympy and the compiler stack are imported inside the functions that need them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
-from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 
 from pt2kit.compat import IMPORT_LOCK, import_module
-from pt2kit.errors import UnsupportedError
+from pt2kit.compat.capabilities import needs_private, private_imports, shortcut_for
+
+with private_imports():
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+    from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 
 
-def node_adder(graph: torch.fx.Graph) -> Callable[..., torch.fx.Node]:
-    """``Graph.create_node`` for names that are known to be unique, at a third of its cost."""
-    namespace, append, index = (
-        graph._graph_namespace,
-        graph._root.prepend,
-        graph._find_nodes_lookup_table,
-    )
-    names, used = namespace._obj_to_name, namespace._used_names
-    make, assign = torch.fx.Node, object.__setattr__
-
-    def add(
-        op: str, target: Any, name: str, args: Any, kwargs: Any, meta: dict[str, Any]
-    ) -> torch.fx.Node:
-        node = make(graph, name, op, target, args, kwargs)
-        assign(node, "meta", meta)
-        names[node] = name
-        used.add(name)
-        append(node)
-        index.insert(node)
-        graph._len += 1
-        return node
-
-    return add
-
-
-def lazy_graph_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torch.fx.GraphModule:
-    """A graph module that generates its code when that is first needed."""
-    graph_module = import_module("torch.fx._lazy_graph_module")._LazyGraphModule(
-        {}, torch.fx.Graph()
-    )
-    for name, value in attributes.items():
-        setattr(graph_module, name, value)
-    graph_module.graph = graph
-    type(graph_module).__deepcopy__ = _deepcopy_with_code  # Each has a class of its own.
-    return graph_module
-
-
-def _deepcopy_with_code(graph_module: Any, memo: dict[int, Any]) -> Any:
-    """Copying fills the metadata, which would add the code to the dict that is being copied."""
-    generate_code(graph_module)
-    return torch.fx.GraphModule.__deepcopy__(graph_module, memo)
-
-
-def generate_code(graph_module: Any) -> None:
-    if hasattr(graph_module, "real_recompile"):  # Any other kind has its code already.
-        graph_module.real_recompile()
-
-
-def find_verifier(dialect: str) -> Any:
-    try:
-        return import_module("torch._export.verifier").load_verifier(dialect)
-    except KeyError:
-        return None
-
-
-def assemble_program(graph_module: torch.fx.GraphModule, guards: list[str], **parts: Any) -> Any:
-    """An ``ExportedProgram`` of parts that our checks have passed.
-
-    The constructor would generate code and read every example value, so it gets an empty graph.
-    """
-    empty = torch.fx.Graph()
-    empty.output(())
-    signature = torch.export.ExportGraphSignature([], [])
-    program = torch.export.ExportedProgram({}, empty, signature, {}, {}, [])
-    for name, value in {"graph_module": graph_module, "guards_code": guards, **parts}.items():
-        if f"_{name}" not in vars(program):
-            raise UnsupportedError(
-                f"torch {torch.__version__} keeps a program's {name} where this pt2kit does not "
-                "expect it.",
-                "Upgrade pt2kit.",
-            )
-        setattr(program, f"_{name}", value)
-    return program
-
-
-def guards_of(program: Any) -> list[str]:
-    return list(program._guards_code)
-
-
-def node_source(plain: dict[str, Any]) -> Any:
-    return torch.fx.traceback.NodeSource._from_dict(plain)
-
-
+@needs_private
 def sympy_functions() -> ModuleType:
     return import_module("torch.utils._sympy.functions")
 
 
+@needs_private
 def int_infinity() -> Any:
     return import_module("torch.utils._sympy.numbers").int_oo
 
 
+@needs_private
 def value_range(low: Any, high: Any) -> Any:
     return import_module("torch.utils._sympy.value_ranges").ValueRanges(low, high)
 
 
+@needs_private
 def symbolic_shapes() -> Any:
     return import_module("torch.fx.experimental.symbolic_shapes")
 
 
+@needs_private
 def new_fake_mode() -> Any:
     with IMPORT_LOCK():  # The first ShapeEnv imports the compiler stack.
         shape_env = symbolic_shapes().ShapeEnv(assume_static_by_default=True)
@@ -125,15 +49,22 @@ def new_fake_mode() -> Any:
         )
 
 
+@needs_private
 def new_fake(mode: Any, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return FakeTensor(mode, tensor, device)
 
 
+@shortcut_for(lambda tensor: tensor.device)
 def device_of(tensor: torch.Tensor) -> torch.device:
     """A fake tensor's ``device`` goes through its mode, which is slow."""
     return tensor.fake_device if type(tensor) is FakeTensor else tensor.device
 
 
+def _no_description(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    return None
+
+
+@shortcut_for(_no_description)
 def static_description(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     """A key that is quick to make and to hash, for a dense fake tensor with no symbolic size."""
     is_plain = type(tensor) is FakeTensor and not tensor._has_symbolic_sizes_strides
@@ -150,10 +81,12 @@ def symbolic_parts(number: Any) -> tuple[Any, Any, Any]:
     return number.node.expr, number.node.hint, number.node.shape_env
 
 
+@needs_private
 def without_guards(mode: Any) -> Any:
     return mode.shape_env.suppress_guards()
 
 
+@needs_private
 def declare_symbol(shape_env: Any, symbol: Any, bounds: Any, hint: Any, is_size: bool) -> None:
     shape_env.var_to_range[symbol] = bounds
     place = shape_env._get_sloc() if not shape_env.var_to_range_sloc else None
@@ -170,6 +103,7 @@ def declare_symbol(shape_env: Any, symbol: Any, bounds: Any, hint: Any, is_size:
         shape_env.size_like.add(symbol)
 
 
+@needs_private
 def oblivious_sizes(shape_env: Any) -> list[str]:
     """The sizes with example values that tracing did not assume to be 2 or more."""
     hints = getattr(shape_env, "backed_var_to_val", None)
@@ -181,6 +115,7 @@ def oblivious_sizes(shape_env: Any) -> list[str]:
     return sorted(size.name for size in sizes if ranges[size].lower < min(int(backed[size]), 2))
 
 
+@needs_private
 def reserve_symbol_numbers(shape_env: Any, backed: set[int], ints: int, floats: int) -> None:
     """Keep later tracing from giving out a name that the program already uses."""
     shape_env.unique_ids.update(backed)
@@ -189,6 +124,7 @@ def reserve_symbol_numbers(shape_env: Any, backed: set[int], ints: int, floats: 
         setattr(shape_env, name, start if is_number else itertools.count(start))
 
 
+@needs_private
 def symbolic_number(shape_env: Any, expr: Any, kind: type, hint: Any) -> Any:
     node = import_module("torch.fx.experimental.sym_node").SymNode(expr, shape_env, kind, hint)
     return {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind](node)
@@ -202,12 +138,14 @@ def traced_exprs(numbers: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(map(str, numbers))
 
 
+@needs_private
 def assume_true(shape_env: Any, condition: torch.SymBool) -> None:
     """Let the shape environment know a data-dependent condition, as it did while tracing."""
     if not condition.node.has_hint():
         shape_env.guard_or_defer_runtime_assert(condition.node.expr, "")
 
 
+@needs_private
 def keep_guard(shape_env: Any, symbol: Any, text: str) -> None:
     """Have `text` among the guards of any program that torch derives from this one.
 
@@ -223,22 +161,28 @@ def keep_guard(shape_env: Any, symbol: Any, text: str) -> None:
     )
 
 
+@needs_private
 def bind_unbacked(shape_env: Any, value: Any, pending: set[Any]) -> dict[Any, Any]:
     """Where in `value` each of the `pending` symbols is found. Those found leave the set."""
     find = symbolic_shapes()._free_unbacked_symbols_with_path
     return find(value, (), shape_env=shape_env, pending=pending)
 
 
-def named_dimensions(shape_env: Any) -> Iterator[tuple[Any, str]]:
+@needs_private
+def named_dimensions(shape_env: Any) -> list[tuple[Any, str]]:
     """The size that each ``Dim`` became, and its name."""
     names = shape_env.source_name_to_debug_name
-    for symbol, sources in shape_env.var_to_sources.items() if names else ():
+    if not names:
+        return []
+    found = []
+    for symbol, sources in shape_env.var_to_sources.items():
         for source in sources:
             text = source.name() if callable(source.name) else source.name
             if text in names:
-                yield shape_env.replace(symbol), names[text]
+                found.append((shape_env.replace(symbol), names[text]))
             elif type(source).__name__ == "ConstantSource" and text.isidentifier():
-                yield shape_env.replace(symbol), text
+                found.append((shape_env.replace(symbol), text))
+    return found
 
 
 def example_of(value: Any) -> Any:

@@ -8,20 +8,30 @@ from typing import Any, TypeVar
 
 import torch
 
+from pt2kit.compat.capabilities import needs_private, shortcut_for
 from pt2kit.compat.eager import ordinary_tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
-_MODES = torch._C._TorchDispatchModeKey
 
 
 def is_traced() -> bool:
     """By this thread's ``compile``, ``export``, ``jit.trace``, ``vmap`` or the like."""
+    return torch.compiler.is_dynamo_compiling() or _is_traced_in_eager_mode()
+
+
+def _is_traced_publicly() -> bool:
+    """It misses the transforms, under which the interpreter runs most graphs all the same."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+@shortcut_for(_is_traced_publicly)
+def _is_traced_in_eager_mode() -> bool:
+    modes = torch._C._TorchDispatchModeKey
     return (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._is_tracing()
+        torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_dispatch_mode(_MODES.FAKE) is not None
-        or torch._C._get_dispatch_mode(_MODES.PROXY) is not None
+        or torch._C._get_dispatch_mode(modes.FAKE) is not None
+        or torch._C._get_dispatch_mode(modes.PROXY) is not None
     )
 
 
@@ -35,18 +45,29 @@ def run_at_trace_time(function: F) -> F:
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
     """``jit.trace`` makes tensors of sizes, and warns of every comparison of them."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    state = _swap_tracing_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        _swap_tracing_state(state)
+
+
+@needs_private
+def _swap_tracing_state(new: Any) -> Any:
+    old = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(new)
+    return old
+
+
+@needs_private
+def _has_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 @contextlib.contextmanager
 def keeping_constants(values: Iterable[Any]) -> Iterator[None]:
     """Tracing with fake tensors really runs an update of a real tensor of one element."""
-    is_fake = torch._C._get_dispatch_mode(_MODES.FAKE) is not None
+    is_fake = _has_fake_mode()
     with ordinary_tensors():
         real = (value for value in values if is_fake and type(value) is torch.Tensor)
         saved = [(tensor.data, tensor.data.clone()) for tensor in real if tensor.numel() == 1]

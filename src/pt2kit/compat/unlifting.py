@@ -5,6 +5,8 @@ torch's own ``_unlift`` imports dynamo and sympy, so it is imported only where i
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -14,14 +16,13 @@ from typing import Any, Final, NoReturn
 
 import torch
 from torch import fx
-from torch.fx.graph import _Namespace, _PyTreeCodeGen, _PyTreeInfo
-from torch.fx.graph_module import _copy_attr
-from torch.fx.traceback import NodeSource, NodeSourceAction
 
 from pt2kit.compat import import_module
-from pt2kit.compat.pytrees import pytree, tree_children
+from pt2kit.compat.capabilities import needs_private
+from pt2kit.compat.pytrees import input_tree, pytree, tree_children
 
 GUARDS: Final = "_guards_fn"
+_UNLIFT: Final = "torch.export._unlift"
 #: torch leaves the guards out if the path of any caller's file has one of these in it.
 _CALLERS_WITHOUT_GUARDS: Final = ("executorch", "torchao", "modai", "on_device_ai")
 
@@ -37,21 +38,26 @@ def is_dynamo_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+@needs_private
 def name_giver(graph: fx.Graph) -> Callable[[str], str]:
     """What ``create_node`` makes of a name. Each is given out once."""
     create = graph._graph_namespace.create_name
     return lambda name: create(name, None)
 
 
+@needs_private
 def attribute_node_name(graph: fx.Graph, path: str) -> str:
     return graph._target_to_str(path)
 
 
+@needs_private
 def take_trees(graph: fx.Graph, names: list[str], in_spec: Any, out_spec: Any) -> None:
     """Have the generated code flatten its arguments and rebuild its results."""
-    graph._codegen = _PyTreeCodeGen(_PyTreeInfo(names, in_spec, out_spec))
+    info = fx.graph._PyTreeInfo(names, in_spec, out_spec)
+    graph.set_codegen(fx.graph._PyTreeCodeGen(info))
 
 
+@needs_private
 def install_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
     """``module.graph = graph``, for nodes whose names came from `name_giver`.
 
@@ -59,7 +65,8 @@ def install_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
     """
 
     def python_code(root_module: str, **options: Any) -> Any:
-        code = graph._python_code(root_module, others := _Namespace(), **options)
+        others = fx.graph._Namespace()
+        code = graph._python_code(root_module, others, **options)
         if graph._graph_namespace._used_names.isdisjoint(others._used_names):
             return code
         return fx.Graph.python_code(graph, root_module, **options)
@@ -71,8 +78,9 @@ def install_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
         del graph.python_code
 
 
+@needs_private
 def copy_attribute(source: torch.nn.Module, target: torch.nn.Module, path: str) -> None:
-    _copy_attr(source, target, path)
+    fx.graph_module._copy_attr(source, target, path)
 
 
 def wrap_conversions(module: fx.GraphModule, wrap: Callable[[Any], Any]) -> None:
@@ -84,16 +92,32 @@ def wrap_conversions(module: fx.GraphModule, wrap: Callable[[Any], Any]) -> None
     type(module)._apply = apply  # Each graph module has a class of its own.
 
 
+@needs_private
 def provenance(node: SimpleNamespace | None, is_replaced: bool = False) -> list[Any]:
     """The ``from_node`` of a copy of `node`, or of what unlifting put in its place."""
+    traceback = import_module("torch.fx.traceback")
+    action = traceback.NodeSourceAction
     if is_replaced:
-        actions = [NodeSourceAction.CREATE, NodeSourceAction.REPLACE]
-        return [NodeSource(node, "ExportedProgram.module().unlift()", actions)]
-    return [NodeSource(node, "ExportedProgram.module()", NodeSourceAction.CREATE)]
+        actions = [action.CREATE, action.REPLACE]
+        return [traceback.NodeSource(node, "ExportedProgram.module().unlift()", actions)]
+    return [traceback.NodeSource(node, "ExportedProgram.module()", action.CREATE)]
 
 
-def require(condition: Any, message: str) -> None:
-    torch._assert(condition, message)
+@needs_private
+def assertion() -> Callable[[Any, str], None]:
+    """What guards call, in a form that torch's tracers keep."""
+    return torch._assert
+
+
+@functools.cache
+@needs_private
+def guards_see_through_stars() -> bool:
+    """Whether torch's ``module()`` finds an input that a guard names as an item of ``*args``.
+
+    Importing the module to ask it would import dynamo, so the names in its code are read.
+    """
+    spec: Any = importlib.util.find_spec(_UNLIFT)
+    return "_force_gm_signature_match" in spec.loader.get_code(_UNLIFT).co_names
 
 
 class GuardsFn(torch.nn.Module):
@@ -104,42 +128,24 @@ class GuardsFn(torch.nn.Module):
         self.forward, self._is_impure = forward, True
 
 
+@needs_private
 def torchs_guards(
     program: Any, inputs: Sequence[fx.Node], paths: Sequence[Any], signature: inspect.Signature
 ) -> torch.nn.Module:
     """The guards as torch works them out, from the example values of `inputs`."""
-    unlift, traced = import_module("torch.export._unlift"), program._guards_code
-    if hasattr(unlift, "_force_gm_signature_match"):
+    unlift = import_module(_UNLIFT)
+    traced = program._guards_code
+    if guards_see_through_stars():
         traced = unlift._force_ep_signature_match(traced, paths)
         traced = unlift._force_gm_signature_match(traced, signature)
     implied = unlift._get_input_guards_for_graph(inputs, program.range_constraints, paths)
     return unlift._convert_guards_code_to_fn([*implied, *traced], paths)
 
 
-class CallCheck:
-    """The pre-hook. It passes a call of the right structure, and leaves any other to torch's."""
+class ModuleHook:
+    """The base of our hooks, which copying and pickling the module come across."""
 
-    def __init__(self) -> None:
-        # As for torch's hook: dynamo may inline it, but must not compile it as a frame of its own.
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(self.__call__.__code__, frames._FrameExecStrategy(skip, skip))
-
-    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_dynamo_compiling() or not _passes(module, args, kwargs):
-            from torch.export._unlift import _check_input_constraints_pre_hook
-
-            _check_input_constraints_pre_hook(module, args, kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        """``torch.export`` runs no hooks, but makes this check if it finds its own among them."""
-        name = getattr(other, "__name__", None)
-        return type(other) is CallCheck or name == "_check_input_constraints_pre_hook"
-
-    def __hash__(self) -> int:
-        return hash(CallCheck)
-
-    def __deepcopy__(self, memo: object) -> CallCheck:
+    def __deepcopy__(self, memo: object) -> ModuleHook:
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -149,11 +155,46 @@ class CallCheck:
         )
 
 
-def _passes(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if not module.validate_inputs:
-        return True
-    keywords = tree_children(module._in_spec)[1].context
-    if GUARDS not in module._modules or kwargs.keys() != set(keywords):
-        return False
-    ordered = {keyword: kwargs[keyword] for keyword in keywords}
-    return pytree.tree_structure((args, ordered)) == module._in_spec
+class CallCheck(ModuleHook):
+    """The pre-hook. It passes a call that torch's would, and leaves any other to that."""
+
+    @needs_private
+    def __init__(self, fits: Callable[[Any, list[Any]], bool] | None) -> None:
+        """`fits` says of a module without guards and of flat inputs that they are surely right."""
+        self._fits = fits
+        # As for torch's hook: dynamo may inline it, but must not compile it as a frame of its own.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(self.__call__.__code__, frames._FrameExecStrategy(skip, skip))
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_dynamo_compiling() or not self._passes(module, args, kwargs):
+            _torchs_call_check()(module, args, kwargs)
+
+    def _passes(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if not module.validate_inputs:
+            return True
+        expected = input_tree(module)
+        keywords = tree_children(expected)[1].context
+        if kwargs.keys() != set(keywords):
+            return False
+        ordered = {keyword: kwargs[keyword] for keyword in keywords}
+        leaves, found = pytree.tree_flatten((args, ordered))
+        if found != expected:
+            return False
+        return hasattr(module, GUARDS) or (self._fits is not None and self._fits(module, leaves))
+
+    def __eq__(self, other: object) -> bool:
+        """``torch.export`` runs no hooks, but makes this check if it finds its own among them."""
+        name = getattr(other, "__name__", None)
+        return type(other) is CallCheck or name == "_check_input_constraints_pre_hook"
+
+    def __hash__(self) -> int:
+        return hash(CallCheck)
+
+
+@needs_private
+def _torchs_call_check() -> Callable[..., None]:
+    from torch.export._unlift import _check_input_constraints_pre_hook
+
+    return _check_input_constraints_pre_hook

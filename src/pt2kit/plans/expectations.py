@@ -1,4 +1,9 @@
-"""What a program expects of its flat inputs: ranks, sizes, ranges, constants and guards."""
+"""What a program expects of its flat inputs: ranks, sizes, ranges, constants and guards.
+
+They are derived here alone. A module checks them (`objects.input_sizes`), a plan has them as steps
+(`plans.input_checks`), ``module()`` as torch's guards (`fx.unlift.guards`), and a file for an old
+release as nodes (`archive.guard_nodes`).
+"""
 
 from __future__ import annotations
 
@@ -26,20 +31,33 @@ class Dynamic(NamedTuple):
     leaf: int
     dim: int | None
     label: str
+    size: Expr
     #: Sizes with one key are equal, once solved for their root where they are derived.
     key: object
     line: Linear | None
+    #: Whether it is a line other than its root itself, such as ``2*n``.
+    is_derived: bool
     name: str
+    #: Whether the program lists a range for it.
+    has_range: bool
     low: int | None
     high: int | None
+
+
+class Shape(NamedTuple):
+    """Of a tensor."""
+
+    leaf: int
+    rank: int
+    #: The dimensions that are fixed, with their sizes.
+    fixed: list[tuple[int, int]]
 
 
 class Expectations:
     def __init__(self, checked: Checked, compiled: Sequence[CompiledInput] = ()) -> None:
         """`compiled` says how a compiler has narrowed the sizes of each tensor."""
         self.labels = [given.label for given in checked.user_inputs]
-        #: The leaf of each, its rank, and the dimensions that are fixed with their sizes.
-        self.tensors: list[tuple[int, int, list[tuple[int, int]]]] = []
+        self.tensors: list[Shape] = []
         self.constants: list[tuple[int, Argument]] = []
         self.dynamic: list[Dynamic] = []
         notes = checked.model.program.notes
@@ -49,7 +67,8 @@ class Expectations:
         }
         self._roots = {key.args[0]: name for key, name in self._names.items() if key.op == "Symbol"}
         self._ranges = {normal_form(size): (low, high) for size, low, high in checked.ranges}
-        narrowed, self._is_compiled = iter(compiled), bool(compiled)
+        self._is_compiled = bool(compiled)
+        narrowed = iter(compiled)
         for leaf, given in enumerate(checked.user_inputs):
             if given.kind == "constant_input":
                 self.constants.append((leaf, given.arg))
@@ -96,7 +115,7 @@ class Expectations:
             if size.as_expr is not None:
                 bounds = (compiled.lows.get(dim), compiled.highs.get(dim)) if compiled else ()
                 self._expect_dynamic(leaf, dim, checked.size_of(size), *bounds)
-        self.tensors.append((leaf, len(meta.sizes), fixed))
+        self.tensors.append(Shape(leaf, len(meta.sizes), fixed))
 
     def _expect_dynamic(
         self,
@@ -108,13 +127,27 @@ class Expectations:
     ) -> None:
         """`low` and `high` narrow the program's own range."""
         tree = normal_form(size)
-        line, declared = linear_form(tree), self._ranges.get(tree, (None, None))
-        least = max(low or 0, declared[0] or 0)
+        line = linear_form(tree)
+        declared_low, declared_high = self._ranges.get(tree, (None, None))
+        least = max(low or 0, declared_low or 0)
         # Compiled code may divide by a size, so it is held to a minimum of 1 that torch ignores.
-        low = 1 if self._is_compiled and declared[0] == 1 and least < 3 else enforced_minimum(least)
-        high = min((bound for bound in (high, declared[1]) if bound is not None), default=None)
-        key, label = line.symbol if line else tree, self._label(leaf, dim)
-        self.dynamic.append(Dynamic(leaf, dim, label, key, line, self.name_of(tree), low, high))
+        is_held_to_one = self._is_compiled and declared_low == 1 and least < 3
+        highs = [bound for bound in (high, declared_high) if bound is not None]
+        self.dynamic.append(
+            Dynamic(
+                leaf=leaf,
+                dim=dim,
+                label=self._label(leaf, dim),
+                size=tree,
+                key=line.symbol if line else tree,
+                line=line,
+                is_derived=line is not None and (line.scale, line.shift) != (1, 0),
+                name=self.name_of(tree),
+                has_range=tree in self._ranges,
+                low=1 if is_held_to_one else enforced_minimum(least),
+                high=min(highs, default=None),
+            )
+        )
 
 
 def located_guards(checked: Checked, own_paths: OwnPaths = lambda _: ()) -> list[Expr]:

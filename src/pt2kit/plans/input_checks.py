@@ -107,7 +107,7 @@ def _check_dynamic(writer: RoutineWriter, expected: Expectations) -> None:
                 rest = f", but {name} must be at {word} {bound}"
                 call("require", call(test, value, bound), f"{label} is ", value, rest)
         root = value
-        if size.line is not None and size.line[1:] != (1, 0):
+        if size.line is not None and size.is_derived:
             shifted = call("sub", value, size.line.shift)
             fits = call("eq", call("mod", shifted, size.line.scale), 0)
             call("require", fits, f"{label} is ", value, f", which is not of the form {name}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,9 +15,10 @@ from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree, guards_by_leaf
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.input_dtypes import DtypeChecker
+from pt2kit.objects.input_sizes import check_sizes, refuse_input
 from pt2kit.objects.same_inputs import require_same_inputs
 from pt2kit.objects.stand_ins import saved_name
-from pt2kit.plans.expectations import Dynamic, Expectations, lost_input
+from pt2kit.plans.expectations import Expectations, lost_input
 from pt2kit.syntax import guards
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.treespec import Tree
@@ -43,8 +44,7 @@ class InputChecker:
                 "Import and register that class first.",
             )
         expected = self._expected = Expectations(checked, compiled)
-        self.labels, self._tensors = expected.labels, expected.tensors
-        self._dynamic = expected.dynamic
+        self.labels = expected.labels
         self._dtypes = DtypeChecker(checked)
         self._with_same_inputs = checked if checked.same_inputs else None
         self._constants = [
@@ -68,26 +68,13 @@ class InputChecker:
         return self.check_leaves(self.flatten(args, kwargs))
 
     def check_leaves(self, leaves: list[Any]) -> list[Any]:
-        for leaf, rank, fixed in self._tensors:
-            tensor = leaves[leaf]
-            if not isinstance(tensor, torch.Tensor):
-                refuse_input(f"{self.labels[leaf]} must be a tensor, not {type(tensor).__name__}")
-            shape = tensor.shape
-            if len(shape) != rank:
-                refuse_input(f"{self.labels[leaf]} must have {rank} dimensions, not {len(shape)}")
-            for dim, size in fixed:
-                if shape[dim] != size:
-                    refuse_input(
-                        f"{self.labels[leaf]}.shape[{dim}] must be {size}, not {shape[dim]}"
-                    )
+        check_sizes(self._expected, leaves)
         self._dtypes.check_inputs(leaves)
         for leaf, constant in self._constants:
             if not _same_constant(leaves[leaf], constant):
                 refuse_input(
                     f"{self.labels[leaf]} must be {quote(constant)}, not {quote(leaves[leaf])}"
                 )
-        if self._dynamic:
-            self._check_dynamic(leaves)
         for guard in self.guards:
             self._check_guard(guard, leaves)
         if self._with_same_inputs is not None:
@@ -121,30 +108,6 @@ class InputChecker:
             _flatten(value, spec, tree, name, leaves)
         return leaves
 
-    def _check_dynamic(self, leaves: list[Any]) -> None:
-        seen: dict[object, tuple[int, Dynamic, int]] = {}
-        for size in self._dynamic:
-            value = leaves[size.leaf] if size.dim is None else leaves[size.leaf].shape[size.dim]
-            if not isinstance(value, (int, torch.SymInt)):
-                refuse_input(f"{size.label} must be an int, not {type(value).__name__}")
-            if size.low is not None and value < size.low:
-                refuse_input(
-                    f"{size.label} is {value}, but {size.name} must be at least {size.low}"
-                )
-            if size.high is not None and value > size.high:
-                refuse_input(
-                    f"{size.label} is {value}, but {size.name} must be at most {size.high}"
-                )
-            root = value if size.line is None or size.line[1:] == (1, 0) else size.line.solve(value)
-            if root is None:
-                refuse_input(f"{size.label} is {value}, which is not of the form {size.name}")
-            first, other, other_value = seen.setdefault(size.key, (root, size, value))
-            if root != first:
-                refuse_input(
-                    f"{size.label} ({size.name}) is {value}, which does not fit "
-                    f"{other.label} ({other.name}) being {other_value}"
-                )
-
     def _check_guard(self, guard: Expr, leaves: list[Any]) -> None:
         try:
             if guards.evaluate(guard, leaves):
@@ -168,11 +131,6 @@ def require_dtype(label: str, value: Any, dtype: torch.dtype) -> None:
     """A program promotes other widths as eager code does. Compiled code and files cannot."""
     if not isinstance(value, torch.Tensor) or value.dtype != dtype:
         refuse_input(f"{label} must be {dtype}, not {getattr(value, 'dtype', quote(value))}")
-
-
-def refuse_input(problem: str) -> NoReturn:
-    remedy = "Pass inputs like those it was exported for, or export it again."
-    raise InputError(f"{problem}.", remedy)
 
 
 def _same_constant(given: Any, constant: Any) -> bool:

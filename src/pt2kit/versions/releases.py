@@ -33,7 +33,6 @@ SINCE: Final[dict[str, Version]] = {
     "checks on integer inputs": (2, 8),
     "guards": (2, 9),
     "integer parameters": (2, 10),
-    "guards through *args": (2, 10),
     "opaque objects": (2, 13),
     "booleans among results": (2, 16),
 }
@@ -57,7 +56,6 @@ RELEASES: Final = (
     Release("2.15", (2, 15), (8, 20), "raw"),
     Release("2.16", (2, 16), (8, 20), "raw"),
 )
-_MODULE_COMPARED_WITH: Final = frozenset({(2, 9), (2, 13), (2, 16)})
 NEWEST: Final = RELEASES[-1]
 OLDEST_TARGET: Final = RELEASES[5]
 OLDEST_RAW: Final = next(release for release in RELEASES if release.layout == "raw")
@@ -108,12 +106,6 @@ def find_release(target: str) -> Release:
             Remedy("{} one of those for {target}.", upgrade, target=None),
         )
     return nearest_release(target)
-
-
-def has_known_module(torch_version: str) -> bool:
-    """Whether our ``module()`` has been compared with that of this torch. A nightly may differ."""
-    is_final = torch_version.partition("+")[0].replace(".", "").isdigit()
-    return is_final and release_number(torch_version) in _MODULE_COMPARED_WITH
 
 
 def nearest_release(torch_version: str) -> Release:

@@ -11,15 +11,10 @@ import torch
 from torch import fx
 from torch.export.graph_signature import CustomObjArgument
 
-from pt2kit.compat.tracing import (
-    assume_true,
-    bind_unbacked,
-    generate_code,
-    lazy_graph_module,
-    node_adder,
-)
+from pt2kit.compat.generated_code import TextMeta
+from pt2kit.compat.graphs import generate_code, lazy_graph_module, node_adder
+from pt2kit.compat.tracing import assume_true, bind_unbacked
 from pt2kit.errors import CorruptArchiveError, Pt2Error
-from pt2kit.fx.codegen_quirks import TextMeta
 from pt2kit.fx.decode.example_values import ExampleDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.objects.decode.arguments import ArgumentDecoder, Operators

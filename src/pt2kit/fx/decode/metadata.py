@@ -13,9 +13,9 @@ import torch
 
 from pt2kit.checks.allowed_operators import split_operator
 from pt2kit.compat.dispatcher import find_higher_order, find_overload
-from pt2kit.compat.tracing import node_source
+from pt2kit.compat.generated_code import path_reader
+from pt2kit.compat.graphs import node_source
 from pt2kit.errors import warn
-from pt2kit.fx.codegen_quirks import path_reader
 from pt2kit.locks import ForkSafeLock
 from pt2kit.objects.classes import find_imported
 from pt2kit.objects.decode.values import ValueDecoder

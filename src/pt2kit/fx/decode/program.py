@@ -14,13 +14,13 @@ from torch.export import graph_signature as specs
 from pt2kit.checks import Checked
 from pt2kit.checks.signature import CallTrees, Input, Output
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.compat.tracing import assemble_program, find_verifier, generate_code
+from pt2kit.compat.graphs import assemble_program, find_verifier, generate_code, set_guards
 from pt2kit.errors import CorruptArchiveError, NotRegisteredError, Pt2Error, quote
-from pt2kit.fx.codegen_quirks import guard_code
 from pt2kit.fx.decode.example_values import ExampleDecoder
 from pt2kit.fx.decode.graph import GraphDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.fx.decode.sample_inputs import decode_samples
+from pt2kit.fx.guard_code import guard_code
 from pt2kit.fx.unlift.as_loaded import AsLoaded
 from pt2kit.fx.unlift.call_guard import CallGuard
 from pt2kit.fx.unlift.program import add_module_method
@@ -131,17 +131,17 @@ class _Decoder:
                 list(map(self.input_spec, checked.inputs)),
                 list(map(self.output_spec, checked.outputs)),
             )
-        program = assemble_program(
-            self.graph.module,
-            list(guards),
-            graph_signature=signature,
-            state_dict=self.weights.state,
-            constants=self.weights.constants,
-            range_constraints=self.as_loaded.ranges,
-            module_call_graph=calls,
-            example_inputs=decode_samples(checked, calls[0].signature.in_spec, self.decoder),
-            verifiers=self.verifiers,
-        )
+        parts = {
+            "graph_signature": signature,
+            "state_dict": self.weights.state,
+            "constants": self.weights.constants,
+            "range_constraints": self.as_loaded.ranges,
+            "module_call_graph": calls,
+            "example_inputs": decode_samples(checked, calls[0].signature.in_spec, self.decoder),
+            "verifiers": self.verifiers,
+        }
+        program = assemble_program(self.graph.module, parts)
+        set_guards(program, guards)
         add_module_method(program, self.as_loaded, self.guard)
         if any(verifier.dialect not in ("ATEN", "TRAINING") for verifier in self.verifiers):
             with self.translating("fails its own verifier"):

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
+from pt2kit.compat.generated_code import text_of
 from pt2kit.errors import UnsupportedError, quote
-from pt2kit.fx.codegen_quirks import text_of
 from pt2kit.objects.classes import global_of
 from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.objects.operators import operator_name

@@ -14,10 +14,11 @@ from pt2kit.checks.collectives import COLLECTIVES, group_arguments
 from pt2kit.checks.program import Checked, check_model
 from pt2kit.compat.dispatcher import OpOverload, aten_opset_version
 from pt2kit.compat.eager import ordinary_tensors
+from pt2kit.compat.generated_code import text_of
+from pt2kit.compat.graphs import guards_of
 from pt2kit.compat.process_groups import has_process_group, is_dtensor
-from pt2kit.compat.tracing import guards_of, named_dimensions, oblivious_sizes
+from pt2kit.compat.tracing import named_dimensions, oblivious_sizes
 from pt2kit.errors import UnsupportedError, quote
-from pt2kit.fx.codegen_quirks import text_of
 from pt2kit.fx.encode.example_values import ExampleEncoder, stored_range
 from pt2kit.fx.encode.graph import Encoding, GraphEncoder
 from pt2kit.fx.encode.sample_inputs import encode_samples

@@ -8,8 +8,9 @@ from typing import Any
 from torch import fx
 
 from pt2kit.checks import Checked
-from pt2kit.compat.tracing import guards_of
+from pt2kit.compat.graphs import guards_of
 from pt2kit.fx.decode.metadata import Filler, LazyMeta
+from pt2kit.fx.unlift.slow_paths import LeftToTorch, expect
 from pt2kit.syntax.sizes import linear_form
 
 
@@ -55,15 +56,16 @@ class AsLoaded:
     def has_unread_ranges(self, program: Any) -> bool:
         return program.range_constraints is self.ranges and type(self.ranges) is LazyMeta
 
-    def describing(self, program: Any, inputs: Sequence[fx.Node]) -> Checked | None:
-        """The stored program, if it is still true of `inputs` and of what guards them."""
-        is_true = (
-            [id(node.meta) for node in inputs] == list(map(id, self._inputs))
-            and all(map(self.is_unread, inputs))
-            and guards_of(program) == self._guards
-            and (self.has_unread_ranges(program) or self._has_stored_ranges(program))
-        )
-        return self._checked if is_true else None
+    def describing(self, program: Any, inputs: Sequence[fx.Node]) -> Checked:
+        """The stored program. Raises `LeftToTorch` unless it is still true of `inputs`."""
+        if self._checked is None or not all(map(self.is_unread, inputs)):
+            raise LeftToTorch("node.meta has been read")
+        are_same = [id(node.meta) for node in inputs] == list(map(id, self._inputs))
+        expect(are_same, "the inputs have been edited")
+        expect(guards_of(program) == self._guards, "the guards have been edited")
+        has_same_ranges = self.has_unread_ranges(program) or self._has_stored_ranges(program)
+        expect(has_same_ranges, "the ranges have been edited")
+        return self._checked
 
     def _has_stored_ranges(self, program: Any) -> bool:
         return (

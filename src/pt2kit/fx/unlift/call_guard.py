@@ -12,7 +12,7 @@ from torch import fx
 from pt2kit.checks import Checked, Input
 from pt2kit.compat.pytrees import flat_inputs, input_tree, pytree
 from pt2kit.compat.tracing_state import is_traced
-from pt2kit.compat.unlifting import wrap_conversions
+from pt2kit.compat.unlifting import ModuleHook, wrap_conversions
 from pt2kit.errors import UnsupportedError
 from pt2kit.objects.blank_weights import BlankWeights, marking_unset
 from pt2kit.objects.devices import torch_dtype
@@ -30,7 +30,7 @@ from pt2kit.syntax.escaping import safe_path
 _CALL: Final = "_pt2kit_call"
 
 
-class CallGuard:
+class CallGuard(ModuleHook):
     """Does for ``module()`` what a `ProgramModule` does about a call's tensors and ranks."""
 
     def __init__(
@@ -55,7 +55,7 @@ class CallGuard:
         if self._preconditions is not None:  # The groups may be made later, or in another process.
             module.register_forward_pre_hook(self._require_preconditions, with_kwargs=True)
         if self._blanks is not None:
-            _watch_blanks(module, self._blanks)
+            _BlankWatch(self._blanks).install(module)
         stored = self._checked.user_inputs
         if len(examples) == len(stored) and all(map(_is_as_stored, examples, stored)):
             module.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -107,23 +107,28 @@ class CallGuard:
             )
 
 
-def _watch_blanks(module: fx.GraphModule, blanks: BlankWeights) -> None:
-    unset = list(blanks.names)
+class _BlankWatch(ModuleHook):
+    """Watches one module's blank weights until a call has seen them all with values."""
 
-    def weights_of(module: fx.GraphModule, names: list[str]) -> dict[str, Any]:
-        return {name: _weight(module, name) for name in names}
+    def __init__(self, blanks: BlankWeights) -> None:
+        self._blanks = blanks
+        self._names = blanks.names
 
-    def before(module: fx.GraphModule, args: Any) -> None:
-        if unset and not is_traced():
-            unset[:] = blanks.still_blank(weights_of(module, unset))
+    def install(self, module: fx.GraphModule) -> None:
+        wrap_conversions(module, marking_unset)
+        module.register_forward_pre_hook(self._before)
+        module.register_forward_hook(self._after)
 
-    def after(module: fx.GraphModule, args: Any, result: Any) -> None:
-        if unset and not is_traced():
-            blanks.check(weights_of(module, unset), pytree.tree_leaves(result))
+    def _before(self, module: fx.GraphModule, args: Any) -> None:
+        if self._names and not is_traced():
+            self._names = self._blanks.still_blank(self._weights(module))
 
-    wrap_conversions(module, marking_unset)
-    module.register_forward_pre_hook(before)
-    module.register_forward_hook(after)
+    def _after(self, module: fx.GraphModule, args: Any, result: Any) -> None:
+        if self._names and not is_traced():
+            self._blanks.check(self._weights(module), pytree.tree_leaves(result))
+
+    def _weights(self, module: fx.GraphModule) -> dict[str, Any]:
+        return {name: _weight(module, name) for name in self._names}
 
 
 def _weight(module: fx.GraphModule, name: str) -> Any:

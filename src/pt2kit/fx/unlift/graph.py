@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import fx
 
-from pt2kit.compat.tracing import node_adder
+from pt2kit.compat.graphs import node_adder
 from pt2kit.compat.unlifting import GUARDS, attribute_node_name, name_giver, provenance
 from pt2kit.fx.decode.metadata import Filler
 from pt2kit.fx.unlift.as_loaded import AsLoaded
@@ -29,18 +29,27 @@ class UnliftedGraph:
         as_loaded: AsLoaded,
         weights: Mapping[fx.Node, str],
         updated: Sequence[fx.Node | None],
+        dead: Container[fx.Node],
     ) -> None:
-        """`weights` has each lifted input's path, and `updated` the input that each output sets."""
-        self.graph, nodes = fx.Graph(), list(source.nodes)
+        """Copy `source` without its `dead` nodes.
+
+        `weights` has each lifted input's path, and `updated` the input that each output sets.
+        """
+        provenance(None)  # It may fail, which it must not do only when the metadata is filled.
+        self.graph = fx.Graph()
+        nodes = list(source.nodes)
         self._metadata = _Metadata(source, self.graph, as_loaded.filler)
         self._is_deferred = all(map(as_loaded.is_unread, nodes))
         if not self._is_deferred:
             as_loaded.filler.run()
-        self._add, give_name = node_adder(self.graph), name_giver(self.graph)
+        self._add = node_adder(self.graph)
+        give_name = name_giver(self.graph)
         names = [give_name("output" if node.op == "output" else node.name) for node in nodes]
         by_name = {node.name: node for node in nodes if node.op != "placeholder"}
         self._copies: dict[fx.Node, fx.Node] = {}
         for node, name in zip(nodes, names, strict=True):
+            if node in dead:
+                continue
             if node in weights:
                 given = give_name(attribute_node_name(self.graph, weights[node]))
                 made = self._add("get_attr", weights[node], given, (), {}, self._meta_for(node))

@@ -15,33 +15,30 @@ from typing import Any
 import torch
 
 from pt2kit.checks import Checked
-from pt2kit.checks.signature import Input
 from pt2kit.compat.pytrees import pytree
-from pt2kit.compat.unlifting import require
+from pt2kit.compat.unlifting import assertion
+from pt2kit.errors import InputError, quote
+from pt2kit.fx.decode.metadata import LazyMeta
+from pt2kit.fx.unlift.slow_paths import expect
+from pt2kit.objects.input_sizes import check_sizes
+from pt2kit.plans.expectations import Expectations
 from pt2kit.schema.arguments import variant
-from pt2kit.schema.program import SymInt, TensorMeta
-from pt2kit.syntax.sizes import Linear, enforced_minimum, is_unbacked, linear_form
+from pt2kit.schema.program import Argument, SymInt, TensorMeta
+from pt2kit.syntax.expressions import Expr
+from pt2kit.syntax.sizes import is_unbacked, linear_form
 
 #: An input that was not found, text that needs escapes, and the functions of torch's shape code.
 _FOR_TORCH = re.compile(r'\bL\[|["\\]|IsNonOverlappingAndDense|cast_symbool')
 _STARRED = re.compile(r"(.+)_([0-9]+)")
 
 
-class _NeedsTorch(Exception):
-    pass
-
-
 def guard_function(
     checked: Checked, traced: Sequence[str], paths: Sequence[Any]
-) -> Callable[..., None] | None:
+) -> Callable[..., None]:
     """A function of the flat inputs. `traced` are the program's own guards, which we printed."""
     sources = [f"L{pytree.keystr(path)}" for path in paths]
-    if len(sources) != len(checked.user_inputs):
-        return None
-    try:
-        guards = [*_implied_guards(checked, sources), *traced]
-    except _NeedsTorch:
-        return None
+    expect(len(sources) == len(checked.user_inputs), "the sample inputs do not fit the graph")
+    guards = [*_implied_guards(checked, sources), *traced]
     leaves = {source: leaf for leaf, source in enumerate(sources)}
     leaves = dict(_other_spellings(paths)) | leaves
     shown = [path[0].key + pytree.keystr(path[1:]) for path in paths]
@@ -50,11 +47,11 @@ def guard_function(
     for guard in guards:
         test = pattern.sub(lambda found: f"args[{leaves[found[0]]}]", guard)
         text = pattern.sub(lambda found: shown[leaves[found[0]]], guard)
-        if _FOR_TORCH.search(test) or _FOR_TORCH.search(text):
-            return None
+        is_plain = not _FOR_TORCH.search(test) and not _FOR_TORCH.search(text)
+        expect(is_plain, f"the guard {quote(guard)} needs torch's own functions or escapes")
         message = f"Guard failed: {ast.unparse(ast.parse(text, mode='eval'))}"
         lines.append(f"    require({test}, {message!r})")
-    scope: dict[str, Any] = {"require": require, "math": math, "torch": torch, "inf": math.inf}
+    scope = {"require": assertion(), "math": math, "torch": torch, "inf": math.inf}
     # dynamo would skip a function whose file is "<string>", and so lose the guards.
     exec(compile("\n".join([*lines, "    return"]), "<guards>", "exec"), scope)
     return scope["_"]
@@ -68,52 +65,89 @@ def _other_spellings(paths: Sequence[Any]) -> Iterator[tuple[str, int]]:
             yield f"L['{starred[1]}'][{starred[2]}]{pytree.keystr(path[1:])}", leaf
 
 
-def _implied_guards(checked: Checked, sources: Sequence[str]) -> Iterator[str]:
+def _implied_guards(checked: Checked, sources: Sequence[str]) -> list[str]:
     """That constants and fixed sizes are as exported, and other sizes in range and consistent."""
-    ranges = {linear_form(size): (low, high) for size, low, high in checked.ranges}
-    first_seen: dict[Linear, str] = {}
-    roots: collections.Counter[str] = collections.Counter()
-    for given, source in zip(checked.user_inputs, sources, strict=True):
-        if given.kind == "constant_input":
-            yield from _constant_guard(given, source)
-            continue
-        for size, place in _sizes(checked, given, source):
-            if size.as_expr is None:
-                yield f"{place} == {size.as_int}"
-                continue
-            line = linear_form(checked.size_of(size))
-            if line is None or None in ranges or is_unbacked(line.symbol):
-                raise _NeedsTorch
-            if line not in ranges:
-                continue
-            roots[line.symbol] += 1
-            if line in first_seen:
-                yield f"{place} == {first_seen[line]}"
-                continue
-            first_seen[line], (low, high) = place, ranges[line]
-            yield from [f"{place} >= {low}"] * (enforced_minimum(low) is not None)
-            yield from [f"{place} <= {high}"] * (high is not None)
-    # Sizes that share a root which is no size itself are tied by an equation that sympy prints.
-    if any(count > 1 and Linear(root, 1, 0) not in first_seen for root, count in roots.items()):
-        raise _NeedsTorch
+    expected = plain_expectations(checked)
+    #: Each with its leaf and its dimension, by which torch orders them.
+    guards: list[tuple[int, int, str]] = []
+    for leaf, arg in expected.constants:
+        guards += [(leaf, 0, f"{sources[leaf]} == {text}") for text in _constant_texts(arg)]
+    for leaf, _, fixed in expected.tensors:
+        guards += [(leaf, dim, f"{sources[leaf]}.size()[{dim}] == {size}") for dim, size in fixed]
+    ranged = [size for size in expected.dynamic if size.has_range]
+    first_seen: dict[Expr, str] = {}
+    for size in ranged:
+        place = sources[size.leaf] + ("" if size.dim is None else f".size()[{size.dim}]")
+        if size.size in first_seen:
+            tests = [f"== {first_seen[size.size]}"]
+        else:
+            first_seen[size.size] = place
+            bounds = {">=": size.low, "<=": size.high}.items()
+            tests = [f"{symbol} {bound}" for symbol, bound in bounds if bound is not None]
+        guards += [(size.leaf, size.dim or 0, f"{place} {test}") for test in tests]
+    roots = {size.key for size in ranged if not size.is_derived}
+    uses = collections.Counter(size.key for size in ranged if size.key not in roots)
+    expect(max(uses.values(), default=0) < 2, "sizes are tied by an equation that sympy prints")
+    return [text for _, _, text in sorted(guards, key=lambda guard: guard[:2])]
 
 
-def _sizes(checked: Checked, given: Input, source: str) -> list[tuple[SymInt, str]]:
-    notes, meta = checked.graph.notes, given.description
-    if isinstance(meta, SymInt):
-        return [(meta, source)]
-    if not isinstance(meta, TensorMeta) or (notes and "val" in notes.values.get(given.name, {})):
-        raise _NeedsTorch
-    return [(size, f"{source}.size()[{dim}]") for dim, size in enumerate(meta.sizes)]
+def plain_expectations(checked: Checked) -> Expectations:
+    """Raises `LeftToTorch` unless they are all that torch would derive from the example values."""
+    notes = checked.graph.notes
+    for given in checked.user_inputs:
+        is_subclass = notes is not None and "val" in notes.values.get(given.name, {})
+        is_plain = isinstance(given.description, TensorMeta | SymInt) and not is_subclass
+        expect(
+            is_plain or given.kind == "constant_input",
+            f"the input {given.label} is neither a plain tensor, an int nor a constant",
+        )
+    expected = Expectations(checked)
+    for size in expected.dynamic:
+        is_linear = size.line is not None and not is_unbacked(size.line.symbol)
+        expect(is_linear, f"{size.label} is not linear in one Dim")
+    if expected.dynamic:
+        are_linear = all(linear_form(bounds.size) for bounds in checked.ranges)
+        expect(are_linear, "a range is not linear in one Dim")
+    return expected
 
 
-def _constant_guard(given: Input, source: str) -> Iterator[str]:
-    kind, value = variant(given.arg)
-    if kind in ("as_int", "as_bool"):
-        yield f"{source} == {value}"
-    elif kind == "as_float" and math.isfinite(float(value)):
-        yield f"{source} == {float(value)}"
-    elif kind == "as_string":
-        yield f"{source} == {value!r}"
-    elif kind != "as_none":
-        raise _NeedsTorch
+def _constant_texts(arg: Argument) -> list[str]:
+    """Its text in a guard. torch has none for None."""
+    kind, value = variant(arg)
+    if kind == "as_none":
+        return []
+    if kind == "as_float" and math.isfinite(float(value)):
+        return [str(float(value))]
+    expect(kind in ("as_int", "as_bool", "as_string"), f"an input is fixed to {quote(value)}")
+    return [repr(value)]
+
+
+class QuickCheck:
+    """Says, without sympy, that a call would pass torch's check of a module that has no guards."""
+
+    def __init__(self, checked: Checked) -> None:
+        self._expected = plain_expectations(checked)
+        self._has_ranges = bool(checked.ranges)
+        self._constants = {
+            leaf: ast.literal_eval(text)
+            for leaf, arg in self._expected.constants
+            for text in _constant_texts(arg)
+        }
+
+    def __call__(self, module: Any, leaves: list[Any]) -> bool:
+        # torch's check reads these on each call, so whoever has read them may have changed them.
+        tables = [node.meta for node in module.graph.find_nodes(op="placeholder")]
+        if len(tables) != len(leaves):
+            return False
+        if self._has_ranges:
+            tables.append(module.range_constraints)
+        if any(type(table) is not LazyMeta for table in tables):
+            return False
+        try:
+            check_sizes(self._expected, leaves)
+        except InputError:
+            return False
+        return all(
+            type(leaves[leaf]) is type(constant) and leaves[leaf] == constant
+            for leaf, constant in self._constants.items()
+        )

@@ -40,7 +40,6 @@ class _Methods:
         program = object.__new__(ExportedProgram)
         vars(program).update(self._state())
         module = unlift(program, self._as_loaded, check_guards)
-        module = program.module(check_guards) if module is None else module
         self._guard.install(module, self._examples(program))
         return module
 

@@ -10,8 +10,9 @@ import torch
 from pt2kit.checks import Checked
 from pt2kit.errors import UnsupportedError
 from pt2kit.objects.devices import CPU, torch_dtype
+from pt2kit.objects.input_sizes import refuse_input
 from pt2kit.objects.views import is_ordinary
-from pt2kit.runtime.inputs import refuse_input, require_dtype
+from pt2kit.runtime.inputs import require_dtype
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import overlaps, span_of
