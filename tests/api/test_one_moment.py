@@ -10,6 +10,8 @@ import torch
 from support import run_python
 
 import pt2kit
+from pt2kit.container import read_all
+from pt2kit.fx.encode.program import ProgramEncoder
 
 
 def layers(width=768):
@@ -85,6 +87,17 @@ def test_what_leaves_the_saved_values_alone_is_no_error(change, monkeypatch):
     step = each(change)(model)
     pt2kit.save(program, out := io.BytesIO(), progress=lambda *_: step())
     assert steps_in(out) == [0]
+
+
+@pytest.mark.parametrize("update", ["fused", "one element", "freed"])
+def test_a_storage_checks_itself_when_a_rank_or_a_build_reads_it(update):
+    model, program = layers()
+    checked = ProgramEncoder().encode("model", program)
+    payload = checked.model.state["0.weight"].storage.data
+    assert read_all(payload) == bytes(payload.size)
+    UPDATES[update](model)()
+    with pytest.raises(pt2kit.Pt2Error, match="'0.weight': .* being saved"):
+        read_all(payload)
 
 
 def test_a_sample_input_may_change():

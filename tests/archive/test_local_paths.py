@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from compiled_models import bound_package
+from compiled_models import bound_package, needs_compiler
 from support import members, saved, stock_saved
 
 import pt2kit
@@ -153,6 +153,7 @@ def test_a_library_still_finds_those_that_it_is_linked_to(argument):
     assert compiled(b"g++ -L/opt/ops/lib " + argument, library)[1] == library
 
 
+@needs_compiler
 def test_a_real_build_names_no_folder():
     folder = torch.__path__[0].encode()
     files = members(bound_package().read_bytes())
