@@ -86,6 +86,36 @@ void Contents::choose_programs() {
     }
   }
   for (const std::string& name : wanted) select(name);
+  if (chosen_.size() < plan->entries.size()) refuse_parted_state();
+}
+
+void Contents::refuse_parted_state() const {
+  struct FirstStorage {
+    uint64_t number;
+  };
+  // Views of one storage are one state. An object without tensors goes by its own number.
+  const auto identity = [&](const Plan::Use& use) -> std::pair<bool, uint64_t> {
+    try {
+      make_weight(use, [](uint64_t number) -> at::Tensor { throw FirstStorage{number}; });
+    } catch (const FirstStorage& found) {
+      return {true, found.number};
+    } catch (const std::exception&) {  // Loading it says what is wrong, if it is loaded.
+    }
+    return {false, use.weight};
+  };
+  std::map<std::pair<bool, uint64_t>, const Plan::Entry*> holders;
+  const std::set<const Plan::Entry*> chosen(chosen_.begin(), chosen_.end());
+  for (const Plan::Entry& entry : plan->entries) {
+    for (const Plan::Use& use : entry.weights) {
+      if (!plan->weights[use.weight].is_state) continue;
+      const Plan::Entry* first = holders.emplace(identity(use), &entry).first->second;
+      if (chosen.count(first) != chosen.count(&entry)) {
+        fail(Kind::input, "The programs ", quote(first->program.name), " and ",
+             quote(entry.program.name), " share the state ", quote(use.name),
+             ". Name both in the option programs, or take one out with: pt2kit convert --model");
+      }
+    }
+  }
 }
 
 size_t Contents::select(const std::string& name) const {

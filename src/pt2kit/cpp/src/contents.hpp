@@ -42,6 +42,7 @@ class Contents {
  private:
   void read_plan();
   void choose_programs();
+  void refuse_parted_state() const;
   at::Tensor read_storage(uint64_t number);
 
   std::unique_ptr<ZipFile> zip_;
@@ -61,6 +62,11 @@ struct State {
   std::shared_ptr<Contents> contents;
   std::map<uint64_t, at::Tensor> storages;  // By number, this session's copies.
   std::vector<Values> weights;              // For each program, in the order that it takes them.
+  std::vector<bool> has_state;              // For each program.
+  std::vector<at::Tensor> tensors;          // Of the state, each once.
+  std::vector<at::Tensor> first_inputs;     // Of the first call that gave the state a history.
+  // Held by a reset, and by each call of a program that has state.
+  mutable std::mutex mutex;
 };
 
 }  // namespace pt2kit::detail

@@ -1,6 +1,9 @@
 // A state of one's own over an archive's weights, and the calls that use it.
+#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/custom_function.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "contents.hpp"
@@ -8,10 +11,25 @@
 namespace pt2kit {
 namespace detail {
 
-State::State(std::shared_ptr<Contents> loaded) : contents(std::move(loaded)) { reset(); }
+State::State(std::shared_ptr<Contents> loaded) : contents(std::move(loaded)) {
+  for (const Linked& program : contents->linked) {
+    const auto& uses = program.entry.weights;
+    has_state.push_back(std::any_of(uses.begin(), uses.end(), [&](const Plan::Use& use) {
+      return contents->plan->weights[use.weight].is_state;
+    }));
+    weights.emplace_back(uses.size());
+    for (size_t at = 0; at < uses.size(); ++at) {
+      if (!contents->plan->weights[uses[at].weight].is_state) {
+        weights.back()[at] = contents->weights.at(uses[at].weight);
+      }
+    }
+  }
+  reset();
+}
 
 // The storages keep their addresses. The tensors on them are new, and so have no history.
 void State::reset() {
+  const std::lock_guard lock(mutex);
   const c10::InferenceMode ordinary(false);
   for (const auto& [number, own] : storages) own.copy_(contents->saved(number));
   const FindStorage find = [&](uint64_t number) {
@@ -21,21 +39,156 @@ void State::reset() {
     return storages[number];
   };
   std::map<uint64_t, IValue> own;
-  std::vector<Values> fresh;
-  for (const Linked& program : contents->linked) {
-    Values& taken = fresh.emplace_back();
-    for (const Plan::Use& use : program.entry.weights) {
-      const bool is_state = contents->plan->weights[use.weight].is_state;
-      if (is_state && !own.count(use.weight)) own[use.weight] = contents->make_weight(use, find);
-      taken.push_back((is_state ? own : contents->weights).at(use.weight));
+  tensors.clear();
+  first_inputs.clear();
+  for (size_t program = 0; program < weights.size(); ++program) {
+    const auto& uses = contents->linked[program].entry.weights;
+    for (size_t at = 0; at < uses.size(); ++at) {
+      const uint64_t number = uses[at].weight;
+      if (!contents->plan->weights[number].is_state) continue;
+      if (!own.count(number)) {
+        own[number] = contents->make_weight(uses[at], find);
+        if (own[number].isTensor()) tensors.push_back(own[number].toTensor());
+      }
+      weights[program][at] = own[number];
     }
   }
-  weights = std::move(fresh);
 }
 
 namespace {
 
+using Tensors = std::vector<at::Tensor>;
+
+// In a struct, autograd does not take the tensors for inputs.
+struct Ends {
+  Tensors tensors;
+};
+
+// Takes the place of the history of tensors, and leaves their values and versions alone. Its inputs
+// are sources that the history led to, or torch::autograd::grad would skip it.
+struct Cut : torch::autograd::Function<Cut> {
+  static Tensors forward(torch::autograd::AutogradContext* context, const Ends& ends,
+                         at::TensorList sources) {
+    context->set_materialize_grads(false);
+    context->saved_data["inputs"] = static_cast<int64_t>(sources.size() + 1);
+    return ends.tensors;
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
+    for (const at::Tensor& gradient : gradients) {
+      // Zeros arrive when the call has overwritten the state, and nothing is lost then.
+      if (gradient.defined() && gradient.any().item<bool>()) {
+        fail(Kind::unsupported, "Backward has reached state that a finished call left, whose ",
+             "history is not kept. Reset the session before each call that is differentiated.");
+      }
+    }
+    return Tensors(context->saved_data["inputs"].toInt());
+  }
+};
+
+void cut(Tensors tensors, Tensors sources) {
+  const c10::InferenceMode ordinary(false);
+  const at::AutoGradMode with_gradients(true);
+  sources.push_back(at::empty({0}).requires_grad_());  // There may be no other source.
+  Cut::apply(Ends{std::move(tensors)}, at::TensorList(sources));
+}
+
+// A parameter that is trained is written to only with gradients off, and stays a leaf.
+bool can_have_history(const at::Tensor& tensor) {
+  const bool is_inexact = tensor.is_floating_point() || tensor.is_complex();
+  return is_inexact && !(tensor.is_leaf() && tensor.requires_grad());
+}
+
+bool is_among(const at::Tensor& tensor, const Tensors& others) {
+  return tensor.has_storage() && std::any_of(others.begin(), others.end(), [&](const auto& other) {
+           return tensor.is_alias_of(other);
+         });
+}
+
+// Makes the tensors on one storage views of one base, so that autograd sees a write through each.
+void make_true_views(Values& inputs, const std::vector<size_t>& places) {
+  std::map<const c10::StorageImpl*, std::vector<size_t>> by_storage;
+  for (const size_t at : places) {
+    by_storage[inputs[at].toTensor().storage().unsafeGetStorageImpl()].push_back(at);
+  }
+  for (const auto& [storage, group] : by_storage) {
+    const at::Tensor first = inputs[group[0]].toTensor();
+    const bool are_views = std::all_of(group.begin(), group.end(), [&](size_t at) {
+      const at::Tensor& one = inputs[at].toTensor();
+      return can_have_history(one) && one.dtype() == first.dtype() && !one.is_conj() && !one.is_neg();
+    });
+    if (group.size() < 2 || !are_views) continue;
+    const at::Tensor base = first.detach();  // It counts writes together with that tensor.
+    base.set_data(at::empty({0}, first.options()).set_(first.storage()));
+    if (first.requires_grad()) cut({base}, {first});
+    for (const size_t at : group) {
+      const at::Tensor own = inputs[at].toTensor();
+      inputs[at] = base.as_strided(own.sizes(), own.strides(), own.storage_offset());
+    }
+  }
+}
+
+// Leaves no history on the storages of `changed`. `given` has the call's inputs that need gradients.
+void end_history(State& state, const Tensors& changed, const Tensors& given) {
+  if (changed.empty()) return;
+  Tensors ends;
+  for (const at::Tensor& tensor : state.tensors) {
+    if (can_have_history(tensor) && is_among(tensor, changed)) ends.push_back(tensor);
+  }
+  // To keep the inputs of every call would be to grow again. Those of the first are the prompt.
+  if (state.first_inputs.empty()) state.first_inputs = given;
+  Tensors sources = given;
+  sources.insert(sources.end(), state.first_inputs.begin(), state.first_inputs.end());
+  for (const auto& [number, weight] : state.contents->weights) {
+    if (weight.isTensor() && weight.toTensor().requires_grad()) sources.push_back(weight.toTensor());
+  }
+  cut(std::move(ends), std::move(sources));
+}
+
+// A call that leaves no history on the state, and whose results the next cannot change.
+Values run_on_state(State& state, size_t program, Values inputs) {
+  const std::lock_guard lock(state.mutex);
+  const Linked& linked = state.contents->linked[program];
+  Tensors given;
+  for (const IValue& input : inputs) {
+    if (input.isTensor() && input.toTensor().requires_grad()) given.push_back(input.toTensor());
+  }
+  inputs.insert(inputs.begin(), state.weights[program].begin(), state.weights[program].end());
+  std::vector<size_t> places;
+  for (size_t at = 0; at < linked.entry.weights.size(); ++at) {
+    const bool is_state = state.contents->plan->weights[linked.entry.weights[at].weight].is_state;
+    if (is_state && inputs[at].isTensor()) places.push_back(at);
+  }
+  if (at::GradMode::is_enabled()) make_true_views(inputs, places);
+  Tensors used;
+  std::vector<std::decay_t<decltype(used[0].grad_fn())>> nodes;
+  for (const size_t at : places) {
+    used.push_back(inputs[at].toTensor());
+    nodes.push_back(used.back().grad_fn());
+  }
+  const auto finish = [&] {
+    Tensors changed;
+    for (size_t at = 0; at < used.size(); ++at) {
+      if (used[at].grad_fn() != nodes[at]) changed.push_back(used[at]);
+    }
+    end_history(state, changed, given);
+  };
+  Values outputs;
+  try {
+    outputs = linked.code(std::move(inputs));
+    for (IValue& output : outputs) {
+      if (output.isTensor() && is_among(output.toTensor(), used)) output = output.toTensor().clone();
+    }
+  } catch (...) {
+    finish();
+    throw;
+  }
+  finish();
+  return outputs;
+}
+
 NamedTensors weights_of_kind(const State& state, std::string_view kind) {
+  const std::lock_guard lock(state.mutex);
   NamedTensors found;
   std::unordered_set<uint64_t> seen;
   std::unordered_set<std::string_view> names;
@@ -112,10 +265,14 @@ std::vector<c10::IValue> Session::run(std::vector<c10::IValue> inputs,
   for (const c10::IValue& input : inputs) {
     dtypes.push_back(input.isTensor() ? input.toTensor().scalar_type() : at::ScalarType::Undefined);
   }
-  inputs.insert(inputs.begin(), state_->weights[at].begin(), state_->weights[at].end());
   detail::Values outputs;
   try {
-    outputs = linked.code(std::move(inputs));
+    if (state_->has_state[at]) {
+      outputs = detail::run_on_state(*state_, at, std::move(inputs));
+    } else {
+      inputs.insert(inputs.begin(), state_->weights[at].begin(), state_->weights[at].end());
+      outputs = linked.code(std::move(inputs));
+    }
   } catch (c10::Error& error) {
     detail::blame_dtypes(linked.entry.program, dtypes, error);
     throw;

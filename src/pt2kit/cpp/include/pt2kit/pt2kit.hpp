@@ -40,13 +40,14 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 class Session {
  public:
   // Checks the inputs and runs a program, in the thread's grad mode. Without a name it is the
-  // only program, or else "model". Threads may call at once if the program writes to no state.
+  // only program, or else "model". Calls of programs with state take turns, and each ends
+  // the autograd history of that state. Any others run side by side.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs,
                                const std::string& program = "") const;
 
   const Program& program(const std::string& name = "") const;
 
-  // Gives the state its saved values again. No call may be running.
+  // Gives the state its saved values again, once a running call has ended.
   void reset();
 
   // Each tensor once, under its first name. What a program does not write to belongs to every
