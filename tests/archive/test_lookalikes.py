@@ -6,6 +6,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from cli.shell import command
 from runtime.decoder import Decoder, generate, programs_of
 from support import export, members, rezipped, saved
 from torch.export.pt2_archive._package import package_pt2 as stock_package
@@ -150,6 +151,16 @@ def test_what_cannot_be_one_state_is_not_asked_about(make):
     for file in (data, converted(data)):
         assert list(session(file)) == ["a", "b"]
         assert pt2kit.load_module(io.BytesIO(file), model="b").runtime == "python"
+
+
+def test_inspect_says_that_the_question_is_open(pair):
+    for options in ((), ("-m", "b")):
+        text = command("inspect", "-", *options, stdin=by_stock(pair)).out
+        assert "no pt2kit" not in text and "may share (the archive does not say)" in text
+    assert command("inspect", "-", "--json", stdin=merged(pair)).json["may_share_state"] == [
+        "a",
+        "b",
+    ]
 
 
 def test_ranks_never_share(pair):

@@ -124,6 +124,38 @@ def test_sessions_run_in_threads(modules):
         list(threads.map(converse, PROMPTS))
 
 
+def test_overlapping_calls_on_one_session_take_turns(modules):
+    net, token = Decoder(), TOKENS[:1]
+    with torch.no_grad():
+        want = sorted(net(token, SCALE).tolist() for _ in range(20))
+    for _ in range(5):
+        modules.reset()
+        with ThreadPoolExecutor(4) as threads:
+            found = threads.map(lambda _: modules["decode"](token, SCALE).tolist(), range(20))
+        torch.testing.assert_close(torch.tensor(sorted(found)), torch.tensor(want))
+
+
+def test_what_is_assigned_to_one_program_reaches_the_other(modules):
+    assert_generates(modules)
+    modules.reset()
+    net = Decoder()
+    for module in (net, modules["prefill"]):
+        module.mix.bias = torch.nn.Parameter(torch.ones(WIDTH), requires_grad=False)
+        module.position = torch.tensor(2)
+    want = generate(dict.fromkeys(modules, net), PROMPTS[0])
+    torch.testing.assert_close(generate(modules, PROMPTS[0]), want)
+    with pytest.raises(UnsupportedError, match="views of one state"):
+        modules["prefill"].first_row = torch.zeros(WIDTH)
+
+
+def test_backward_never_skips_an_earlier_call(modules):
+    scale = SCALE.clone().requires_grad_()
+    modules["prefill"](TOKENS, scale)
+    loss = modules["decode"](TOKENS[:1], SCALE).sum() + scale.sum()
+    with pytest.raises(UnsupportedError, match="finished call|cannot compute gradients"):
+        torch.autograd.grad(loss, scale)
+
+
 def test_state_has_no_history_after_a_reset(modules):
     modules["prefill"](TOKENS, scale=SCALE)
     modules.reset()

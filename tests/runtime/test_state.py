@@ -91,6 +91,27 @@ def test_a_call_waits_for_one_on_the_same_state(session, name):
     assert not during_a_call(session["a"], lambda: twin(X), waits=True).any()
 
 
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_compiled_call_is_one_graph_and_holds_the_lock(session, is_in_place):
+    torch._dynamo.reset()
+    module, graphs = session["a"], []
+    options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
+    compiled = module if is_in_place else torch.compile(module, **options)
+    if is_in_place:
+        module.compile(**options)
+    compiled(X)
+    assert not during_a_call(compiled, lambda: session["b"](X), waits=True).any()
+    assert len(graphs) == 1
+
+
+def test_a_stateful_module_compiles_as_part_of_a_larger_graph(session):
+    torch._dynamo.reset()
+    both = torch.compile(
+        lambda x: session["a"](x) + session["b"](x), fullgraph=True, backend="eager"
+    )
+    assert not both(X).any() and session["a"].first.equal(2 * X)
+
+
 def test_other_state_other_sessions_and_stateless_modules_do_not_wait(session):
     other, twin = session.new_session(), copy.deepcopy(session["a"])
     for module in (session["c"], session["plain"], other["a"], twin):
@@ -261,6 +282,21 @@ def test_the_cut_holds_between_programs_and_a_reset_removes_it():
     x = X.clone().requires_grad_()
     session["reader"](x).sum().backward()
     assert x.grad.equal(0 * X)
+
+
+def test_a_loaded_state_dict_has_no_cut():
+    module = loaded(accumulating())
+    module(X)
+    module.load_state_dict(module.state_dict())
+    module(X).sum().backward()
+    assert module.w.grad.equal(X)
+
+
+def test_state_that_is_lent_for_one_call_does_not_reach_the_session():
+    session, start = session_of(**dict.fromkeys("ab", accumulating())), X.clone().requires_grad_()
+    torch.func.functional_call(session["a"], {"total": start * 2}, X).sum().backward()
+    assert start.grad.equal(2 * X) and session["a"].total is session["b"].total
+    assert not session["b"].total.any()
 
 
 def test_state_that_carries_no_gradient_lets_every_call_be_differentiated():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
-from pt2kit.checks.allowed_operators import SAFE_BUILTINS, split_operator, trust_name
+from pt2kit.checks.allowed_operators import SAFE_BUILTINS, trust_name
 from pt2kit.checks.signature import Input, Output
 from pt2kit.schema.arguments import (
     ATEN,
@@ -102,8 +103,8 @@ class Flow:
     """
 
     def __init__(self, schemas: Mapping[str, Any], *, is_wary: bool = False) -> None:
-        self._schemas = schemas
         self._is_wary = is_wary
+        self._declared = functools.cache(functools.partial(_declared, schemas))
         self._aliasing: dict[str, Aliasing | None] = {}
         #: What each subgraph writes to and returns, by its ``id``.
         self._subgraphs: dict[int, tuple[set[int], set[int]]] = {}
@@ -120,29 +121,33 @@ class Flow:
         return self._subgraphs[id(graph)]
 
     def _origins(self, graph: Graph, wanted: set[str], *, adds_writes: bool) -> set[int]:
-        has_objects = bool(graph.custom_obj_values)
+        has_objects = any("as_custom_obj" in arg for arg in graph.inputs)
         for node in reversed(graph.nodes):
             # Every load comes here, so most nodes are passed without a look at their arguments.
             known = self._aliasing_of(node.target)
-            may_write = adds_writes and (known is None or bool(known.writes) or has_objects)
+            may_write = adds_writes and (known is None or bool(known.writes))
             may_return = bool(wanted) and (known is None or bool(known.returns))
             is_wanted = may_return and not wanted.isdisjoint(_names(node.outputs))
             if may_write or is_wanted:
                 effects = self.effects(node, graph)
-                wanted |= _names(effects.writes) if adds_writes else set()
-                wanted |= _names(effects.returns) if is_wanted else set()
+                if adds_writes:
+                    wanted |= _names(effects.writes)
+                if is_wanted:
+                    wanted |= _names(effects.returns)
+            if adds_writes and has_objects and not next(subgraphs_of(node), None):
+                wanted |= _names(_objects([named.arg for named in node.inputs]))
         if not wanted:
             return set()
         return {at for at, arg in enumerate(graph.inputs) if value_name(arg) in wanted}
 
     def effects(self, node: Node, graph: Graph) -> Effects:
         """Of one node of `graph`."""
-        args = {named.name: named.arg for named in node.inputs}
-        given = [named.arg for named in node.inputs]
         if node.target.startswith(HIGHER_ORDER):
-            return self._higher_order_effects(node, given)
+            return self._higher_order_effects(node, [named.arg for named in node.inputs])
+        args = {named.name: named.arg for named in node.inputs}
         known = self._declared(node.target)
         if known is None:
+            given = [named.arg for named in node.inputs]
             is_function = not node.target.startswith(("torch.ops.", "#"))  # Such as getitem.
             is_read_only = is_function or node.target.startswith(_INNER_TENSOR)
             return Effects([] if is_read_only else given, given)
@@ -152,17 +157,7 @@ class Flow:
         returns = [args[name] for name in known.returns if name in args]
         if self._is_wary and _is_custom(node.target):
             returns += _passed_through(node, graph)
-        return Effects(writes + _objects(given), returns)
-
-    def _declared(self, target: str) -> Aliasing | None:
-        """What the schema of an operator says, if that is known."""
-        if target.startswith(_INNER_TENSOR):
-            return None
-        if target.startswith(_QUANTISING):
-            return Aliasing()
-        schema = self._schemas.get(target)
-        known = aliasing_of(target) if schema is None else aliasing_of_schema(schema)
-        return Aliasing() if known is None and trust_name(target) in SAFE_BUILTINS else known
+        return Effects(writes, returns)
 
     def _aliasing_of(self, target: str) -> Aliasing | None:
         """The most that any call of an operator does, or None if only the node can tell."""
@@ -172,8 +167,10 @@ class Flow:
             if _is_custom(target):
                 self.has_foreign_code = True
                 known = None if self._is_wary else known
-            elif name in _UNDECLARED_WRITES or _NORMS.fullmatch(name):
+            elif name in _UNDECLARED_WRITES:
                 known = None
+            elif known is not None and _NORMS.fullmatch(name):
+                known = known._replace(writes=("any",))
             elif known is not None and _UNDECLARED_VIEWS.fullmatch(name):
                 known = known._replace(returns=("any",))
             self._aliasing[target] = known
@@ -184,12 +181,12 @@ class Flow:
         graphs = [subgraph.graph for subgraph in subgraphs_of(node)]
         if not graphs:
             if _FUNCTIONAL.fullmatch(name):
-                return Effects(_objects(args), [])
+                return Effects([], [])
             called = [arg["as_operator"] for arg in args if "as_operator" in arg]
             if name == "call_torchbind":
                 called = [node.target]
             is_writing = not called or any(map(self._may_write, called))
-            return Effects(args if is_writing else _objects(args), args)
+            return Effects(args if is_writing else [], args)
         leaves = [leaf for arg in args for leaf in leaves_of(arg) if items_of(leaf) != []]
         effects = Effects([], [])
         for graph in graphs:
@@ -216,12 +213,30 @@ class Flow:
         return known is not None and bool(known.writes)
 
 
+def _declared(schemas: Mapping[str, Any], target: str) -> Aliasing | None:
+    """What the schema of an operator says, if that is known."""
+    if target.startswith(_INNER_TENSOR):
+        return None
+    if target.startswith(_QUANTISING):
+        return Aliasing()
+    schema = schemas.get(target)
+    known = aliasing_of(target) if schema is None else aliasing_of_schema(schema)
+    return Aliasing() if known is None and trust_name(target) in SAFE_BUILTINS else known
+
+
 def _names(args: Iterable[Argument]) -> set[str]:
-    return {name for arg in args for leaf in leaves_of(arg) if (name := value_name(leaf))}
+    names = set()
+    for arg in args:
+        if "as_tensor" in arg:  # Nearly all are.
+            names.add(arg["as_tensor"].name)
+        else:
+            names.update(filter(None, map(value_name, leaves_of(arg))))
+    return names
 
 
 def _name_of(target: str) -> str:
-    return (split_operator(target) or ("", ""))[1]
+    """Of an ATen operator."""
+    return target.removeprefix(ATEN).partition(".")[0]
 
 
 def _is_custom(target: str) -> bool:

@@ -91,10 +91,11 @@ def say_summary(found: Overview, in_full: bool) -> None:
         found.shared_bytes
     )
     say(Styled(found.file, "bold"), f"  {', '.join([bytes_text(found.bytes), *parts])}")
-    sharers = {name for one in found.state if one.models[1:] for name in one.models}
+    sharing = dict.fromkeys(found.may_share_state, "may share (the archive does not say)")
+    sharing |= {name: "shares" for one in found.state if one.models[1:] for name in one.models}
     for program in found.programs:
         _say_heading("Program", program.name)
-        say_groups(_program_rows(program, in_full, shares_state=program.name in sharers))
+        say_groups(_program_rows(program, in_full, sharing=sharing.get(program.name)))
     for build in found.builds:
         _say_heading("Compiled build", build.name)
         is_alone = all(program.name != build.name for program in found.programs)
@@ -127,7 +128,7 @@ def _say_heading(kind: str, name: str) -> None:
 
 
 def _program_rows(
-    program: ProgramInfo, in_full: bool, *, shares_state: bool
+    program: ProgramInfo, in_full: bool, *, sharing: str | None
 ) -> dict[str, list[Row]]:
     version = program.torch_version
     exporter = f", exported by torch {version}" if version and version[0].isdigit() else ""
@@ -143,7 +144,7 @@ def _program_rows(
         "weights": _weight_totals(program.weights, program.parameter_count, program.weight_bytes),
         "graph": [[f"{nodes}, {counted(len(program.operators), 'operator')}"]],
         "runs on": [[f"rank {one.rank} of {one.world_size}"] for one in [program.ranks] if one],
-        "needs": list(_need_rows(program, shares_state=shares_state)),
+        "needs": list(_need_rows(program, sharing=sharing)),
         "fingerprint": [[program.fingerprint]],
     }
 
@@ -174,14 +175,14 @@ def _weight_totals(weights: Sequence[WeightInfo], count: int, size: int | None) 
     ]
 
 
-def _need_rows(program: ProgramInfo, *, shares_state: bool) -> Iterator[Row]:
+def _need_rows(program: ProgramInfo, *, sharing: str | None) -> Iterator[Row]:
     yield from ([Styled(f"trust in {name}", "red")] for name in program.needs_trust)
     needs = [need for need in program.requirements if need.name not in program.needs_trust]
     for need in sorted(needs, key=lambda need: need.kind != "pt2kit"):
         kind = "pt2kit, for" if need.kind == "pt2kit" else f"the {need.kind}"
         yield [Styled(f"{kind} {need.name}", "yellow")]
-    if shares_state:
-        yield [Styled("pt2kit.load_modules, for the state that it shares", "yellow")]
+    if sharing is not None:
+        yield [Styled(f"pt2kit.load_modules, for the state that it {sharing}", "yellow")]
     elif not program.needs_trust and not needs:
         yield [Styled("only torch: no trust, no custom operators, no pt2kit", "green")]
 

@@ -42,6 +42,14 @@ def run_at_trace_time(function: F) -> F:
     return function
 
 
+def leave_uncompiled(function: Callable[..., Any]) -> None:
+    """dynamo runs it as Python and compiles what it calls, unless it is tracing the caller."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "_FrameExecStrategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
     """``jit.trace`` makes tensors of sizes, and warns of every comparison of them."""

@@ -85,6 +85,7 @@ class Family:
         state = module._state if slot in module._state_slots else None
         with holding(member._state for member in ([module] if state else members)):
             _refuse_untying(module, slot, value)
+            _check_dtype(members, module._slots.held(module, slot), value)
             if state is not None and state.overlaps:
                 _refuse_parting(module, state, slot, value)
             yield
@@ -182,6 +183,13 @@ def key_weights(
                     views[id(value)] = id(value) if is_alone else view_key(value)
                 key = keys.setdefault(views[id(value)], key)
             module._slots.keys.append(key)
+
+
+def _check_dtype(members: list[FamilyMember], old: Any, new: Any) -> None:
+    """A weight of another dtype is a cast, which the graph must be able to follow."""
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and old.dtype != new.dtype:
+        for module in members:
+            module._runtime.check_dtypes(lambda dtype: new.dtype if dtype == old.dtype else dtype)
 
 
 def _refuse_untying(module: FamilyMember, slot: int, value: Any) -> None:

@@ -91,6 +91,13 @@ def cut_after_tracing(module: StateUser, state: SharedState, leaves: list[Any]) 
         _cut(state, values, changed, dict.fromkeys(values), call)
 
 
+def forget_cuts(values: Iterable[Any]) -> None:
+    """For state that has been given new values."""
+    for value in values:
+        if _node_of(value) is not None and not _is_foreign(value.grad_fn):
+            value.detach_()
+
+
 class _Call(NamedTuple):
     where: str
     weights: list[Any]
@@ -113,7 +120,7 @@ def _cut(
         for key, tensor in tensors.items()
         if is_autograd_view(tensor) or _is_foreign(earlier[key])
     }
-    state.replace(detached)
+    state.replace(detached, only=tensors)
     cuts = {node for node in earlier.values() if node is not None and not _is_foreign(node)}
     inputs = list(filter(_requires_grad, call.leaves))
     # To keep the inputs of every call would be to grow again. Those of the first are the prompt.

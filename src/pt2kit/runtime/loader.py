@@ -26,7 +26,7 @@ from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, place
 from pt2kit.objects.ranks import settle_ranks
 from pt2kit.runtime.family import Family, key_weights
 from pt2kit.runtime.graph_runtime import GraphRuntime
-from pt2kit.runtime.module import ProgramModule, new_module
+from pt2kit.runtime.module import ProgramModule, lock_compiled_calls, new_module
 from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.state import link_states
 from pt2kit.runtime.weight_slots import Slot, WeightKey, WeightSlots
@@ -160,6 +160,8 @@ class _Loader:
         modules = {name: self._module(name) for name in names}
         key_weights(modules, self._keys, is_alone=self._is_alone)
         link_states(modules)
+        for module in modules.values():
+            lock_compiled_calls(module)
         return modules
 
     def _module(self, name: str) -> ProgramModule:

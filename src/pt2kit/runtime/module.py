@@ -11,12 +11,17 @@ from typing import Any, TypeVar
 import torch
 
 from pt2kit.compat.eager import ordinary_tensors, shallow_copy
-from pt2kit.compat.tracing_state import is_traced, keeping_constants, outside_jit_trace
+from pt2kit.compat.tracing_state import (
+    is_traced,
+    keeping_constants,
+    leave_uncompiled,
+    outside_jit_trace,
+)
 from pt2kit.errors import ModeError
 from pt2kit.objects.blank_weights import BlankWeights, marking_unset
 from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.family import Convert, Family, FamilyMember
-from pt2kit.runtime.history import cut_after_tracing, run_on_state
+from pt2kit.runtime.history import cut_after_tracing, forget_cuts, run_on_state
 from pt2kit.runtime.holders import WeightHolder, fill_holders
 from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.state import holding
@@ -104,6 +109,7 @@ class ProgramModule(WeightHolder, FamilyMember):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._family.add(self)
+        lock_compiled_calls(self)
 
 
 def new_module(
@@ -122,6 +128,25 @@ def new_module(
     module.register_load_state_dict_post_hook(_after_loading)
     family.add(module)
     return module
+
+
+def lock_compiled_calls(module: ProgramModule) -> None:
+    """A compiled ``forward`` cannot hold the lock of a state, so the call around it does.
+
+    With collectives an overlap is refused, since the ranks could let different calls go first.
+    """
+    if module._state is not None and module._signature.guard is None:
+        leave_uncompiled(_call_in_turn)
+        own_class: Any = type(module)
+        own_class.__call__ = _call_in_turn
+
+
+def _call_in_turn(module: ProgramModule, /, *args: Any, **kwargs: Any) -> Any:
+    state = module._state
+    if state is None or torch.compiler.is_dynamo_compiling():
+        return torch.nn.Module.__call__(module, *args, **kwargs)
+    with state.lock():
+        return torch.nn.Module.__call__(module, *args, **kwargs)
 
 
 def _blank(base: type[M], signature: ModuleSignature) -> M:
@@ -214,6 +239,7 @@ def _after_loading(module: ProgramModule, incompatible: Any) -> None:
         if before is not None:
             _share_assigned(module, before)
         if loaded:
+            forget_cuts(module._slots.held(module, slot) for slot in loaded)
             module._family.share_parameters(module, loaded)
     module._family.follow()
 

@@ -70,11 +70,18 @@ class SharedState:
         """What unpickles as a copy of one of the `values`, all taken between the same two calls."""
         return _PickledItem(self._snapshot, key)
 
-    def replace(self, values: Mapping[WeightKey, Any]) -> None:
+    def replace(
+        self, values: Mapping[WeightKey, Any], *, only: Mapping[WeightKey, Any] | None = None
+    ) -> None:
+        """Give every module these values, or `only` those that still have the given objects."""
         if not values:
             return
         for module in self.users():
-            own = {slot: values[key] for slot, key in module._state_slots.items() if key in values}
+            own = {
+                slot: values[key]
+                for slot, key in module._state_slots.items()
+                if key in values and (only is None or module._slots.held(module, slot) is only[key])
+            }
             module._slots.write(module, own)
 
     def parted(self, values: Mapping[WeightKey, Any]) -> list[WeightKey]:

@@ -10,6 +10,7 @@ import msgspec
 
 from pt2kit.archive.directory import Directory
 from pt2kit.archive.examples import counts_by_model, read_recordings
+from pt2kit.archive.lookalikes import find_lookalikes
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, open_container
 from pt2kit.container.files import NotAFile
@@ -149,6 +150,8 @@ class Overview(msgspec.Struct, omit_defaults=True):
     extra_files: list[ExtraInfo]
     members: dict[str, int]
     state: list[StateInfo]
+    may_share_state: list[str] = []
+    """The models that look as if they share state, where the archive does not say."""
     examples: dict[str, int] = {}
     code: dict[str, str] = {}
     canonical: dict[str, str] = {}
@@ -176,5 +179,11 @@ def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: boo
     state = reader.state([*names, *partners], programs)
     counts = counts_by_model(read_recordings(reader))
     found.examples = {name: counts[name] for name in names if name in counts}
-    found.state = summarise_state(one for one in state if {*one.models} & {*names})
+    chosen = set(names)
+    found.state = summarise_state(one for one in state if not chosen.isdisjoint(one.models))
+    if not reader.records_all_sharing:
+        with suppress(Pt2Error):  # A fault in another model is no reason to refuse these.
+            lookalikes = find_lookalikes(*reader.joined(reader.select(None), programs))
+            unsettled = {name for one in lookalikes for name in one.models}
+            found.may_share_state = [name for name in names if name in unsettled]
     return found
