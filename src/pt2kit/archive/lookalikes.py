@@ -96,7 +96,7 @@ def join_lookalikes(found: Sequence[Lookalikes], programs: Programs, builds: Bui
     values = [value for checked in programs.values() for _, _, value in checked.model.entries()]
     values += [weight for build in builds.values() for weight in build.weights.values()]
     for tensor in {tensor for value in values for tensor in tensors_in(value)}:
-        joined = storages.get(tensor.storage)
+        joined = storages.get(tensor.storage) if tensor.storage else None
         if joined is not None and tensor.extent <= joined.data.size:
             tensor.storage = joined
 

@@ -174,7 +174,9 @@ class Loading:
             return []
         programs = _with_schemas(programs)
         # Models that only read leave nothing behind for the rest, which then need not be read.
-        if not any(model.written for model in {**builds, **programs}.values()):
+        written = {name: build.written for name, build in builds.items()}
+        written |= {name: checked.written for name, checked in programs.items()}
+        if not any(written.values()):
             return []
         for name in reader.select(None):
             if name not in names:

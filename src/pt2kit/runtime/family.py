@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,8 +22,7 @@ from pt2kit.objects.views import (
     view_key,
     whole_storage,
 )
-from pt2kit.runtime.state import SharedState, StateUser, holding
-from pt2kit.runtime.weight_slots import WeightKey
+from pt2kit.runtime.state import SessionState, StateUser, holding
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -89,9 +88,9 @@ class Family:
             if state is not None and state.overlaps:
                 _refuse_parting(module, state, slot, value)
             yield
-            key, kind = module._slots.keys[slot], module._slots.weights[slot].kind
+            kind = module._slots.weights[slot].kind
             for other in state.users() if state else members:
-                _give(other, key, value, kind)
+                _give(other, module._slots.numbers[slot], value, kind)
 
     def share_parameters(self, module: FamilyMember, slots: Collection[int]) -> None:
         """Give every session the values of this module's state in `slots`, if they are parameters.
@@ -169,20 +168,17 @@ class Family:
             module._slots.write(module, values)
 
 
-def key_weights(
-    modules: Mapping[str, FamilyMember], keys: dict[object, WeightKey], *, is_alone: bool
+def number_weights(
+    modules: Iterable[FamilyMember], numbers: dict[object, int], *, is_alone: bool
 ) -> None:
-    """Note which weights of new modules are one. `keys` has those of their earlier relatives."""
-    views: dict[int, object] = {}
-    for name, module in modules.items():
-        for weight, value in zip(module._slots.weights, module._slots.read(module), strict=True):
-            key = WeightKey(name, weight.name)
-            if value is not None:
-                if id(value) not in views:
-                    # Within one program, equal views are one object already.
-                    views[id(value)] = id(value) if is_alone else view_key(value)
-                key = keys.setdefault(views[id(value)], key)
-            module._slots.keys.append(key)
+    """Note which weights of new modules are one. `numbers` has those of their earlier relatives."""
+    # Within one program, equal views are one object already, and that is quicker to tell.
+    identify: Callable[[Any], object] = id if is_alone else view_key
+    for module in modules:
+        module._slots.numbers = [
+            numbers.setdefault(object() if value is None else identify(value), len(numbers))
+            for value in module._slots.read(module)
+        ]
 
 
 def _check_dtype(members: list[FamilyMember], old: Any, new: Any) -> None:
@@ -195,8 +191,8 @@ def _check_dtype(members: list[FamilyMember], old: Any, new: Any) -> None:
 def _refuse_untying(module: FamilyMember, slot: int, value: Any) -> None:
     """Export feeds all uses of tied weights from one of them, so the graph cannot untie them."""
     slots = module._slots
-    for other, key in enumerate(slots.keys):
-        if key != slots.keys[slot] or other == slot:
+    for other, number in enumerate(slots.numbers):
+        if number != slots.numbers[slot] or other == slot:
             continue
         if view_key(slots.held(module, other)) != view_key(value):
             raise UnsupportedError(
@@ -206,22 +202,22 @@ def _refuse_untying(module: FamilyMember, slot: int, value: Any) -> None:
             )
 
 
-def _refuse_parting(module: FamilyMember, state: SharedState, slot: int, value: Any) -> None:
+def _refuse_parting(module: FamilyMember, state: SessionState, slot: int, value: Any) -> None:
     """The views that are the same elements go with an assignment. Any other would stay behind."""
-    key = module._slots.keys[slot]
+    number = module._slots.numbers[slot]
     moved = {
-        state_key: value
+        key: value
         for user in state.users()
-        for at, state_key in user._state_slots.items()
-        if user._slots.keys[at] == key
+        for at, key in user._state_slots.items()
+        if user._slots.numbers[at] == number
     }
     state.refuse_parted(state.values() | moved, module._runtime.where)
 
 
-def _give(module: StateUser, key: WeightKey, value: Any, kind: str) -> None:
-    """Put `value`, a weight of that `kind`, wherever the module has the weight `key`."""
+def _give(module: StateUser, number: int, value: Any, kind: str) -> None:
+    """Put `value`, a weight of that `kind`, wherever the module has the weight `number`."""
     slots = module._slots
-    for slot in (slot for slot, own in enumerate(slots.keys) if own == key):
+    for slot in (slot for slot, own in enumerate(slots.numbers) if own == number):
         own = slots.held(module, slot)
         if own is None:
             continue

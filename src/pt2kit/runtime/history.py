@@ -10,15 +10,14 @@ import torch
 from pt2kit.compat.eager import is_autograd_view
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.objects.views import is_ordinary, like, memory_of, whole_storage
-from pt2kit.runtime.state import SharedState, StateUser
-from pt2kit.runtime.weight_slots import WeightKey
+from pt2kit.runtime.state import SessionState, StateKey, StateUser
 
 
 class _Ends(NamedTuple):
     """What a cut is made of. In a tuple, autograd does not take the tensors for inputs."""
 
     where: str
-    tensors: Mapping[WeightKey, torch.Tensor]
+    tensors: Mapping[StateKey, torch.Tensor]
     #: The sources that the next cut of this state has too.
     lasting: Sequence[torch.Tensor] = ()
 
@@ -53,7 +52,7 @@ class _Cut(torch.autograd.Function):
 
 
 def run_on_state(
-    module: StateUser, state: SharedState, weights: list[Any], leaves: list[Any]
+    module: StateUser, state: SessionState, weights: list[Any], leaves: list[Any]
 ) -> list[Any]:
     """A call that leaves no history on the state, and whose results the next cannot change."""
     runtime = module._runtime
@@ -82,7 +81,7 @@ def run_on_state(
             _cut(state, values, changed, nodes, _Call(runtime.where, weights, leaves))
 
 
-def cut_after_tracing(module: StateUser, state: SharedState, leaves: list[Any]) -> None:
+def cut_after_tracing(module: StateUser, state: SessionState, leaves: list[Any]) -> None:
     """The same for a call that ``torch.compile`` has made."""
     with state.lock():
         values = state.values()
@@ -105,10 +104,10 @@ class _Call(NamedTuple):
 
 
 def _cut(
-    state: SharedState,
-    values: Mapping[WeightKey, Any],
-    changed: set[WeightKey],
-    earlier: Mapping[WeightKey, Any],
+    state: SessionState,
+    values: Mapping[StateKey, Any],
+    changed: set[StateKey],
+    earlier: Mapping[StateKey, Any],
     call: _Call,
 ) -> None:
     """End the history of the `changed` values, which had the nodes `earlier` before the call."""
@@ -138,8 +137,8 @@ def _apply_cut(ends: _Ends, sources: Iterable[torch.Tensor]) -> None:
 
 
 def _as_true_views(
-    own: Mapping[WeightKey, Any], state: SharedState, where: str
-) -> dict[WeightKey, torch.Tensor]:
+    own: Mapping[StateKey, Any], state: SessionState, where: str
+) -> dict[StateKey, torch.Tensor]:
     """Tensors on one storage as views of one base, so that autograd sees a write through each."""
     views = {}
     for group in state.overlaps:

@@ -24,12 +24,12 @@ from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
 from pt2kit.objects.ranks import settle_ranks
-from pt2kit.runtime.family import Family, key_weights
+from pt2kit.runtime.family import Family, number_weights
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.module import ProgramModule, lock_compiled_calls, new_module
 from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.state import link_states
-from pt2kit.runtime.weight_slots import Slot, WeightKey, WeightSlots
+from pt2kit.runtime.weight_slots import Slot, WeightSlots
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.model import Model
 from pt2kit.schema.values import Tensor, Value, Wrapper, tensors_in
@@ -140,7 +140,7 @@ class _Loader:
         reader = loading.reader
         self.loading, self.runtime, self.options, self.family = loading, runtime, options, family
         self._is_alone = len(names) == 1
-        self._keys: dict[object, WeightKey] = {}
+        self._numbers: dict[object, int] = {}
         has_code = RUNTIMES[runtime] != "program"
         self.builds = {n: reader.build(n) for n in names if has_code and n in reader.build_files}
         self.programs: dict[str, Checked] = {}
@@ -158,7 +158,7 @@ class _Loader:
     def modules(self, names: list[str]) -> dict[str, ProgramModule]:
         """Those that share state must be made in one call."""
         modules = {name: self._module(name) for name in names}
-        key_weights(modules, self._keys, is_alone=self._is_alone)
+        number_weights(modules.values(), self._numbers, is_alone=self._is_alone)
         link_states(modules)
         for module in modules.values():
             lock_compiled_calls(module)

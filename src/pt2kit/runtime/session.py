@@ -11,8 +11,7 @@ from pt2kit.compat.eager import is_autograd_view, ordinary_tensors
 from pt2kit.errors import quote
 from pt2kit.objects.views import Cloner, View, is_ordinary, memory_of, whole_storage
 from pt2kit.runtime.module import ProgramModule
-from pt2kit.runtime.state import SharedState, holding
-from pt2kit.runtime.weight_slots import WeightKey
+from pt2kit.runtime.state import SessionState, StateKey, holding
 
 
 class Session(Mapping[str, ProgramModule]):
@@ -27,7 +26,7 @@ class Session(Mapping[str, ProgramModule]):
         self._saved = saved
         self._modules: dict[str, ProgramModule] = {}
         #: By their saved state, the models whose runtime holds some of it.
-        self._hidden: dict[SharedState | None, list[str]] = {}
+        self._hidden: dict[SessionState | None, list[str]] = {}
         clone = Cloner()
         states = {module._state: module._state.twin() for module in saved.values() if module._state}
         with holding(states), ordinary_tensors():
@@ -86,7 +85,7 @@ def first_session(loaded: dict[str, ProgramModule]) -> Session:
     return session
 
 
-def _restore_state(state: SharedState, saved: Mapping[WeightKey, Any]) -> None:
+def _restore_state(state: SessionState, saved: Mapping[StateKey, Any]) -> None:
     values, done = state.values(), set[int]()
     stale = {key for key, value in values.items() if not _restore(value, saved[key], done)}
     if stale or state.parted(values):

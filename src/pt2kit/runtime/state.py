@@ -17,7 +17,14 @@ from pt2kit.errors import UnsupportedError, quote
 from pt2kit.locks import ForkSafeLock
 from pt2kit.objects.views import Cloner, memory_of, pickled_views
 from pt2kit.runtime.base import Runtime
-from pt2kit.runtime.weight_slots import WeightKey, WeightSlots
+from pt2kit.runtime.weight_slots import WeightSlots
+
+
+class StateKey(NamedTuple):
+    """Stands for a part of the state in every session, by the first weight that had it at load."""
+
+    model: str
+    name: str
 
 
 class StateUser(torch.nn.Module):
@@ -26,15 +33,15 @@ class StateUser(torch.nn.Module):
     _slots: WeightSlots
     _runtime: Runtime
     #: None if no call of this module or of another changes anything that it reads.
-    _state: SharedState | None = None
+    _state: SessionState | None = None
     #: The slots that hold state. Those with one key hold one object.
-    _state_slots: Mapping[int, WeightKey] = {}
+    _state_slots: Mapping[int, StateKey] = {}
 
 
-class SharedState:
+class SessionState:
     """One session's state of the modules that it connects. A call of any of them holds `lock`."""
 
-    def __init__(self, size: int, overlaps: Sequence[Sequence[WeightKey]]) -> None:
+    def __init__(self, size: int, overlaps: Sequence[Sequence[StateKey]]) -> None:
         #: How many objects it consists of.
         self._size = size
         #: The groups of those that lie in one storage.
@@ -44,11 +51,11 @@ class SharedState:
         self._users: list[weakref.ref[StateUser]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedState, (self._size, self.overlaps)  # Each module that is unpickled joins it.
+        return SessionState, (self._size, self.overlaps)  # Each module that is unpickled joins it.
 
-    def twin(self) -> SharedState:
+    def twin(self) -> SessionState:
         """The same for another session, with no modules yet."""
-        return SharedState(self._size, self.overlaps)
+        return SessionState(self._size, self.overlaps)
 
     def add(self, module: StateUser) -> None:
         self._users.append(weakref.ref(module))
@@ -56,9 +63,9 @@ class SharedState:
     def users(self) -> Iterator[StateUser]:
         return (module for reference in self._users if (module := reference()) is not None)
 
-    def values(self) -> dict[WeightKey, Any]:
+    def values(self) -> dict[StateKey, Any]:
         """Each object once. Those that only dropped modules had are left out."""
-        found: dict[WeightKey, Any] = {}
+        found: dict[StateKey, Any] = {}
         for module in self.users():
             if len(found) == self._size:
                 break
@@ -66,12 +73,12 @@ class SharedState:
             found.update((key, weights[slot]) for slot, key in module._state_slots.items())
         return found
 
-    def pickled(self, key: WeightKey) -> Any:
+    def pickled(self, key: StateKey) -> Any:
         """What unpickles as a copy of one of the `values`, all taken between the same two calls."""
         return _PickledItem(self._snapshot, key)
 
     def replace(
-        self, values: Mapping[WeightKey, Any], *, only: Mapping[WeightKey, Any] | None = None
+        self, values: Mapping[StateKey, Any], *, only: Mapping[StateKey, Any] | None = None
     ) -> None:
         """Give every module these values, or `only` those that still have the given objects."""
         if not values:
@@ -84,7 +91,7 @@ class SharedState:
             }
             module._slots.write(module, own)
 
-    def parted(self, values: Mapping[WeightKey, Any]) -> list[WeightKey]:
+    def parted(self, values: Mapping[StateKey, Any]) -> list[StateKey]:
         """Views that belong in one storage, and that `values` has in several."""
         for group in self.overlaps:
             keys = [key for key in group if key in values]
@@ -92,7 +99,7 @@ class SharedState:
                 return keys
         return []
 
-    def refuse_parted(self, values: Mapping[WeightKey, Any], where: str) -> None:
+    def refuse_parted(self, values: Mapping[StateKey, Any], where: str) -> None:
         if keys := self.parted(values):
             raise UnsupportedError(
                 f"{where}: {quote([key.name for key in keys], 400)} are views of one state, so "
@@ -107,7 +114,7 @@ class _Snapshot:
     A pickler reduces an object once, so the modules that it copies get one state again.
     """
 
-    def __init__(self, state: SharedState) -> None:
+    def __init__(self, state: SessionState) -> None:
         self._state = weakref.ref(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -120,14 +127,14 @@ class _Snapshot:
 
 class _PickledItem(NamedTuple):
     snapshot: _Snapshot
-    key: WeightKey
+    key: StateKey
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return operator.getitem, (self.snapshot, self.key)
 
 
 @contextlib.contextmanager
-def holding(states: Iterable[SharedState | None]) -> Iterator[None]:
+def holding(states: Iterable[SessionState | None]) -> Iterator[None]:
     """Wait for the calls on these states, and keep the next ones waiting."""
     with contextlib.ExitStack() as locks:
         # In one order, so that two threads cannot wait for each other.
@@ -137,17 +144,17 @@ def holding(states: Iterable[SharedState | None]) -> Iterator[None]:
 
 
 def link_states(modules: Mapping[str, StateUser]) -> None:
-    """Find the state of newly loaded modules, and give those that it connects one `SharedState`."""
+    """Find the state of newly loaded modules, and give those that it connects one `SessionState`."""
     if not any(one._runtime.written or one._runtime.has_hidden_state for one in modules.values()):
         return
     held = _state_by_slot(modules)
-    keys: dict[int, WeightKey] = {}
-    in_memory: defaultdict[int, dict[WeightKey, None]] = defaultdict(dict)
+    keys: dict[int, StateKey] = {}
+    in_memory: defaultdict[int, dict[StateKey, None]] = defaultdict(dict)
     links: list[list[str | int]] = []
     for name, module in modules.items():
         module._state_slots = slots = {}
         for slot, value in held[name].items():
-            key = WeightKey(name, module._slots.weights[slot].name)
+            key = StateKey(name, module._slots.weights[slot].name)
             # A build has None for a weight that only its library holds.
             slots[slot] = key if value is None else keys.setdefault(id(value), key)
             for memory in memory_of(value):
@@ -159,7 +166,7 @@ def link_states(modules: Mapping[str, StateUser]) -> None:
         users = [modules[name] for name in group if isinstance(name, str)]
         views = (in_memory[memory] for memory in group if isinstance(memory, int))
         size = len({key for module in users for key in module._state_slots.values()})
-        state = SharedState(size, overlaps=[list(found) for found in views if len(found) > 1])
+        state = SessionState(size, overlaps=[list(found) for found in views if len(found) > 1])
         for module in users:
             module._state = state
             state.add(module)

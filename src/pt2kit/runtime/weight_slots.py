@@ -22,20 +22,13 @@ class Slot(NamedTuple):
         return self.kind not in ("parameter", "buffer")
 
 
-class WeightKey(NamedTuple):
-    """Stands for a weight in every program and session, by the first slot that had it at load."""
-
-    model: str
-    name: str
-
-
 class WeightSlots:
     """It holds no values and is fixed at load, so a module's copies have one between them."""
 
     def __init__(self, weights: Iterable[Slot]) -> None:
         self.weights = list(weights)
-        #: For each weight. Those with one key are tied, here or across programs.
-        self.keys: list[WeightKey] = []
+        #: For each weight. Those with one number are tied, here or across programs.
+        self.numbers: list[int] = []
         #: Each submodule as its parent's number and its name. The root is number 0.
         self._tree: list[tuple[int, str]] = []
         numbers = {"": 0}
