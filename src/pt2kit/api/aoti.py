@@ -63,7 +63,7 @@ def aoti_compile_and_package(
     """
     from pt2kit.fx.encode.program import ProgramEncoder
     from pt2kit.fx.saving import new_writer, portable_programs, programs_by_name, warn_of_loading
-    from pt2kit.runtime.aoti.compile import compile_program, linked_builds
+    from pt2kit.runtime.aoti.compile import compile_program, linked_builds, require_default_dtype
 
     programs, configs = programs_by_name(exported_program), inductor_configs or {}
     if not programs:
@@ -86,6 +86,8 @@ def aoti_compile_and_package(
         except UnsupportedError:
             if include_program:  # Otherwise the build's source will have to describe it.
                 raise
+    for name, checked in encoded.items():
+        require_default_dtype(checked, f"Program {quote(name)}")
     proof = None
     if examples is not None and examples is not False:
         from pt2kit.replay.recording import BuildProof
@@ -182,9 +184,9 @@ def aoti_load_package(
     pin = pin_of(sha256, signature, progress)
     loading = Loading(path, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
     with loading.reader as reader:
-        (runner,) = modules_of(
-            loading, [reader.select_one(model, "build")], "aoti", options
-        ).values()
+        names = [reader.select_one(model, "build")]
+        loading.warn_of_parted_state(names)
+        (runner,) = modules_of(loading, names, "aoti", options).values()
     return runner
 
 

@@ -116,9 +116,8 @@ def test_only_kernels_that_the_gpu_cannot_run_are_refused(load, built, gpu, file
     assert load(built=built, gpu=gpu, files=files, ignore_machine=not runs) == 2
 
 
-def test_another_host_cpu_stops_only_a_build_with_kernels_for_the_cpu(load, monkeypatch):
+def test_another_host_cpu_stops_a_build_for_a_gpu_too(load, monkeypatch):
     monkeypatch.setattr("pt2kit.runtime.aoti.host.cpu_features", lambda: {"avx2", "fma", "f16c"})
-    with pytest.warns(pt2kit.Pt2Warning, match="avx512f.*no kernels for the CPU"):
-        assert load(isa="AVX512") == 2
     with pytest.raises(UnsupportedError, match="lacks.*avx512f"):
-        load(isa="AVX512", files={"m.kernel.cpp": b'extern "C" void cpp_fused_add_0(float* x)'})
+        load(isa="AVX512")
+    assert load(isa="AVX512", ignore_machine=True) == 2

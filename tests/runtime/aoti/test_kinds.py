@@ -153,6 +153,10 @@ def test_weights_that_the_compiler_folds_are_replaced_wholly_or_not_at_all(optio
     with torch.no_grad():  # Otherwise nothing is frozen.
         runner = pt2kit.aoti_load_package(compiled(program, tmp_path / "a.pt2", **{option: True}))
     assert_same_runs(runner, program.module(), calls)
+    twin, changed = copy.deepcopy(runner), layers()[0].module()
+    for module in (twin, changed):
+        module.get_parameter("0.weight").data.mul_(2)
+    assert_same_runs(twin, changed, calls)
     other = layers()[0].module()
     other.load_state_dict({name: value + 1 for name, value in other.state_dict().items()})
     if option == "freezing":

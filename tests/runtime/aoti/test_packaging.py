@@ -27,7 +27,7 @@ from compiled_models import (
     net_package,
     packaged,
 )
-from support import TORCH, members, run_python
+from support import TORCH, export, members, run_python
 from torch._inductor import package as stock
 from torch.export.pt2_archive._package_weights import TensorProperties, Weights
 from torchbind_library import compile_with_torch, load_library
@@ -74,6 +74,7 @@ def test_calls_take_torchs_parameters(theirs):
 def test_the_default_form_has_the_program_but_nothing_private():
     assert_runs_like(pt2kit.load(net_package()).module(), Net())
     assert_runs_like(pt2kit.load_module(net_package()), Net())
+    assert torch.__path__[0].encode() not in net_package().read_bytes()
     program = pt2kit.load(net_package())
     assert not any(node.meta.get("stack_trace") for node in program.graph.nodes)
     assert program.example_inputs[0][0].is_meta
@@ -191,6 +192,16 @@ def test_compiling_with_shared_weights_and_no_program(tmp_path):
     assert_runs_like(pt2kit.load_module(path, "auto", mmap=True), Net())
 
 
+def test_a_program_is_not_compiled_under_another_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        program = export(lambda m, x: x / 7, torch.arange(3))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with pytest.raises(pt2kit.Pt2Error, match="div.* default dtype was torch.float64"):
+        pt2kit.aoti_compile_and_package(program)
+
+
 def test_stocks_pickled_weights_load_and_survive_conversion(tmp_path):
     pt2kit.convert(head_package(), tmp_path / "a.pt2")
     for path in (head_package(), tmp_path / "a.pt2"):
@@ -200,8 +211,7 @@ def test_stocks_pickled_weights_load_and_survive_conversion(tmp_path):
 @needs_blob
 def test_stocks_blob_loads(tmp_path):
     stock.package_aoti(path := str(tmp_path / "a.pt2"), files_of(net_package(), tmp_path / "net"))
-    with pytest.warns(pt2kit.Pt2Warning, match="exported program"):
-        runner = pt2kit.aoti_load_package(path, mmap=True)
+    runner = pt2kit.aoti_load_package(path, mmap=True)
     args, options = (X, torch.ones(2, 2)), {"times": 2, "shift": torch.ones(3)}
     want = Net()(*args, options=options)["y"]
     torch.testing.assert_close(runner(*args, options=options)["y"], want)
@@ -222,9 +232,9 @@ def test_pickled_weights_beside_their_program_are_stored_once(tmp_path, share_we
 
 
 @needs_blob
-def test_a_build_of_other_weights_than_its_program_is_pointed_out(tmp_path):
+def test_a_build_of_other_weights_than_its_program_is_refused(tmp_path):
     files, program = files_of(net_package(), tmp_path / "net"), export_net(Net(seed=1))
-    with pytest.warns(pt2kit.Pt2Warning, match="different values for .*last.weight"):
+    with pytest.raises(pt2kit.Pt2Error, match="different values for .*last.weight"):
         packaged(tmp_path / "a.pt2", exported_programs=program, aoti_files=files)
 
 

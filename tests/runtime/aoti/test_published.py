@@ -144,8 +144,9 @@ def test_early_code_runs_and_refuses_new_weights(tmp_path):
     path = early_package(tmp_path / "a.pt2", as_in_torch_2_6)
     assert types(described(path).inputs) == {"arg_0": "not recorded"}
     assert list(types(described(path).outputs)) == ["output[0]", "output[1]"]
-    with pytest.warns(pt2kit.Pt2Warning, match="calls cannot be checked"):
-        runner = pt2kit.aoti_load_package(path)
+    with pytest.raises(UnsupportedError, match="what its inputs must be.*'unchecked_calls'"):
+        pt2kit.aoti_load_package(path)
+    runner = pt2kit.aoti_load_package(path, trust={"unchecked_calls"})
     with pytest.raises(UnsupportedError, match="'shift' is in code from a torch older than 2.8"):
         runner.load_constants({"shift": X[0]}, check_full_update=False)
     torch.testing.assert_close(runner(X), Watched()(X), check_device=False)

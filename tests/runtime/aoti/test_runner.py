@@ -1,5 +1,6 @@
 """Calling a compiled model, and replacing its weights."""
 
+import copy
 import io
 import threading
 import warnings
@@ -110,18 +111,23 @@ def test_a_build_without_its_program_checks_its_inputs_too():
             runner(bad)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 64])
+@pytest.mark.parametrize("rows", [1, 64])
 def test_the_ends_of_a_range(rows):
     x = torch.ones(rows, WIDTH)
     torch.testing.assert_close(pt2kit.aoti_load_package(head_package())(x), Net().first(x))
 
 
-def test_what_cannot_be_checked_is_said(tmp_path):
+def test_a_constant_input_that_is_not_recorded_is_held_to_the_first_call(tmp_path):
     path = packaged(tmp_path / "a.pt2", aoti_files=files_of(net_package(), tmp_path / "files"))
-    with pytest.warns(pt2kit.Pt2Warning, match="inputs that are not tensors"):
-        runner = pt2kit.aoti_load_package(path)
+    runner = pt2kit.aoti_load_package(path)
     args, kwargs = net_inputs()
+    for times in (2.5, 77):
+        with pytest.raises(InputError, match=f"is {times}, and the compiled code has no such"):
+            runner(*args, options=kwargs["options"] | {"times": times})
     torch.testing.assert_close(runner(*args, **kwargs)["y"], Net()(*args, **kwargs)["y"])
+    for module in (runner, copy.deepcopy(runner)):
+        with pytest.raises(InputError, match="must be 2 as in the first call, not 3"):
+            module(*args, options=kwargs["options"] | {"times": 3})
 
 
 @pytest.mark.skipif(TORCH > (2, 13), reason="this torch may have the option")

@@ -125,12 +125,13 @@ def test_weights_inside_a_library_cannot_be_read_and_can_be_replaced():
     runner, x = pt2kit.aoti_load_package(bound_package()), torch.ones(2, 16)
     with pytest.raises(UnsupportedError, match="'layer.weight'.*cannot be read"):
         runner.state_dict()
-    with pytest.warns(pt2kit.Pt2Warning, match="leaves them out"):
-        assert not torch.nn.Sequential(runner).state_dict()
-    with pytest.warns(pt2kit.Pt2Warning, match="start from their packaged values"):
-        twin = copy.deepcopy(runner)
+    with pytest.raises(UnsupportedError, match="'layer.weight'.*cannot be read"):
+        torch.nn.Sequential(runner).state_dict()
+    twin = copy.deepcopy(runner)
     state = {"layer.weight": torch.zeros(16, 16), "layer.bias": torch.zeros(16)}
     before = runner(x)
+    with pytest.raises(UnsupportedError, match="a copy cannot take over"):
+        copy.deepcopy(runner)
     runner.load_state_dict(state)
     assert not runner(x).equal(before) and twin(x).equal(before)
     torch.testing.assert_close(dict(runner.state_dict()), state)

@@ -79,7 +79,7 @@ def test_memory_that_a_call_has_read_gets_the_new_values_with_no_further_call(pa
         wanted = [state[name] for name in ("layer.weight", "shift", "inner.table")]
         torch.testing.assert_close(captured, wanted, check_device=False)
         assert_gives(runner, seed)
-        assert update != "constants" or SEEN[0].data_ptr() == captured[0].data_ptr()
+        assert SEEN[0].data_ptr() == runner.layer.weight.data_ptr()
 
 
 @pytest.mark.parametrize("update", UPDATES)
@@ -176,6 +176,12 @@ def test_another_build_on_the_same_weights_keeps_them(when):
     runners["prefill"].load_constants({"mix.bias": torch.ones(16)}, check_full_update=False)
     assert runners["prefill"].state_dict()["mix.bias"].equal(torch.ones(16))
     assert runners["decode"].state_dict()["mix.bias"].equal(Decoder().mix.bias)
+
+
+def test_in_a_session_an_update_reaches_every_program_that_has_the_weight():
+    modules = pt2kit.load_modules(shared_package(), "aoti")
+    modules["prefill"].load_constants({"mix.bias": torch.ones(16)}, check_full_update=False)
+    assert modules["decode"].state_dict()["mix.bias"].equal(torch.ones(16))
 
 
 def test_weights_that_workers_share_are_not_overwritten():

@@ -22,6 +22,11 @@ METADATA_SUFFIX: Final = "_metadata.json"
 BLOB_SUFFIX: Final = ".blob"
 #: How the compiler's name for a tensor that is neither parameter nor buffer begins.
 NUMBERED_WEIGHT: Final = "_tensor_constant"
+#: The same for what torch's export calls a tensor that was written as a literal.
+LITERAL: Final = "lifted_tensor_"
+#: Keys in the metadata of `Interface.signature`, which a reader that lacks them passes over.
+SIZE_CONDITIONS: Final = "pt2kit_size_conditions"
+COMPILED_VALUES: Final = "pt2kit_compiled_values"
 DEVICE_KEY: Final = "AOTI_DEVICE_KEY"
 
 PACKAGE_AGAIN: Final = "Restore the file from a good copy, or package the model again."
@@ -76,6 +81,11 @@ class Interface(Sparse):
     #: For ``train`` and for ``eval``, a node of the program that contradicts it.
     modes: dict[str, str] = {}
 
+    @property
+    def compiled_values(self) -> str | None:
+        """If pt2kit ran the compiler, a digest of the weights that went into the code."""
+        return self.signature.graph_module.metadata.get(COMPILED_VALUES)
+
 
 class Build(msgspec.Struct):
     #: By name within the model's folder. The files that hold or list what follows are left out.
@@ -126,7 +136,7 @@ class Build(msgspec.Struct):
 
     @property
     def written(self) -> frozenset[str]:
-        """The weights that the code may write to. Unless that is recorded, all but parameters."""
+        """The weights that the code may write to, as recorded or as far as its source shows."""
         known = self.interface
         if known is not None and known.writes is not None:
             return frozenset(known.writes).difference(self.copies)
@@ -134,7 +144,9 @@ class Build(msgspec.Struct):
             return frozenset(self.weights)
         keeps_parameters = known is None or known.keeps_parameters
         return frozenset(
-            c.fqn for c in self.code.constants if not (keeps_parameters and c.is_parameter)
+            c.fqn
+            for c in self.code.constants
+            if c.is_written or not (c.use == "reads" or (keeps_parameters and c.is_parameter))
         ).difference(self.copies)
 
     @property
@@ -147,6 +159,8 @@ class Build(msgspec.Struct):
         """False if it is known that `files` have no values of the model's, however small."""
         code, known = self.code, self.interface
         if code is None or known is None or known.inside or self.objects or self.library is None:
+            return True
+        if known.compiled_values is None and not self.holds_program:
             return True
         return self.has_opaque_blob or (code.has_weights and bool(code.constants))
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
-from typing import Final
+from typing import Final, Literal
 
 import msgspec
 
@@ -29,6 +30,12 @@ _RAW: Final = r'R"\(.*\)"'
 _SPEC = re.compile(rf'^ *(in|out)_spec_ =\s+(?:({_RAW}(?:\r?\n *{_RAW})*)|(".*"))\s*;', re.M)
 #: The compiler names its copy of a weight after the original's variable and the device.
 _COPY = re.compile(rf"({_NAME})_(?:cpu|cuda|xpu|mps|mtia)\d{{1,3}}")
+_WORD = re.compile(r"\w+")
+_COMMENT = re.compile(r"//.*")
+_POINTER = re.compile(rf"\((const |)[\w:]{{1,40}}\*\)\(({_NAME})\.data_ptr\(\)\)")
+#: Of torch's own operators, one that writes takes its target first.
+_TARGET = re.compile(rf"\(aoti_torch_\w+_(?:out)?\((?:\w+\(){{,2}}({_NAME}),")
+_OPERANDS = re.compile(r"\(aoti_torch_(?:cpu|cuda|xpu|mps)_\w+\((.*)")
 _CHECKS: Final = {
     "dtype": re.compile(rf"int32_t ({_NAME})_expected_dtype = aoti_torch_dtype_({_NAME})\("),
     "device": re.compile(rf'<< ({_NAME})_expected_device_type << "\d{{,3}}\(({_NAME})\)'),
@@ -62,6 +69,14 @@ class CompiledWeight(msgspec.Struct):
     is_buffer: bool
     #: The weight that it seems to be a copy of, made for another device during the compile.
     copy_of: str = ""
+    #: Whether the code computes other constants from it, once and not on each call.
+    is_folded: bool = False
+    #: What the code does with it. It is not known what a custom operator or a GPU kernel does.
+    use: Literal["reads", "writes", "only writes", "unknown"] = "unknown"
+
+    @property
+    def is_written(self) -> bool:
+        return self.use in ("writes", "only writes")
 
 
 class CompiledInput(msgspec.Struct):
@@ -73,6 +88,10 @@ class CompiledInput(msgspec.Struct):
     strides: dict[int, Size] = {}
     lows: dict[int, int] = {}
     highs: dict[int, int] = {}
+    #: The variable that holds it.
+    name: str = ""
+    is_read: bool = True
+    is_written: bool = False
 
     @property
     def rank(self) -> int:
@@ -114,13 +133,16 @@ def read_generated_code(
     ):
         return None
     try:
-        constants = [_constant(of) for of in fields.values() if of["from_folded"] != "true"]
+        given = [of for of in fields.values() if of["from_folded"] != "true"]
+        constants = {of["name"][1:-1]: _constant(of) for of in given}
     except (KeyError, ValueError):
         return None
-    _find_copies(constants, {of.get("name", ""): of.get("original_fqn") for of in fields.values()})
+    _find_uses(constants, text)
+    fqns = {of.get("name", ""): of.get("original_fqn") for of in fields.values()}
+    _find_copies(list(constants.values()), fqns)
     command = text.partition("// Compile cmd")[2]
     return GeneratedCode(
-        constants,
+        list(constants.values()),
         has_weights="false" not in counts[4],
         inputs=_inputs(text, int(counts[1])),
         output_count=int(counts[2]),
@@ -146,6 +168,24 @@ def _string(raw: str, escaped: str) -> str:
         return json.loads(escaped) if escaped else "".join(re.findall(r'R"\((.*)\)"', raw))
     except ValueError:
         return ""
+
+
+def _find_uses(constants: Mapping[str, CompiledWeight], text: str) -> None:
+    """`constants` are keyed by variable. Each function names every one once, to declare it."""
+    before, _, body = text.rpartition("::run_impl(")
+    folding = before.rpartition("::_const_run_impl(")[2].partition("static void check_input")[0]
+    in_folding = Counter(_WORD.findall(folding))
+    body = _COMMENT.sub("", body)
+    uses, pointers = Counter(_WORD.findall(body)), Counter(_POINTER.findall(body))
+    targets = Counter(_TARGET.findall(body))
+    operands = Counter(_WORD.findall(" ".join(_OPERANDS.findall(body))))
+    for name, constant in constants.items():
+        constant.is_folded = in_folding[name] > 1
+        if pointers["", name] or targets[name]:
+            is_read = uses[name] - 1 > pointers["", name]
+            constant.use = "writes" if is_read else "only writes"
+        elif pointers["const ", name] + operands[name] == uses[name] - 1:
+            constant.use = "reads"
 
 
 def _find_copies(constants: list[CompiledWeight], fqns: Mapping[str, str | None]) -> None:
@@ -179,7 +219,7 @@ def _constant(fields: dict[str, str]) -> CompiledWeight:
 
 
 def _inputs(text: str, count: int) -> list[CompiledInput] | None:
-    inputs = {name: CompiledInput() for _, name in _INPUT.findall(text)}
+    inputs = {name: CompiledInput(name=name) for _, name in _INPUT.findall(text)}
     found = {kind: pattern.findall(text) for kind, pattern in _CHECKS.items()}
     other = CompiledInput()  # Takes what is said of the values that are not inputs.
     for name, sizes, strides in reversed(found["both"]):
@@ -201,6 +241,14 @@ def _inputs(text: str, count: int) -> list[CompiledInput] | None:
         inputs.get(name, other).dtype = DTYPE_BY_NAME.get(dtype)
     for name, device in found["device"]:
         inputs.get(name, other).device = device
+    body = text.rpartition("::run_impl(")[2]
+    written = {name for const, name in _POINTER.findall(body) if not const}
+    written.update(_TARGET.findall(body))
+    for name, of in inputs.items():
+        of.is_written = name in written
+        if len(of.sizes) < of.rank:
+            # It is named once where it is taken from the list of inputs.
+            of.is_read = len(re.findall(rf"\b{name}\b(?!\.(?:reset|sizes|strides)\()", body)) > 1
     is_whole = len(inputs) == count and all(of.dtype for of in inputs.values())
     return list(inputs.values()) if is_whole else None
 

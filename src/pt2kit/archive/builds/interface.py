@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pt2kit.archive.builds.build import Interface
+from pt2kit.archive.builds.build import SIZE_CONDITIONS, Interface
 from pt2kit.archive.builds.generated_cpp import CompiledInput, GeneratedCode, Size
 from pt2kit.checks.modes import mode_conflicts
 from pt2kit.checks.program import Checked
@@ -20,27 +20,45 @@ from pt2kit.schema import program as schema
 from pt2kit.schema.arguments import NONE, leaves_of, value_name, value_tables, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
 from pt2kit.schema.values import Tensor, identity_of, plain_parts
-from pt2kit.syntax.sizes import parse_size
+from pt2kit.syntax.expressions import Expr
+from pt2kit.syntax.sizes import normal_form, parse_size, to_srepr
 
 _NUMBERS = ("as_int", "as_float", "as_bool", "as_sym_int", "as_sym_float", "as_sym_bool")
 _FIRST_OWN_SYMBOL = 1_000_000
 
 
-def interface_of(checked: Checked, code: GeneratedCode) -> Interface | None:
-    """None if the code was plainly compiled from some other program."""
-    outputs = [output.arg for output in checked.outputs if output.kind == "user_output"]
+def may_be_compiled_from(checked: Checked, code: GeneratedCode) -> bool:
+    """False if the code has other inputs or outputs than the program."""
+    if sum(output.kind == "user_output" for output in checked.outputs) != code.output_count:
+        return False
     described = (given.description for given in checked.user_inputs)
     tensors = [meta for meta in described if isinstance(meta, schema.TensorMeta)]
-    if len(outputs) != code.output_count or not (
-        code.inputs is None
-        or (len(tensors) == len(code.inputs) and all(map(_agrees, tensors, code.inputs)))
-    ):
-        return None
+    if code.inputs is None:
+        return len(tensors) == code.input_count
+    return len(tensors) == len(code.inputs) and all(map(_agrees, tensors, code.inputs))
+
+
+def interface_of(checked: Checked, code: GeneratedCode) -> Interface:
+    """For code that `may_be_compiled_from` the program."""
+    outputs = [output.arg for output in checked.outputs if output.kind == "user_output"]
     interface = Interface(_signature(checked, len(outputs)))
     interface.numbers = [at for at, arg in enumerate(outputs) if variant(arg)[0] in _NUMBERS]
     interface.modes = mode_conflicts(checked.graph)
     _relate_weights(interface, checked, {constant.fqn for constant in code.constants})
     return interface
+
+
+def record_conditions(interface: Interface, conditions: Sequence[Expr]) -> None:
+    interface.signature.graph_module.metadata[SIZE_CONDITIONS] = ";".join(map(to_srepr, conditions))
+
+
+def recorded_conditions(signature: Checked) -> list[Expr] | None:
+    """What `size_conditions` found when the build was packaged with its program."""
+    model = signature.model
+    if (text := model.program.graph_module.metadata.get(SIZE_CONDITIONS)) is None:
+        return None
+    parts = filter(None, text.split(";"))
+    return [normal_form(parse_size(part, signature.limits, model.where)) for part in parts]
 
 
 def _bare_signature(
@@ -125,6 +143,7 @@ class Inferred:
             for dim, size in of.sizes.items():
                 if not isinstance(size, int):
                     self._by_range.setdefault(_range(of, dim), set()).add(size)
+                    self._by_range.setdefault((_range(of, dim), dim), set()).add(size)
         #: Of each tensor, with None for a size that could not be tied to the others.
         self.known_sizes = [[self._size(of, dim) for dim in range(of.rank)] for of in inputs]
         self.metas = [
@@ -140,7 +159,7 @@ class Inferred:
             tuple(map(_stored, sizes)),
             False,
             schema.Device(of.device or device),
-            tuple(map(_stored, self._strides(sizes, of.strides))),
+            tuple(map(_stored, self._strides(sizes, of))),
             _stored(0),
             STRIDED,
         )
@@ -150,14 +169,17 @@ class Inferred:
             size = of.sizes[dim]
         else:
             # The code reads each symbol once. Any other size repeats one, and has its range.
+            # Of several, it is taken to be the one that is read from the same dimension.
             alike = self._by_range.get(_range(of, dim), set())
-            size = next(iter(alike)) if len(alike) == 1 else None
-            self.is_exact &= size is not None
+            if len(alike) > 1:
+                alike = self._by_range.get((_range(of, dim), dim), set())
+            size = next(iter(alike)) if len(alike) == 1 and of.is_read else None
+            self.is_exact &= size is not None or not of.is_read
         return size
 
-    def _strides(self, sizes: list[int | str], given: dict[int, Size]) -> list[int | str]:
+    def _strides(self, sizes: list[int | str], of: CompiledInput) -> list[int | str]:
         """Those that are not given are taken to be dense, and to fall from first to last."""
-        known = {dim: stride for dim, stride in given.items() if stride is not None}
+        known = {dim: stride for dim, stride in of.strides.items() if stride is not None}
         span: int | str = 1
         waiting = [dim for dim in reversed(range(len(sizes))) if sizes[dim] != 1]
         while waiting and len(known) < len(sizes):
@@ -165,7 +187,7 @@ class Inferred:
             if dim is None and isinstance(span, str):
                 dim = next((dim for dim in waiting if dim not in known), None)
             if dim is None:
-                self.is_exact &= all(dim in known for dim in waiting)
+                self.is_exact &= not of.is_read or all(dim in known for dim in waiting)
                 break
             known.setdefault(dim, span)
             waiting.remove(dim)

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from pt2kit.archive.builds.build import BLOB_SUFFIX, NUMBERED_WEIGHT, Blob, Build, storage_of
-from pt2kit.archive.builds.generated_cpp import CompiledWeight
+from pt2kit.archive.builds.build import (
+    BLOB_SUFFIX,
+    LITERAL,
+    NUMBERED_WEIGHT,
+    Blob,
+    Build,
+    storage_of,
+)
+from pt2kit.archive.builds.generated_cpp import CompiledWeight, GeneratedCode
+from pt2kit.archive.builds.library import weight_bytes
 from pt2kit.archive.sharing import plain_weights
 from pt2kit.container import Member, Payload, Window, same_bytes
-from pt2kit.container.payloads import resized
+from pt2kit.container.payloads import Joined, crc_of, resized
 from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import Device
@@ -31,14 +39,55 @@ def split_blob(build: Build, where: str) -> None:
         )
     if len(sizes) < len(constants) or not all(constant.dtype for constant in constants):
         return
-    start = 0
+    build.weights |= _weights_in(blob, constants, build.origin.device)
+    build.blob = Blob(blobs[0], sizes)
+    del build.files[blobs[0]]
+
+
+def library_weights(build: Build, files: Mapping[str, Payload]) -> dict[str, Tensor]:
+    """Those that can be read out of the library, which is among `files`."""
+    code = build.code
+    if code is None or not code.has_weights or build.library is None:
+        return {}
+    data = weight_bytes(files[build.library])
+    if data is None or sum(constant.room for constant in code.constants) > data.size:
+        return {}
+    weights = _weights_in(data, code.constants, build.origin.device).items()
+    return {fqn: weight for fqn, weight in weights if weight.extent <= storage_of(weight).data.size}
+
+
+def _weights_in(blob: Payload, constants: list[CompiledWeight], device: str) -> dict[str, Tensor]:
+    weights, start = {}, 0
     for constant in constants:
         room = constant.room
         data = blob.part(start, room) if isinstance(blob, Member) else Window(blob, start, room)
-        build.weights[constant.fqn] = _weight(constant, Storage(data), build.origin.device)
+        if constant.dtype is not None:
+            weights[constant.fqn] = _weight(constant, Storage(data), device)
         start += room
-    build.blob = Blob(blobs[0], sizes)
-    del build.files[blobs[0]]
+    return weights
+
+
+def baked_weights(build: Build, model: Model) -> dict[str, Tensor]:
+    """Those that the program reads and the code does not take under any name."""
+    code, known = build.code, build.interface
+    assert code is not None and known is not None
+    accounted = {*(constant.fqn for constant in code.constants), *known.aliases, *known.unused}
+    return {
+        name: weight
+        for name, weight in _plain_weights(model).items()
+        if name not in accounted and not name.rpartition(".")[2].startswith(LITERAL)
+    }
+
+
+def digest_of(weights: Mapping[str, Tensor]) -> str:
+    return f"{crc_of(Joined(_used_bytes(weights[name]) for name in sorted(weights))):08x}"
+
+
+def has_original_names(code: GeneratedCode, model: Model) -> bool:
+    """Freezing leaves weights under new names."""
+    names = dict(plain_weights(model))
+    originals = (constant.copy_of or constant.fqn for constant in code.constants)
+    return all(fqn in names or fqn.startswith(NUMBERED_WEIGHT) for fqn in originals)
 
 
 def _weight(constant: CompiledWeight, storage: Storage, device: str) -> Tensor:
@@ -72,12 +121,13 @@ def unify_storages(build: Build, model: Model, state: Collection[str]) -> list[s
     two have different values.
     """
     named, different = _plain_weights(model), []
+    own = build.weights or library_weights(build, build.files)
     for constant in build.code.constants if build.code else ():
-        ours, theirs = build.weights.get(constant.fqn), named.get(constant.fqn)
+        ours, theirs = own.get(constant.fqn), named.get(constant.fqn)
         if not (ours and theirs and _fits(theirs, constant) and ours.offset == theirs.offset):
             continue
         if constant.fqn in state or same_bytes(_used_bytes(ours), _used_bytes(theirs)):
-            build.weights[constant.fqn] = theirs
+            own[constant.fqn] = theirs
         elif constant.is_parameter and ours.extent == ours.nbytes:
             different.append(constant.fqn)  # A view's bytes may differ where it has no element.
     return different

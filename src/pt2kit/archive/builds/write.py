@@ -19,6 +19,7 @@ from pt2kit.archive.builds.build import (
     storage_of,
 )
 from pt2kit.archive.builds.read import with_device_key
+from pt2kit.archive.compiler_folders import without_folders
 from pt2kit.archive.critical import IN_BUILD
 from pt2kit.archive.draft import Draft
 from pt2kit.archive.finder import Finder
@@ -50,7 +51,8 @@ def add_build(
             f"Compile it again to run it on torch {release}.",
         )
     draft.payloads.begin(paths.BUILDS + name)
-    folder, files = f"{paths.BUILDS}{name}/", dict(build.files)
+    folder = f"{paths.BUILDS}{name}/"
+    files = without_folders(build.files, build.library)
     entry = BuildEntry(code_of(build), build.origin, blob=build.blob)
     entry.interface, entry.shares_weights = build.interface, _will_share(draft, name, build)
     parts: list[tuple[str, Payload]] = []

@@ -79,6 +79,10 @@ class Library:
             code.keep_alive(list(self._leases.values()))
         return code
 
+    def sources(self) -> list[str]:
+        files = (file for name, file in self.files.items() if name.endswith(".cpp"))
+        return [read_all(file).decode(errors="replace") for file in files]
+
     def _held(self, name: str, payload: Payload) -> Payload:
         if name.endswith((".cpp", ".json", *_GPU_KERNELS)) or not payload.size:
             return Buffer(read_all(payload))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 
@@ -11,8 +11,12 @@ from pt2kit.archive.builds.build import CheckedBuild
 from pt2kit.archive.builds.interface import Inferred, signature_of
 from pt2kit.checks import Checked
 from pt2kit.checks.program import check_model
-from pt2kit.errors import InputError, warn
+from pt2kit.errors import InputError, Remedy, UnsupportedError
 from pt2kit.limits import Limits, Trust
+from pt2kit.objects.input_layouts import _overlapping
+from pt2kit.runtime.aoti.cache import Library
+from pt2kit.runtime.aoti.constant_inputs import PACKAGE_OR_TRUST, UNCHECKED_CALLS, ConstantInputs
+from pt2kit.runtime.aoti.short_sizes import ShortSizes
 from pt2kit.runtime.aoti.tensor_layout import Repair, TensorLayouts, restrided, same_bits
 from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.schema.model import Model
@@ -24,33 +28,88 @@ Run = Callable[[list[torch.Tensor]], list[Any]]
 _MOST_REMEMBERED: Final = 1024
 
 
+class Obstacle(NamedTuple):
+    """Why the code cannot answer a call, and what a caller who has no program can do."""
+
+    problem: str
+    remedy: Remedy | str
+
+
+#: Answers a call in the code's place, given the flat inputs, or refuses it.
+Detour = Callable[[Obstacle, list[Any]], list[Any]]
+
+
 class CompiledCall:
     """For a signature that says which leaves are tensors, and what they must be like."""
 
-    def __init__(self, checked: Checked, device: torch.device) -> None:
+    def __init__(
+        self, checked: Checked, device: torch.device, short_sizes: ShortSizes, written: set[int]
+    ) -> None:
+        """`written` are the places among the tensors of those that the code writes to."""
         self._layouts = TensorLayouts(checked, device)
-        self._passed: dict[object, list[Repair]] = {}
+        self._short_sizes = short_sizes
+        self._labels = [checked.user_inputs[place].label for place in self._layouts.places]
+        self._written = written if len(self._labels) > 1 else set()
+        self._passed: dict[object, tuple[list[Repair], Obstacle | None]] = {}
 
-    def __call__(self, run: Run, leaves: list[Any]) -> list[Any]:
+    def __call__(
+        self, run: Run, leaves: list[Any], detour: Detour, obstacle: Obstacle | None
+    ) -> list[Any]:
+        """The call takes the `detour` if there is an `obstacle`, or if its sizes are one."""
         tensors = [leaves[place] for place in self._layouts.places]
-        if (repairs := self._passed.get(key := _call_key(tensors))) is None:
-            repairs = self._layouts.repairs(tensors)
+        if (verdict := self._passed.get(key := _call_key(tensors))) is None:
+            verdict = self._layouts.repairs(tensors), self._obstacle_in(tensors)
             if len(self._passed) >= _MOST_REMEMBERED:
                 self._passed.clear()
             if key is not None:
-                self._passed[key] = repairs
+                self._passed[key] = verdict
+        repairs, in_sizes = verdict
+        if self._written and obstacle is None:
+            obstacle = self._shared_memory(tensors)
+        if obstacle := obstacle or in_sizes:
+            return detour(obstacle, leaves)
         return _run_on_copies(run, tensors, repairs) if repairs else run(tensors)
+
+    def _shared_memory(self, tensors: list[torch.Tensor]) -> Obstacle | None:
+        """The compiler orders reads and writes as if no two inputs overlapped."""
+        for first, second in map(sorted, _overlapping(tensors, range(len(tensors)))):
+            if first in self._written or second in self._written:
+                names = f"{self._labels[first]} and {self._labels[second]}"
+                problem = f"{names} share memory, and the code writes to one of them"
+                return Obstacle(problem, "Pass a clone for one of them.")
+        return None
+
+    def _obstacle_in(self, tensors: list[torch.Tensor]) -> Obstacle | None:
+        values = self._layouts.values(tensors)
+        for size in self._layouts.short_sizes(values):
+            if size.value == 0 or not self._short_sizes.allows(set(size.symbols), values):
+                is_certain = size.value == 0 or self._short_sizes.is_exact
+                return Obstacle(
+                    f"{size.label} is {size.value}, and the code was compiled for larger sizes",
+                    "Package the build with its exported program, which then takes such calls."
+                    if is_certain
+                    else PACKAGE_OR_TRUST,
+                )
+        return None
 
 
 class CallByType:
     """For a build whose source does not say which of the leaves are the tensors."""
 
-    def __init__(self, tensors: tuple[ModuleSignature, CompiledCall] | None) -> None:
-        self._tensors = tensors
+    def __init__(
+        self,
+        tensors: tuple[ModuleSignature, CompiledCall] | None,
+        constants: ConstantInputs,
+        labels: list[str],
+    ) -> None:
+        self._tensors, self._constants, self._labels = tensors, constants, labels
 
-    def __call__(self, run: Run, leaves: list[Any]) -> list[Any]:
+    def __call__(
+        self, run: Run, leaves: list[Any], detour: Detour, obstacle: Obstacle | None
+    ) -> list[Any]:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if self._tensors is None:
+            self._constants.check(leaves, self._labels)
             dense = [(at, t.contiguous().stride()) for at, t in enumerate(tensors)]
             repairs = [(at, strides) for at, strides in dense if not tensors[at].is_contiguous()]
             return _run_on_copies(run, tensors, repairs)
@@ -60,7 +119,9 @@ class CallByType:
                 f"The compiled code takes {count} tensors, but was given {len(tensors)}.",
                 "Pass inputs like those it was compiled for.",
             )
-        return call(run, signature.check(tuple(tensors), {}))
+        tensors = signature.check(tuple(tensors), {})
+        self._constants.check(leaves, self._labels)
+        return call(run, tensors, detour, obstacle)
 
 
 def _call_key(tensors: list[Any]) -> object:
@@ -83,14 +144,24 @@ def _run_on_copies(run: Run, tensors: list[torch.Tensor], repairs: Sequence[Repa
 
 
 def how_to_call(
-    build: CheckedBuild, specs: Sequence[str], device: torch.device, limits: Limits, trust: Trust
+    build: CheckedBuild,
+    program: Checked | None,
+    written: set[int],
+    library: Library,
+    specs: Sequence[str],
+    device: torch.device,
+    limits: Limits,
+    trust: Trust,
 ) -> tuple[ModuleSignature, CompiledCall | CallByType]:
     """`specs` are the library's own two trees, which serve if it came without its program."""
     code, where = build.code, build.where
+    compiled = (code and code.inputs) or ()
+    trusts_caller = trust.allows(UNCHECKED_CALLS)
 
     def typed(checked: Checked) -> tuple[ModuleSignature, CompiledCall]:
-        signature = ModuleSignature(checked, trust, (code and code.inputs) or ())
-        return signature, CompiledCall(checked, device)
+        short_sizes = ShortSizes(checked, program, library, compiled, trusts_caller)
+        call = CompiledCall(checked, device, short_sizes, written)
+        return ModuleSignature(checked, trust, compiled), call
 
     if build.signature is not None:
         return typed(build.signature)
@@ -104,23 +175,13 @@ def how_to_call(
         model = Model("", signature_of(leaves, trees[0], trees[1], outputs), where=where)
         return check_model(model, limits, trust)
 
-    _warn_of_gaps(inferred, inputs, where)
+    if not trusts_caller and not (inferred and inferred.is_exact):
+        gap = "how the sizes of its inputs are related" if inferred else "what its inputs must be"
+        problem = f"{where}: does not record {gap}, so a wrong call could crash the process."
+        raise UnsupportedError(problem, PACKAGE_OR_TRUST)
     if inferred and inputs == len(metas):
         return typed(checked(metas, specs))
     tensors = typed(checked(metas, flat_specs(len(metas), outputs))) if inferred else None
-    return ModuleSignature(checked([None] * inputs, specs), trust), CallByType(tensors)
-
-
-def _warn_of_gaps(inferred: Inferred | None, leaf_count: int, where: str) -> None:
-    gaps = []
-    if inferred is None:
-        gaps.append("the dtypes, sizes and strides of its inputs")
-    elif not inferred.is_exact:
-        gaps.append("how the dynamic sizes of its inputs depend on each other")
-    if inferred is not None and leaf_count != len(inferred.metas):
-        gaps.append("the values that were compiled in for its inputs that are not tensors")
-    if gaps:
-        warn(
-            f"{where}: does not record {' or '.join(gaps)}, so calls cannot be checked for that.",
-            "Package it together with its exported program.",
-        )
+    signature = ModuleSignature(checked([None] * inputs, specs), trust)
+    constants = ConstantInputs(library, where, trusts_caller)
+    return signature, CallByType(tensors, constants, signature.check.labels)

@@ -14,13 +14,18 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from pt2kit.archive import paths
-from pt2kit.archive.builds.build import NUMBERED_WEIGHT, Build, CheckedBuild, check_build
-from pt2kit.archive.builds.generated_cpp import GeneratedCode
-from pt2kit.archive.builds.interface import interface_of
+from pt2kit.archive.builds.build import COMPILED_VALUES, LITERAL, Build, CheckedBuild, check_build
+from pt2kit.archive.builds.interface import interface_of, may_be_compiled_from, record_conditions
 from pt2kit.archive.builds.read import build_from_files
-from pt2kit.archive.builds.weights import borrow_weights, unify_storages
+from pt2kit.archive.builds.size_conditions import size_conditions
+from pt2kit.archive.builds.weights import (
+    baked_weights,
+    borrow_weights,
+    digest_of,
+    has_original_names,
+    unify_storages,
+)
 from pt2kit.archive.paths import check_model_name
-from pt2kit.archive.sharing import plain_weights
 from pt2kit.checks.program import Checked
 from pt2kit.compat import inductor
 from pt2kit.compat.eager import ordinary_tensors
@@ -29,14 +34,14 @@ from pt2kit.compat.tracing import symbolic_parts
 from pt2kit.container import same_bytes
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import TRUST_ALL, UNLIMITED
+from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.encode.values import ValueEncoder
 from pt2kit.objects.views import Cloner, View, is_ordinary, memory_of
+from pt2kit.plans.default_dtype import default_uses
 from pt2kit.runtime.aoti.host import record_host
-from pt2kit.schema.model import Model
+from pt2kit.schema.arguments import label_of_node
 from pt2kit.schema.values import Storage, Tensor
 
-#: What torch's export calls a tensor that was written as a literal.
-_LITERAL = "lifted_tensor_"
 #: With any of these, the caller may have let the compiler put values of weights in the code.
 _FOLDING_OPTIONS = {"always_keep_tensor_constants", "joint_graph_constant_folding"}
 
@@ -56,7 +61,7 @@ def compile_program(
         for name, value in program.constants.items()
         if isinstance(value, torch.Tensor)
         # The compiler can write only to a buffer. transformers' static cache passes for a literal.
-        if name in written or not name.rpartition(".")[2].startswith(_LITERAL)
+        if name in written or not name.rpartition(".")[2].startswith(LITERAL)
     }
     for name in attributes:
         _make_buffer(module, name)
@@ -75,6 +80,18 @@ def compile_program(
     return inductor.compile_to_files(
         module, samples, {**options, **configs, **metadata, "aot_inductor.package": True}
     )
+
+
+def require_default_dtype(checked: Checked, where: str) -> None:
+    """The compiler traces again, and would use this process's default where a node has no dtype."""
+    for use in default_uses(checked):
+        if (dtype := torch_dtype(use.default)) != torch.get_default_dtype():
+            raise UnsupportedError(
+                f"{where}: {label_of_node(use.node)} was exported while the default dtype was "
+                f"{dtype}, and it is now {torch.get_default_dtype()}.",
+                f"Call torch.set_default_dtype({dtype}) first, or save the program and compile "
+                "what pt2kit.load returns.",
+            )
 
 
 def _make_buffer(module: torch.nn.Module, name: str) -> None:
@@ -204,35 +221,32 @@ def _gather_build(
 def _link(build: Build, checked: Checked, compiled_with: Mapping[str, Any] | None) -> None:
     if build.code is None:
         return
-    model, known = checked.model, interface_of(checked, build.code)
-    if known is None:
-        warn(
+    model = checked.model
+    if not may_be_compiled_from(checked, build.code):
+        raise UnsupportedError(
             f"The build {quote(model.name)} has other inputs or outputs than the program of that "
-            'name, so runtime="auto" may run either.',
+            "name.",
             "Give them different names.",
         )
-        return
-    build.interface, parameters = known, [i.target for i in checked.inputs if i.kind == "parameter"]
+    build.interface = known = interface_of(checked, build.code)
+    record_conditions(known, size_conditions(checked))
+    parameters = [given.target for given in checked.inputs if given.kind == "parameter"]
     known.keeps_parameters = checked.written.isdisjoint(parameters)
-    is_unfolded = compiled_with is not None and _FOLDING_OPTIONS.isdisjoint(compiled_with)
-    if is_unfolded and _has_original_names(build.code, model):
-        known.unused, known.inside = known.unused + known.inside, []  # It was dead code.
+    if compiled_with is not None:
+        if _FOLDING_OPTIONS.isdisjoint(compiled_with) and has_original_names(build.code, model):
+            dead = dict.fromkeys([*known.inside, *baked_weights(build, model)])
+            known.unused, known.inside = [*known.unused, *dead], []
+        metadata = known.signature.graph_module.metadata
+        metadata[COMPILED_VALUES] = digest_of(baked_weights(build, model))
     if build.shares_weights:
         borrow_weights(build, model)
     if different := unify_storages(build, model, () if compiled_with is None else build.written):
-        warn(
+        raise UnsupportedError(
             f"The build {quote(model.name)} and the program of that name have different values "
-            f"for {quote(different, 300)}, so their results will differ.",
+            f"for {quote(different, 300)}.",
             'Compile the program again, with an "aot_inductor.output_path" that no other model '
             "has.",
         )
-
-
-def _has_original_names(code: GeneratedCode, model: Model) -> bool:
-    """Freezing leaves weights under new names."""
-    names = dict(plain_weights(model))
-    originals = (constant.copy_of or constant.fqn for constant in code.constants)
-    return all(fqn in names or fqn.startswith(NUMBERED_WEIGHT) for fqn in originals)
 
 
 def _warn_if_unshared(name: str, build: Build) -> None:

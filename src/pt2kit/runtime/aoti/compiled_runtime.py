@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import threading
@@ -13,20 +14,43 @@ from typing import Any, NoReturn
 import torch
 
 from pt2kit.archive.builds.generated_cpp import CompiledWeight
+from pt2kit.checks import Checked
 from pt2kit.compat.eager import ordinary_tensors, write_count
 from pt2kit.compat.inductor import LoadedCode
 from pt2kit.errors import InputError, UnsupportedError, quote
-from pt2kit.objects.devices import CPU, torch_dtype
+from pt2kit.limits import Trust
+from pt2kit.objects.devices import CPU, Placement, torch_dtype
 from pt2kit.objects.views import inner_tensors, is_ordinary
+from pt2kit.runtime.aoti.baked_weights import BakedWeights, WeightSource, has_values
 from pt2kit.runtime.aoti.cache import Library
-from pt2kit.runtime.aoti.call import CallByType, CompiledCall
+from pt2kit.runtime.aoti.call import CallByType, CompiledCall, Obstacle
 from pt2kit.runtime.aoti.tensor_layout import has_strides, overwrite, restrided
 from pt2kit.runtime.base import Runtime
+from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.schema.values import overlaps
 
 COMPILE_AGAIN = (
     "Compile the model with pt2kit.aoti_compile_and_package, which leaves every weight out."
 )
+
+
+@dataclasses.dataclass
+class StoredProgram:
+    """The program that a build was compiled from, for the calls that the code cannot answer."""
+
+    checked: Checked
+    #: The names of the module's first weights, which are the program's.
+    weights: list[str]
+    placement: Placement
+    trust: Trust
+
+    @functools.cached_property
+    def _runtime(self) -> GraphRuntime:
+        return GraphRuntime(self.checked, self.weights, self.placement, self.trust)
+
+    def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        with torch.no_grad():
+            return self._runtime(weights[: len(self.weights)], leaves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +63,8 @@ class BuildFacts:
     call: CompiledCall | CallByType
     #: The weights of the code, with the layout that it takes each in, if that is known.
     expected: dict[str, CompiledWeight | None]
-    #: For each, the module's slot that holds it, and which inner tensor it is of a subclass.
-    sources: dict[str, tuple[int, int | None]]
+    #: For each, where the module holds it.
+    sources: dict[str, WeightSource]
     #: Those that are copies of others for another device. Each has the source of its original.
     copies: dict[str, str]
     #: Why some cannot be replaced, each as the end of a sentence about the weight.
@@ -57,6 +81,10 @@ class BuildFacts:
     may_be_captured: bool
     #: How many calls may run at once.
     runner_count: int
+    program: StoredProgram | None
+    baked: BakedWeights | None
+    #: Why no call can go to the code, if that is so.
+    obstacle: Obstacle | None
 
 
 class CompiledRuntime(Runtime):
@@ -73,9 +101,11 @@ class CompiledRuntime(Runtime):
         self._calls = itertools.count()
         #: What the code reads in place of weights that have other strides or another device.
         self._converted: dict[str, torch.Tensor] = {}
-        #: The weights that a call has read from the library's own memory. That is kept up to date.
+        #: The weights that a CUDA graph may read from the library's memory. That is kept current.
         self._mirrored: set[str] = set()
-        #: Each weight's address and count of writes, when the code last had its values.
+        #: The values of the weights that the code has made copies or other constants of.
+        self._derived_from: dict[str, torch.Tensor] = {}
+        #: Each weight's address, layout and count of writes, when the code last had its values.
         self._seen: list[Any] = [None] * len(facts.sources)
         self._marked: list[Any] = []  # Kept alive, so that no other tensor gets such an address.
 
@@ -98,10 +128,29 @@ class CompiledRuntime(Runtime):
         return self.turns()[next(self._calls) % self.facts.runner_count]
 
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
-        tensors = self.tensors(weights)
-        if self._code is None or _marks(tensors) != self._seen:
+        facts, tensors = self.facts, self.tensors(weights)
+        if self._code is None or _marks(tensors) != self._seen or self._outdated(tensors):
             self._bind(tensors)
-        outputs = self.facts.call((self._code or self.code).run, leaves)
+        obstacle = facts.obstacle
+        if facts.baked is not None and (name := facts.baked.changed(weights)):
+            problem = f"the weight {quote(name)} has changed, and the code cannot follow that"
+            obstacle = Obstacle(problem, COMPILE_AGAIN)
+        return facts.call(self._run, leaves, functools.partial(self._detour, weights), obstacle)
+
+    def _detour(self, weights: list[Any], obstacle: Obstacle, leaves: list[Any]) -> list[Any]:
+        if self.facts.program is None:
+            raise InputError(f"{self.where}: {obstacle.problem}.", obstacle.remedy)
+        return self.facts.program(weights, leaves)
+
+    def _outdated(self, tensors: list[Any]) -> set[str]:
+        """A write through ``.data`` or NumPy shows only in the values."""
+        if not self._derived_from:
+            return set()
+        own, old = dict(zip(self.facts.sources, tensors, strict=True)), self._derived_from.copy()
+        return {fqn for fqn, values in old.items() if not has_values(own[fqn], values)}
+
+    def _run(self, inputs: list[torch.Tensor]) -> list[Any]:
+        outputs = (self._code or self.code).run(inputs)
         if numbers := self.facts.numbers:
             return [out.item() if at in numbers else out for at, out in enumerate(outputs)]
         return outputs
@@ -124,25 +173,22 @@ class CompiledRuntime(Runtime):
             problem = f"The package has no values for {quote(sorted(missing), 400)}."
             raise UnsupportedError(problem, "Pass them to load_constants first.")
 
-    def start(self, weights: list[Any], bound: Collection[int]) -> None:
-        """Leave the library its own values until the module's change, but for the `bound` slots."""
+    def start(self, weights: list[Any]) -> None:
+        """Hand over the weights. The library keeps its own values of those that it cannot take."""
         self._marked = tensors = self.tensors(weights)
-        marks = zip(self.facts.sources.items(), _marks(tensors), strict=True)
-        self._seen = [
-            mark if fqn in self.facts.built_in and slot not in bound else None
-            for (fqn, (slot, _)), mark in marks
-        ]
+        kept = self.facts.built_in.intersection(self.facts.fixed)
+        marks = zip(self.facts.sources, _marks(tensors), strict=True)
+        self._seen = [mark if fqn in kept else None for fqn, mark in marks]
         if not self.missing(tensors):
             self._bind(tensors)
         else:
             self._seen.append(None)  # So that no call finds all in order.
 
-    def follow(self, weights: list[Any], staying: Collection[str] = ()) -> None:
-        """Of the weights that the code reads from its own memory, the `staying` go on so."""
+    def follow(self, weights: list[Any]) -> None:
         tensors = self.tensors(weights)
         if self._code is not None and not self.missing(tensors):
             with contextlib.suppress(InputError, UnsupportedError):  # The next call raises it.
-                self._bind(tensors, staying)
+                self._bind(tensors)
 
     def loader(self, weights: list[Any]) -> Any:
         if not self.missing(tensors := self.tensors(weights)):
@@ -152,31 +198,41 @@ class CompiledRuntime(Runtime):
     @property
     def is_captured(self) -> bool:
         """Whether something may by now depend on the addresses of the weights."""
-        return self.facts.may_be_captured and self._code is not None and self._code.has_run
+        return self.facts.may_be_captured and self.has_run
+
+    @property
+    def has_run(self) -> bool:
+        return self._code is not None and self._code.has_run
 
     def reads_memory_of(self, fqn: str) -> bool:
         """Whether the code reads the module's tensor, and no copy that stays where it is."""
         is_handed = self._code is not None and fqn in self._code.handed_over
         return is_handed and fqn not in self._converted
 
-    def _bind(self, tensors: list[Any], staying: Collection[str] = ()) -> None:
+    def _bind(self, tensors: list[Any]) -> None:
         self.require(tensors)
         code, facts = self.code, self.facts
         with self._lock, ordinary_tensors():
             marks = _marks(tensors)
             rows = zip(facts.sources, tensors, marks, self._seen, strict=False)
-            changed = {fqn: t for fqn, t, mark, seen in rows if mark != seen and t is not None}
+            outdated = self._outdated(tensors)
+            changed = {
+                fqn: tensor
+                for fqn, tensor, mark, seen in rows
+                if tensor is not None and (mark != seen or fqn in outdated)
+            }
             for fqn, tensor in changed.items():
                 self.check(fqn, tensor, in_place=fqn in facts.written, may_move=fqn in facts.copies)
-            inside = (changed.keys() & facts.built_in) - code.handed_over if code.has_run else set()
-            self._mirrored |= inside
+            if self.is_captured:
+                self._mirrored |= (changed.keys() & facts.built_in) - code.handed_over
             for fqn in changed.keys() & self._mirrored:
                 code.copy_weights({fqn: self.converted(fqn, changed[fqn])})
-                # The module must see what the code writes.
-                if fqn in inside and fqn in staying and fqn not in facts.written:
-                    del changed[fqn]
             if changed:
                 code.use_weights({fqn: self._readable(fqn, t) for fqn, t in changed.items()})
+            for fqn, tensor in changed.items():
+                self._derived_from.pop(fqn, None)
+                if fqn in self._converted or self._layout(fqn).is_folded:
+                    self._derived_from[fqn] = tensor.detach().clone()
             self._seen, self._marked = marks, tensors
 
     def _readable(self, fqn: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -252,13 +308,16 @@ class CompiledRuntime(Runtime):
 
 def _marks(tensors: list[Any]) -> list[Any]:
     try:
-        return list(
-            zip(map(torch.Tensor.data_ptr, tensors), map(write_count, tensors), strict=True)
-        )
+        addresses, strides = map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.stride, tensors)
+        counts = map(torch.Tensor.numel, tensors)
+        return list(zip(addresses, strides, counts, map(write_count, tensors), strict=True))
     except (TypeError, RuntimeError):  # One is absent, or is an inference tensor, with no count.
-        return [
-            t if t is None else (t.data_ptr(), t.is_inference() or write_count(t)) for t in tensors
-        ]
+        return [None if t is None else _mark(t) for t in tensors]
+
+
+def _mark(tensor: torch.Tensor) -> tuple[object, ...]:
+    writes = tensor.is_inference() or write_count(tensor)
+    return tensor.data_ptr(), tensor.stride(), tensor.numel(), writes
 
 
 def refuse_weight(name: str, problem: str) -> NoReturn:

@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import Build, CheckedBuild, Origin
-from pt2kit.errors import Remedy, UnsupportedError, quote, warn
+from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.objects.devices import CPU
 from pt2kit.objects.loading import Loading, RunnerOptions
 from pt2kit.runtime.aoti.cache import COMPILE_HERE
@@ -48,7 +48,6 @@ _OR_TRY: Final = Remedy(
     COMPILE_HERE,
     ignore_machine=True,
 )
-_CPU_KERNEL: Final = rb"void\s+cpp_\w"
 _EMBEDDED_KERNEL: Final = rb"loadKernel\(__\w"
 _FATBIN_HEADER: Final = rb"\x50\xed\x55\xba\x01\x00\x10\x00"
 _HIP_BUNDLE: Final = rb"__CLANG_OFFLOAD_BUNDLE__|CCOB"
@@ -133,14 +132,8 @@ def _misfit(build: CheckedBuild, device: torch.device) -> str | None:
     if device.type == "cuda" and (reason := _other_gpu(build, device)):
         return reason
     lacking = [feature for feature in _lacking_features(origin) if _may_use(build, feature)]
-    if lacking and (device == CPU or _contains(build, [".cpp"], _CPU_KERNEL)):
+    if lacking:  # Even the code that only calls a GPU may use them.
         return f"needs CPU features that this machine lacks: {quote(lacking, 400)}"
-    if lacking:
-        warn(
-            f"{build.where}: was compiled on a CPU with {quote(lacking, 400)}, which this one "
-            "lacks. It has no kernels for the CPU, but the code that calls the GPU may use them.",
-            "If the process dies of an illegal instruction, compile it again on this machine.",
-        )
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import mmap
 from collections import Counter
@@ -13,6 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from pt2kit.archive.builds.build import (
+    NUMBERED_WEIGHT,
     OBJECT_STEM,
     OBJECTS_CONFIG,
     PACKAGE_AGAIN,
@@ -21,27 +23,36 @@ from pt2kit.archive.builds.build import (
     storage_of,
 )
 from pt2kit.archive.builds.generated_cpp import CompiledWeight
-from pt2kit.archive.builds.interface import interface_of
-from pt2kit.archive.builds.weights import borrow_weights
+from pt2kit.archive.builds.interface import interface_of, may_be_compiled_from
+from pt2kit.archive.builds.weights import borrow_weights, library_weights
 from pt2kit.archive.sharing import Programs, plain_weights, state_of
 from pt2kit.checks.program import Checked
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.container import Buffer, Member, Payload, same_bytes
+from pt2kit.container import Buffer, Member, Payload, read_all, same_bytes
 from pt2kit.container.bulk import read_into
 from pt2kit.errors import CorruptArchiveError, InputError, UnsupportedError, quote, warn
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, torch_dtype
 from pt2kit.objects.loading import Loading, RunnerOptions
-from pt2kit.objects.views import is_ordinary, memory_of, named_inner_tensors
+from pt2kit.objects.views import memory_of, view_key
+from pt2kit.runtime.aoti.baked_weights import BakedWeights, WeightSource, sources_in
 from pt2kit.runtime.aoti.cache import Library
-from pt2kit.runtime.aoti.call import how_to_call
-from pt2kit.runtime.aoti.compiled_runtime import BuildFacts, CompiledRuntime
+from pt2kit.runtime.aoti.call import Obstacle, how_to_call
+from pt2kit.runtime.aoti.compiled_runtime import (
+    COMPILE_AGAIN,
+    BuildFacts,
+    CompiledRuntime,
+    StoredProgram,
+)
 from pt2kit.runtime.aoti.host import device_for
+from pt2kit.runtime.aoti.pairing import Pairing
 from pt2kit.runtime.aoti.runner import CompiledModel
+from pt2kit.runtime.base import RUN_IN_PYTHON
 from pt2kit.runtime.family import Family
 from pt2kit.runtime.module import new_module
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
 from pt2kit.schema.model import Model
+from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import Tensor, Value, Wrapper, plain_parts, tensors_in
 
 _HELD_WHOLE = 16 << 20
@@ -61,6 +72,7 @@ class BuildLoader:
         self._loading, self._name, self._build = loading, name, builds[name]
         #: The program of the same name, if the code was plainly compiled from it.
         self.program = self._learn_from(programs[name]) if name in programs else None
+        self._is_unrelated = name in programs and bool(self._build.code) and self.program is None
         if self._build.signature is not None:
             loading.with_expected_opsets(self._build.signature)
         self.device = device_for(self._build, options, loading)
@@ -79,9 +91,10 @@ class BuildLoader:
         build, reader = self._build, self._loading.reader
         if build.code is None:
             return None
+        if not (build.holds_program or may_be_compiled_from(checked, build.code)):
+            return None
         if build.interface is None or build.interface.writes is None or build.lacks_weights:
-            if (found := interface_of(checked, build.code)) is None:
-                return None
+            found = interface_of(checked, build.code)
             known = replace(build.interface or found, writes=found.writes, modes=found.modes)
             build = replace(build, interface=known, weights=dict(build.weights))
             borrow_weights(build, checked.model)
@@ -89,8 +102,14 @@ class BuildLoader:
         return checked
 
     def check_state(self, has_other_way: bool) -> None:
-        """Refuse state that other models have too, and that the code keeps to itself."""
+        """Refuse state that other models have too, and that the code keeps to itself.
+
+        If the program could run instead, also refuse code that is plainly not that program's.
+        """
         build, known = self._build, self._build.interface
+        if has_other_way and self._is_unrelated:
+            problem = f"{build.where}: has other inputs or outputs than the program of that name."
+            raise UnsupportedError(problem, "Give them different names.")
         if self.program is None or build.code is None or known is None:
             return
         reachable = {*(c.fqn for c in build.code.constants), *known.aliases, *known.unused}
@@ -101,9 +120,7 @@ class BuildLoader:
                     raise UnsupportedError(
                         problem, "Compile it with pt2kit.aoti_compile_and_package."
                     )
-                if has_other_way:
-                    raise UnsupportedError(problem, "")
-                warn(problem, 'If they change it, load them with runtime="python".')
+                raise UnsupportedError(problem, "" if has_other_way else RUN_IN_PYTHON)
 
     def on_own_weights(self, model: Model) -> Model:
         """The program with the build's values, so that no weight but state is read twice."""
@@ -136,31 +153,56 @@ class BuildLoader:
         library = Library(
             _files_of(build), build.library, self._options, build.where, build.may_hold_weights
         )
-        expected = self._expected()
+        expected, fixed = self._expected(), _fixed_weights(build)
+        sources = _sources_among(known, expected)
+        is_needed = bool(expected.keys() - sources.keys() if known else build.written)
+        inside = library_weights(build, library.files) if is_needed or fixed or build.copies else {}
+        copies = {c: of for c, of in _copies_in(build, inside).items() if c not in sources}
+        given = {*sources, *copies}
         with ordinary_tensors():
-            sources = _sources_among(known, expected)
-            copies = {c: of for c, of in _copies_in(build).items() if c not in sources}
-            given = {*sources, *copies}
             own = self._read([fqn for fqn in build.weights if fqn not in given], decoder)
+            # The module takes over the state that is in the library, so that a copy can carry on.
+            for fqn in inside.keys() - {*given, *own, *fixed}:
+                if (layout := expected[fqn]) and layout.is_written:
+                    own[fqn] = self._copy_of(inside[fqn])
+            program = self._stored_program(known, decoder)
+            baked, obstacle = self._pair(known, sources.keys() - fixed.keys(), own, inside, library)
+        if obstacle is not None and (needs_weights or program is None):
+            raise UnsupportedError(f"{build.where}: {obstacle.problem}.", obstacle.remedy)
         code = library.load()
         if build.code is None:
             expected = {**dict.fromkeys(code.weight_names()), **expected}
         weights, values = list(known), list(known.values())
+        # What was one tensor is one object in all the builds of a load, as it is in programs.
+        members = family.members() if not self._shared.isdisjoint(own) else []
+        earlier = {(view_key(v), type(v)): v for m in members for v in m._slots.read(m)}
         for fqn, weight, value in self._own_weights(
             expected.keys() - given, expected, own, not known
         ):
-            sources.setdefault(fqn, (len(weights), None))
+            sources.setdefault(fqn, WeightSource(len(weights), None))
             weights.append(weight)
-            values.append(value)
+            values.append(earlier.get((view_key(value), type(value)), value))
         sources |= {copy: sources[original] for copy, original in copies.items()}
+        bare = self.program and _without_values(self.program)
+        written_inputs = _written_inputs(build, self.program)
         signature, call = how_to_call(
-            build, code.call_specs(), self.device, reader.limits, reader.trust
+            build,
+            bare,
+            written_inputs,
+            library,
+            code.call_specs(),
+            self.device,
+            reader.limits,
+            reader.trust,
         )
         is_inside = build.has_opaque_blob or (
             build.code.has_weights if build.code else not build.weights
         )
-        slots = [sources[fqn][0] for fqn in build.written & sources.keys()]
-        written, hidden = {weights[at].name for at in slots}, (values[at] is None for at in slots)
+        slots = {fqn: sources[fqn].slot for fqn in build.written & sources.keys()}
+        written = {weights[at].name for at in slots.values()}
+        is_hidden = any(
+            values[at] is None and _may_be_state(expected[fqn]) for fqn, at in slots.items()
+        )
         facts = BuildFacts(
             build.where,
             library,
@@ -169,27 +211,29 @@ class BuildLoader:
             expected,
             sources,
             copies,
-            _fixed_weights(build),
+            fixed,
             built_in=frozenset(expected.keys() - build.weights.keys() if is_inside else ()),
             numbers=frozenset(build.interface.numbers if build.interface else ()),
             written=frozenset(written),
             mode_conflicts=build.interface.modes if build.interface else {},
-            has_hidden_state=bool(build.objects or (is_inside and any(hidden))),
+            has_hidden_state=bool(
+                build.objects or (is_inside and (is_hidden or build.code is None))
+            ),
             may_be_captured=self._options.run_single_threaded or self.device != CPU,
             runner_count=self._options.num_runners,
+            program=program,
+            baked=baked,
+            obstacle=obstacle,
         )
-        if not known and facts.has_hidden_state and any(self._state.values()):
+        keeps_state = build.objects or not facts.built_in.isdisjoint(slots)
+        if not known and keeps_state and any(self._state.values()):
             problem = "its library holds state that it can share only through its program"
             raise UnsupportedError(f"{build.where}: {problem}.", "Import what that needs first.")
         runtime = CompiledRuntime(facts, code)
         if needs_weights:
             runtime.require(runtime.tensors(values))
-        # A library's own values may differ from those of a program that was only packaged with it.
-        is_same, state = build.holds_program, {*self._state, *written}
         try:
-            runtime.start(
-                values, {at for at, w in enumerate(weights) if is_same or w.name in state}
-            )
+            runtime.start(values)
         except InputError as error:
             problem = f"{build.where}: its weights do not fit its code. {error.problem}"
             raise CorruptArchiveError(problem, PACKAGE_AGAIN) from error
@@ -199,7 +243,51 @@ class BuildLoader:
         # A model that is not loaded yet may come to have the same memory.
         taken = set[int]().union(*(memory_of(tensors.get(fqn)) for fqn in self._shared))
         family.own(tensor for tensor in tensors.values() if taken.isdisjoint(memory_of(tensor)))
+        if obstacle is not None:
+            warn(
+                f"{build.where}: {obstacle.problem}, so the program runs in Python.",
+                obstacle.remedy,
+            )
         return module
+
+    def _stored_program(
+        self, known: Mapping[Slot, Any], decoder: ValueDecoder
+    ) -> StoredProgram | None:
+        """None unless the module holds all that the program needs."""
+        if self.program is None or self.program.model.objects:
+            return None
+        names = [slot.name for slot in known]
+        if set(names) != {*self.program.weight_inputs, *self.program.model.constants}:
+            return None
+        for device in self.program.usage.devices:
+            decoder.placement(device)
+        checked, trust = _without_values(self.program), self._loading.reader.trust
+        return StoredProgram(checked, names, decoder.placement.so_far(), trust)
+
+    def _pair(
+        self,
+        known: Mapping[Slot, Any],
+        taken: set[str],
+        own: Mapping[str, torch.Tensor],
+        inside: Mapping[str, Tensor],
+        library: Library,
+    ) -> tuple[BakedWeights | None, Obstacle | None]:
+        """What watches the program's weights that the code has not `taken`, and any doubt."""
+        if self.program is None or not known:
+            return None, None
+        pairing = Pairing(self._build, self.program, known, taken)
+        kept = (self._copy_of(inside[fqn]) for fqn in inside.keys() - taken)
+        doubt = pairing.doubt(itertools.chain(own.values(), kept), library)
+        baked = BakedWeights(pairing.baked, list(known.values())) if pairing.baked else None
+        return baked, Obstacle(doubt, COMPILE_AGAIN) if doubt else None
+
+    def _copy_of(self, weight: Tensor) -> torch.Tensor:
+        data = bytearray(read_all(storage_of(weight).data)) or bytearray(1)
+        device = CPU if weight.device.type == "cpu" else self.device
+        return _view(
+            weight,
+            torch.frombuffer(data, dtype=torch.uint8).to(device, copy=True).untyped_storage(),
+        )
 
     def _expected(self) -> dict[str, CompiledWeight | None]:
         if (code := self._build.code) is not None:
@@ -240,25 +328,53 @@ class BuildLoader:
             storage_of(w): CPU if w.device.type == "cpu" else self.device for w in weights.values()
         }
         memory.read(places.items())
-        tensors = {}
-        for fqn, weight in weights.items():
-            storage = memory.storage(storage_of(weight), places[storage_of(weight)])
-            empty = torch.empty(0, dtype=torch_dtype(weight.dtype), device=storage.device)
-            tensors[fqn] = empty.set_(storage, weight.offset, weight.sizes, weight.strides)
-        return tensors
+        return {
+            fqn: _view(weight, memory.storage(storage_of(weight), places[storage_of(weight)]))
+            for fqn, weight in weights.items()
+        }
+
+
+def _view(weight: Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    empty = torch.empty(0, dtype=torch_dtype(weight.dtype), device=storage.device)
+    return empty.set_(storage, weight.offset, weight.sizes, weight.strides)
+
+
+def _may_be_state(layout: CompiledWeight | None) -> bool:
+    """Not so a weight that freezing has made."""
+    if layout is None:
+        return True
+    return layout.is_buffer or layout.is_written or layout.fqn.startswith(NUMBERED_WEIGHT)
+
+
+def _written_inputs(build: CheckedBuild, program: Checked | None) -> set[int]:
+    """Their places among the inputs that are tensors."""
+    inputs = (build.code and build.code.inputs) or ()
+    has_custom_operators = any(name.endswith(".wrapper.json") for name in build.files)
+    # The source is quicker to ask, and shows what torch's operators and CPU kernels write.
+    if program is None or (inputs and build.origin.device == "cpu" and not has_custom_operators):
+        return {at for at, given in enumerate(inputs) if given.is_written}
+    described = enumerate(given.description for given in program.user_inputs)
+    leaves = [leaf for leaf, meta in described if isinstance(meta, TensorMeta)]
+    return {at for at, leaf in enumerate(leaves) if leaf in program.written_leaves}
+
+
+def _without_values(checked: Checked) -> Checked:
+    """Their records would keep the archive's file open."""
+    model = checked.model
+    bare = Model(model.name, model.program, where=model.where, writes=model.writes)
+    return replace(checked, model=bare)
 
 
 def _sources_among(
     known: Mapping[Slot, Any], expected: Mapping[str, CompiledWeight | None]
-) -> dict[str, tuple[int, int | None]]:
-    sources: dict[str, tuple[int, int | None]] = {}
-    for slot, (weight, value) in enumerate(known.items()):
-        for part, (fqn, tensor) in enumerate(named_inner_tensors(weight.name, value).items()):
-            layout = expected.get(fqn)
-            if not (layout and layout.dtype and is_ordinary(tensor)) or tensor.is_meta:
-                continue
-            if (tensor.dtype, tensor.shape) == (torch_dtype(layout.dtype), layout.sizes):
-                sources[fqn] = slot, None if tensor is value else part
+) -> dict[str, WeightSource]:
+    values, sources = list(known.values()), {}
+    for fqn, source in sources_in(known, values).items():
+        tensor, layout = source.pick(values), expected.get(fqn)
+        if layout is None or layout.dtype is None:
+            continue
+        if (tensor.dtype, tensor.shape) == (torch_dtype(layout.dtype), layout.sizes):
+            sources[fqn] = source
     return sources
 
 
@@ -271,7 +387,7 @@ def _shared_weights(name: str, programs: Programs, builds: Mapping[str, CheckedB
     return {fqn for model, fqn, storage in rows if model == name and storage in others}
 
 
-def _copies_in(build: CheckedBuild) -> dict[str, str]:
+def _copies_in(build: CheckedBuild, inside: dict[str, Tensor]) -> dict[str, str]:
     """Without a program, only its values tell a copy from a weight that is named like one."""
 
     def differ(*pair: Tensor | None) -> bool:
@@ -280,7 +396,7 @@ def _copies_in(build: CheckedBuild) -> dict[str, str]:
             return False
         return not same_bytes(storage_of(copy).data, storage_of(original).data)
 
-    get = build.weights.get
+    get = (inside | build.weights).get
     return {copy: of for copy, of in build.copies.items() if not differ(get(copy), get(of))}
 
 

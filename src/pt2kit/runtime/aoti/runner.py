@@ -68,21 +68,27 @@ class CompiledModel(ProgramModule):
         runtime, copies = self._runtime, self._runtime.facts.copies
         # Given under the name of its copy, a weight is on the device of that.
         by_copy = {copies[name] for name in copies.keys() & constants_map.keys()}
-        staying = set() if user_managed else {*given, *(c for c in copies if copies[c] in given)}
-        with ordinary_tensors(), torch.no_grad(), contextlib.ExitStack() as turns:
+        sharers: list[Any] = self._family.sharers(self)
+        with (
+            self._family.paused(),
+            ordinary_tensors(),
+            torch.no_grad(),
+            contextlib.ExitStack() as turns,
+        ):
             for fqn, tensor in given.items():
                 may_move = (allow_h2d_copy and tensor.is_cpu) or fqn in by_copy
                 runtime.check(fqn, tensor, user_managed, may_move and not user_managed)
             # In one order, so that two updates cannot wait for each other.
-            for sibling in sorted((module._runtime for module in self._siblings()), key=id):
-                for turn in sibling.turns():
+            compiled = [module for module in sharers if isinstance(module, CompiledModel)]
+            for other in sorted((module._runtime for module in compiled), key=id):
+                for turn in other.turns():
                     turns.enter_context(turn)
             if user_managed:
                 self._replace({fqn: tensor.detach() for fqn, tensor in given.items()})
             else:
                 self._copy_in(given)
-            for module in self._siblings():
-                module._runtime.follow(module._slots.read(module), staying)
+            for module in compiled:
+                module._runtime.follow(module._slots.read(module))
         self._family.follow()
 
     def _siblings(self) -> list[Any]:
@@ -90,11 +96,11 @@ class CompiledModel(ProgramModule):
         return [module for module in self._family.members() if module._slots is self._slots]
 
     def _copy_in(self, given: Mapping[str, torch.Tensor]) -> None:
-        """Overwrite state, and each weight whose memory is this program's alone."""
+        """Overwrite state, and each weight that only the modules being updated have."""
         runtime, family, values = self._runtime, self._family, self._slots.read(self)
         olds = dict(zip(runtime.facts.sources, runtime.tensors(values), strict=True))
         state = set[int]().union(*map(memory_of, family.state_of(self).values()))
-        others = (m._slots.read(m) for m in family.members() if m._slots is not self._slots)
+        others = (m._slots.read(m) for m in set(family.members()) - set(family.sharers(self)))
         taken = set[int]().union(*(memory_of(value) for held in others for value in held))
         targets = {
             fqn: old
@@ -129,7 +135,7 @@ class CompiledModel(ProgramModule):
             )
 
     def _replace(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Only this program gets them, except that state stays shared with the others."""
+        """The family says which other programs get them. State stays shared with all."""
         runtime, family, values = self._runtime, self._family, self._slots.read(self)
         state, new, absent = family.state_of(self), {}, {}
         for fqn, old in zip(runtime.facts.sources, runtime.tensors(values), strict=True):
@@ -142,7 +148,7 @@ class CompiledModel(ProgramModule):
                 new[id(old)] = like(old, tensors[fqn])
         whole = [map_inner_tensors(value, lambda t: new.get(id(t), t)) for value in values]
         changed = {at: (old, whole[at]) for at, old in enumerate(values) if whole[at] is not old}
-        family.substitute(changed.values(), self._siblings())
+        family.substitute(changed.values(), family.sharers(self))
         family.substitute((changed[at] for at in changed if at in state), family.members())
         self._fill_absent(absent)
 
@@ -213,9 +219,7 @@ class CompiledModel(ProgramModule):
         if hidden := [w.name for w, value in pairs if value is None and not w.is_constant]:
             problem = f"{self._runtime.where}: the values of {quote(hidden, 400)} cannot be read."
             remedy = "Package the build with its program, or with its weights outside the library."
-            if not prefix:
-                raise UnsupportedError(problem, remedy)
-            warn(f"{problem} The state dict leaves them out.", remedy)
+            raise UnsupportedError(problem, remedy)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
@@ -242,11 +246,11 @@ class CompiledModel(ProgramModule):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if self._runtime.has_hidden_state:
-            warn(
-                f"{self._runtime.where}: its library holds buffers or objects, which start from "
-                "their packaged values in a copy.",
-                "Package the build with its program, if a copy must carry on from this one.",
+        if self._runtime.has_hidden_state and self._runtime.has_run:
+            raise UnsupportedError(
+                f"{self._runtime.where}: its code holds buffers or objects that its calls may have "
+                "changed, and that a copy cannot take over.",
+                'Copy it before its first call, or load its program with runtime="python".',
             )
         return super().__reduce_ex__(protocol)
 

@@ -17,7 +17,7 @@ from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import overlaps, span_of
 from pt2kit.syntax.expressions import Expr
-from pt2kit.syntax.sizes import evaluate_size, linear_form, normal_form, to_infix
+from pt2kit.syntax.sizes import evaluate_size, linear_form, normal_form, symbols_in, to_infix
 
 #: The place of a tensor that must be copied, and the strides of its copy.
 Repair = tuple[int, Sequence[int]]
@@ -29,6 +29,12 @@ class _Slot(NamedTuple):
     device: torch.device
     sizes: list[Expr]
     strides: list[Expr]
+
+
+class ShortSize(NamedTuple):
+    label: str
+    value: int
+    symbols: list[str]
 
 
 class TensorLayouts:
@@ -51,11 +57,9 @@ class TensorLayouts:
 
     def repairs(self, tensors: list[torch.Tensor]) -> list[Repair]:
         """The tensors to copy with other strides. Raises `InputError` if no copy would do."""
-        values: dict[Expr, int] = {}
         for slot, tensor in zip(self._slots, tensors, strict=True):
             _check_tensor(slot, tensor)
-            for tree, size in zip(slot.sizes, tensor.shape, strict=True):
-                _bind(tree, size, values)
+        values = self.values(tensors)
         repairs: list[Repair] = []
         for number, (slot, tensor) in enumerate(zip(self._slots, tensors, strict=True)):
             for tree, stride in zip(slot.strides, tensor.stride(), strict=True):
@@ -71,6 +75,25 @@ class TensorLayouts:
                 )
             repairs.append((number, strides))
         return repairs
+
+    def values(self, tensors: list[torch.Tensor]) -> dict[Expr, int]:
+        """Of the sizes, and of the symbols that they are made of."""
+        values: dict[Expr, int] = {}
+        for slot, tensor in zip(self._slots, tensors, strict=True):
+            for tree, size in zip(slot.sizes, tensor.shape, strict=True):
+                _bind(tree, size, values)
+        return values
+
+    def short_sizes(self, values: dict[Expr, int]) -> list[ShortSize]:
+        """The dynamic sizes that are below 2, or are made of a symbol that is."""
+        found = []
+        for slot in self._slots:
+            for dim, tree in enumerate(slot.sizes):
+                names = symbols_in(tree)
+                roots = [values.get(Expr("Symbol", (name, ())), 2) for name in names]
+                if names and min(values[tree], *roots) < 2:
+                    found.append(ShortSize(f"{slot.label}.shape[{dim}]", values[tree], names))
+        return found
 
 
 def _check_tensor(slot: _Slot, tensor: torch.Tensor) -> None:
