@@ -152,3 +152,8 @@ def test_a_build_alone_refuses_a_weight_that_was_compiled_in(tmp_path):
     data = checkpoint_of({**Net(seed=1).state_dict(), "small": torch.ones(1)})
     error = error_of("weights", "replace", path, "-", "--ignore-unknown", stdin=data)
     assert "'small' inside its compiled code" in error
+    state = {name: t for name, t in Net(seed=1).state_dict().items() if name != "small"}
+    error = error_of(
+        "weights", "replace", path, "-", "--ignore-unknown", stdin=checkpoint_of(state)
+    )
+    assert "lacks 'small', which compiled code has. Pass --partial" in error
