@@ -11,10 +11,11 @@ A save finds out with `fx.meta_layouts`, and notes the devices on which the grap
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Final
+from collections.abc import Collection, Iterable
+from typing import Final
 
 from pt2kit.checks.program import Checked
+from pt2kit.checks.writes import Flow
 from pt2kit.errors import UnsupportedError
 from pt2kit.schema.arguments import (
     ATEN,
@@ -26,7 +27,6 @@ from pt2kit.schema.arguments import (
 )
 from pt2kit.schema.program import SOUND_ON, Argument, Graph, Node, SymInt, TensorMeta
 from pt2kit.schema.values import contiguous_strides, is_contiguous
-from pt2kit.versions.aten import aliasing_of, aliasing_of_schema
 
 #: Each device has a layout of its own for the results of these, whatever they are given.
 _OWN_LAYOUT: Final = re.compile(
@@ -43,8 +43,6 @@ _FOLLOWING: Final = re.compile(
     r"|[gl][te]|__(and|or)__|cat|clone|_to_copy|dropout|type_as|mean|sum|einsum"
     r"|(bitwise|logical)_\w+|any|clamp|floor|index|full_like|upsample_bicubic2d"
 )
-#: These may return an argument, though their schemas do not say so.
-_RETURNING: Final = re.compile(r".*dropout|type_as|_unsafe_view|einsum|broadcast_tensors|meshgrid")
 _VIEWS: Final = ("view", "view_as", "_unsafe_view", "view_as_complex")
 #: In ``from_node``. Decomposing a graph turns its writes into copies, and keeps their mistakes.
 _WAS_WRITE: Final = re.compile(r"aten\.(\w*[^\W_]_|__i\w+__)\.")
@@ -64,7 +62,7 @@ def find_doubt(checked: Checked, differing: Collection[str] | None = None) -> st
     if not checked.is_traced_on_meta:
         return None
     schemas = {} if differing is None else checked.schemas or {}
-    return _Search(checked.graph, differing, schemas, inherited=()).run()
+    return _Search(checked.graph, differing, Flow(schemas), inherited=()).run()
 
 
 def sound_devices(checked: Checked) -> list[str]:
@@ -85,12 +83,12 @@ class _Search:
         self,
         graph: Graph,
         differing: Collection[str] | None,
-        schemas: Mapping[str, Any],
+        flow: Flow,
         inherited: Collection[str],
     ) -> None:
         self._graph = graph
         self._known = differing
-        self._schemas = schemas
+        self._flow = flow
         self._inherited = inherited
         self.differing = {*(differing or ()), *inherited}
         #: For each value, itself and the values of which it may be a view.
@@ -111,7 +109,10 @@ class _Search:
     def _visit(self, node: Node, position: int) -> str | None:
         operator = node.target.removeprefix(ATEN).partition(".")[0]
         args = _names(named.arg for named in node.inputs)
-        written, returned = self._effects(node, operator, args)
+        effects = self._flow.effects(node, self._graph)
+        subgraphs = list(subgraphs_of(node))
+        written = [] if subgraphs else _names(effects.writes)  # Those are searched below.
+        returned = _names(effects.returns)
         is_differing = not self.differing.isdisjoint(args[:1])
         # A rehearsal that finished has shown that every view works.
         is_view = operator in _VIEWS and self._known is None
@@ -129,7 +130,7 @@ class _Search:
             problem = "turns on autocast, which does nothing there, so later dtypes may be wrong"
             return f"{label_of_node(node, position)} {problem}"
         results = _names(node.outputs)
-        for subgraph in subgraphs_of(node):
+        for subgraph in subgraphs:
             inner = self._search_inside(subgraph.graph, args)
             if doubt := inner.run():
                 return doubt
@@ -141,18 +142,6 @@ class _Search:
                 self.differing.add(name)
         return None
 
-    def _effects(self, node: Node, operator: str, args: list[str]) -> tuple[list[str], list[str]]:
-        """The values that a node may write to, and those of which it may return a view."""
-        if not node.target.startswith("torch.ops.") or node.target.startswith(HIGHER_ORDER):
-            return [], args
-        schema = self._schemas.get(node.target)
-        known = aliasing_of(node.target) if schema is None else aliasing_of_schema(schema)
-        if known is None:
-            return args, args
-        written = _names(named.arg for named in node.inputs if named.name in known.writes)
-        returned = _names(named.arg for named in node.inputs if named.name in known.returns)
-        return written, args if _RETURNING.fullmatch(operator) else returned
-
     def _search_inside(self, graph: Graph, args: list[str]) -> _Search:
         """A subgraph takes the last of a node's arguments. If they are too few, any may be any."""
         inputs = _names(graph.inputs)
@@ -161,7 +150,7 @@ class _Search:
             inherited = [inner for inner, outer in pairs if self._may_differ([outer])]
         else:
             inherited = inputs if self._may_differ(args) else []
-        return _Search(graph, self._known, self._schemas, inherited)
+        return _Search(graph, self._known, self._flow, inherited)
 
     def _may_differ(self, names: Iterable[str]) -> bool:
         """Whether any of these has another layout on a real device, or is a view of such."""

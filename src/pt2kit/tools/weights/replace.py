@@ -36,7 +36,7 @@ from pt2kit.tools.weights.matching import Leeway, Match, some
 from pt2kit.tools.weights.renaming import RenameArgument, Renaming
 from pt2kit.tools.weights.safetensors import read_checkpoint
 from pt2kit.tools.weights.shards import by_rank, own_parts, shards_in
-from pt2kit.tools.weights.shared_state import SharedState
+from pt2kit.tools.weights.shared_state import StateKeeper
 
 if TYPE_CHECKING:
     import torch
@@ -118,7 +118,7 @@ def replace_weights(
             raise Pt2Error(problem, Remedy("Leave out {model}.", model=None))
         if any(map(may_be_blank, chosen.programs.values())):
             _refuse_doubts(chosen, contents, replacer.kind)
-        state = SharedState(contents)
+        state = StateKeeper(contents)
         results = [
             replacer.fill(one, tensors, stack, reader.label, drop_builds=drop_builds)
             for one in parts

@@ -13,7 +13,7 @@ _SAY_FIRST = (
 )
 
 
-class SharedState:
+class StateKeeper:
     """Make it before the weights change, and call `restore` after."""
 
     def __init__(self, contents: Contents) -> None:
