@@ -22,7 +22,7 @@ from pt2kit.objects.memory import host_bytes
 
 _HOST_CHUNK: Final = 256 << 10
 _DEVICE_CHUNK: Final = 16 << 20
-_COMPARED_WHOLE: Final = 4 << 10
+_COMPARED_WHOLE: Final = 16 << 10
 _SPOT: Final = 256
 _BYTES_PER_SPOT: Final = 1 << 20
 _MOST_GAPS: Final = 32
@@ -98,6 +98,8 @@ class LiveStorage(Changing):
         """Read `size` bytes at each of `starts`. Resizing frees the memory, so look anew."""
         is_contended = others_are_busy()
         address = self._current_address()
+        if not is_contended and len(starts) == 1:
+            return ctypes.string_at(address + starts[0], size)
         if not is_contended:
             return b"".join([ctypes.string_at(address + start, size) for start in starts])
         data = b"".join([copy_through_system(address + start, size) for start in starts])

@@ -39,6 +39,7 @@ class MetadataEncoder:
         #: torch labels graphs and modules by address, which no two processes share.
         self._addresses: dict[Any, int] = {}
         self._generated_files: dict[str, str] = {}
+        self._traces: dict[str, str] = {}
         self._shorten_paths = PathShortener(_file_of)
 
     def __call__(
@@ -47,8 +48,6 @@ class MetadataEncoder:
         """The text entries, and the exact values of those that text cannot hold."""
         text: dict[str, str] = {}
         exact = _NO_VALUES
-        if trace := meta.get("stack_trace"):
-            text["stack_trace"] = trace if _GENERATED not in trace else self._renumber_files(trace)
         if stack := meta.get("nn_module_stack"):
             key = (*stack, *stack.values())
             text["nn_module_stack"], tagged = self._stacks.get(key) or self._stacks.setdefault(
@@ -56,9 +55,11 @@ class MetadataEncoder:
             )
             if tagged is not None:
                 exact = {"nn_module_stack": tagged}
-        if trace:
-            modules = text.get("nn_module_stack", "")
-            text["stack_trace"] = self._shorten_paths(text["stack_trace"], modules)
+        if trace := meta.get("stack_trace"):
+            if trace not in self._traces:
+                modules = text.get("nn_module_stack", "")
+                self._traces[trace] = self._shorten_paths(self._renumber_files(trace), modules)
+            text["stack_trace"] = self._traces[trace]
         if function := meta.get("torch_fn"):
             text["torch_fn"] = ";".join(function)
         if not _RARE.isdisjoint(meta):
