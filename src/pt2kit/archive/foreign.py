@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Final
@@ -79,12 +78,8 @@ def _listed_payloads(directory: Directory, members: dict[str, Member]) -> list[s
     listed = set()
     for config in directory.members:
         if config.endswith("_config.json") and config not in members:
-            listed.update(re.findall(rb'"(?:[^"\\]|\\.)*"', directory.text(config)))
-    return [name for name in names if listed & _as_json(name.split("/", 2)[2])]
-
-
-def _as_json(text: str) -> set[bytes]:
-    return {json.dumps(text).encode(), json.dumps(text, ensure_ascii=False).encode()}
+            listed.update(re.findall(rb'"([^"]*)"', directory.text(config)))
+    return [name for name in names if name.split("/", 2)[2].encode(errors="replace") in listed]
 
 
 def _cannot_carry(where: str) -> Pt2Error:
