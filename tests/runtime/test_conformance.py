@@ -276,6 +276,7 @@ def test_it_differentiates_or_says_that_it_cannot(modules, is_compiled):
     if modules["decode"].runtime not in ("python", "cpp"):
         with pytest.raises(UnsupportedError, match="cannot compute gradients.*python"):
             loss.backward()
+        modules.reset()  # The cache now depends on `scale`.
         assert not modules["decode"](TOKENS[:1], SCALE).requires_grad
         return
     loss.backward()

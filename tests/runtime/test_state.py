@@ -284,6 +284,19 @@ def test_the_cut_holds_between_programs_and_a_reset_removes_it():
     assert x.grad.equal(0 * X)
 
 
+@pytest.mark.parametrize("change", [lambda s: s["writer"](X), pt2kit.Session.reset])
+def test_backward_never_uses_state_that_has_changed_since(change):
+    whole = torch.ones(8)
+    writer = export(lambda m, x: m.part.add_(x) * 1, X, buffers={"part": whole[2:6]})
+    reader = accumulating(lambda m, x: m.whole[2:6] * m.w, whole=whole)
+    session = session_of(writer=writer, reader=reader)
+    loss = session["reader"](X).sum() + session["reader"](X).sum()
+    loss.backward(retain_graph=True)
+    change(session)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_loaded_state_dict_has_no_cut():
     module = loaded(accumulating())
     module(X)

@@ -61,6 +61,8 @@ def run_on_state(
     if state.overlaps:
         values = state.values() | own
         state.refuse_parted(values, runtime.where)
+        if runtime.is_differentiable:
+            _count_writes(values, _written_by(module), state)
     nodes = {key: _node_of(value) for key, value in values.items()}
     used, given = own, weights
     if state.overlaps and runtime.is_differentiable and _has_gradients(weights, leaves):
@@ -74,9 +76,7 @@ def run_on_state(
     finally:
         changed = {key for key, value in used.items() if _node_of(value) is not before[key]}
         if not runtime.is_differentiable and _has_gradients(weights, leaves):
-            names = module._slots.weights
-            slots = module._state_slots.items()
-            changed = {key for slot, key in slots if names[slot].name in runtime.written}
+            changed = _written_by(module)
         if changed:
             _cut(state, values, changed, nodes, _Call(runtime.where, weights, leaves))
 
@@ -134,6 +134,21 @@ def _apply_cut(ends: _Ends, sources: Iterable[torch.Tensor]) -> None:
     with torch.inference_mode(False), torch.enable_grad():
         anchor = torch.empty(0, device="cpu", requires_grad=True)  # There may be no other source.
         _Cut.apply(ends, anchor, *(source for source in sources if id(source) not in ours))
+
+
+def _written_by(module: StateUser) -> set[StateKey]:
+    weights, written = module._slots.weights, module._runtime.written
+    return {key for slot, key in module._state_slots.items() if weights[slot].name in written}
+
+
+def _count_writes(
+    values: Mapping[StateKey, Any], written: set[StateKey], state: SessionState
+) -> None:
+    """Each view counts only its own writes, and a backward that needs its old values must raise."""
+    for group in state.overlaps:
+        if not written.isdisjoint(group):
+            views = [values[key] for key in group if isinstance(values.get(key), torch.Tensor)]
+            torch.autograd.graph.increment_version(views)
 
 
 def _as_true_views(

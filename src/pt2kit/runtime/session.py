@@ -88,8 +88,9 @@ def first_session(loaded: dict[str, ProgramModule]) -> Session:
 def _restore_state(state: SessionState, saved: Mapping[StateKey, Any]) -> None:
     values, done = state.values(), set[int]()
     stale = {key for key, value in values.items() if not _restore(value, saved[key], done)}
-    if stale or state.parted(values):
-        stale.update(*state.overlaps)  # Views of one storage get their new memory together.
+    for group in state.overlaps:  # Views of one storage get their new memory together.
+        if not stale.isdisjoint(group) or state.is_parted(group, values):
+            stale.update(group)
     clone = Cloner()
     state.replace({key: clone(saved[key]) for key in stale})
 
@@ -104,6 +105,7 @@ def _restore(tensor: Any, saved: Any, done: set[int]) -> bool:
     if done.isdisjoint(key := memory_of(tensor)):
         memory.copy_(values)
         done |= key
+    torch.autograd.graph.increment_version(tensor)  # A backward may need the old values.
     if not tensor.is_leaf:
         tensor.detach_()  # A call with gradients on has marked it.
     return True

@@ -91,21 +91,19 @@ class SessionState:
             }
             module._slots.write(module, own)
 
-    def parted(self, values: Mapping[StateKey, Any]) -> list[StateKey]:
-        """Views that belong in one storage, and that `values` has in several."""
-        for group in self.overlaps:
-            keys = [key for key in group if key in values]
-            if keys and not set.intersection(*(memory_of(values[key]) for key in keys)):
-                return keys
-        return []
+    def is_parted(self, group: Sequence[StateKey], values: Mapping[StateKey, Any]) -> bool:
+        """Whether `values` has one of the `overlaps` in several storages."""
+        memories = [memory_of(values[key]) for key in group if key in values]
+        return bool(memories) and not set.intersection(*memories)
 
     def refuse_parted(self, values: Mapping[StateKey, Any], where: str) -> None:
-        if keys := self.parted(values):
-            raise UnsupportedError(
-                f"{where}: {quote([key.name for key in keys], 400)} are views of one state, so "
-                "none of them can have other memory than the rest.",
-                "Change the values in place, with copy_.",
-            )
+        for group in self.overlaps:
+            if self.is_parted(group, values):
+                raise UnsupportedError(
+                    f"{where}: {quote([key.name for key in group], 400)} are views of one state, "
+                    "so none of them can have other memory than the rest.",
+                    "Change the values in place, with copy_.",
+                )
 
 
 class _Snapshot:
@@ -144,7 +142,7 @@ def holding(states: Iterable[SessionState | None]) -> Iterator[None]:
 
 
 def link_states(modules: Mapping[str, StateUser]) -> None:
-    """Find the state of newly loaded modules, and give those that it connects one `SessionState`."""
+    """Find the state of new modules, and give those that it connects one `SessionState`."""
     if not any(one._runtime.written or one._runtime.has_hidden_state for one in modules.values()):
         return
     held = _state_by_slot(modules)
