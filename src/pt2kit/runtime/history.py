@@ -113,6 +113,8 @@ def _cut(
     """End the history of the `changed` values, which had the nodes `earlier` before the call."""
     reached = changed.union(*(group for group in state.overlaps if not changed.isdisjoint(group)))
     tensors = {key: values[key] for key in reached if _can_have_history(values.get(key))}
+    if not tensors:
+        return
     # A view would pass the cut on to its base, and a tensor with a past is the caller's.
     detached = {
         key: like(tensor, tensor.detach())
