@@ -167,6 +167,18 @@ def test_weights_that_the_compiler_folds_are_replaced_wholly_or_not_at_all(optio
         assert_same_runs(runner, other, calls)
 
 
+def test_a_weight_that_freezing_keeps_and_also_folds_is_followed(tmp_path):
+    def forward(m, x):
+        return x * m.table + x @ m.table.exp()
+
+    x = values(16, 16)
+    with torch.no_grad():
+        program = export(forward, x, table=Parameter(values(16, 16, seed=1)))
+        runner = pt2kit.aoti_load_package(compiled(program, tmp_path / "a.pt2", freezing=True))
+        runner.table.data.mul_(0.5)
+        torch.testing.assert_close(runner(x), forward(runner, x))
+
+
 def test_models_that_differ_only_in_their_weights_keep_their_own(tmp_path):
     nets, x = {"a": Net(0), "b": Net(1)}, values(3, 256)
     path = compiled({name: export_head(net) for name, net in nets.items()}, tmp_path / "a.pt2")

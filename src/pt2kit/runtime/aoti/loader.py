@@ -278,7 +278,8 @@ class BuildLoader:
         pairing = Pairing(self._build, self.program, known, taken)
         kept = (self._copy_of(inside[fqn]) for fqn in inside.keys() - taken)
         doubt = pairing.doubt(itertools.chain(own.values(), kept), library)
-        baked = BakedWeights(pairing.baked, list(known.values())) if pairing.baked else None
+        watched = pairing.watched(taken)
+        baked = BakedWeights(watched, list(known.values())) if watched else None
         return baked, Obstacle(doubt, COMPILE_AGAIN) if doubt else None
 
     def _copy_of(self, weight: Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ names. The program may have other values for those than the compiler saw.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Final
 
@@ -15,10 +16,11 @@ from pt2kit.archive.builds.build import LITERAL, CheckedBuild
 from pt2kit.archive.builds.weights import baked_weights, digest_of, has_original_names
 from pt2kit.checks import Checked
 from pt2kit.errors import quote
-from pt2kit.runtime.aoti.baked_weights import has_values, literals_in, sources_in
+from pt2kit.runtime.aoti.baked_weights import WeightSource, has_values, literals_in, sources_in
 from pt2kit.runtime.aoti.cache import Library
 from pt2kit.runtime.aoti.constant_inputs import number_not_in
 from pt2kit.runtime.weight_slots import Slot
+from pt2kit.schema.arguments import leaves_of, value_name
 from pt2kit.schema.program import SymFloat, SymInt
 from pt2kit.syntax.sizes import symbols_in
 
@@ -41,7 +43,24 @@ class Pairing:
         accounted = {*taken, *self._interface.aliases, *self._interface.unused}
         others = [name for name in self._sources if name not in accounted]
         #: Those that have an effect, and that the code does not read from the module.
-        self.baked = {name: self._sources[name] for name in self._with_an_effect(others)}
+        self._baked = {name: self._sources[name] for name in self._with_an_effect(others)}
+
+    def _read_twice(self, taken: Collection[str]) -> list[str]:
+        """Those of `taken` that freezing may have kept for one use and folded for another."""
+        program, aliases = self._program, self._interface.aliases
+        if has_original_names(self._code, program.model):
+            return []
+        args = (named.arg for node in program.graph.nodes for named in node.inputs)
+        reads = Counter(value_name(leaf) for arg in args for leaf in leaves_of(arg))
+        by_weight = Counter[str]()
+        for name, given in program.weight_inputs.items():
+            if name not in program.written:
+                by_weight[aliases.get(name, name)] += reads[given.name]
+        return [name for name in taken if by_weight[name] > 1]
+
+    def watched(self, taken: Collection[str]) -> dict[str, WeightSource]:
+        """The weights that the code could not wholly follow a change to."""
+        return self._baked | {name: self._sources[name] for name in self._read_twice(taken)}
 
     def _with_an_effect(self, names: list[str]) -> list[str]:
         names = [name for name in names if not name.rpartition(".")[2].startswith(LITERAL)]
@@ -79,10 +98,10 @@ class Pairing:
         stuck = [
             c.fqn for c in self._code.constants if c.use == "only writes" and set(c.sizes) <= {1}
         ]
-        if stuck := stuck or [name for name in self.baked if name in program.written]:
+        if stuck := stuck or [name for name in self._baked if name in program.written]:
             return f"the code may not read the state {quote(stuck[0])} that the program has"
-        literals = literals_in(library.sources()) if self.baked else set()
-        unproven = {name: source.pick(self._values) for name, source in self.baked.items()}
+        literals = literals_in(library.sources()) if self._baked else set()
+        unproven = {name: source.pick(self._values) for name, source in self._baked.items()}
         for name, tensor in list(unproven.items()):
             if _can_be_inlined(tensor) and literals.issuperset(tensor.flatten().tolist()):
                 del unproven[name]
