@@ -102,7 +102,8 @@ def test_the_source_shows_which_size_may_be_one(compiled_calls):
     runner = pt2kit.aoti_load_package(each_package())
     for given in (inputs(batch=1), *(inputs(batch, name) for name in SOUND for batch in (1, 3))):
         torch.testing.assert_close(list(runner(*given)), each(None, *given))
-    with pytest.raises(RuntimeError, match="index out of bounds"):  # The code checks this itself.
+    # The code checks this itself. Older releases of torch do not pass its message on.
+    with pytest.raises(RuntimeError, match="index out of bounds|run_func_"):
         runner(*inputs(short="constant index"))
     compiled_calls.clear()
     for name in UNSOUND.keys() - {"constant index"}:

@@ -24,11 +24,11 @@ _READ = re.compile(r"int64_t (s\d+) = \w+_(?:size|stride)\[")
 _NUMBER = re.compile(r"(?:int64_t|auto) (p?s\d+) = (.*);")
 _ARRAY = re.compile(r"int64_t \*?(\w+)(?:\[\])? ?= ?(?:\{(.*)\}|nullptr);")
 _NEW = re.compile(r"aoti_torch_empty_strided\(\d+, (\w+), (\w+),.*&(\w+)_handle\)")
-_MOVE = re.compile(r"(\w+) = std::move\((\w+)\)")
+_MOVE = re.compile(r"^\s*(?:auto )?(\w+) = std::move\((\w+)\)")
 _VIEW = re.compile(r"reinterpret_tensor_wrapper(?=\()")
-_NAMED_VIEW = re.compile(r"(\w+) = (?:wrap_with_raii_handle_if_needed\()?$")
+_NAMED_VIEW = re.compile(r"^\s*(?:auto )?(\w+) = (?:wrap_with_raii_handle_if_needed\()?$")
 _STATED = re.compile(r"assert_size_stride\((\w+), \{(.*?)\}, \{(.*?)\}")
-_CONSTANT = re.compile(r"(\w+) = constants_->at\(")
+_CONSTANT = re.compile(r"auto& (\w+) = constants_->at\(")
 _CALL = re.compile(r"^\s*(cpp_\w+)(?=\()")
 _POINTER = re.compile(r"\((\w+)\.data_ptr\(\)\)")
 _KERNEL = re.compile(r"\bvoid\s+(cpp_\w+)\(([^)]*)\)\s*\{")
@@ -113,11 +113,11 @@ class _Walk:
             self._layouts[found[1]] = BufferLayout([], [])
         elif (found := _NUMBER.search(line)) and found[1] not in self._symbols:
             self._numbers[found[1]] = f"({_replaced(found[2], self._numbers)})"
-        elif (found := _MOVE.search(line)) and found[2] in self._layouts:
+        elif (found := _MOVE.match(line)) and found[2] in self._layouts:
             self._layouts[found[1]] = self._layouts[found[2]]
         for view in _VIEW.finditer(line):
             layout = self._read_view(_arguments(line, view.end()))
-            if named := _NAMED_VIEW.search(line, 0, view.start()):
+            if named := _NAMED_VIEW.match(line, 0, view.start()):
                 self._layouts[named[1]] = layout
 
     def _list(self, text: str) -> list[str]:
@@ -152,6 +152,8 @@ class _Walk:
         checked, may_pick = _checked_symbols(kernel.body, numbers), bool(_PICKING.search(name))
         loops: dict[str, str] = {}
         for line in kernel.body.splitlines():
+            if "_ptr" not in line and "for" not in line:
+                continue
             if found := _LOOP.search(line):
                 loops[found[1]] = end = _replaced(found[3], numbers)
                 if "div_floor" not in end:  # The loop over whole vectors may well be empty.
@@ -172,6 +174,8 @@ class _Walk:
         checked: Collection[str] = (),
     ) -> None:
         """`loops` has the end of each loop. The code itself keeps within the `checked` sizes."""
+        if layout is not None and not _symbols_in(layout.sizes):
+            return
         ends = {name: loops[name] for name in set(_WORD.findall(address)) & loops.keys()}
         # A reflection takes a position beside the first for granted.
         mirrors = (_arguments(address, found.end()) for found in _ABSOLUTE.finditer(address))
