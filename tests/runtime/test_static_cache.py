@@ -60,7 +60,7 @@ def test_exporting_again_leaves_the_state_as_it_was(modules, model):
 
 
 def test_a_cast_that_the_graph_cannot_follow_is_explained(modules):
-    with pytest.raises(pt2kit.errors.InputError, match="cast in the graph.*Export the model"):
-        modules.to(torch.float64)["prefill"](TOKENS)
+    with pytest.raises(pt2kit.errors.UnsupportedError, match="names float32.*export the model"):
+        modules.to(torch.float64)
     with pytest.raises(KeyError, match="none of .*prefill"):
         modules["prefil"]

@@ -32,7 +32,7 @@ class TorchChangedError(UnsupportedError):
 
 @contextmanager
 def private_imports() -> Iterator[None]:
-    """For the names without which a module of this package is of no use."""
+    """Guard the import of names without which a module of this package is of no use."""
     try:
         yield
     except _SYMPTOMS as error:

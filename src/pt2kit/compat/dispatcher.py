@@ -63,11 +63,11 @@ def operator_schema_of(op: Any) -> Any:
 
 @shortcut_for(lambda op: op)
 def fastest_call(op: Any) -> Callable[..., Any]:
-    """The operator without its Python frame, where that frame only passes the call on."""
+    """Get the operator without its Python frame, where that only passes the call on."""
     return op._op if type(op) is OpOverload else op
 
 
 def torch_extension_handlers() -> Mapping[type, Any]:
-    """Those registered with torch's serializer, which has none unless someone imported it."""
+    """Get the handlers that torch's serializer has, if someone has imported it."""
     serializer = sys.modules.get("torch._export.serde.serialize")
     return getattr(serializer, "_serialization_registry", {})

@@ -48,12 +48,12 @@ def _has_function_modes() -> bool:
 
 @shortcut_for(lambda tensor: tensor.untyped_storage().data_ptr())
 def storage_address(tensor: torch.Tensor) -> int:
-    """Unlike ``data_ptr``, this leaves a copy-on-write storage shared."""
+    """Get the address of its storage. Unlike ``data_ptr``, it leaves a lazy clone shared."""
     return torch._C._data_address(tensor)
 
 
 def is_fake(value: object) -> bool:
-    """Without importing the class, which takes long."""
+    """Tell a fake tensor without importing its class, which takes long."""
     return isinstance(value, torch.Tensor) and hasattr(value, "fake_mode")
 
 
@@ -193,7 +193,7 @@ def attach(
 
 
 def shallow_copy(module: M) -> M:
-    """With tables and hooks of its own, which hold what the original's do."""
+    """Copy a module into tables and hooks of its own, which hold what the original's do."""
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value

@@ -28,7 +28,7 @@ def _public_node_adder(graph: torch.fx.Graph) -> NodeAdder:
 
 @shortcut_for(_public_node_adder)
 def node_adder(graph: torch.fx.Graph) -> NodeAdder:
-    """``Graph.create_node`` for names that are known to be unique, at a third of its cost."""
+    """Get a ``Graph.create_node`` for names that are known to be unique, at a third of its cost."""
     _direct_node_adder(torch.fx.Graph())("placeholder", "x", "x", (), {}, {})  # It may fail.
     return _direct_node_adder(graph)
 

@@ -16,7 +16,7 @@ def has_process_group() -> bool:
 
 @needs_private
 def group_named(name: str) -> Any:
-    """None if this process has no such group."""
+    """Find a process group, or return None if this process has no such group."""
     try:
         return torch.distributed.distributed_c10d._resolve_process_group(name)
     except RuntimeError:
@@ -49,7 +49,7 @@ def is_strided(tensor: Any) -> bool:
 
 
 def shard_indices(tensor: Any) -> list[list[int]] | None:
-    """For each dimension, the indices of the whole that the local shard has, if they are known.
+    """List the indices of the whole that the local shard has in each dimension, if known.
 
     Releases deal out uneven sizes differently, so torch is asked to shard the indices themselves.
     """

@@ -30,7 +30,7 @@ def leaf_spec() -> Any:
 
 @needs_private
 def container_types() -> list[Any]:
-    """Every registered one, newest first."""
+    """List the registered container types, newest first."""
     return list(_pytree.SUPPORTED_NODES)[::-1]
 
 
@@ -82,17 +82,18 @@ def register_container(
 
 @needs_private
 def deregister_container(cls: type) -> None:
-    """torch's own function fails for the second type that has no name to be saved under."""
+    """Forget a container type. torch's function fails for the second that has no saved name."""
     fx_pytree._deregister_pytree_flatten_spec(cls)
     with _pytree._NODE_REGISTRY_LOCK:
         del _pytree.SUPPORTED_NODES[cls], _pytree.SUPPORTED_SERIALIZED_TYPES[cls]
 
 
 class ModulePrototype:
-    """In the tree spec of a module input, what torch compares classes by and copies from."""
+    """What torch compares classes by, and copies from, in the tree spec of a module input."""
 
     def __init__(self, cls: type, sample: torch.nn.Module | None = None) -> None:
-        self._proto_cls, self.sample = cls, sample
+        self._proto_cls = cls
+        self.sample = sample
 
     def __call__(self) -> torch.nn.Module | None:
         return self.sample
@@ -106,11 +107,11 @@ class ModulePrototype:
 
 @needs_private
 def input_tree(module: torch.fx.GraphModule) -> Any:
-    """That of ``(args, kwargs)``, for what ``ExportedProgram.module()`` returns."""
+    """Get the tree spec of ``(args, kwargs)`` from what ``ExportedProgram.module()`` returns."""
     return module._in_spec
 
 
 @needs_private
 def flat_inputs(module: torch.fx.GraphModule, args: Any, kwargs: Any) -> list[Any]:
-    """As its generated code flattens them, so a dict's keys may come in any order."""
+    """Flatten a call as the generated code does, so a dict's keys may come in any order."""
     return fx_pytree.tree_flatten_spec((args, kwargs), input_tree(module))

@@ -15,12 +15,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def is_traced() -> bool:
-    """By this thread's ``compile``, ``export``, ``jit.trace``, ``vmap`` or the like."""
+    """Whether this thread is in ``compile``, ``export``, ``jit.trace``, ``vmap`` or the like."""
     return torch.compiler.is_dynamo_compiling() or _is_traced_in_eager_mode()
 
 
 def _is_traced_publicly() -> bool:
-    """It misses the transforms, under which the interpreter runs most graphs all the same."""
+    """Ask the public API, which misses transforms. Most graphs run under those all the same."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
@@ -36,7 +36,7 @@ def _is_traced_in_eager_mode() -> bool:
 
 
 def run_at_trace_time(function: F) -> F:
-    """dynamo calls it rather than tracing it. torch's own decorator would import dynamo."""
+    """Have dynamo call a function rather than trace it. torch's decorator imports dynamo."""
     marked: Any = function
     marked._dynamo_marked_constant = True
     return function
@@ -52,7 +52,7 @@ def leave_uncompiled(function: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
-    """``jit.trace`` makes tensors of sizes, and warns of every comparison of them."""
+    """Suspend ``jit.trace``, which makes tensors of sizes and warns of each comparison."""
     state = _swap_tracing_state(None)
     try:
         yield
@@ -74,7 +74,7 @@ def _has_fake_mode() -> bool:
 
 @contextlib.contextmanager
 def keeping_constants(values: Iterable[Any]) -> Iterator[None]:
-    """Tracing with fake tensors really runs an update of a real tensor of one element."""
+    """Restore real tensors of one element, which tracing with fakes really updates."""
     is_fake = _has_fake_mode()
     with ordinary_tensors():
         real = (value for value in values if is_fake and type(value) is torch.Tensor)

@@ -59,7 +59,7 @@ def take_trees(graph: fx.Graph, names: list[str], in_spec: Any, out_spec: Any) -
 
 @needs_private
 def install_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
-    """``module.graph = graph``, for nodes whose names came from `name_giver`.
+    """Do ``module.graph = graph``, for nodes whose names came from `name_giver`.
 
     FX would name them all again for the code, which only a clash with one of its globals needs.
     """
@@ -121,11 +121,12 @@ def guards_see_through_stars() -> bool:
 
 
 class GuardsFn(torch.nn.Module):
-    """Its instance is given a ``forward``. Nothing uses its result, but no pass may drop it."""
+    """The submodule that runs the guards. Nothing uses its result, but no pass may drop it."""
 
     def __init__(self, forward: Callable[..., None]) -> None:
         super().__init__()
-        self.forward, self._is_impure = forward, True
+        self.forward = forward
+        self._is_impure = True
 
 
 @needs_private
@@ -185,7 +186,7 @@ class CallCheck(ModuleHook):
         return hasattr(module, GUARDS) or (self._fits is not None and self._fits(module, leaves))
 
     def __eq__(self, other: object) -> bool:
-        """``torch.export`` runs no hooks, but makes this check if it finds its own among them."""
+        """Pass for torch's own hook, since ``torch.export`` makes this check if it finds that."""
         name = getattr(other, "__name__", None)
         return type(other) is CallCheck or name == "_check_input_constraints_pre_hook"
 

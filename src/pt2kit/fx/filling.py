@@ -38,7 +38,7 @@ def fill_programs(
     opened: ExitStack,
     proved: Collection[str],
 ) -> dict[str, Checked]:
-    """Only the records change. The values stay in the files, which `opened` keeps open.
+    """Point the programs' records at a checkpoint, whose files `opened` keeps open.
 
     The `proved` programs will be held to the eager model's answers before anything is written.
     """
@@ -54,7 +54,7 @@ def fill_programs(
 
 
 def note_blanks(live: Mapping[str, ExportedProgram], programs: Mapping[str, Checked]) -> None:
-    """For a save without ``weights``: what a later fill cannot find out without torch."""
+    """Note, in a save without ``weights``, what a later fill cannot find out without torch."""
     for name, checked in programs.items():
         if find_doubt(checked) and rehearsed_doubt(live[name], checked, "cpu") is None:
             notes_of(checked.model.program).values[SOUND_ON] = "cpu"

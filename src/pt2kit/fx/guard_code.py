@@ -37,16 +37,18 @@ def guard_code(checked: Checked, in_spec: Any) -> list[str]:
     paths: list[tuple[str, InputPath | None]] = []
     for (name, tree), spec in zip(checked.parameters, specs, strict=True):
         is_plain = all(t.kind == "leaf" or t.type.startswith(_BUILT_IN) for t in trees_in(tree))
-        paths += [(name, path) for path in (paths_in(tree) if is_plain else leaf_paths(tree, spec))]
+        own = paths_in(tree) if is_plain else leaf_paths(tree, spec)
+        paths += [(name, path) for path in own]
 
     def respelled(node: Expr) -> str | None:
-        """For torch 2.9, ``L['args'][0]`` and ``L['flat_args'][0]`` also become ``L['args_0']``."""
+        """Spell an input anew. Where torch needs it, ``L['args'][0]`` becomes ``L['args_0']``."""
         if node.op == "input" and node.args[1] is None and _has_stand_in(in_spec):
             problem = f"module() will fail at the guard on {quote(input_text(node))}"
             warn(f"{checked.model.where}: {problem}.", "Import and register its class first.")
         if node.op != "input" or node.args[1] is None:
             return None
-        (name, path), written = paths[node.args[1]], node.args[0]
+        name, path = paths[node.args[1]]
+        written = node.args[0]
         rest = below_parameter(written, name)
         if path is None or not all(map(is_literal_step, path)):
             return None

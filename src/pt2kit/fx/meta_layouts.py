@@ -77,6 +77,6 @@ class _Rehearsal(torch.fx.Interpreter):
 
 
 def _layout(tensor: torch.Tensor) -> list[Any]:
-    """Its strides, but for those of size 1, which nothing steps along."""
+    """List its strides, but for those of size 1, which nothing steps along."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return [example_of(stride) for size, stride in pairs if example_of(size) != 1]

@@ -35,7 +35,7 @@ class BlankWeights:
         ]
 
     def still_blank(self, weights: Mapping[str, Any]) -> list[str]:
-        """Those on ``meta``. Raises for one that ``to_empty`` gave memory and nothing else."""
+        """List those on ``meta``. Raises for one that ``to_empty`` gave memory and no values."""
         for name, weight in weights.items():
             if _is_unset(weight):
                 raise InputError(
@@ -63,13 +63,13 @@ class BlankWeights:
 def blank_weights(
     checked: Checked, placement: Placement, weights: Mapping[str, Any]
 ) -> BlankWeights | None:
-    """None if all of `weights`, which are by their saved names, have values."""
+    """Find the blanks among `weights`, which are by their saved names, if there are any."""
     names = [name for name, value in weights.items() if getattr(value, "is_meta", False)]
     return BlankWeights(checked, placement, names) if names else None
 
 
 def marking_unset(convert: Convert) -> Convert:
-    """For ``to_empty``: `convert`, keeping the values that there are and marking where none are."""
+    """Wrap ``to_empty``'s function to keep the values that there are, and mark the rest."""
 
     def converted(tensor: torch.Tensor) -> torch.Tensor:
         result = convert(tensor)

@@ -18,7 +18,7 @@ _EXPORT_AGAIN = "export the model in the dtype that it is to run in"
 
 
 class DtypeChecker:
-    """Another width of a dtype is promoted as in eager code, unless the graph has fixed it.
+    """Checks dtypes. Another width is promoted as in eager code, unless the graph fixes it.
 
     Another kind never is, since a model tells pixels from floats, or a mask from indices, by it.
     """
@@ -74,7 +74,7 @@ class DtypeChecker:
 
 
 def weight_of_each_dtype(checked: Checked) -> dict[torch.dtype, str]:
-    """Among the parameters and buffers that the graph takes, which are what ``to`` casts."""
+    """Name one parameter or buffer of each dtype. Those are what ``to`` casts."""
     names = {
         given.description.dtype: name
         for name, given in reversed(checked.weight_inputs.items())

@@ -33,7 +33,7 @@ class _Needs(NamedTuple):
 
 
 class InputLayouts:
-    """The graph is searched only once an input has another layout than most samples have."""
+    """Conforms one program's inputs. It searches the graph only once one is not contiguous."""
 
     def __init__(self, checked: Checked, operators: Mapping[str, Any]) -> None:
         self._checked = checked
@@ -62,7 +62,7 @@ class InputLayouts:
         return self._needs[0]
 
     def conformed(self, leaves: list[Any]) -> list[Any]:
-        """`leaves` itself if the graph can take them, or else a list with copies among them."""
+        """Return `leaves` itself if the graph can take them, or else a list with copies in it."""
         result = leaves
         if not (self._has_plain_samples and self._are_plain(leaves)):
             self.prepare()
@@ -72,7 +72,7 @@ class InputLayouts:
         return result
 
     def with_copies(self, leaves: list[Any]) -> list[Any]:
-        """As `conformed`, in operators that a tracer can follow. `prepare` must have run."""
+        """Make the copies in operators that a tracer can follow. `prepare` must have run."""
         result = leaves
         for layout in self._needs[0].layouts:
             tensor = _in_layout(leaves[layout.leaf], layout, leaves)
@@ -84,7 +84,8 @@ class InputLayouts:
     def write_back(self, leaves: list[Any], copies: list[Any], results: list[Any]) -> list[Any]:
         """Pass the graph's writes on to the caller's tensors, and return those for the copies."""
         for leaf in self._needs[0].written:
-            tensor, copy = leaves[leaf], copies[leaf]
+            tensor = leaves[leaf]
+            copy = copies[leaf]
             if tensor is not copy:
                 # Only a region without gradients can have written to such a tensor.
                 is_guarded = tensor.requires_grad and tensor.is_leaf

@@ -34,7 +34,8 @@ def find_same_inputs(program: ExportedProgram) -> list[list[int]]:
 
 def require_same_inputs(checked: Checked, leaves: Sequence[Any]) -> None:
     for ignored, read in checked.same_inputs:
-        first, second = leaves[ignored], leaves[read]
+        first = leaves[ignored]
+        second = leaves[read]
         if first is second or is_traced() or first.is_meta or torch.equal(first, second):
             continue
         raise InputError(

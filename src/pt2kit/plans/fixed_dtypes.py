@@ -35,6 +35,8 @@ _FLOAT_BITS: Final = {
 }
 #: What export calls a tensor that ``forward`` makes from Python numbers.
 _LITERAL: Final = re.compile(r"(^|\.)_?(lifted_tensor|tensor_constant)")
+#: What such a tensor goes through first. One that the model only holds has such a name too.
+_COPIES: Final = (f"{ATEN}lift_fresh", f"{ATEN}clone.")
 _BIT_VIEWS: Final = (f"{ATEN}view.dtype", f"{ATEN}view_copy.dtype")
 
 
@@ -66,7 +68,7 @@ def _reason(node: Node, graph: Graph, dtype: DType, literals: set[str]) -> str |
             key, value = variant(leaf)
             if key == "as_scalar_type" and DTYPE_BY_CODE[value] == dtype and not is_lossless:
                 return f"names {dtype.name}"
-            if value_name(leaf) in literals and not is_lossless:
+            if value_name(leaf) in literals and node.target.startswith(_COPIES) and not is_lossless:
                 return f"takes a constant of {dtype.name}"
             is_operand = key in ("as_int", "as_float") and named.name not in ("start", "end")
             if is_operand and _is_limit(float(value) if key == "as_float" else value, dtype):

@@ -43,7 +43,9 @@ class GraphDecoder(ArgumentDecoder):
         self, graph: schema.Graph, calls: Operators, filler: Filler, input_names: Mapping[int, str]
     ) -> None:
         super().__init__(calls)
-        self.stored, self.filler, self.notes = graph, filler, graph.notes or Notes()
+        self.stored = graph
+        self.filler = filler
+        self.notes = graph.notes or Notes()
         self.input_names = input_names
         self.graph = fx.Graph()
         self.add_node = node_adder(self.graph)
@@ -60,7 +62,9 @@ class GraphDecoder(ArgumentDecoder):
         self.module = self.decode()
 
     def decode(self) -> fx.GraphModule:
-        stored, values, operators = self.stored, self.values, self.calls.operators
+        stored = self.stored
+        values = self.values
+        operators = self.calls.operators
         for index, arg in enumerate(stored.inputs):
             name = value_name(arg) or self.input_names.get(index) or self.names.fresh(f"arg{index}")
             values[name] = self.add("placeholder", name, name, (), {}, arg, _NO_METADATA)
@@ -69,7 +73,8 @@ class GraphDecoder(ArgumentDecoder):
         for node in stored.nodes:
             self.user = node
             args, kwargs = self.call_arguments(node)
-            target, outputs = operators[node.target], node.outputs
+            target = operators[node.target]
+            outputs = node.outputs
             tensor = outputs[0].get("as_tensor") if len(outputs) == 1 else None
             if tensor is not None and (
                 tensor.name == node.name or node.is_hop_single_tensor_return is None
@@ -115,7 +120,8 @@ class GraphDecoder(ArgumentDecoder):
             "call_function", target, name, args, kwargs, result, node.metadata
         )
         if result_items(result) is not None:
-            self.producers[made], self.picked[made, ()] = node, made
+            self.producers[made] = node
+            self.picked[made, ()] = made
             picks = {tuple(pick.path): pick.name for pick in self.notes.picks.get(name, ())}
             self.unpack(made, result, (), picks)
 
@@ -211,11 +217,14 @@ class GraphDecoder(ArgumentDecoder):
 
         It uses nothing up, so that it can start again after an interruption.
         """
-        notes, unbound, subgraphs = self.notes, examples.unbound, dict(self.subgraphs)
+        notes = self.notes
+        unbound = examples.unbound
+        subgraphs = dict(self.subgraphs)
         made: dict[str, Any] = {}
         shape_env = examples.mode.shape_env
         for node, result, text in self.pending:
-            name, exact = node.name, notes.values.get(node.name, {})
+            name = node.name
+            exact = notes.values.get(node.name, {})
             meta = metadata(notes.metadata.get(name, text), exact)
             if node.op == "get_attr":
                 if (subgraph := subgraphs.pop(node.target, None)) is not None:
@@ -252,7 +261,9 @@ class GraphDecoder(ArgumentDecoder):
         return made[name]
 
     def named_example(self, name: str, key: str, value: Any, examples: ExampleDecoder) -> Any:
-        stored, decoder, where = self.stored, self.calls.decoder, self.calls.model.where
+        stored = self.stored
+        decoder = self.calls.decoder
+        where = self.calls.model.where
         if key in ("as_tensor", "as_optional_tensor"):
             if (subclass := self.notes.values.get(name, {}).get("val")) is not None:
                 try:

@@ -66,7 +66,9 @@ class Filler:
                     follower.run()
             finally:
                 self._running_in = None
-            self._fill, waiting, self._waiting = None, self._waiting, []
+            self._fill = None
+            waiting = self._waiting
+            self._waiting = []
             for meta in waiting:
                 meta.__class__ = Meta  # type: ignore[assignment]
 
@@ -111,8 +113,10 @@ for _name in ("__copy__", *vars(dict)):
 
 class MetadataDecoder:
     def __init__(self, decoder: ValueDecoder, module_paths: set[str], where: str) -> None:
-        self.decoder, self.where = decoder, where
-        self.awkward, self.path = awkward_paths(module_paths), path_reader(module_paths)
+        self.decoder = decoder
+        self.where = where
+        self.awkward = awkward_paths(module_paths)
+        self.path = path_reader(module_paths)
         self._parsed: dict[tuple[str, str], Any] = {}
 
     def __call__(self, text: Mapping[str, str], exact: Mapping[str, Tagged]) -> dict[str, Any]:

@@ -68,11 +68,12 @@ def decode_function(
     graph = GraphDecoder(checked.graph, operators, Filler(lambda: None), names)
     effects = operators.operators.get(f"{HIGHER_ORDER}with_effects")
     for module in graph.module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+        if not isinstance(module, torch.fx.GraphModule):
+            continue
+        for node in module.graph.nodes:
             if node.target is effects:
                 node.target = with_effects
-        if isinstance(module, torch.fx.GraphModule):
-            generate_code(module)
+        generate_code(module)
     return graph.module.forward
 
 
@@ -84,10 +85,10 @@ def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgr
         loading.expect_devices(programs.values())
         for checked in programs.values():
             loading.check_use(checked)
-        # Progress needs the total before the first program is read.
-        for checked in programs.values() if len(programs) > 1 else ():
-            placed = placed_storages(checked.model, loading.placement)
-            loading.memory.expect(storage for storage, _ in placed)
+        if len(programs) > 1:  # Progress needs the total before the first program is read.
+            for checked in programs.values():
+                placed = placed_storages(checked.model, loading.placement)
+                loading.memory.expect(storage for storage, _ in placed)
         decoded = {name: decode_program(checked, loading) for name, checked in programs.items()}
     loading.memory.finish()
     return decoded
@@ -97,8 +98,11 @@ class _Decoder:
     def __init__(self, checked: Checked, loading: Loading) -> None:
         uses = default_uses(checked)
         if any(torch_dtype(use.default) != torch.get_default_dtype() for use in uses):
-            checked, uses = with_explicit_dtypes(checked), []
-        self.checked, self.model, self.where = checked, checked.model, checked.model.where
+            checked = with_explicit_dtypes(checked)
+            uses = []
+        self.checked = checked
+        self.model = checked.model
+        self.where = checked.model.where
         self.stored = checked.model.program
         self.examples = ExampleDecoder(checked, loading.placement)
         self.decoder = loading.decoder(self.examples.tensor)
@@ -118,13 +122,15 @@ class _Decoder:
         return self.examples.symbols.range_constraints()
 
     def program(self) -> ExportedProgram:
-        checked, module = self.checked, self.stored.graph_module
+        checked = self.checked
+        module = self.stored.graph_module
         entries = zip(module.module_call_graph, checked.calls, strict=True)
         calls = [self.call_entry(entry, call) for entry, call in entries]
         self.examples.guards = guard_code(checked, calls[0].signature.in_spec)
         self.graph.module.meta = self.graph_metadata()
         self.decode_exact_metadata(self.graph)
-        guards, filler = self.examples.guards, self.graph.filler
+        guards = self.examples.guards
+        filler = self.graph.filler
         self.as_loaded = AsLoaded(checked, self.graph.graph, guards, self.range_constraints, filler)
         with paused_gc():
             signature = specs.ExportGraphSignature(
@@ -192,7 +198,8 @@ class _Decoder:
         return verifier
 
     def graph_metadata(self) -> dict[str, Any]:
-        module, notes = self.stored.graph_module, self.stored.notes or schema.ProgramNotes()
+        module = self.stored.graph_module
+        notes = self.stored.notes or schema.ProgramNotes()
         custom = {"custom": module.metadata.get("custom", "")}
         meta = self.metadata(custom, {k: v for k, v in notes.values.items() if k == "custom"})
         namedtuples = module.treespec_namedtuple_fields.items()
@@ -216,19 +223,22 @@ class _Decoder:
         return specs.ConstantArgument(name, inert(self.graph.argument(arg)))
 
     def input_spec(self, given: Input) -> specs.InputSpec:
-        is_token, name = given.kind == "token", given.name
+        is_token = given.kind == "token"
+        name = given.name
         arg = specs.TokenArgument(name) if is_token else self.argument_spec(given.arg, name)
         target = given.target and safe_path(given.target)
         return specs.InputSpec(_INPUT_KINDS[given.kind], arg, target, given.persistent)
 
     def output_spec(self, output: Output) -> specs.OutputSpec:
-        arg, target = self.argument_spec(output.arg), output.target
+        arg = self.argument_spec(output.arg)
+        target = output.target
         arg = specs.TokenArgument(arg.name) if output.kind == "token" else arg
         target = safe_path(target) if target and "user_input" not in output.kind else target
         return specs.OutputSpec(specs.OutputKind[output.kind.upper()], arg, target)
 
     def call_entry(self, entry: schema.CallEntry, call: CallTrees | None) -> ModuleCallEntry:
-        stored, signature = entry.signature, None
+        stored = entry.signature
+        signature = None
         if stored is not None and call is not None:
             signature = ModuleCallSignature(
                 list(map(self.argument_spec, stored.inputs)),

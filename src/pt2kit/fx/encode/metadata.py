@@ -109,7 +109,8 @@ class MetadataEncoder:
                 exact["custom"] = to_tagged(self.encoder.data(custom, f"{where}, meta['custom']"))
             text["custom"] = json.dumps(_approximate(custom))
         if "quantization_tag" in meta:
-            tag, where = meta["quantization_tag"], f"{where}, meta['quantization_tag']"
+            tag = meta["quantization_tag"]
+            where = f"{where}, meta['quantization_tag']"
             try:
                 json.dumps(tag)
             except (TypeError, ValueError) as error:
@@ -132,7 +133,7 @@ class MetadataEncoder:
 
 
 def _file_of(module: str) -> object:
-    """It is read from the module's dict, since a lazy module would import on any attribute."""
+    """Read a module's file from its dict, since a lazy module would import on any attribute."""
     return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
 
 

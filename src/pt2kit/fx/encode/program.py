@@ -55,13 +55,13 @@ _OUTPUTS: dict[str, Any] = {
 
 
 class ProgramEncoder:
-    """One for each archive, so that a storage which two programs share is known as one."""
+    """Encodes all the programs of one archive, so that a shared storage is known as one."""
 
     def __init__(self) -> None:
         self._storages: dict[Any, Any] = {}
 
     def value_encoder(self) -> ValueEncoder:
-        """For other weights of the archive."""
+        """Make an encoder for the archive's other weights."""
         return ValueEncoder(ExampleEncoder().tensor, self._storages)
 
     def encode(
@@ -72,7 +72,7 @@ class ProgramEncoder:
         strip: bool = False,
         is_of_rank: bool = False,
     ) -> Checked:
-        """With `is_of_rank`, it records this rank even if nothing in it depends on that."""
+        """Encode and check a program. `is_of_rank` records the rank even if nothing needs it."""
         with ordinary_tensors():
             encoder = _Encoder(program, self._storages)
             try:
@@ -107,7 +107,8 @@ class _Encoder:
         self.nodes = {node.name: node for node in self.graph.nodes}
 
     def model(self, name: str, opset_version: Mapping[str, int]) -> Model:
-        program, encoder = self.program, self.encoder
+        program = self.program
+        encoder = self.encoder
         model = Model(name, self.stored_program(opset_version), where=f"Program {quote(name)}")
         model.state = {key: encoder(t, f"Weight {key!r}") for key, t in program.state_dict.items()}
         model.constants = {
@@ -126,8 +127,9 @@ class _Encoder:
         return model
 
     def ranks(self, model: Model, is_of_rank: bool) -> schema.Ranks | None:
-        """A program that was loaded keeps the rank that it came with, wherever it is saved."""
-        program, dtensors = self.program, dtensors_of(self.program)
+        """Record the rank. A loaded program keeps its own, wherever it is saved."""
+        program = self.program
+        dtensors = dtensors_of(self.program)
         talks = any(t.name.startswith(COLLECTIVES) for t in self.encoding.targets.values())
         known = program.graph_module.meta.get(RANKS)
         if not (dtensors or talks or is_of_rank or known):
@@ -144,7 +146,8 @@ class _Encoder:
         return kept or own
 
     def stored_program(self, opset_version: Mapping[str, int]) -> schema.Program:
-        program, meta = self.program, self.program.graph_module.meta
+        program = self.program
+        meta = self.program.graph_module.meta
         graph = self.graph.encode()
         self.verify()
         calls = [self.call_entry(entry) for entry in program.module_call_graph]
@@ -220,7 +223,8 @@ class _Encoder:
         )
 
     def call_entry(self, entry: Any) -> schema.CallEntry:
-        call, path = entry.signature, text_of(entry.fqn)
+        call = entry.signature
+        path = text_of(entry.fqn)
         if call is None:
             return schema.CallEntry(path)
         signature = schema.CallSignature(
@@ -245,7 +249,8 @@ class _Encoder:
 
 
 def _input_spec(spec: Any, arg: Argument, constant_name: str | None) -> Any:
-    kind, name = spec.kind.name, Name(spec.arg.name)
+    kind = spec.kind.name
+    name = Name(spec.arg.name)
     if constant_name is not None:
         return {"constant_input": schema.ConstantInput(constant_name, arg)}
     if kind == "USER_INPUT":

@@ -26,7 +26,8 @@ class AsLoaded:
         placeholders = graph.find_nodes(op="placeholder")
         self._inputs = [placeholders[given.position].meta for given in checked.user_inputs]
         self._checked: Checked | None = checked
-        self._guards, self.filler = guards, filler
+        self._guards = guards
+        self.filler = filler
         self._stored_ranges: dict[Any, Any] = {}
         #: The program's ``range_constraints``, which need sympy and so wait to be read.
         self.ranges: dict[Any, Any] = {}
@@ -45,7 +46,7 @@ class AsLoaded:
             fill()
 
     def forget(self) -> None:
-        """Once the nodes have their metadata, they say all that the archive did."""
+        """Let go of the stored program, of which the nodes' metadata now says everything."""
         if type(self.ranges) is LazyMeta:
             self.ranges.filler.run()
         self._checked = None

@@ -51,7 +51,7 @@ class CallGuard(ModuleHook):
         self._cast_weights = weight_of_each_dtype(checked)
 
     def install(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
-        """`examples` are the values of its inputs, or None for one whose metadata is unread."""
+        """Add the hooks. `examples` are the inputs' values, or None where they are unread."""
         if self._preconditions is not None:  # The groups may be made later, or in another process.
             module.register_forward_pre_hook(self._require_preconditions, with_kwargs=True)
         if self._blanks is not None:
@@ -132,7 +132,7 @@ class _BlankWatch(ModuleHook):
 
 
 def _weight(module: fx.GraphModule, name: str) -> Any:
-    """None if a pass has taken it out."""
+    """Get a weight, or None if a pass has taken it out."""
     try:
         return operator.attrgetter(safe_path(name))(module)
     except AttributeError:
@@ -140,7 +140,7 @@ def _weight(module: fx.GraphModule, name: str) -> Any:
 
 
 def _is_as_stored(example: Any, given: Input) -> bool:
-    """False once a pass has made another input of it, of which the archive says nothing."""
+    """Whether an input is still the one that the archive describes, which a pass may change."""
     meta = given.description
     if not isinstance(example, torch.Tensor) or not isinstance(meta, TensorMeta):
         return True

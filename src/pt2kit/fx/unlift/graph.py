@@ -21,7 +21,7 @@ _Snapshot = tuple[str, Any, dict[str, Any]]
 
 
 class UnliftedGraph:
-    """Its nodes have the names and the metadata that torch's copying and rewriting leave."""
+    """The copy, with the names and the metadata that torch's copying and rewriting leave."""
 
     def __init__(
         self,
@@ -67,8 +67,11 @@ class UnliftedGraph:
         return self._metadata.filler.new_meta() if self._is_deferred else copy.copy(node.meta)
 
     def _copy(self, node: fx.Node, name: str) -> fx.Node:
-        find, args, kwargs = self._copies.__getitem__, node.args, node.kwargs
-        args, kwargs = fx.map_arg(args, find), kwargs and fx.map_arg(kwargs, find)
+        find = self._copies.__getitem__
+        args = node.args
+        kwargs = node.kwargs
+        args = fx.map_arg(args, find)
+        kwargs = kwargs and fx.map_arg(kwargs, find)
         made = self._add(node.op, node.target, name, args, kwargs, self._meta_for(node))
         if node.type is not None:
             made.type = node.type
@@ -93,7 +96,7 @@ class UnliftedGraph:
         node.meta = self._metadata.of_guards = self._metadata.filler.new_meta()
 
     def finish(self) -> None:
-        """Until now, the metadata could not have been filled whole."""
+        """Let the metadata be filled, which until now could not be done whole."""
         self._metadata.filler.follow(self._metadata.leader)
         if not self._is_deferred:
             self._metadata.filler.run()
@@ -103,13 +106,15 @@ class _Metadata:
     """The copy's metadata. It is filled no later than the program's, so no later edit gets in."""
 
     def __init__(self, source: fx.Graph, graph: fx.Graph, leader: Filler) -> None:
-        self.source, self.graph, self.leader = source, graph, leader
+        self.source = source
+        self.graph = graph
+        self.leader = leader
         self.filler = Filler(self.fill)
         self.of_guards: dict[str, Any] | None = None
         self._notes: list[tuple[str, Any, Any, _Snapshot | None, tuple[str, Any] | None]] = []
 
     def note(self, made: fx.Node, node: fx.Node, named: fx.Node | None, lifted: str | None) -> None:
-        """`lifted` is the name of the placeholder that `made` stands for."""
+        """Remember where a node came from. `lifted` names the placeholder that it stands for."""
         replaced = (lifted or made.name, node.target) if lifted or made.op == "output" else None
         snapshot = None if named is None else _snapshot(named)
         self._notes.append((made.op, made.meta, node.meta, snapshot, replaced))

@@ -35,7 +35,7 @@ _STARRED = re.compile(r"(.+)_([0-9]+)")
 def guard_function(
     checked: Checked, traced: Sequence[str], paths: Sequence[Any]
 ) -> Callable[..., None]:
-    """A function of the flat inputs. `traced` are the program's own guards, which we printed."""
+    """Make a function that checks the flat inputs. `traced` are the program's own guards."""
     sources = [f"L{pytree.keystr(path)}" for path in paths]
     expect(len(sources) == len(checked.user_inputs), "the sample inputs do not fit the graph")
     guards = [*_implied_guards(checked, sources), *traced]
@@ -66,7 +66,7 @@ def _other_spellings(paths: Sequence[Any]) -> Iterator[tuple[str, int]]:
 
 
 def _implied_guards(checked: Checked, sources: Sequence[str]) -> list[str]:
-    """That constants and fixed sizes are as exported, and other sizes in range and consistent."""
+    """Print the guards on constants, fixed sizes, ranges and equal sizes, in torch's order."""
     expected = plain_expectations(checked)
     #: Each with its leaf and its dimension, by which torch orders them.
     guards: list[tuple[int, int, str]] = []
@@ -92,7 +92,7 @@ def _implied_guards(checked: Checked, sources: Sequence[str]) -> list[str]:
 
 
 def plain_expectations(checked: Checked) -> Expectations:
-    """Raises `LeftToTorch` unless they are all that torch would derive from the example values."""
+    """Derive the expectations, or raise `LeftToTorch` if torch would derive more than these."""
     notes = checked.graph.notes
     for given in checked.user_inputs:
         is_subclass = notes is not None and "val" in notes.values.get(given.name, {})
@@ -112,7 +112,7 @@ def plain_expectations(checked: Checked) -> Expectations:
 
 
 def _constant_texts(arg: Argument) -> list[str]:
-    """Its text in a guard. torch has none for None."""
+    """Print a constant for its guard. torch has no guard for None."""
     kind, value = variant(arg)
     if kind == "as_none":
         return []

@@ -153,7 +153,7 @@ class _Plan:
 
 
 def _dead_nodes(program: Any) -> set[fx.Node]:
-    """Those that torch removes, which it does in every dialect but one."""
+    """Find the unused nodes that torch removes, which it does in every dialect but one."""
     if program.verifiers[0].dialect == "TRAINING":
         return set()
     root, *others = program.graph_module.modules()
@@ -184,7 +184,8 @@ def _module_with_weights(program: Any, plan: _Plan) -> fx.GraphModule:
         return owners[path]
 
     def place(path: str) -> None:
-        (value, kind, is_persistent), (parent, _, name) = plan.weights[path], path.rpartition(".")
+        value, kind, is_persistent = plan.weights[path]
+        parent, _, name = path.rpartition(".")
         if kind is InputKind.BUFFER:
             owner_of(parent).register_buffer(name, value, is_persistent)
         else:

@@ -23,7 +23,7 @@ def add_module_method(program: ExportedProgram, as_loaded: AsLoaded, guard: Call
 
 
 class _Methods:
-    """They hold the program's attributes rather than the program.
+    """The added methods, which hold the program's attributes rather than the program.
 
     In ``load(f).module()`` the program is gone before the call. Its end also breaks the cycle
     through its attributes, so the weights never wait for the garbage collector.
@@ -47,7 +47,7 @@ class _Methods:
         return object.__new__, (ExportedProgram,), self._state()
 
     def _examples(self, program: ExportedProgram) -> list[Any]:
-        """Of the caller's inputs, but for unread ones: reading one would make them all."""
+        """List the example values of the inputs, but for unread ones, which stay unmade."""
         nodes = program.graph.find_nodes(op="placeholder")
         specs = program.graph_signature.input_specs
         return [

@@ -6,7 +6,7 @@ import logging
 
 
 class LeftToTorch(Exception):
-    """torch's own code would do more here, or warn, or raise. The text says why."""
+    """Hands work to torch, which would do more here, or warn, or raise. The text says why."""
 
 
 def expect(condition: object, otherwise: str) -> None:
