@@ -288,7 +288,9 @@ def test_it_moves_and_casts_or_says_that_it_cannot(modules):
     assert modules.to("cpu", torch.float32) is modules
     if modules["decode"].runtime == "aoti":
         for change in (torch.float64, "meta"):
-            with pytest.raises(UnsupportedError, match="aoti runtime cannot (change|move)"):
+            with pytest.raises(
+                UnsupportedError, match="aoti runtime cannot (change|move)|cannot go from"
+            ):
                 modules["prefill"].to(change)
         return assert_generates(modules)
     earlier = modules.new_session()

@@ -124,7 +124,7 @@ class InputLayouts:
         written = self.prepare().written
         if not written:
             return
-        for first, second in _overlapping(leaves, self._tensors):
+        for first, second in overlapping(leaves, self._tensors):
             is_copied = any(leaves[leaf] is not copies[leaf] for leaf in (first, second))
             if (first in written or second in written) and (self._updates_inputs or is_copied):
                 inputs = self._checked.user_inputs
@@ -168,7 +168,7 @@ def _in_layout(tensor: Any, layout: Layout, leaves: Sequence[Any]) -> Any:
     return memory.as_strided(tensor.shape, strides, offset or 0).copy_(tensor)
 
 
-def _overlapping(leaves: Sequence[Any], tensors: Sequence[int]) -> list[tuple[int, int]]:
+def overlapping(leaves: Sequence[Any], tensors: Sequence[int]) -> list[tuple[int, int]]:
     """The pairs that certainly have an element in common. Interleaved tensors do not."""
     spans = []
     for leaf in tensors:

@@ -13,7 +13,7 @@ from pt2kit.checks import Checked
 from pt2kit.checks.program import check_model
 from pt2kit.errors import InputError, Remedy, UnsupportedError
 from pt2kit.limits import Limits, Trust
-from pt2kit.objects.input_layouts import _overlapping
+from pt2kit.objects.input_layouts import overlapping
 from pt2kit.runtime.aoti.cache import Library
 from pt2kit.runtime.aoti.constant_inputs import PACKAGE_OR_TRUST, UNCHECKED_CALLS, ConstantInputs
 from pt2kit.runtime.aoti.short_sizes import ShortSizes
@@ -72,7 +72,7 @@ class CompiledCall:
 
     def _shared_memory(self, tensors: list[torch.Tensor]) -> Obstacle | None:
         """The compiler orders reads and writes as if no two inputs overlapped."""
-        for first, second in map(sorted, _overlapping(tensors, range(len(tensors)))):
+        for first, second in map(sorted, overlapping(tensors, range(len(tensors)))):
             if first in self._written or second in self._written:
                 names = f"{self._labels[first]} and {self._labels[second]}"
                 problem = f"{names} share memory, and the code writes to one of them"
