@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from pt2kit.schema.program import Device, DTypeCode
 
@@ -28,6 +28,16 @@ class DType(NamedTuple):
     @property
     def is_differentiable(self) -> bool:
         return "float" in self.name or "complex" in self.name
+
+    def as_numpy(self) -> Any:
+        """Return NumPy's dtype for it. Those of bfloat16 and float8 come from ``ml_dtypes``."""
+        import numpy as np
+
+        if self.numpy is not None:
+            return np.dtype(f"<{self.numpy}")
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, self.name))
 
 
 _ALL = (

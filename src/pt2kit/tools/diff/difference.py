@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final, Literal, NamedTuple
@@ -43,8 +42,6 @@ def compare_tables(
 
 
 _BLOCK: Final = 1 << 16  #: Elements.
-#: Bits of the fraction, and the bias of the exponent.
-_FLOAT8: Final = {"e4m3fn": (3, 7), "e5m2": (2, 15), "e4m3fnuz": (3, 8), "e5m2fnuz": (2, 16)}
 
 
 class Deviation(msgspec.Struct, frozen=True):
@@ -116,31 +113,10 @@ def _numbers(data: bytes, dtype: DType) -> Any:
     """As an array of a type that holds every value, and every difference of integers, exactly."""
     import numpy as np
 
-    if dtype.name == "bfloat16":
-        return (np.frombuffer(data, "<u2").astype("u4") << 16).view("f4").astype("f8")
     if dtype.name == "complex32":
         return np.frombuffer(data, "<f2").astype("f8").view("c16")
-    if dtype.numpy is None:
-        return np.array(_float8_values(dtype.name))[np.frombuffer(data, "u1")]
-    wide = {"i8": object, "u8": object, "c8": "c16", "c16": "c16"}.get(dtype.numpy, "f8")
-    return np.frombuffer(data, f"<{dtype.numpy}").astype(wide)
-
-
-@functools.cache
-def _float8_values(name: str) -> list[float]:
-    return [_float8(code, name.removeprefix("float8_")) for code in range(256)]
-
-
-def _float8(code: int, kind: str) -> float:
-    if kind == "e8m0fnu":
-        return math.nan if code == 255 else 2.0 ** (code - 127)
-    bits, bias = _FLOAT8[kind]
-    sign, (exponent, fraction) = -1.0 if code & 128 else 1.0, divmod(code & 127, 1 << bits)
-    if (kind.endswith("fnuz") and code == 128) or (kind == "e4m3fn" and code & 127 == 127):
-        return math.nan
-    if kind == "e5m2" and exponent == 31:
-        return math.nan if fraction else sign * math.inf
-    return sign * (bool(exponent) + fraction / (1 << bits)) * 2.0 ** (max(exponent, 1) - bias)
+    wide = {"i8": object, "u8": object, "c8": "c16", "c16": "c16"}.get(dtype.numpy or "", "f8")
+    return np.frombuffer(data, dtype.as_numpy()).astype(wide)
 
 
 def _text(number: Any, dtype: DType) -> str:

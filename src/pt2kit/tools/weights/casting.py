@@ -76,9 +76,8 @@ class _Cast:
 def _decoded(data: bytes, dtype: DType) -> Any:
     import numpy as np
 
-    if dtype.name == "bfloat16":
-        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype="<u4").view("<f4")
-    return np.frombuffer(data, f"<{dtype.numpy}")
+    values = np.frombuffer(data, dtype.as_numpy())
+    return values.astype("<f4") if dtype.name == "bfloat16" else values
 
 
 def _encoded(values: Any, dtype: DType) -> bytes:
@@ -86,8 +85,7 @@ def _encoded(values: Any, dtype: DType) -> bytes:
 
     if dtype.name in ("bfloat16", "float16"):  # torch too goes by way of float32.
         values = values.astype("<f4", copy=False)
-    if dtype.name != "bfloat16":
-        return values.astype(f"<{dtype.numpy}").tobytes()
-    bits = values.view("<u4")
-    nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-    return np.where(np.isnan(values), 0x7FC0, nearest_even).astype("<u2").tobytes()
+    result = values.astype(dtype.as_numpy())
+    if dtype.name == "bfloat16":
+        result[np.isnan(values)] = np.nan  # Without its sign, as in torch.
+    return result.tobytes()
