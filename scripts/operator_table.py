@@ -3,7 +3,7 @@
     python scripts/operator_table.py PYTHON [PYTHON ...]
 
 For ``operators.json``, give one interpreter for each target release, in any order. With none,
-the running torch's operators are added to ``aliasing.json``.
+the running torch's operators are added to ``aliasing.json`` and ``tags.json``.
 """
 
 from __future__ import annotations
@@ -67,6 +67,20 @@ def add_aliasing() -> None:
     path.write_text(json.dumps(table, indent=0) + "\n", encoding="utf-8")
 
 
+def add_tags() -> None:
+    import torch
+
+    path = TABLE.with_name("tags.json")
+    seeded = set(json.loads(path.read_bytes())["nondeterministic_seeded"].split())
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("aten::"):
+            _, _, tags = torch._C._get_operation_overload(schema.name, schema.overload_name)
+            if torch.Tag.nondeterministic_seeded in tags:
+                seeded.add(f"{schema.name[6:]}.{schema.overload_name or 'default'}")
+    table = {"nondeterministic_seeded": " ".join(sorted(seeded))}
+    path.write_text(json.dumps(table, indent=0) + "\n", encoding="utf-8")
+
+
 def main(pythons: list[str]) -> None:
     found = dict(map(probe, pythons))
     targets = [row.name for row in RELEASES if row.number >= OLDEST_TARGET.number]
@@ -86,3 +100,4 @@ if __name__ == "__main__":
         main(sys.argv[1:])
     else:
         add_aliasing()
+        add_tags()

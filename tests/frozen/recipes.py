@@ -384,3 +384,29 @@ def plan():
 @recipe(cpp=True, target="2.8")
 def plan_with_pickled_weights():
     return export(lambda m, x: x * m.a + m.b, a=torch.nn.Parameter(ramp() + 1), b=ramp(8)[1::2])
+
+
+def switched(m, index, x, choose):
+    def counted(t):
+        m.total.add_(1)
+        return t + m.total
+
+    branches = (
+        lambda t: t * m.scale,
+        lambda t: t.view(6).flip(0).view(2, 3) + 1,
+        lambda t: (torch.arange(6) / 2).view(2, 3),
+        counted,
+        lambda t: t - m.total,
+    )
+    return choose(index, branches, (x,))
+
+
+@recipe(lambda program: ((torch.tensor(1), ramp(6).view(2, 3)),), since=(2, 14))
+def switch():
+    from torch._higher_order_ops.switch import switch as choose
+
+    net = Net(lambda m, args: switched(m, *args, choose))
+    net.register_buffer("total", torch.zeros(3))
+    net.register_buffer("scale", torch.full((3,), 2.0))
+    with torch.no_grad():
+        return torch.export.export(net, ((torch.tensor(0), ramp(6).view(2, 3)),))

@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
+from pt2kit.checks.editing import GraphEditor
 from pt2kit.checks.program import Checked
 from pt2kit.checks.signature import Input
 from pt2kit.errors import quote
@@ -15,10 +16,7 @@ from pt2kit.plans.expectations import Dynamic, Expectations
 from pt2kit.schema.arguments import (
     ASSERT_SCALAR,
     ATEN,
-    Names,
     argument,
-    names_in,
-    value_tables,
     variant,
 )
 from pt2kit.schema.program import (
@@ -63,7 +61,7 @@ _QUERIES: Final = {
     "stride": ("sym_stride.int", "strides"),
     "storage_offset": ("sym_storage_offset.default", "storage_offset"),
 }
-_NUMBERS: Final = {"int": SymInt, "float": SymFloat, "bool": SymBool}
+_NUMBERS: Final[dict[str, Any]] = {"int": SymInt, "float": SymFloat, "bool": SymBool}
 
 
 class _NoAssertionError(Exception):
@@ -78,7 +76,8 @@ class _Operand(NamedTuple):
 
 def with_guard_nodes(checked: Checked, release: Release) -> Program:
     """The program with nodes in place of its guards, for a release that has none."""
-    program, assertions = checked.model.program, _Assertions(checked)
+    editor = GraphEditor(checked)
+    assertions = _Assertions(checked, editor)
     for guard in (*_implied(checked, release), *checked.guards):
         text = guard_text(guard)
         try:
@@ -88,10 +87,7 @@ def with_guard_nodes(checked: Checked, release: Release) -> Program:
             raise refusal(
                 f"guard {quote(text)}: torch {release.name} {problem}.", SINCE["guards"]
             ) from None
-    graph = replace(assertions.graph, nodes=assertions.nodes + checked.graph.nodes)
-    if assertions.nodes and graph.notes is not None:
-        graph.notes = replace(graph.notes, order=None)  # It no longer lists every node.
-    return replace(program, graph_module=replace(program.graph_module, graph=graph), guards_code=[])
+    return replace(editor.finished().model.program, guards_code=[])
 
 
 def _implied(checked: Checked, release: Release) -> Iterator[Expr]:
@@ -99,7 +95,7 @@ def _implied(checked: Checked, release: Release) -> Iterator[Expr]:
     if not release.is_older_than(nearest_release(checked.model.program.torch_version)):
         return  # The torch that exported the program checked no more than the target does.
     groups: dict[Expr, list[Dynamic]] = {}
-    for size in Expectations(checked).dynamic:
+    for size in Expectations(checked, as_torch=True).dynamic:
         groups.setdefault(size.size, []).append(size)
     for first, *others in groups.values():
         has_integer = any(size.dim is None for size in (first, *others))
@@ -137,14 +133,11 @@ def _as_float(term: _Operand) -> Expr:
 class _Assertions:
     """Compiles guards into nodes that every target runs."""
 
-    def __init__(self, checked: Checked) -> None:
-        graph, self._checked = checked.graph, checked
-        #: A copy, whose tables also describe the new values.
-        tables = {
-            f"sym_{kind}_values": dict(getattr(graph, f"sym_{kind}_values")) for kind in _NUMBERS
-        }
-        self.graph, self.nodes = replace(graph, **tables), list[Node]()
-        self._names = Names(names_in(graph) | {given.name for given in checked.inputs})
+    def __init__(self, checked: Checked, editor: GraphEditor) -> None:
+        graph = checked.graph
+        self._checked = checked
+        self._editor = editor
+        self._first = next(iter(editor.nodes()), None)
         self._terms: dict[tuple[str, str], _Operand] = {}
         checks = (node.inputs for node in graph.nodes if node.target == ASSERT_SCALAR)
         self._messages = {named.arg.get("as_string") for inputs in checks for named in inputs}
@@ -163,18 +156,20 @@ class _Assertions:
 
     def _append(self, target: str, inputs: Mapping[str, Argument], outputs: list[Argument]) -> None:
         named = [NamedArgument(name, arg, POSITIONAL) for name, arg in inputs.items()]
-        self.nodes.append(Node(target, named, outputs, self._metadata))
+        self._editor.insert(Node(target, named, outputs, self._metadata), before=self._first)
 
     def _emit(self, target: str, inputs: Mapping[str, Argument], kind: str, size: Expr) -> _Operand:
         key = target, repr(inputs)
         if key not in self._terms:
-            name, is_static = self._names.fresh("guard"), size.op == "Integer"
+            is_static = size.op == "Integer"
             value = (
-                SymInt(None, size.args[0]) if is_static else _NUMBERS[kind](SymExpr(to_srepr(size)))
+                SymInt(as_int=size.args[0])
+                if is_static
+                else _NUMBERS[kind](SymExpr(to_srepr(size)))
             )
-            value_tables(self.graph)[f"as_sym_{kind}"][name] = value
-            self._terms[key] = _Operand(argument(f"as_sym_{kind}", {"as_name": name}), kind, size)
-            self._append(target, inputs, [self._terms[key].arg])
+            result = self._editor.new_value("guard", value)
+            self._terms[key] = _Operand(result, kind, size)
+            self._append(target, inputs, [result])
         return self._terms[key]
 
     def _call(self, target: str, operands: Sequence[_Operand], kind: str, size: Expr) -> _Operand:

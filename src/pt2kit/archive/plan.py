@@ -31,7 +31,7 @@ from pt2kit.plans.encoding import (
 from pt2kit.plans.expectations import Expectations
 from pt2kit.plans.input_checks import constant_text, lower_checks
 from pt2kit.plans.layouts import required_layouts
-from pt2kit.plans.lowering import inline_objects, lower_program, refusing
+from pt2kit.plans.lowering import inline_objects, lower_as_traced, lower_program, refusing
 from pt2kit.plans.wiring import Wiring
 from pt2kit.schema.arguments import description_of, value_name, variant
 from pt2kit.schema.devices import DeviceMap
@@ -86,9 +86,10 @@ def plan_of(
 def _entry(
     name: str, checked: Checked, weights: _Weights, devices: DeviceMap, as_traced: bool
 ) -> object:
-    model, expected, uses = checked.model, Expectations(checked), []
+    model = checked.model
+    expected = Expectations(checked, as_torch=as_traced)
     if as_traced:
-        code = lower_program(checked, devices)
+        code = lower_as_traced(checked, devices)
     else:
         code = lower_program(with_explicit_dtypes(checked), devices, required_layouts(checked))
     by_name = model.weights()
@@ -96,6 +97,7 @@ def _entry(
     taken += [
         (key, "custom_obj", model.table(table)[key]) for table, key in inline_objects(checked)
     ]
+    uses = []
     for key, kind, value in taken:
         with refusing(model.where, f"the weight {quote(key)}"):
             if kind == "tensor_constant" and isinstance(value, Tensor):

@@ -14,18 +14,21 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Final
 
+from pt2kit.checks.effects import STRICT_VIEWS, Flow, is_in_place
 from pt2kit.checks.program import Checked
-from pt2kit.checks.writes import Flow
+from pt2kit.checks.subgraphs import subgraph_call
 from pt2kit.errors import UnsupportedError
 from pt2kit.schema.arguments import (
     ATEN,
     HIGHER_ORDER,
+    aten_name,
     label_of_node,
-    leaves_of,
+    names_made,
+    names_taken,
     subgraphs_of,
-    value_name,
+    value_names,
 )
-from pt2kit.schema.program import SOUND_ON, Argument, Graph, Node, SymInt, TensorMeta
+from pt2kit.schema.program import SOUND_ON, Graph, Node, SymInt, TensorMeta
 from pt2kit.schema.values import contiguous_strides, is_contiguous
 
 #: Each device has a layout of its own for the results of these, whatever they are given.
@@ -43,9 +46,6 @@ _FOLLOWING: Final = re.compile(
     r"|[gl][te]|__(and|or)__|cat|clone|_to_copy|dropout|type_as|mean|sum|einsum"
     r"|(bitwise|logical)_\w+|any|clamp|floor|index|full_like|upsample_bicubic2d"
 )
-_VIEWS: Final = ("view", "view_as", "_unsafe_view", "view_as_complex")
-#: In ``from_node``. Decomposing a graph turns its writes into copies, and keeps their mistakes.
-_WAS_WRITE: Final = re.compile(r"aten\.(\w*[^\W_]_|__i\w+__)\.")
 _AUTOCAST: Final = f"{HIGHER_ORDER}wrap_with_autocast"
 _REMEDY: Final = (
     "Export the model with fake tensors, which behave as their device does. Or fill it with "
@@ -92,13 +92,16 @@ class _Search:
         self._inherited = inherited
         self.differing = {*(differing or ()), *inherited}
         #: For each value, itself and the values of which it may be a view.
-        self._bases = {name: {name} for name in _names(graph.inputs)}
-        self._last_use = {
+        self._bases = {name: {name} for name in value_names(graph.inputs)}
+        self._effects = [flow.effects(node, graph) for node in graph.nodes]
+        self._last_read = {
             name: position
-            for position, node in enumerate(graph.nodes)
-            for name in _names(named.arg for named in node.inputs)
+            for position, effects in enumerate(self._effects)
+            for name in value_names(effects.reads)
         }
-        self._last_use |= dict.fromkeys([*_names(graph.outputs), *inherited], len(graph.nodes))
+        self._last_read |= dict.fromkeys(
+            [*value_names(graph.outputs), *inherited], len(graph.nodes)
+        )
 
     def run(self) -> str | None:
         for position, node in enumerate(self._graph.nodes):
@@ -107,19 +110,19 @@ class _Search:
         return None
 
     def _visit(self, node: Node, position: int) -> str | None:
-        operator = node.target.removeprefix(ATEN).partition(".")[0]
-        args = _names(named.arg for named in node.inputs)
-        effects = self._flow.effects(node, self._graph)
+        operator = aten_name(node.target)
+        args = names_taken(node)
+        effects = self._effects[position]
         subgraphs = list(subgraphs_of(node))
-        written = [] if subgraphs else _names(effects.writes)  # Those are searched below.
-        returned = _names(effects.returns)
+        written = [] if subgraphs else value_names(effects.writes)  # Those are searched below.
+        returned = value_names(effects.returns)
         is_differing = not self.differing.isdisjoint(args[:1])
         # A rehearsal that finished has shown that every view works.
-        is_view = operator in _VIEWS and self._known is None
+        is_view = operator in STRICT_VIEWS and self._known is None
         if is_differing and (is_view or operator.startswith("as_strided")):
             problem = "takes a tensor as contiguous, which it may not be on a real device"
             return f"{label_of_node(node, position)} {problem}"
-        was_write = self._may_differ(args) and _WAS_WRITE.search(node.metadata.get("from_node", ""))
+        was_write = self._may_differ(args) and _was_write(node)
         if any(self._is_felt(name, position) for name in written) or (was_write and not written):
             problem = (
                 "writes to a tensor that may not be contiguous on a real device. If the model "
@@ -129,12 +132,12 @@ class _Search:
         if node.target == _AUTOCAST and {"as_bool": True} in [n.arg for n in node.inputs[2:3]]:
             problem = "turns on autocast, which does nothing there, so later dtypes may be wrong"
             return f"{label_of_node(node, position)} {problem}"
-        results = _names(node.outputs)
+        results = names_made(node)
         for subgraph in subgraphs:
-            inner = self._search_inside(subgraph.graph, args)
+            inner = self._search_inside(subgraph.graph, node)
             if doubt := inner.run():
                 return doubt
-            if self._known is None and inner._may_differ(_names(subgraph.graph.outputs)):
+            if self._known is None and inner._may_differ(value_names(subgraph.graph.outputs)):
                 self.differing.update(results)
         for name in results:
             self._bases[name] = {name}.union(*(self._bases.get(arg, ()) for arg in returned))
@@ -142,14 +145,14 @@ class _Search:
                 self.differing.add(name)
         return None
 
-    def _search_inside(self, graph: Graph, args: list[str]) -> _Search:
-        """A subgraph takes the last of a node's arguments. If they are too few, any may be any."""
-        inputs = _names(graph.inputs)
-        if len(inputs) <= len(args):
-            pairs = zip(reversed(inputs), reversed(args), strict=False)
-            inherited = [inner for inner, outer in pairs if self._may_differ([outer])]
-        else:
-            inherited = inputs if self._may_differ(args) else []
+    def _search_inside(self, graph: Graph, node: Node) -> _Search:
+        """Start the search of a subgraph. If its operands are not known, any may be any."""
+        call = subgraph_call(node)
+        inherited = []
+        for position, inner in enumerate(graph.inputs):
+            outer = names_taken(node) if call is None else value_names([call.operands[position]])
+            if self._may_differ(outer):
+                inherited += value_names([inner])
         return _Search(graph, self._known, self._flow, inherited)
 
     def _may_differ(self, names: Iterable[str]) -> bool:
@@ -163,7 +166,7 @@ class _Search:
         if self._may_lack_copy(written):
             return True  # The graph has one name for the tensor and for its copy.
         aliases = [name for name, bases in self._bases.items() if bases & self._bases[written]]
-        is_read = any(self._last_use.get(name, -1) > position for name in aliases)
+        is_read = any(self._last_read.get(name, -1) > position for name in aliases)
         return is_read and any(map(self._may_lack_copy, aliases))
 
     def _may_lack_copy(self, name: str) -> bool:
@@ -195,13 +198,14 @@ class _Search:
         return not all(_has_usual_strides(described[arg]) for arg in args if arg in described)
 
 
-def _names(args: Iterable[Argument]) -> list[str]:
-    names = (value_name(leaf) for arg in args for leaf in leaves_of(arg))
-    return [name for name in names if name is not None]
+def _was_write(node: Node) -> bool:
+    """Tell whether decomposing made it of a write. That gives a copy, and keeps the mistake."""
+    origins = re.findall(r"aten\.(\w+\.\w+)", node.metadata.get("from_node", ""))
+    return any(is_in_place(ATEN + origin) for origin in origins)
 
 
 def _has_usual_strides(meta: TensorMeta) -> bool:
-    """Being contiguous is too little: with one channel, that may also be channels-last."""
+    """Tell whether it is plainly contiguous. With one channel, channels-last is contiguous too."""
     sizes, strides = _example_layout(meta)
     if len(sizes) != len(meta.sizes):
         return False

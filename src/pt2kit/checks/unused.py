@@ -1,25 +1,51 @@
-"""Which weights a program never reads, and which of the others have no data."""
+"""Which nodes and weights a program does not need, and which of the other weights have no data."""
 
 from __future__ import annotations
 
+from pt2kit.checks.editing import GraphEditor
+from pt2kit.checks.effects import Flow
 from pt2kit.checks.program import Checked
 from pt2kit.errors import quote
-from pt2kit.schema.arguments import graphs_in, leaves_of, value_name
+from pt2kit.schema.arguments import arguments_of, graphs_in, leaves_in, names_made, names_used
+from pt2kit.schema.program import Graph
 from pt2kit.schema.values import Fake, Tensor, Value, tensors_in
 
 
+def without_unused_nodes(checked: Checked) -> Checked:
+    """Drop each node that has no effect, and whose results nothing needs.
+
+    Export keeps such nodes, as it does those of BERT's pooler.
+    """
+    graphs = graphs_in(checked.graph) if "as_graph" in checked.usage.variants else [checked.graph]
+    flow = Flow({})  # So that a live program and its archive lose the same nodes.
+    if not any(_has_unused_node(graph, flow) for graph in graphs):
+        return checked
+    root = GraphEditor(checked)
+    for editor in root.with_subgraphs():
+        for node in reversed(editor.nodes()):
+            is_used = any(map(editor.is_used, names_made(node)))
+            if not is_used and flow.effects(node, editor.graph).is_pure:
+                editor.remove(node)
+    return root.finished()
+
+
+def _has_unused_node(graph: Graph, flow: Flow) -> bool:
+    used = names_used(graph)
+    return any(
+        node.outputs and used.isdisjoint(names_made(node)) and flow.effects(node, graph).is_pure
+        for node in graph.nodes
+    )
+
+
 def unused_weights(checked: Checked) -> set[str]:
-    """One that shares memory with a used weight counts as used: it is another name for that."""
-    graph, weights = checked.graph, checked.model.weights()
-    calls = (entry.signature for entry in checked.model.program.graph_module.module_call_graph)
-    arguments = [named.arg for node in graph.nodes for named in node.inputs] + graph.outputs
-    arguments += [arg for call in calls if call for arg in (*call.inputs, *call.outputs)]
-    values = {value_name(leaf) for arg in arguments for leaf in leaves_of(arg)}
-    used = {name for name, given in checked.weight_inputs.items() if given.name in values}
+    """Find the weights that nothing reads. Another name for the memory of a used one is used."""
+    weights = checked.model.weights()
+    editor = GraphEditor(checked)
+    used = {name for name, given in checked.weight_inputs.items() if editor.is_used(given.name)}
     used.update(output.target for output in checked.outputs if output.target)
     if "as_custom_obj" in checked.usage.variants:  # Any graph may name a constant inline.
-        inputs = (named for inner in graphs_in(graph) for n in inner.nodes for named in n.inputs)
-        leaves = (leaf for named in inputs for leaf in leaves_of(named.arg))
+        nodes = (node for graph in graphs_in(checked.graph) for node in graph.nodes)
+        leaves = (leaf for node in nodes for leaf in leaves_in(arguments_of(node)))
         used.update(leaf["as_custom_obj"].name for leaf in leaves if "as_custom_obj" in leaf)
     memory = {name: {t.storage for t in tensors_in(v) if t.storage} for name, v in weights.items()}
     in_use = set().union(*(memory[name] for name in used if name in memory))
@@ -27,7 +53,7 @@ def unused_weights(checked: Checked) -> set[str]:
 
 
 def lack_of_data(checked: Checked) -> tuple[str, str] | None:
-    """The problem and the remedy, if it reads weights that were saved on ``meta`` or as fakes."""
+    """Return a problem and its remedy if it reads weights that were saved without data."""
     weights = checked.model.weights()
     empty = [name for name in checked.weight_inputs if _has_no_data(weights.get(name))]
     unused = unused_weights(checked) if empty else ()

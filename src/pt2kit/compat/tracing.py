@@ -170,11 +170,15 @@ def bind_unbacked(shape_env: Any, value: Any, pending: set[Any]) -> dict[Any, An
 
 @needs_private
 def named_dimensions(shape_env: Any) -> list[tuple[Any, str]]:
-    """The size that each ``Dim`` became, and its name."""
+    """List the size that each ``Dim``, ``ShapeVar`` or ``IntVar`` became, with its name."""
+    found = []
+    for variable, size in getattr(shape_env, "_spec_symbol_to_compile_symbol", {}).items():
+        name = variable.name.rpartition("#")[0]  # A serial number follows it.
+        if name != "anon":
+            found.append((shape_env.replace(size), name))
     names = shape_env.source_name_to_debug_name
     if not names:
-        return []
-    found = []
+        return found
     for symbol, sources in shape_env.var_to_sources.items():
         for source in sources:
             text = source.name() if callable(source.name) else source.name

@@ -11,13 +11,22 @@ from typing import Any, Final
 
 import torch
 
-from pt2kit.schema.arguments import HIGHER_ORDER
+from pt2kit.checks.subgraphs import FORMS, PLAIN_CALLS, subgraph_call
+from pt2kit.schema.arguments import HIGHER_ORDER, subgraphs_of
+from pt2kit.schema.program import Node
 
 _Subgraph = Callable[..., Any]
 
 
 def _cond(test: Any, if_true: _Subgraph, if_false: _Subgraph, operands: Sequence[Any]) -> Any:
     return if_true(*operands) if test else if_false(*operands)
+
+
+def _switch(index: Any, branches: Sequence[_Subgraph], operands: Sequence[Any]) -> Any:
+    position = int(index)
+    if not 0 <= position < len(branches):
+        raise ValueError(f"switch has {len(branches)} branches, and none at {position}")
+    return branches[position](*operands)
 
 
 def _while_loop(
@@ -49,7 +58,8 @@ def _map(body: _Subgraph, mapped: Sequence[torch.Tensor], others: Sequence[Any])
 def _scan(
     body: _Subgraph, carried: Sequence[Any], scanned: Sequence[torch.Tensor], others: Sequence[Any]
 ) -> Any:
-    rows, count = [], len(carried)
+    rows = []
+    count = len(carried)
     for row in _slices(scanned, "scan"):
         results = body(*carried, *row, *others)
         carried = results[:count]
@@ -69,12 +79,18 @@ def _with_autocast(
         return body(*operands)
 
 
+def _invoke(body: _Subgraph, /, *operands: Any, **advice: Any) -> Any:
+    return body(*operands)
+
+
 def _invoke_subgraph(body: _Subgraph, identifier: Any, *operands: Any) -> Any:
     is_packed = len(operands) == 1 and isinstance(operands[0], (list, tuple))
     return body(*(operands[0] if is_packed else operands))
 
 
-def _with_hints(body: _Subgraph, args: Sequence[Any], kwargs: dict[str, Any], hints: Any) -> Any:
+def _with_hints(
+    body: _Subgraph, args: Sequence[Any], kwargs: dict[str, Any], hints: Any = None
+) -> Any:
     return body(*args, *kwargs.values())
 
 
@@ -85,23 +101,36 @@ def _call_method(target: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def with_effects(token: Any, op: _Subgraph, /, *args: Any, **kwargs: Any) -> Any:
-    """Running nodes in order is all that a token asks for."""
+    """Call `op`, and hand the token on. Running nodes in order is all that a token asks for."""
     is_method = getattr(op, "__name__", "") == "call_torchbind"
     result = (_call_method if is_method else op)(*args, **kwargs)
     return (token, *result) if isinstance(result, tuple) else (token, result)
 
 
-#: Each with the number of its inputs, where a newer torch might add some.
-_BY_NAME: Final[dict[str, tuple[_Subgraph, int | None]]] = {
-    "cond": (_cond, 4),
-    "while_loop": (_while_loop, 4),
-    "map_impl": (_map, 3),
-    "scan": (_scan, 4),
-    "hints_wrapper": (_with_hints, 4),
-    "wrap_with_set_grad_enabled": (_with_grad_mode, None),
-    "wrap_with_autocast": (_with_autocast, None),
-    "invoke_subgraph": (_invoke_subgraph, None),
-    "call_torchbind": (_call_method, None),
-    "with_effects": (with_effects, None),
+#: Each takes the arguments of torch's operator of that name.
+IN_PYTHON: Final[dict[str, _Subgraph]] = {
+    **dict.fromkeys(PLAIN_CALLS, _invoke),
+    "invoke_subgraph": _invoke_subgraph,
+    "hints_wrapper": _with_hints,
+    "cond": _cond,
+    "switch": _switch,
+    "while_loop": _while_loop,
+    "map_impl": _map,
+    "scan": _scan,
+    "wrap_with_set_grad_enabled": _with_grad_mode,
+    "wrap_with_autocast": _with_autocast,
+    "call_torchbind": _call_method,
+    "with_effects": with_effects,
 }
-IMPLEMENTATIONS: Final = {HIGHER_ORDER + name: entry for name, entry in _BY_NAME.items()}
+_COUNTS = {"cond": 4, "switch": 3, "while_loop": 4, "map_impl": 3, "scan": 4, "hints_wrapper": 4}
+IMPLEMENTATIONS: Final = {HIGHER_ORDER + n: (f, _COUNTS.get(n)) for n, f in IN_PYTHON.items()}
+
+
+def in_python(node: Node) -> _Subgraph | None:
+    """Find the plain function for a higher-order node, if it has one for these arguments."""
+    name = node.target.removeprefix(HIGHER_ORDER)
+    if name in FORMS:
+        is_known = subgraph_call(node) is not None
+    else:
+        is_known = next(subgraphs_of(node), None) is None
+    return IN_PYTHON.get(name) if is_known else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -22,16 +23,14 @@ _TAGS: Final = {
     **dict.fromkeys(LAYOUTS.values(), "layout"),
     **dict.fromkeys(MEMORY_FORMATS.values(), "memory_format"),
 }
-_PURE = """add alias arange cat clone contiguous cos eq expand ge gt le linear lt matmul mul ne
-    permute reshape select sin slice squeeze sub tanh to transpose unsqueeze view where"""
-#: Common functions that, without an ``out``, write to nothing and draw no random numbers.
-_WITHOUT_EFFECTS: Final = {"list", "tuple", "getitem", *(f"aten::{name}" for name in _PURE.split())}
+#: The steps that only put values together or take them apart.
+_PACKING: Final = frozenset({"list", "tuple", "getitem"})
 
 encode = msgspec.msgpack.encode
 
 
 class Unplannable(Exception):
-    """Its text continues "the C++ runtime". The caller adds the node or the weight."""
+    """Says what the C++ runtime lacks, in words that follow its name. The caller adds the place."""
 
 
 def tag(name: str, body: Any) -> Raw:
@@ -44,7 +43,7 @@ def torch_constant(name: str) -> Raw:
 
 
 def device_fields(saved: Device, devices: DeviceMap) -> tuple[str, bool]:
-    """Its name, and whether the option ``device`` takes its place."""
+    """Return the name of a device, and whether the option ``device`` takes its place."""
     placed = devices(saved)
     return (device_text(saved), True) if placed == CHOSEN_LATER else (device_text(placed), False)
 
@@ -89,7 +88,9 @@ class Call(NamedTuple):
 class Code:
     """Routines with their functions and constants. The last routine is the one that is called."""
 
-    def __init__(self) -> None:
+    def __init__(self, droppable: Collection[str] = ()) -> None:
+        #: The functions, by name, whose steps are left out if nothing needs their results.
+        self.droppable = _PACKING.union(droppable)
         self.functions: dict[Function, int] = {}
         self.constants: dict[bytes, int] = {}
         self.routines: list[object] = []
@@ -117,7 +118,8 @@ class RoutineWriter(Schedule):
 
     def close(self, result: Any) -> int:
         """Add the routine to the code, and return its number."""
-        place, functions = self._drop_unused(self.place_of(result)), self.code.functions
+        place = self._drop_unused(self.place_of(result))
+        functions = self.code.functions
         steps = [
             (functions.setdefault(function, len(functions)), operands, dead, bodies, node)
             for (function, bodies, node), operands, dead in self.finished(place)
@@ -126,17 +128,15 @@ class RoutineWriter(Schedule):
         return len(self.code.routines) - 1
 
     def _drop_unused(self, result: int) -> int:
-        """Export keeps what no output needs, such as BERT's pooler. It returns the new `result`."""
-        needed, kept = {result}, []
+        """Drop the `droppable` steps that nothing needs, and return the new place of `result`."""
+        needed = {result}
         for slot, (call, operands) in reversed(list(enumerate(self.steps, self.input_count))):
             function = call.function
-            if (
-                slot in needed
-                or function.name not in _WITHOUT_EFFECTS
-                or "out" in function.arguments
-            ):
-                needed.update(operands)
-                kept.append((slot, call, operands))
-        moved = {slot: new for new, (slot, _, _) in enumerate(reversed(kept), self.input_count)}
-        self.steps = [(call, [moved.get(n, n) for n in places]) for _, call, places in kept[::-1]]
+            is_droppable = function.name in self.code.droppable and "out" not in function.arguments
+            if slot in needed or not is_droppable:
+                needed.update(operands, [slot])
+        kept = sorted(slot for slot in needed if slot >= self.input_count)
+        moved = {slot: new for new, slot in enumerate(kept, self.input_count)}
+        steps = (self.steps[slot - self.input_count] for slot in kept)
+        self.steps = [(call, [moved.get(n, n) for n in places]) for call, places in steps]
         return moved.get(result, result)

@@ -16,7 +16,15 @@ from pt2kit.schema.program import Argument, SymInt, TensorMeta
 from pt2kit.syntax import guards
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import InputPath
-from pt2kit.syntax.sizes import Linear, enforced_minimum, linear_form, normal_form, to_infix
+from pt2kit.syntax.sizes import (
+    Linear,
+    enforced_minimum,
+    is_unbacked,
+    linear_form,
+    normal_form,
+    symbols_in,
+    to_infix,
+)
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds.generated_cpp import CompiledInput
@@ -45,7 +53,7 @@ class Dynamic(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """Of a tensor."""
+    """The rank of a tensor, and those of its sizes that cannot vary."""
 
     leaf: int
     rank: int
@@ -54,8 +62,14 @@ class Shape(NamedTuple):
 
 
 class Expectations:
-    def __init__(self, checked: Checked, compiled: Sequence[CompiledInput] = ()) -> None:
-        """`compiled` says how a compiler has narrowed the sizes of each tensor."""
+    def __init__(
+        self, checked: Checked, compiled: Sequence[CompiledInput] = (), *, as_torch: bool = False
+    ) -> None:
+        """Derive them. `compiled` says how a compiler has narrowed the sizes of each tensor.
+
+        With `as_torch`, a minimum under 3 of a ``ShapesSpec`` is left to the graph's assertions.
+        """
+        self._as_torch = as_torch
         self.labels = [given.label for given in checked.user_inputs]
         self.tensors: list[Shape] = []
         self.constants: list[tuple[int, Argument]] = []
@@ -82,7 +96,7 @@ class Expectations:
         self._declared = {(s.leaf, s.dim): s.name for s in self.dynamic if s.name in declared}
 
     def name_of(self, size: Expr) -> str:
-        """In terms of the ``Dim`` objects that the program was exported with."""
+        """Spell a size in terms of the ``Dim`` objects that the program was exported with."""
         tree = normal_form(size)
         return self._names.get(tree) or to_infix(tree, self._roots)
 
@@ -125,13 +139,18 @@ class Expectations:
         low: int | None = None,
         high: int | None = None,
     ) -> None:
-        """`low` and `high` narrow the program's own range."""
+        """Add a size that may vary. `low` and `high` narrow the program's own range."""
         tree = normal_form(size)
         line = linear_form(tree)
         declared_low, declared_high = self._ranges.get(tree, (None, None))
         least = max(low or 0, declared_low or 0)
         # Compiled code may divide by a size, so it is held to a minimum of 1 that torch ignores.
         is_held_to_one = self._is_compiled and declared_low == 1 and least < 3
+        minimum = 1 if is_held_to_one else enforced_minimum(least)
+        # Tracing assumes nothing of the sizes of a ShapesSpec, so their ranges hold as they stand.
+        is_exact = not self._as_torch and any(map(is_unbacked, symbols_in(tree)))
+        if is_exact and minimum is None and (declared_low or dim is None):
+            minimum = declared_low
         highs = [bound for bound in (high, declared_high) if bound is not None]
         self.dynamic.append(
             Dynamic(
@@ -144,7 +163,7 @@ class Expectations:
                 is_derived=line is not None and (line.scale, line.shift) != (1, 0),
                 name=self.name_of(tree),
                 has_range=tree in self._ranges,
-                low=1 if is_held_to_one else enforced_minimum(least),
+                low=minimum,
                 high=min(highs, default=None),
             )
         )
@@ -157,7 +176,8 @@ def located_guards(checked: Checked, own_paths: OwnPaths = lambda _: ()) -> list
         start = 0
         for position, (name, tree) in enumerate(checked.parameters):
             if (rest := guards.below_parameter(path, name)) is not None:
-                keys, leaves = [key for _, key in rest], range(start, start + tree.leaf_count)
+                keys = [key for _, key in rest]
+                leaves = range(start, start + tree.leaf_count)
                 for leaf, own in zip(leaves, own_paths(position), strict=False):
                     if own is not None and [key for _, key in own] == keys:
                         return leaf

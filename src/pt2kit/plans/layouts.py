@@ -7,43 +7,24 @@ memory as the samples did. Any other is copied into that layout, and copied back
 
 from __future__ import annotations
 
-import enum
-import re
 from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import ATEN, graphs_in, leaves_of, subgraphs_of, value_name
+from pt2kit.checks.effects import Reliance as Reliance
+from pt2kit.checks.effects import keeps_offset, reliance_of
+from pt2kit.schema.arguments import arguments_of, leaves_in, value_name
 from pt2kit.schema.dtypes import STRIDED
-from pt2kit.schema.program import Argument, Graph, Node, SymInt, TensorMeta
+from pt2kit.schema.program import Argument, Graph, SymInt, TensorMeta
 from pt2kit.schema.values import is_contiguous, overlaps
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.sizes import linear_form, normal_form
-from pt2kit.versions.aten import aliasing_of
 
-_BY_ADDRESS: Final = re.compile(
-    r"as_strided\w*|_reshape_alias\w*|resize_\w*|set_?|(sym_)?(stride|storage_offset|is_contiguous)"
-)
-#: Views that can fail, and the kernels that a decomposition calls with a layout of its choice.
-_BY_STRIDES: Final = re.compile(
-    r"view(_as|_as_complex)?(_copy)?|(native|mkldnn|cudnn|miopen)_\w+|_(?!_|assert|to_copy)\w+"
-)
-#: Their results are copies that lie in their storage as the first argument does.
-_KEEP_OFFSET: Final = re.compile(r"\w+_scatter|copy")
 _OPERATORS: Final = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%"}
 
 
-class Reliance(enum.IntEnum):
-    """How much a graph takes for granted of a tensor's layout."""
-
-    NONE = 0
-    STRIDES = 1  #: It may fail with other strides.
-    ADDRESSES = 2  #: It may read the wrong elements with other strides.
-    OFFSET = 3  #: The same, and with another storage offset.
-
-
 class Layout(NamedTuple):
-    """Of one input. The expressions are as in guards, on the sizes of the inputs."""
+    """What one input must have. The expressions are as in guards, on the sizes of the inputs."""
 
     leaf: int
     label: str
@@ -55,7 +36,8 @@ class Layout(NamedTuple):
 
 def is_plain(meta: TensorMeta) -> bool:
     """Whether the sample is known to have been contiguous, and first in its storage."""
-    sizes, strides = _examples(meta.sizes), _examples(meta.strides)
+    sizes = _examples(meta.sizes)
+    strides = _examples(meta.strides)
     if sizes is None or strides is None or meta.storage_offset.as_int != 0:
         return False
     return is_contiguous(sizes, strides)
@@ -67,14 +49,16 @@ def updates_inputs(checked: Checked) -> bool:
 
 
 def required_layouts(checked: Checked) -> list[Layout]:
-    """One for each input whose layout the graph relies on."""
+    """List a layout for each input whose layout the graph relies on."""
     reliances = reliance_by_input(checked.graph)
     layouts = []
     for leaf, given in enumerate(checked.user_inputs):
-        meta, reliance = given.description, reliances[given.position]
+        meta = given.description
+        reliance = reliances[given.position]
         if not isinstance(meta, TensorMeta) or meta.layout != STRIDED or not reliance:
             continue
-        sizes, strides = _examples(meta.sizes), _examples(meta.strides)
+        sizes = _examples(meta.sizes)
+        strides = _examples(meta.strides)
         is_known = sizes is not None and strides is not None
         if is_known and reliance == Reliance.STRIDES and overlaps(sizes or [], strides or []):
             continue  # No copy has the layout of an expanded tensor, and none gives a wrong answer.
@@ -92,59 +76,28 @@ def required_layouts(checked: Checked) -> list[Layout]:
 
 
 def reliance_by_input(graph: Graph) -> list[Reliance]:
-    """One for each input. Most operators hand an operand's layout on to their results."""
+    """Find the reliance on each input. Most operators hand a layout on to their results."""
     by_value: dict[str | None, Reliance] = {}
     for node in reversed(graph.nodes):
         passed_on = max(
-            (by_value.get(name, Reliance.NONE) for name in _names_in(node.outputs)),
+            (by_value.get(name, Reliance.NONE) for name in _tensor_names(node.outputs)),
             default=Reliance.NONE,
         )
-        if passed_on == Reliance.OFFSET and not _keeps_offset(node):
+        if passed_on == Reliance.OFFSET and not keeps_offset(node.target):
             passed_on = Reliance.ADDRESSES
-        if reliance := max(passed_on, _reliance_of(node)):
-            for name in _names_in(named.arg for named in node.inputs):
+        if reliance := max(passed_on, reliance_of(node)):
+            for name in _tensor_names(arguments_of(node)):
                 by_value[name] = max(reliance, by_value.get(name, Reliance.NONE))
     return [by_value.get(value_name(arg), Reliance.NONE) for arg in graph.inputs]
 
 
-def _names_in(args: Iterable[Argument]) -> list[str]:
-    """Of the tensors alone, since a size says nothing of a layout."""
-    leaves = (leaf for arg in args for leaf in leaves_of(arg))
-    return [leaf["as_tensor"].name for leaf in leaves if "as_tensor" in leaf]
-
-
-def _operator_name(node: Node) -> str:
-    return node.target.removeprefix(ATEN).partition(".")[0]
-
-
-def _reliance_of(node: Node) -> Reliance:
-    if node.target.startswith(ATEN):
-        if _BY_ADDRESS.fullmatch(_operator_name(node)):
-            return Reliance.OFFSET
-        return Reliance.STRIDES if _BY_STRIDES.fullmatch(_operator_name(node)) else Reliance.NONE
-    if subgraphs := list(subgraphs_of(node)):
-        graphs = (graph for subgraph in subgraphs for graph in graphs_in(subgraph.graph))
-        inner = [_reliance_of(one) for graph in graphs for one in graph.nodes if _is_leaf(one)]
-        return max(inner, default=Reliance.NONE)
-    if any(named.name.endswith("_storage_offset") for named in node.inputs):
-        return Reliance.OFFSET  # A functionalized operator that writes to a view.
-    # A custom kernel may count on a contiguous() that tracing dropped.
-    return Reliance.STRIDES if node.target.startswith("torch.ops.") else Reliance.NONE
-
-
-def _is_leaf(node: Node) -> bool:
-    return next(subgraphs_of(node), None) is None
-
-
-def _keeps_offset(node: Node) -> bool:
-    aliasing = aliasing_of(node.target)
-    if aliasing is None or aliasing.returns:
-        return True
-    return _KEEP_OFFSET.fullmatch(_operator_name(node)) is not None
+def _tensor_names(args: Iterable[Argument]) -> list[str]:
+    """List the tensors alone, since a size says nothing of a layout."""
+    return [leaf["as_tensor"].name for leaf in leaves_in(args) if "as_tensor" in leaf]
 
 
 def _examples(numbers: Sequence[SymInt]) -> list[int] | None:
-    """Their values in the trace, if all were recorded."""
+    """Return their values in the trace, if all were recorded."""
     values = []
     for number in numbers:
         hint = number.as_expr.hint if number.as_expr else None
@@ -181,7 +134,7 @@ class _ExpressionWriter:
                     self._bind(self._tree(size), _size(place, dim))
 
     def strides(self) -> list[Expr]:
-        """A stride that no size decides is read by the graph itself, so it leaves no gaps."""
+        """Spell each stride. One that no size decides is read by the graph, and leaves no gaps."""
         recorded = self._meta.strides
         examples = _examples(recorded) or range(len(recorded), 0, -1)
         strides: dict[int, Expr] = {}
@@ -208,7 +161,7 @@ class _ExpressionWriter:
             self._known.setdefault(Expr("Symbol", (line.symbol, ())), root)
 
     def _spelled(self, tree: Expr) -> Expr | None:
-        """None if the sizes do not decide it."""
+        """Spell `tree` in the sizes of a call, or return None if those do not decide it."""
         if tree.op == "Integer":
             return _number(tree.args[0])
         if tree in self._known or tree.op not in (*_OPERATORS, "Max", "Min", "Pow"):

@@ -9,6 +9,8 @@ from typing import Any, Final
 
 from pt2kit.checks import Checked
 from pt2kit.checks.portability import refuse_process_indices
+from pt2kit.checks.subgraphs import subgraph_call
+from pt2kit.checks.unused import without_unused_nodes
 from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.plans.encoding import (
     CHOSEN_LATER,
@@ -21,7 +23,7 @@ from pt2kit.plans.encoding import (
     torch_constant,
 )
 from pt2kit.plans.guard_steps import add_guard, are_apart, require_apart
-from pt2kit.plans.higher_order import Callee, add_higher_order
+from pt2kit.plans.higher_order import NO_SUCH_OPERATOR, add_operator_call, add_subgraph_call
 from pt2kit.plans.layouts import Layout
 from pt2kit.plans.operators import Operator, OperatorWriter
 from pt2kit.plans.schedule import GraphSchedule, Register, first_registers
@@ -29,8 +31,10 @@ from pt2kit.plans.wiring import Wiring
 from pt2kit.schema.arguments import (
     HIGHER_ORDER,
     SYMBOLIC_VARIANTS,
+    arguments_of,
     items_of,
     label_of_node,
+    leaves_in,
     leaves_of,
     value_name,
     variant,
@@ -38,7 +42,7 @@ from pt2kit.schema.arguments import (
 from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS
 from pt2kit.schema.manifest import Table
-from pt2kit.schema.program import Argument, NamedArgument, Node, Subgraph
+from pt2kit.schema.program import Argument, Graph, NamedArgument, Node, Subgraph
 from pt2kit.schema.tagged import from_tagged
 
 _IN_PYTHON: Final = Remedy("Run it with {runtime}.", runtime="python")
@@ -60,6 +64,10 @@ _BUILTINS: Final = {
 _RETURNABLE: Final = frozenset(
     f"as_{kind}" for kind in ("none", "int", "float", "bool", "string", "complex")
 )
+#: A record of those plans, which must never change. `checks.effects` decides for today's.
+_DROPPED_FROM_FIRST_PLANS: Final = """add alias arange cat clone contiguous cos eq expand ge gt le
+    linear lt matmul mul ne permute reshape select sin slice squeeze sub tanh to transpose
+    unsqueeze view where"""
 
 
 @contextmanager
@@ -75,11 +83,13 @@ def _refusal(where: str, place: str, error: Unplannable) -> UnsupportedError:
 
 
 def inline_objects(checked: Checked) -> list[tuple[Table, str]]:
-    """What the graph's own nodes take from the model's tables, though it is no input."""
-    model, found = checked.model, dict[tuple[Table, str], None]()
-    unlisted = model.constants.keys() - checked.weight_inputs.keys()
-    for node in checked.graph.nodes if model.objects or unlisted else ():
-        for leaf in (leaf for named in node.inputs for leaf in leaves_of(named.arg)):
+    """List what the graph's own nodes take from the model's tables, though it is no input."""
+    unlisted = checked.model.constants.keys() - checked.weight_inputs.keys()
+    if not (checked.model.objects or unlisted):
+        return []
+    found: dict[tuple[Table, str], None] = {}
+    for node in checked.graph.nodes:
+        for leaf in leaves_in(arguments_of(node)):
             if "as_object" in leaf:
                 found["objects", leaf["as_object"].key] = None
             elif "as_custom_obj" in leaf and leaf["as_custom_obj"].name in unlisted:
@@ -88,15 +98,29 @@ def inline_objects(checked: Checked) -> list[tuple[Table, str]]:
 
 
 def lower_program(checked: Checked, devices: DeviceMap, layouts: Sequence[Layout] = ()) -> bytes:
-    """The code takes the weights that are inputs, the `inline_objects`, and then the leaves.
+    """Make code that takes the weights that are inputs, the `inline_objects`, and then the leaves.
 
-    It brings the leaves to these `layouts` first.
+    It brings the leaves to these `layouts` first, and leaves out the nodes that nothing needs.
     """
+    graph = without_unused_nodes(checked).graph
+    return _lower(checked, graph, devices, layouts, Code())
+
+
+def lower_as_traced(checked: Checked, devices: DeviceMap) -> bytes:
+    """Make the code byte for byte as the first stored plans have it, for `verify`."""
+    droppable = [f"aten::{name}" for name in _DROPPED_FROM_FIRST_PLANS.split()]
+    return _lower(checked, checked.graph, devices, (), Code(droppable))
+
+
+def _lower(
+    checked: Checked, graph: Graph, devices: DeviceMap, layouts: Sequence[Layout], code: Code
+) -> bytes:
     refuse_process_indices(checked)
-    weights, inline = list(checked.weight_inputs), inline_objects(checked)
+    weights = list(checked.weight_inputs)
+    inline = inline_objects(checked)
     slots = first_registers(len(weights) + len(inline) + len(checked.user_inputs))
     objects = dict(zip(inline, slots[len(weights) :], strict=False))
-    main = GraphWriter(Code(), len(slots), checked, devices, objects)
+    main = GraphWriter(code, len(slots), checked, devices, objects)
     wiring = Wiring(checked, weights)
     for output in wiring.returned:
         with refusing(checked.model.where, output.label):
@@ -121,7 +145,7 @@ def lower_program(checked: Checked, devices: DeviceMap, layouts: Sequence[Layout
             is_kept = main.builtin("eq", was_apart, are_apart(main, conformed, place))
             require_apart(main, is_kept, checked.user_inputs[place].label)
         results = wiring.call(
-            lambda *inputs: main.add_graph(checked.graph, inputs),
+            lambda *inputs: main.add_graph(graph, inputs),
             update,
             slots[: len(weights)],
             conformed,
@@ -157,8 +181,11 @@ class GraphWriter(OperatorWriter, GraphSchedule):
         objects: Mapping[tuple[Table, str], Register],
     ) -> None:
         super().__init__(code, input_count)
-        self._checked, self._devices, self._objects = checked, devices, objects
-        self._bodies: dict[str, Callee] = {}
+        self._checked = checked
+        self._devices = devices
+        self._objects = objects
+        #: The number of the routine of each subgraph, by its name.
+        self._bodies: dict[str, int] = {}
 
     def add_call(self, node: Node) -> Register:
         self.node = node.name or (node.outputs and value_name(node.outputs[0])) or ""
@@ -168,9 +195,14 @@ class GraphWriter(OperatorWriter, GraphSchedule):
             raise _refusal(self._checked.model.where, label_of_node(node), error) from None
 
     def _add_call(self, node: Node) -> Register:
+        is_higher_order = node.target.startswith(HIGHER_ORDER)
+        if is_higher_order and (call := subgraph_call(node)):
+            settings = [self._named_argument(node, named) for named in call.settings]
+            bodies = tuple(map(self._body, call.graphs))
+            return add_subgraph_call(self, call, settings, bodies, self.argument)
         values = [self._named_argument(node, named) for named in node.inputs]
-        if node.target.startswith(HIGHER_ORDER):
-            return add_higher_order(self, node, values)
+        if is_higher_order:
+            return add_operator_call(self, node, values)
         if node.target.startswith("torch.ops."):
             by_name = {named.name: value for named, value in zip(node.inputs, values, strict=True)}
             if len(by_name) != len(values) or "" in by_name:
@@ -195,7 +227,8 @@ class GraphWriter(OperatorWriter, GraphSchedule):
     def _named_argument(self, node: Node, named: NamedArgument) -> Any:
         if "as_string" not in named.arg:
             return self.argument(named.arg)
-        saved, placed = named.arg["as_string"], self._devices.text(node, named)
+        saved = named.arg["as_string"]
+        placed = self._devices.text(node, named)
         follows = placed == CHOSEN_LATER.type != saved
         return tag("device", (saved, True)) if follows else placed
 
@@ -239,7 +272,7 @@ class GraphWriter(OperatorWriter, GraphSchedule):
             case "as_operator":
                 return Operator(value)
             case "as_graph":
-                return self._body(value)
+                raise Unplannable(NO_SUCH_OPERATOR)
         raise Unplannable(f"has no such {key.removeprefix('as_')} as an argument")
 
     def _object(self, table: Table, name: str) -> Register:
@@ -247,10 +280,10 @@ class GraphWriter(OperatorWriter, GraphSchedule):
             raise Unplannable(f"cannot reach the object {quote(name)} from a subgraph")
         return self._objects[table, name]
 
-    def _body(self, subgraph: Subgraph) -> Callee:
+    def _body(self, subgraph: Subgraph) -> int:
         if subgraph.name not in self._bodies:
             count = len(subgraph.graph.inputs)
             inner = GraphWriter(self.code, count, self._checked, self._devices, {})
             result = inner.add_graph(subgraph.graph, first_registers(count))
-            self._bodies[subgraph.name] = Callee(inner.close(result))
+            self._bodies[subgraph.name] = inner.close(result)
         return self._bodies[subgraph.name]

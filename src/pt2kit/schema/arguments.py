@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from pt2kit.errors import quote
@@ -44,6 +45,8 @@ SYMBOLIC_VARIANTS: Final = {
     "as_sym_float": "as_float",
     "as_sym_bool": "as_bool",
 }
+#: The commonest variants that name no value.
+_NAMELESS: Final = frozenset({"as_none", "as_int", "as_ints", "as_float", "as_bool", "as_string"})
 OUR_VARIANTS: Final = frozenset(
     {
         "as_list",
@@ -124,6 +127,65 @@ def leaves_of(arg: Argument) -> Iterator[Argument]:
         yield from leaves_of(part)
 
 
+def leaves_in(args: Iterable[Argument]) -> Iterator[Argument]:
+    for arg in args:
+        yield from leaves_of(arg)
+
+
+def value_names(args: Iterable[Argument]) -> list[str]:
+    """List the values that `args` name, at any depth and in order."""
+    names = []
+    for arg in args:
+        if "as_tensor" in arg:  # Most are, and loads come through here.
+            names.append(arg["as_tensor"].name)
+        elif _NAMELESS.isdisjoint(arg):
+            names.extend(filter(None, map(value_name, leaves_of(arg))))
+    return names
+
+
+def arguments_of(node: Node) -> list[Argument]:
+    return [named.arg for named in node.inputs]
+
+
+def names_taken(node: Node) -> list[str]:
+    return value_names(arguments_of(node))
+
+
+def names_made(node: Node) -> list[str]:
+    return value_names(node.outputs)
+
+
+def names_used(graph: Graph) -> set[str]:
+    """Collect the values that a node of `graph` takes, or that it returns."""
+    args = [named.arg for node in graph.nodes for named in node.inputs]
+    return set(value_names(args + graph.outputs))
+
+
+def aten_name(target: str) -> str:
+    """Return the name of an ATen operator without its overload, and "" for any other target."""
+    return target.removeprefix(ATEN).partition(".")[0] if target.startswith(ATEN) else ""
+
+
+def with_leaves(arg: Argument, function: Callable[[Argument], Argument]) -> Argument:
+    """Return `arg` with what `function` gives for each leaf, which must be of the same variant."""
+    parts = parts_of(arg)
+    if not parts:
+        return function(arg)
+    new = [with_leaves(part, function) for part in parts]
+    if all(map(operator.is_, new, parts)):
+        return arg
+    key, value = variant(arg)
+    if key in ITEM_VARIANTS:
+        return pack_list(new)
+    if key == "as_string_to_argument":
+        return argument(key, dict(zip(value, new, strict=True)))
+    if key == "as_dict":
+        return argument(key, list(zip(new[::2], new[1::2], strict=True)))
+    if key == "as_node":  # It no longer equals that node.
+        return new[0]
+    return argument(key, type(value)(new))
+
+
 def pack_list(items: list[Argument]) -> Argument:
     """A list in the variant that torch has for such items, or else in ours."""
     pairs = [variant(item) for item in items]
@@ -190,7 +252,7 @@ def subgraphs_of(node: Node) -> Iterator[Subgraph]:
 
 
 def graphs_in(graph: Graph) -> Iterator[Graph]:
-    """`graph`, then every graph inside it, depth first."""
+    """Yield `graph`, and then every graph inside it, depth first."""
     yield graph
     for node in graph.nodes:
         if not node.target.startswith(ATEN):
@@ -205,7 +267,7 @@ def node_label(name: str | int | None, target: str) -> str:
 
 
 def label_of_node(node: Node, position: int | None = None) -> str:
-    """Before torch 2.10 a node has no name but that of its first result."""
+    """Name a node for a message. Before torch 2.10 only its first result has a name."""
     first = node.outputs[0].get("as_tensor") if node.outputs else None
     return node_label(node.name or (first.name if first else position), node.target)
 
@@ -214,7 +276,8 @@ class Names:
     """Hands out names that are not yet taken."""
 
     def __init__(self, taken: Iterable[str]) -> None:
-        self._taken, self._counts = set(taken), Counter[str]()
+        self._taken = set(taken)
+        self._counts = Counter[str]()
 
     def fresh(self, stem: str) -> str:
         name = stem
@@ -226,10 +289,11 @@ class Names:
 
 
 def names_in(graph: Graph) -> set[str]:
-    """Of the graph's values and nodes."""
+    """Collect the names of the graph's values and nodes."""
     names = {node.name or "" for node in graph.nodes}
-    for arg in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs)):
-        names.update(value_name(leaf) or "" for leaf in leaves_of(arg))
+    names.update(value_names(graph.inputs))
+    for node in graph.nodes:
+        names.update(names_made(node))
     if graph.notes is not None:
         names.update(graph.notes.attribute_names)
         names.update(pick.name for picks in graph.notes.picks.values() for pick in picks)
@@ -237,7 +301,7 @@ def names_in(graph: Graph) -> set[str]:
 
 
 def value_tables(graph: Graph) -> dict[str, dict[str, Any]]:
-    """For each variant that names a value, the graph's descriptions of such values."""
+    """Return the graph's descriptions, by the variant that names such values."""
     return {
         "as_tensor": graph.tensor_values,
         "as_sym_int": graph.sym_int_values,
@@ -253,5 +317,4 @@ def description_of(arg: Argument, graph: Graph) -> Description | None:
 
 def tensors_among(args: Iterable[Argument], graph: Graph) -> list[TensorMeta]:
     """The descriptions of the tensors inside `args`."""
-    names = (value_name(leaf) for arg in args for leaf in leaves_of(arg))
-    return [graph.tensor_values[name] for name in names if name in graph.tensor_values]
+    return [graph.tensor_values[name] for name in value_names(args) if name in graph.tensor_values]

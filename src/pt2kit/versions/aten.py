@@ -1,9 +1,10 @@
-"""What is known of ATen's operators without torch: which each target has, and what they write.
+"""What is known of ATen's operators without torch: which each target has, and what they do.
 
-``scripts/operator_table.py`` makes both tables from real releases. In ``operators.json``,
+``scripts/operator_table.py`` makes the tables from real releases. In ``operators.json``,
 ``stable`` lists the overloads that every target has with the same arguments. ``changed`` gives
 the others' arguments from each release on, with ``=`` after those that have a default, or null
-while the overload is absent. ``aliasing.json`` groups overloads by their `Aliasing`.
+while the overload is absent. ``aliasing.json`` groups overloads by their `Aliasing`, and
+``tags.json`` lists those that some release tags as ``nondeterministic_seeded``.
 """
 
 from __future__ import annotations
@@ -66,10 +67,20 @@ def aliasing_of_schema(schema: Any) -> Aliasing:
 
 
 def aliasing_of(target: str) -> Aliasing | None:
-    """None unless `target` is an ATen operator that the newest release has."""
+    """Look up an ATen operator that the newest release has. Return None for any other target."""
     if not target.startswith(ATEN) or operator_problem(target, None, NEWEST):
         return None
     return _aliasing_by_operator().get(target.removeprefix(ATEN), Aliasing())
+
+
+def is_seeded(target: str) -> bool:
+    """Tell whether `target` is an ATen operator that may draw from a random generator."""
+    return target.removeprefix(ATEN) in _seeded()
+
+
+@functools.cache
+def _seeded() -> frozenset[str]:
+    return frozenset(_table("tags")["nondeterministic_seeded"].split())
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from pt2kit.checks import Checked
+from pt2kit.checks import Checked, effects
 from pt2kit.schema.arguments import subgraphs_of
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME
 from pt2kit.schema.program import Graph, Node, TensorMeta
@@ -42,7 +42,7 @@ def nodes_in_order(graph: Graph) -> Iterator[Node]:
 
 
 def is_in_place(target: str) -> bool:
-    return re.search(r"[^_]_\.\w+$", target) is not None
+    return effects.is_in_place(f"torch.ops.{target}")
 
 
 class Point(msgspec.Struct, eq=False):
@@ -121,7 +121,7 @@ class Dataflow:
                     ref.weight = outer.weight if is_same else None
                 self._read(inner)
             self._steps.append(step)
-            if not step.target.startswith(("aten._assert", "aten.sym_")):
+            if not (effects.is_assertion(step.node.target) or effects.is_measure(step.node.target)):
                 for ref in refs_of(step):
                     self._users[ref].append(step)
             if tensors := [ref for ref in step.results if isinstance(ref.meta, TensorMeta)]:
@@ -185,7 +185,7 @@ class Dataflow:
             {*self._returned},
         )
         for step in reversed(self._steps):
-            if is_in_place(step.target):
+            if effects.is_in_place(step.node.target):
                 reaching.update(step.results)
             if any(ref in reaching and measured.get(ref, 1) > _SLIGHT for ref in step.results):
                 reaching.update(refs_of(step))

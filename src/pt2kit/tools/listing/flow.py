@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
+from pt2kit.checks.effects import is_assertion, is_measure
+from pt2kit.checks.subgraphs import subgraph_call
+from pt2kit.schema.arguments import value_name
 from pt2kit.schema.program import TensorMeta
-from pt2kit.tools.listing.graph import Body, Ref, Step, Term
-
-_CHECKS: Final = ("aten._assert", "aten.sym_constrain_range")
-_MEASURES: Final = ("aten.sym_size", "aten.sym_numel", "aten.sym_stride", "aten.sym_storage_offset")
-#: The operands that follow the subgraphs of these are the subgraphs' inputs.
-_CALLS: Final = re.compile(
-    r"higher_order\.(cond|invoke_subgraph|hints_wrapper|wrap_with_(set_grad_enabled|autocast))"
-)
-#: So are those of these, but only the last list is the same in every round.
-_LOOPS: Final = re.compile(r"higher_order\.(while_loop|map_impl|(associative_)?scan)")
+from pt2kit.tools.listing.graph import Body, Ref, Step
 
 
 class Operand(NamedTuple):
@@ -26,22 +19,16 @@ class Operand(NamedTuple):
 
 def operands_of(step: Step, body: Body) -> dict[Ref, Operand]:
     """What each input of a step's subgraph stands for, where that is known."""
-    is_loop = bool(_LOOPS.fullmatch(step.target))
-    if not is_loop and not _CALLS.fullmatch(step.target):
+    call = subgraph_call(step.node)
+    if call is None:
         return {}
-    terms = [term for _, term in step.args if not _is_dict(term)]
-    leaves = [
-        (token, not is_loop or term is terms[-1])
-        for term in terms
-        for token in term
-        if token not in ("[", ", ", "]")
-    ]
-    pairs = zip(reversed(body.inputs), reversed(leaves), strict=False)
-    return {inner: Operand(ref, same) for inner, (ref, same) in pairs if isinstance(ref, Ref)}
-
-
-def _is_dict(term: Term) -> bool:
-    return isinstance(term[0], str) and term[0].startswith("{")
+    refs = {ref.name: ref for ref in refs_of(step)}
+    first_shared = len(call.operands) - len(call.shared)
+    return {
+        inner: Operand(outer, is_same=position >= first_shared)
+        for position, (inner, arg) in enumerate(zip(body.inputs, call.operands, strict=True))
+        if (outer := refs.get(value_name(arg) or ""))
+    }
 
 
 def bookkeeping_of(body: Body) -> set[Step]:
@@ -50,12 +37,12 @@ def bookkeeping_of(body: Body) -> set[Step]:
     sizes: set[Ref] = set()
     for step in body.steps:
         is_derived = _gives_numbers(step) and sizes.issuperset(refs_of(step))
-        if is_derived or step.target.startswith(_MEASURES):
+        if is_derived or is_measure(step.node.target):
             steps.add(step)
             sizes.update(step.results)
     needed = {token for term in body.outputs for token in term if isinstance(token, Ref)}
     for step in reversed(body.steps):
-        is_check = step.target.startswith(_CHECKS) or _gives_numbers(step)
+        is_check = is_assertion(step.node.target) or _gives_numbers(step)
         if is_check and needed.isdisjoint(step.results):
             steps.add(step)
         elif step not in steps:
