@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -19,10 +20,7 @@ from pt2kit.compat.entry_points import HOMES, Call, as_torchs_contents, rebind, 
 from pt2kit.errors import Pt2Error
 from pt2kit.locks import ForkSafeLock
 
-_LOAD_OPTIONS: Final = (
-    *("model", "map_location", "mmap", "prefetch", "verify", "sha256", "signature"),
-    *("trust", "limits", "progress", "ignore_machine", "storage_options"),
-)
+_PLACES: Final = ("device", "map_location")
 _LOADERS: Final = ("load", "load_pt2", "aoti_load_package", "load_package")
 _LOCK: Final = ForkSafeLock()
 #: Those in force, the newest last.
@@ -57,8 +55,8 @@ def patch_torch(**load_options: Any) -> TorchPatch:
     """Make torch's calls that save, load and package be pt2kit's, in every thread.
 
     Args:
-        load_options: For every load: `model`, `map_location`, `mmap`, `prefetch`, `verify`,
-            `sha256`, `signature`, `trust`, `limits`, `progress`, `ignore_machine` and
+        load_options: For every load: `model`, `device`, `map_location`, `mmap`, `prefetch`,
+            `verify`, `sha256`, `signature`, `trust`, `limits`, `progress`, `ignore_machine` and
             `storage_options`.
     """
     _check_options(load_options)
@@ -70,11 +68,20 @@ def patch_torch(**load_options: Any) -> TorchPatch:
     return patch
 
 
+def _option_names() -> list[str]:
+    """List the options of the loaders that torch's own calls lack."""
+    from pt2kit.objects.loading import LoadOptions
+
+    names = [field.name for field in dataclasses.fields(LoadOptions)]
+    names.remove("expected_opset_version")
+    return ["model", *names, "ignore_machine"]
+
+
 def _check_options(options: Mapping[str, Any]) -> None:
-    """Now, rather than at the first load, deep inside some library."""
-    if unknown := [name for name in options if name not in _LOAD_OPTIONS]:
-        known = ", ".join(_LOAD_OPTIONS)
-        raise TypeError(f"patch_torch() has no option {unknown[0]!r}. It takes {known}")
+    """Refuse wrong options now, rather than at the first load, deep inside some library."""
+    known = _option_names()
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"patch_torch() has no option {unknown[0]!r}. It takes {', '.join(known)}")
     # A loader checks its arguments before it looks at the file.
     with contextlib.suppress(Pt2Error):
         _ours("load_pt2")(io.BytesIO(), **options)
@@ -82,7 +89,9 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 def _swap_calls(home: ModuleType) -> None:
     with _LOCK():
-        for name in HOMES[home.__name__] if _PATCHES else ():
+        if not _PATCHES:
+            return
+        for name in HOMES[home.__name__]:
             if name not in _SWAPS and (torchs := getattr(home, name, None)):
                 _SWAPS[name] = torchs, _replacement(name, torchs)
                 rebind(name, *_SWAPS[name])
@@ -97,18 +106,26 @@ def _replacement(name: str, torchs: Call) -> Call:
         try:
             if name not in _LOADERS:
                 return _save(name, given)
-            # An inner patch must not switch off the digest or the limits of an outer one.
-            options = {key: value for one in patches for key, value in one._load_options.items()}
-            loaded = _load(name, given, options)
+            loaded = _load(name, given, _options_in_force(patches))
             return as_torchs_contents(loaded, torchs) if name == "load_pt2" else loaded
         except Pt2Error as error:
-            if name in _LOADERS and not error.remedy.options.keys().isdisjoint(_LOAD_OPTIONS):
+            if name in _LOADERS and not error.remedy.options.keys().isdisjoint(_option_names()):
                 error.args = (f"{error} Such options go to pt2kit.patch_torch().",)
             # Some callers swallow it and try another format, which would hide the cause.
             logging.getLogger("pt2kit").error("pt2kit refused torch's %s(): %s", name, error)
             raise
 
     return call
+
+
+def _options_in_force(patches: list[TorchPatch]) -> dict[str, Any]:
+    """Merge the options, so that an inner patch keeps the digest and limits of an outer one."""
+    options: dict[str, Any] = {}
+    for patch in patches:
+        if not patch._load_options.keys().isdisjoint(_PLACES):
+            options = {name: value for name, value in options.items() if name not in _PLACES}
+        options.update(patch._load_options)
+    return options
 
 
 def _ours(name: str) -> Call:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pt2kit.container import File
 from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, Stores, bind_urls
 from pt2kit.errors import with_parameter_renamed
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
@@ -15,7 +15,6 @@ from pt2kit.replay.examples import ExamplesArgument
 from pt2kit.replay.player import open_for_replay
 
 
-@takes_storage_options("src", "dst", "examples")
 def record(
     src: File,
     dst: File,
@@ -45,6 +44,7 @@ def record(
     """
     from pt2kit.replay.recording import record_archive
 
+    src, dst, examples = bind_urls(src, dst, examples, storage_options=storage_options)
     check_progress_argument(progress)
     with with_parameter_renamed("map_location", "device"):
         record_archive(
@@ -62,7 +62,6 @@ def record(
         )
 
 
-@takes_storage_options("f")
 def check(
     f: File,
     *,
@@ -93,13 +92,14 @@ def check(
     """
     allowed = Tolerances(tolerances)
     check_progress_argument(progress)
+    stores = Stores(f, storage_options=storage_options)
+    pin = pin_of(sha256, signature, stores=stores)
     with with_parameter_renamed("map_location", "device"):
-        loading = open_for_replay(f, device, trust, limits, pin_of(sha256, signature))
+        loading = open_for_replay(stores.bind(f), device, trust, limits, pin)
         with loading.reader:
             return check_archive(loading, model, runtime, allowed, ignore_machine, progress)
 
 
-@takes_storage_options("a", "b", "page", "examples")
 def compare(
     a: File,
     b: File | None = None,
@@ -130,6 +130,7 @@ def compare(
     """
     allowed = Tolerances(tolerances)
     check_progress_argument(progress)
+    a, b, page, examples = bind_urls(a, b, page, examples, storage_options=storage_options)
     with with_parameter_renamed("map_location", "device"):
         return compare_files(
             a,

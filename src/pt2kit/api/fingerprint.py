@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.tools.listing.canonical import key_of, text_for_key
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
-@takes_storage_options("program_or_file")
 def fingerprint(
     program_or_file: ExportedProgram | File,
     *,
@@ -27,10 +26,10 @@ def fingerprint(
     storage_options: StorageOptions = None,
 ) -> str:
     """A cache key: a version prefix, then the SHA-256 of the `canonical_form`."""
+    (program_or_file,) = bind_urls(program_or_file, storage_options=storage_options)
     return key_of(canonical_form(program_or_file, weights=weights, model=model, limits=limits))
 
 
-@takes_storage_options("program_or_file")
 def canonical_form(
     program_or_file: ExportedProgram | File,
     *,
@@ -47,6 +46,7 @@ def canonical_form(
         weights: Also cover the values of the weights and constants, which reads them all.
         model: Which program, if the archive has several.
     """
+    (program_or_file,) = bind_urls(program_or_file, storage_options=storage_options)
     is_path = isinstance(program_or_file, (str, bytes, os.PathLike))
     if is_path or hasattr(program_or_file, "read"):
         with Reader(program_or_file, limits, TRUST_ALL) as reader:

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 from torch.export import ExportedProgram
 
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.pinning import SignatureBundle
+from pt2kit.container.urls import StorageOptions
 from pt2kit.errors import quote
 from pt2kit.fx.decode.program import load_programs
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
 
 if TYPE_CHECKING:
+    import torch
+
     from pt2kit.runtime.aoti.runner import CompiledModel
 
 
@@ -31,13 +33,13 @@ class PT2ArchiveContents:
     extra_files: dict[str, Any]
 
 
-@takes_storage_options("f")
 def load(
     f: File,
     *,
     extra_files: MutableMapping[str, Any] | None = None,
     expected_opset_version: Mapping[str, int] | None = None,
     model: str | None = None,
+    device: str | torch.device | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -56,6 +58,7 @@ def load(
         extra_files: A dict that receives every extra file of the archive.
         expected_opset_version: Versions that the program must have been saved with.
         model: Which program. By default it is the only one, or else the one named ``model``.
+        device: The one device to load to, in place of `map_location`.
         map_location: As in ``torch.load``. With ``"meta"`` no weight is read.
         mmap: Make the weights copy-on-write views of the file, which nothing may then
             overwrite in place.
@@ -69,19 +72,19 @@ def load(
         storage_options: For the fsspec backend of a URL. With URLs of several kinds in one call,
             a dict of them by scheme.
     """
+    options = LoadOptions.among(locals())
     if extra_files is not None and not isinstance(extra_files, MutableMapping):
         raise TypeError(f"extra_files must be a dict to fill, not {quote(extra_files)}")
-    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
-    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
-    with loading.reader as reader:
-        loading.warn_of_parted_state(names := [reader.select_one(model)])
+    loading = Loading(f, options)
+    with loading.reader as reader, options.worded_as_given():
+        names = [reader.select_one(model)]
+        loading.warn_of_parted_state(names)
         (program,) = load_programs(loading, names).values()
         if extra_files is not None:
             extra_files.update(reader.extra_files())
     return program
 
 
-@takes_storage_options("f")
 def load_pt2(
     f: File,
     *,
@@ -93,6 +96,7 @@ def load_pt2(
     use_stream_affinity: bool = False,
     ignore_machine: bool = False,
     model: str | None = None,
+    device: str | torch.device | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -110,12 +114,16 @@ def load_pt2(
     they lie, so `load_weights_from_disk` changes nothing. `load` and `aoti_load_package` describe
     the other options.
     """
-    options = RunnerOptions(
-        run_single_threaded, num_runners, device_index, use_stream_affinity, ignore_machine
+    options = LoadOptions.among(locals())
+    runner_options = RunnerOptions(
+        run_single_threaded=run_single_threaded,
+        num_runners=num_runners,
+        device_index=device_index,
+        use_stream_affinity=use_stream_affinity,
+        ignore_machine=ignore_machine,
     )
-    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
-    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
-    with contextlib.ExitStack() as opened:
+    loading = Loading(f, options)
+    with contextlib.ExitStack() as opened, options.worded_as_given():
         reader = opened.enter_context(loading.reader)
         names = reader.select(None if model is None else [model])
         loading.warn_of_parted_state(names)
@@ -124,6 +132,6 @@ def load_pt2(
         if builds := [name for name in names if name in reader.build_files]:
             from pt2kit.runtime.loader import Runners
 
-            contents.aoti_runners = Runners(loading, builds, options)
+            contents.aoti_runners = Runners(loading, builds, runner_options)
             opened.pop_all()
     return contents

@@ -6,19 +6,20 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.pinning import SignatureBundle
+from pt2kit.container.urls import StorageOptions
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
 from pt2kit.runtime.loader import modules_of, wanted_by
 from pt2kit.runtime.module import ProgramModule
 
 if TYPE_CHECKING:
+    import torch
+
     from pt2kit.runtime.session import Session
 
 
-@takes_storage_options("f")
 def load_module(
     f: File,
     runtime: str = "python",
@@ -27,6 +28,7 @@ def load_module(
     model: str | None = None,
     share_state: bool | None = None,
     ignore_machine: bool = False,
+    device: str | torch.device | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -52,15 +54,15 @@ def load_module(
 
     `load` describes the other options.
     """
-    wanted, options = wanted_by(runtime), RunnerOptions(ignore_machine=ignore_machine)
-    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
-    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
-    with loading.reader as reader:
+    options = LoadOptions.among(locals())
+    runner_options = RunnerOptions(ignore_machine=ignore_machine)
+    wanted = wanted_by(runtime)
+    loading = Loading(f, options)
+    with loading.reader as reader, options.worded_as_given():
         name = reader.select_one(model, wanted)
-        return modules_of(loading, [name], runtime, options, share_state=share_state)[name]
+        return modules_of(loading, [name], runtime, runner_options, share_state=share_state)[name]
 
 
-@takes_storage_options("f")
 def load_modules(
     f: File,
     runtime: str = "python",
@@ -69,6 +71,7 @@ def load_modules(
     model: str | Collection[str] | None = None,
     share_state: bool | None = None,
     ignore_machine: bool = False,
+    device: str | torch.device | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -92,11 +95,13 @@ def load_modules(
     """
     from pt2kit.runtime.session import first_session
 
-    wanted, options = wanted_by(runtime), RunnerOptions(ignore_machine=ignore_machine)
-    pin, opsets = pin_of(sha256, signature, progress), expected_opset_version
-    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, opsets, pin)
-    with loading.reader as reader:
-        names = list(dict.fromkeys(reader.select(model, wanted))) or [
-            reader.select_one(None, wanted)
-        ]
-        return first_session(modules_of(loading, names, runtime, options, share_state=share_state))
+    options = LoadOptions.among(locals())
+    runner_options = RunnerOptions(ignore_machine=ignore_machine)
+    wanted = wanted_by(runtime)
+    loading = Loading(f, options)
+    with loading.reader as reader, options.worded_as_given():
+        names = list(dict.fromkeys(reader.select(model, wanted)))
+        if not names:
+            names = [reader.select_one(None, wanted)]
+        modules = modules_of(loading, names, runtime, runner_options, share_state=share_state)
+        return first_session(modules)

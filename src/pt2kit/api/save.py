@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.unused import may_be_blank
 from pt2kit.container import File
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
 from pt2kit.fx.saving import (
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=File)
 
 
-@takes_storage_options("f", "weights", "examples")
 def save(
     ep: ExportedProgram,
     f: File,
@@ -76,10 +75,10 @@ def save(
         ignore_unknown=ignore_unknown,
         device=device,
         progress=progress,
+        storage_options=storage_options,
     )
 
 
-@takes_storage_options("f", "weights", "examples")
 def package_pt2(
     f: F,
     *,
@@ -129,6 +128,7 @@ def package_pt2(
     """
     if all(part is None for part in (exported_programs, aoti_files, extra_files, executorch_files)):
         raise ValueError("Nothing to save: pass exported_programs, aoti_files or extra_files")
+    output, weights, examples = bind_urls(f, weights, examples, storage_options=storage_options)
     programs = programs_by_name(exported_programs)
     check_opset_argument("opset_version", opset_version)
     if type(pickle_protocol) is not int or not -1 <= pickle_protocol <= 5:
@@ -149,7 +149,7 @@ def package_pt2(
         if aoti_files is not None:
             from pt2kit.runtime.aoti.compile import linked_builds
 
-            refuse_overwriting_builds(f, aoti_files)
+            refuse_overwriting_builds(output, aoti_files)
             builds = linked_builds(aoti_files, checked, encoder.value_encoder(), share_weights)
     with ExitStack() as opened:
         if weights is not None:
@@ -175,7 +175,7 @@ def package_pt2(
                 builds,
                 replacer=replacer,
                 checkpoint=weights,
-                output=f,
+                output=output,
                 opened=opened,
                 proved=proved,
             )
@@ -193,5 +193,5 @@ def package_pt2(
             from pt2kit.replay.recording import add_examples
 
             add_examples(writer, examples, programs, builds)
-        writer.write(f, progress)
+        writer.write(output, progress)
     return f

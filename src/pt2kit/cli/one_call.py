@@ -10,14 +10,12 @@ import torch
 from pt2kit.checks import Checked, Input
 from pt2kit.compat.pytrees import pytree
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle, pin_of
 from pt2kit.errors import InputError, Pt2Error, quote
 from pt2kit.fx.decode.sample_inputs import decode_samples
-from pt2kit.limits import Limits, Progress, TrustArgument
 from pt2kit.objects.decode.arguments import constant_input
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.devices import torch_dtype
-from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
 from pt2kit.runtime.inputs import require_dtype
 from pt2kit.runtime.loader import RUNTIMES, modules_of
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
@@ -37,17 +35,12 @@ def run_once(
     *,
     model: str | None,
     runtime: str,
-    device: str | None,
     ignore_machine: bool,
     seed: int | None,
-    sha256: str | None,
-    signature: SignatureBundle | None,
-    trust: TrustArgument,
-    limits: Limits,
-    progress: Progress | None,
+    **load_options: Any,
 ) -> dict[str, Any]:
-    pin = pin_of(sha256, signature, progress)
-    loading = Loading(f, device, False, False, True, trust, limits, progress, pin=pin)
+    """Load a model, call it with the given values, and return its outputs by name."""
+    loading = Loading(f, LoadOptions(**load_options))
     with loading.reader as reader:
         name = reader.select_one(model, RUNTIMES[runtime])
         args, kwargs = _arguments(loading, name, given)

@@ -18,6 +18,7 @@ from pt2kit.container.files import File, access_error, label_of, path_of
 from pt2kit.container.opening import whole_file
 from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.sources import FileSource, MemorySource, Source, open_path
+from pt2kit.container.urls import Stores
 from pt2kit.errors import Pt2Error, WrongFileError, quote
 from pt2kit.limits import Progress
 
@@ -120,9 +121,21 @@ class Pin:
 
 
 def pin_of(
-    sha256: str | None, signature: SignatureBundle | None, progress: Progress | None = None
+    sha256: str | None,
+    signature: SignatureBundle | None,
+    progress: Progress | None = None,
+    stores: Stores | None = None,
 ) -> Pin | None:
-    return None if sha256 is None and signature is None else Pin(sha256, signature, progress)
+    """Return the check that these arguments ask for, if any. `stores` has the call's options."""
+    if sha256 is None and signature is None:
+        return None
+    if stores is not None and isinstance(signature, SignatureBundle):
+        signature = dataclasses.replace(
+            signature,
+            bundle=stores.bind(signature.bundle),
+            public_key=stores.bind(signature.public_key),
+        )
+    return Pin(sha256, signature, progress)
 
 
 def _signing_library() -> Any:

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 from pt2kit.archive.paths import DEFAULT_MODEL, of_rank, split_rank
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.pinning import SignatureBundle
+from pt2kit.container.urls import StorageOptions
 from pt2kit.distributed.groups import CollectiveTrust, Team
 from pt2kit.errors import Pt2Error, RankError, Remedy, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
 from pt2kit.runtime.loader import modules_of, wanted_by
 from pt2kit.runtime.module import ProgramModule
 
 if TYPE_CHECKING:
+    import torch
     from torch.distributed import DeviceMesh, ProcessGroup
 
     from pt2kit.runtime.session import Session
 
 
-@takes_storage_options("f")
 def load_module(
     f: File,
     runtime: str = "python",
@@ -32,6 +32,7 @@ def load_module(
     mesh: DeviceMesh | ProcessGroup | None = None,
     model: str | None = None,
     share_state: bool | None = None,
+    device: str | torch.device | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -52,18 +53,18 @@ def load_module(
 
     `pt2kit.load_module` describes the other options.
     """
-    team, pin = Team(mesh, trust), pin_of(sha256, signature, progress)
-    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
-    with loading.reader as reader:
+    options = LoadOptions.among(locals())
+    team = Team(mesh, trust)
+    loading = Loading(f, options)
+    with loading.reader as reader, options.worded_as_given():
         held = _models_of(reader, team)
         if model is None and len(held) > 1 and DEFAULT_MODEL not in held:
             remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
             raise Pt2Error(f"{reader.label}: holds several programs for each rank.", remedy)
         name = (DEFAULT_MODEL if held[1:] else held[0]) if model is None else model
-        return _modules(loading, team, held, [name], runtime, trust, share_state)[name]
+        return _modules(loading, team, held, [name], runtime, share_state)[name]
 
 
-@takes_storage_options("f")
 def load_modules(
     f: File,
     runtime: str = "python",
@@ -71,6 +72,7 @@ def load_modules(
     mesh: DeviceMesh | ProcessGroup | None = None,
     model: str | Collection[str] | None = None,
     share_state: bool | None = None,
+    device: str | torch.device | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -85,12 +87,13 @@ def load_modules(
     """This rank's modules, with their weights once and their state shared, as `load_module`."""
     from pt2kit.runtime.session import first_session
 
-    team, pin = Team(mesh, trust), pin_of(sha256, signature, progress)
-    loading = Loading(f, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
-    with loading.reader as reader:
+    options = LoadOptions.among(locals())
+    team = Team(mesh, trust)
+    loading = Loading(f, options)
+    with loading.reader as reader, options.worded_as_given():
         held = _models_of(reader, team)
         names = [model] if isinstance(model, str) else list(model or held)
-        return first_session(_modules(loading, team, held, names, runtime, trust, share_state))
+        return first_session(_modules(loading, team, held, names, runtime, share_state))
 
 
 def _models_of(reader: Reader, team: Team) -> list[str]:
@@ -124,11 +127,10 @@ def _modules(
     held: list[str],
     names: list[str],
     runtime: str,
-    trust: TrustArgument,
     share_state: bool | None,
 ) -> dict[str, Any]:
     reader = loading.reader
-    reader.trust = CollectiveTrust(trust)
+    reader.trust = CollectiveTrust(loading.options.trust)
     for name in (name for name in names if name not in held):
         remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
         raise Pt2Error(f"{reader.label}: holds no program {quote(name)}.", remedy)

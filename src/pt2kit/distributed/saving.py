@@ -18,7 +18,7 @@ from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.compat.process_groups import has_process_group
 from pt2kit.container import File, Zip, atomic_output
 from pt2kit.container.sources import Source
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.distributed.lowering import on_local_shards
 from pt2kit.distributed.relay import PeerSource, gathered, host_group, serve, together
 from pt2kit.errors import RankError, quote
@@ -31,7 +31,6 @@ from pt2kit.tools.ranks.versions import own_version, refuse_unequal_replicas
 from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
 
 
-@takes_storage_options("f")
 def save(
     ep: ExportedProgram | Mapping[str, ExportedProgram],
     f: File,
@@ -52,6 +51,7 @@ def save(
         raise RankError("There is no process group.", remedy)
     with host_group() as group:
         with together(group):
+            (f,) = bind_urls(f, storage_options=storage_options)
             check_progress_argument(progress)
             programs = _own_programs(ep, strip)
             report = {

@@ -20,7 +20,7 @@ from pt2kit.container.bulk import check_from_parts
 from pt2kit.container.crc import crc32
 from pt2kit.container.read_plan import fetch, read_ahead
 from pt2kit.container.sources import Source
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.container.zip_index import damaged
 from pt2kit.distributed.blocks import Slab, slabs_of, stored_weights
 from pt2kit.distributed.relay import gathered
@@ -48,7 +48,6 @@ class StorageReader(dcp.StorageReader):
         verify: Check CRCs, which the ranks work out together from the parts that each has read.
     """
 
-    @takes_storage_options("f")
     def __init__(
         self,
         f: File,
@@ -60,7 +59,9 @@ class StorageReader(dcp.StorageReader):
         limits: Limits = DEFAULT_LIMITS,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._reader, self._group = Reader(f, limits, TRUST_ALL, verify=verify), group
+        (f,) = bind_urls(f, storage_options=storage_options)
+        self._reader = Reader(f, limits, TRUST_ALL, verify=verify)
+        self._group = group
         try:
             weights = stored_weights(self._reader, model)
         except BaseException:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ from pt2kit.archive.sharing import Builds, Programs
 from pt2kit.checks import Checked
 from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File
-from pt2kit.container.pinning import Pin
+from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
+from pt2kit.container.urls import StorageOptions, Stores
 from pt2kit.errors import (
     Pt2Error,
     Remedy,
@@ -25,9 +26,11 @@ from pt2kit.errors import (
     UntrustedError,
     quote,
     warn,
+    with_parameter_renamed,
 )
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import (
+    DEFAULT_LIMITS,
     TRUST_NOTHING,
     Limits,
     Needs,
@@ -62,34 +65,78 @@ _LOAD_TOGETHER: Final = Remedy(
 _SETTLE_IN_FILE: Final = "Say which with pt2kit convert --share-state or --no-share-state."
 
 
-class Loading:
-    """One call to a loader. `pt2kit.load` describes the options."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The options that all loaders take. `pt2kit.load` describes them."""
 
-    def __init__(
-        self,
-        f: File,
-        map_location: MapLocation,
-        mmap: bool,
-        prefetch: bool,
-        verify: bool,
-        trust: TrustArgument,
-        limits: Limits,
-        progress: Progress | None,
-        expected_opset_version: Mapping[str, int] | None = None,
-        pin: Pin | None = None,
-    ) -> None:
-        check_opset_argument("expected_opset_version", expected_opset_version)
-        check_progress_argument(progress)
-        self.expected_opset_version = expected_opset_version or {}
-        self.map_location = map_location
-        self.placement, self.memory = Placement(map_location), Memory(mmap, prefetch, progress)
-        self.reader = Reader(f, limits, Trust(trust), verify=verify, pin=pin)
+    expected_opset_version: Mapping[str, int] | None = None
+    device: str | torch.device | None = None
+    map_location: MapLocation = None
+    mmap: bool = False
+    prefetch: bool = False
+    verify: bool = True
+    sha256: str | None = None
+    signature: SignatureBundle | None = None
+    trust: TrustArgument = False
+    limits: Limits = DEFAULT_LIMITS
+    progress: Progress | None = None
+    storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        check_opset_argument("expected_opset_version", self.expected_opset_version)
+        check_progress_argument(self.progress)
+        if self.device is None:
+            return
+        if self.map_location is not None:
+            raise ValueError("Pass device or map_location, not both")
+        if not isinstance(self.device, str | torch.device):
+            raise TypeError(
+                f"device must be a torch.device or its name, not {quote(self.device)}. "
+                "A dict or a function goes in map_location."
+            )
+        try:
+            torch.device(self.device)
+        except RuntimeError as error:
+            raise ValueError(f"device: {quote(self.device)} is not a device") from error
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> LoadOptions:
+        """Pick the options out of a public loader's arguments, by their names."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in arguments.items() if name in names})
+
+    def worded_as_given(self) -> AbstractContextManager[None]:
+        """Return a block whose remedies name ``device``, if that is what the caller passed."""
+        if self.device is None:
+            return nullcontext()
+        return with_parameter_renamed("map_location", "device")
+
+
+class Loading:
+    """One call to a loader: the open archive, and where its tensors go."""
+
+    def __init__(self, f: File, options: Any, *old: Any, pin: Pin | None = None) -> None:
+        if not isinstance(options, LoadOptions):
+            names = ("mmap", "prefetch", "verify", "trust", "limits", "progress")
+            options = LoadOptions(map_location=options, **dict(zip(names, old, strict=True)))
+        stores = Stores(f, storage_options=options.storage_options)
+        pin = pin or pin_of(options.sha256, options.signature, options.progress, stores)
+        self.options: LoadOptions = options
+        self.map_location = options.map_location if options.device is None else options.device
+        self.placement = Placement(self.map_location)
+        self.memory = self._new_memory()
+        self.reader = Reader(
+            stores.bind(f), options.limits, Trust(options.trust), verify=options.verify, pin=pin
+        )
 
     def with_new_memory(self) -> Loading:
-        """So that what it loads never sees what an earlier module has written."""
-        fresh, old = copy.copy(self), self.memory
-        fresh.memory = Memory(old.mmap, old.prefetch, old.progress)
+        """Return a copy whose tensors never see what an earlier module has written."""
+        fresh = copy.copy(self)
+        fresh.memory = self._new_memory()
         return fresh
+
+    def _new_memory(self) -> Memory:
+        return Memory(self.options.mmap, self.options.prefetch, self.options.progress)
 
     def decoder(self, make_fake: Callable[[TensorMeta], torch.Tensor]) -> ValueDecoder:
         reader = self.reader
@@ -189,7 +236,7 @@ class Loading:
 
     def with_expected_opsets(self, checked: Checked) -> Checked:
         saved, where = checked.model.program.opset_version, checked.model.where
-        for name, version in self.expected_opset_version.items():
+        for name, version in (self.options.expected_opset_version or {}).items():
             if name not in saved:
                 # Stock torch has dropped the versions that it was given since 2.8.
                 warn(f"{where}: records no version of the opset {name!r} to check.")

@@ -13,7 +13,8 @@ from urllib.parse import quote, urlsplit
 from pt2kit.container.files import label_of, without_file_scheme
 from pt2kit.container.remote import failures
 from pt2kit.container.remote.failures import changed, explained
-from pt2kit.container.storage_options import options_for, schemes_of
+from pt2kit.container.storage_options import options_for
+from pt2kit.container.urls import options_of, schemes_of
 from pt2kit.errors import UnsupportedError
 
 HTTP = frozenset({"http", "https"})
@@ -46,13 +47,13 @@ def file_system(url: str) -> tuple[Any, str]:
         try:
             from fsspec.core import url_to_fs
 
-            options = {scheme: _options(scheme) for scheme in schemes}
+            options = {scheme: _options(url, scheme) for scheme in schemes}
             outer, link, inner = url.rpartition("::")
             if (path := without_file_scheme(inner)) != inner:  # fsspec leaves %20 as it is.
                 url = f"{outer}{link}file://{path}"
             elif schemes[-1] in HTTP:
                 url = quote(url, safe="".join(map(chr, range(33, 127))))
-            return url_to_fs(url, **(options if len(schemes) > 1 else options[schemes[0]]))
+            return url_to_fs(str(url), **(options if len(schemes) > 1 else options[schemes[0]]))
         except ImportError as error:
             scheme = url.partition("://")[0].rpartition("::")[2]
             package = _INSTALL.get(scheme, f"'fsspec[{scheme}]'")
@@ -62,14 +63,14 @@ def file_system(url: str) -> tuple[Any, str]:
             ) from error
 
 
-def _options(scheme: str) -> dict[str, Any]:
+def _options(url: str, scheme: str) -> dict[str, Any]:
     if scheme not in HTTP:
-        return options_for(scheme)
+        return options_of(url, scheme) or options_for(scheme)
     import aiohttp
 
     # By default aiohttp respells a signed URL, and cuts off any transfer after five minutes.
     timeout = aiohttp.ClientTimeout(sock_connect=failures.STALLED, sock_read=failures.STALLED)
-    given = web_options(scheme)
+    given = web_options(url, scheme)
     return {
         "encoded": True,
         **given,
@@ -77,13 +78,17 @@ def _options(scheme: str) -> dict[str, Any]:
     }
 
 
-def web_options(scheme: str) -> dict[str, Any]:
-    """With those of fsspec's configuration, which a call's own override."""
+def web_options(url: str, scheme: str) -> dict[str, Any]:
+    """Return the options of fsspec's configuration for the web, overridden by those of `url`."""
     try:
         from fsspec.config import conf
     except ImportError:
         conf = {}
-    return {**conf.get("http", {}), **conf.get("https", {}), **options_for(scheme)}
+    return {
+        **conf.get("http", {}),
+        **conf.get("https", {}),
+        **(options_of(url, scheme) or options_for(scheme)),
+    }
 
 
 def protocols_of(fs: Any) -> set[str]:

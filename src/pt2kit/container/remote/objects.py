@@ -24,7 +24,7 @@ from pt2kit.container.remote.failures import StatusError, explained, retrying
 from pt2kit.container.remote.http import HttpObject
 from pt2kit.container.remote.source import RemoteSource
 from pt2kit.container.sources import Source, spool
-from pt2kit.container.storage_options import schemes_of
+from pt2kit.container.urls import on_store_of, schemes_of
 from pt2kit.errors import FileAccessError, NotAnArchiveError
 
 # On these, an object appears only when its upload is complete. Others need a rename.
@@ -52,9 +52,9 @@ def open_url(url: str, magic: bytes, *, one_version: bool = False) -> Source:
 def _on_web(url: str) -> HttpObject | None:
     """None too if there are options that only fsspec's own client understands."""
     scheme, *chain = schemes_of(url)
-    if chain or scheme not in HTTP or (options := web_options(scheme)).keys() - {"headers"}:
+    if chain or scheme not in HTTP or (options := web_options(url, scheme)).keys() - {"headers"}:
         return None
-    return HttpObject(label_of(url), lambda: url, options.get("headers") or {})
+    return HttpObject(label_of(url), lambda: str(url), options.get("headers") or {})
 
 
 def _open_by_http(url: str, stored: HttpObject, magic: bytes, one_version: bool) -> Source:
@@ -103,7 +103,7 @@ def at_one_revision(url: str) -> str:
         return url
     with explained(url, "read"):
         fixed = hub_commit(*file_system(url))
-    return url if fixed is None else f"hf://{fixed}"
+    return url if fixed is None else on_store_of(url, f"hf://{fixed}")
 
 
 @contextmanager
@@ -169,7 +169,8 @@ def remove(url: str) -> None:
 def location_of(url: str) -> tuple[str, str] | str:
     """Where the bytes lie, under any caches and archives: a store and a key, or a local path."""
     schemes = schemes_of(url)
-    url = url[url.rindex(f"::{schemes[-1]}") + 2 :] if schemes[1:] else url
+    if len(schemes) > 1:
+        url = on_store_of(url, url[url.rindex(f"::{schemes[-1]}") + 2 :])
     if schemes[-1] in HTTP:
         return "http", url
     fs, path = file_system(url)

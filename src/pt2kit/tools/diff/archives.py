@@ -13,7 +13,7 @@ from pt2kit.archive.sharing import Programs
 from pt2kit.checks import Checked
 from pt2kit.container import File, Payload
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.tools.dense import elements_in
@@ -31,7 +31,6 @@ from pt2kit.tools.listing.shapes import Shapes, readable_shapes
 from pt2kit.tools.rewrite.extra import extra_type
 
 
-@takes_storage_options("a", "b")
 def diff(
     a: File,
     b: File,
@@ -51,6 +50,7 @@ def diff(
         model: Compare only this program. An archive with just one needs no such name.
         weights: False compares only the weights' names, dtypes and shapes, and reads no data.
     """
+    a, b = bind_urls(a, b, storage_options=storage_options)
     with Reader(a, limits, TRUST_ALL) as first, Reader(b, limits, TRUST_ALL) as second:
         found: list[Difference] = []
         tables: list[tuple[str, WeightTable, WeightTable]] = []

@@ -19,7 +19,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.container.opening import head_of
 from pt2kit.container.replacing import refuse_replacing
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
@@ -50,7 +50,6 @@ _PICTURE: Final = re.compile(
 )
 
 
-@takes_storage_options("f")
 def draw(
     f: File,
     format: Literal["html", "svg", "dot"] = "html",
@@ -71,6 +70,7 @@ def draw(
         raise ValueError(f'format must be "html", "svg" or "dot", not {quote(format)}')
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth must be 0 or more, not {quote(depth)}")
+    (f,) = bind_urls(f, storage_options=storage_options)
     with Reader(f, limits, TRUST_ALL) as reader:
         names = reader.select(model, "program") or [reader.select_one(None)]
         programs = {name: reader.program(name, samples=False) for name in names}

@@ -15,7 +15,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File, open_container
 from pt2kit.container.files import NotAFile
 from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, Stores, bind_urls
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.schema.values import tensors_in
@@ -34,7 +34,6 @@ from pt2kit.tools.rewrite.extra import ExtraInfo, list_extras
 class Archive(NotAFile):
     """An open archive. Each part is read when it is asked for, so keep it open until then."""
 
-    @takes_storage_options("f")
     def __init__(
         self,
         f: File,
@@ -44,7 +43,9 @@ class Archive(NotAFile):
         limits: Limits = DEFAULT_LIMITS,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._reader = Reader(f, limits, TRUST_ALL, pin=pin_of(sha256, signature))
+        stores = Stores(f, storage_options=storage_options)
+        pin = pin_of(sha256, signature, stores=stores)
+        self._reader = Reader(stores.bind(f), limits, TRUST_ALL, pin=pin)
 
     def __enter__(self) -> Archive:
         return self
@@ -108,7 +109,6 @@ class Archive(NotAFile):
         return found.read()
 
 
-@takes_storage_options("f")
 def open(
     f: File,
     *,
@@ -118,10 +118,11 @@ def open(
     storage_options: StorageOptions = None,
 ) -> Archive:
     """Open an archive of any torch release from a path, a binary file or an fsspec URL."""
-    return Archive(f, sha256=sha256, signature=signature, limits=limits)
+    return Archive(
+        f, sha256=sha256, signature=signature, limits=limits, storage_options=storage_options
+    )
 
 
-@takes_storage_options("serialized_model")
 def is_pt2_package(
     serialized_model: bytes | File, *, storage_options: StorageOptions = None
 ) -> bool:
@@ -129,7 +130,7 @@ def is_pt2_package(
 
     As with torch's function, a file that cannot be read gives False. Nothing is verified.
     """
-    f: Any = serialized_model
+    (f,) = bind_urls(serialized_model, storage_options=storage_options)
     f = io.BytesIO(f) if isinstance(f, bytes | bytearray | memoryview) else f
     with suppress(Pt2Error), open_container(f) as container:
         return not Directory(container, DEFAULT_LIMITS).is_flat

@@ -15,7 +15,7 @@ from pt2kit.archive.lookalikes import check_share_state, settle_lookalikes
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import DeviceMap, DeviceRule, device_for_weights
@@ -33,7 +33,6 @@ _KINDS = {"cpu", "cuda", "hip", "hpu", "ipu", "lazy", "maia", "meta", "mps", "mt
 DeviceArgument: TypeAlias = "str | torch.device | Mapping[Any, Any] | None"
 
 
-@takes_storage_options("src", "dst")
 def convert(
     src: File,
     dst: File,
@@ -66,6 +65,7 @@ def convert(
         share_state: Whether state that looks shared is, where `src` does not say. `dst` then
             does. `load_modules` describes it.
     """
+    src, dst = bind_urls(src, dst, storage_options=storage_options)
     check_share_state(share_state)
     devices = DeviceMap(rule := _device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
@@ -85,7 +85,6 @@ def convert(
         write_contents(contents, out, target=target, strip=strip, progress=progress)
 
 
-@takes_storage_options("dst", listed="sources")
 def merge(
     sources: Mapping[str, File] | Iterable[File | tuple[str, File]],
     dst: File,
@@ -117,15 +116,17 @@ def merge(
     if not (listed := list(sources.items() if isinstance(sources, Mapping) else sources)):
         raise ValueError("There is nothing to merge: sources is empty")
     named = [source if isinstance(source, tuple) else (None, source) for source in listed]
+    given_names = [name for name, _ in named]
+    dst, *files = bind_urls(dst, *(f for _, f in named), storage_options=storage_options)
     check_share_state(share_state)
     merged = Contents()
-    with atomic_output(dst, (f for _, f in named)) as out, ExitStack() as readers:
-        opened = [readers.enter_context(Reader(f, limits, Trust(trust))) for _, f in named]
-        refuse_replacing_other(dst, (f for _, f in named))
+    with atomic_output(dst, files) as out, ExitStack() as readers:
+        opened = [readers.enter_context(Reader(f, limits, Trust(trust))) for f in files]
+        refuse_replacing_other(dst, files)
         needs = (trust_needed(reader, reader.program_names) for reader in opened)
         with Trust(trust).refusing_all(lambda: ChainMap(*needs)):
             read = [read_contents(reader, examples=not strip) for reader in opened]
-        for (given, f), reader, contents in zip(named, opened, read, strict=True):
+        for given, f, reader, contents in zip(given_names, files, opened, read, strict=True):
             name = _stem(f) if given is None else given
             names = _new_names(reader.select(None), name, is_given=given is not None)
             _add_models(merged.programs, contents.programs, names, reader.label)

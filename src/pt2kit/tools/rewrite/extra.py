@@ -24,7 +24,7 @@ from pt2kit.container import (
     atomic_output,
     read_all,
 )
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.schema.json_io import is_json, plain_json
@@ -56,7 +56,6 @@ def find_extra(reader: Reader, name: str) -> Member:
     return members[name]
 
 
-@takes_storage_options("src", "dst")
 def set_extra(
     src: File,
     dst: File,
@@ -71,6 +70,7 @@ def set_extra(
 
     `content` is text, bytes or a JSON value, and comes back as it went in. No program is parsed.
     """
+    src, dst = bind_urls(src, dst, storage_options=storage_options)
     _, data, kind = encode_extra(name, content, "")
     put_extra(src, dst, name, Buffer(data), {name: kind}, limits, progress)
 

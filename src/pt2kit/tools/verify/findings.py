@@ -17,7 +17,7 @@ from pt2kit.container import File, Member, Payload
 from pt2kit.container.files import label_of, path_of
 from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, Stores
 from pt2kit.errors import (
     LimitError,
     NotAnArchiveError,
@@ -78,7 +78,6 @@ class Report(msgspec.Struct, frozen=True):
         return self.ok
 
 
-@takes_storage_options("f")
 def verify(
     f: File,
     *,
@@ -96,8 +95,9 @@ def verify(
     requirement that `trust` does not name. Only a file that cannot be read raises. One that lacks
     the given `sha256` or `signature` is looked at no further.
     """
-    pin = pin_of(sha256, signature, progress)
-    return Verification(f, Trust(trust), str).run(strict, limits, progress, pin)
+    stores = Stores(f, storage_options=storage_options)
+    pin = pin_of(sha256, signature, progress, stores)
+    return Verification(stores.bind(f), Trust(trust), str).run(strict, limits, progress, pin)
 
 
 class Verification:

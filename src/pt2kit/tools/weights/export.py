@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.container.identity import refuse_overwriting
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.schema.values import Tensor
@@ -19,7 +19,6 @@ from pt2kit.tools.weights.safetensors import MARK, plan_checkpoint, unfit_reason
 from pt2kit.tools.weights.shards import shards_in
 
 
-@takes_storage_options("src", "dst")
 def export_weights(
     src: File,
     dst: File,
@@ -51,6 +50,7 @@ def export_weights(
     """
     if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes < 0):
         raise ValueError(f"shard_bytes must be a number of bytes, not {quote(shard_bytes)}")
+    src, dst = bind_urls(src, dst, storage_options=storage_options)
     refuse_overwriting(dst, src)
     patterns = [exclude] if isinstance(exclude, str) else exclude
     with Reader(src, limits, TRUST_ALL) as reader:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pt2kit.container import atomic_output
 from pt2kit.container.drafts import replaced_path
-from pt2kit.container.files import access_error, is_url, label_of
+from pt2kit.container.files import access_error, is_url, label_of, path_of
 from pt2kit.container.replacing import is_not_told, old_file, refuse_replacing
 from pt2kit.container.system import system_path
 from pt2kit.errors import FileAccessError, Pt2Error, warn
@@ -21,6 +21,7 @@ from pt2kit.tools.weights.safetensors import (
     Checkpoint,
     beside,
     is_marked,
+    with_ending,
 )
 
 
@@ -62,17 +63,17 @@ def find_leftovers(new: Checkpoint, limits: Limits) -> Leftovers:
     def may_exist(path: str) -> bool:
         return listed is None or not is_url(path) or os.path.basename(path) in listed
 
-    own = [str(file) for file in reversed(new.files)]
+    own = [path_of(file, "write") or "" for file in reversed(new.files)]
     replaced = [path for path in own if may_exist(path) and _is_replacing(path, limits)]
     stem = new.path.removesuffix(SUFFIX)
     if new.index_path is None:
         replaced = []  # One file takes the place of another in one step.
-        rivals = [stem + SUFFIX + INDEX_SUFFIX]
+        rivals = [with_ending(new.path, SUFFIX + INDEX_SUFFIX)]
     else:
-        rivals = list(dict.fromkeys([stem + SUFFIX, new.path]))
+        rivals = list(dict.fromkeys([with_ending(new.path, SUFFIX), new.path]))
     shard = re.compile(rf"{re.escape(os.path.basename(stem))}-\d{{5,}}-of-\d{{5,}}\{SUFFIX}")
     unused = set(listed or ()) - set(map(os.path.basename, own))
-    shards = [beside(stem, name) for name in sorted(unused) if shard.fullmatch(name)]
+    shards = [beside(new.path, name) for name in sorted(unused) if shard.fullmatch(name)]
     others = []
     for path in filter(may_exist, (*rivals, *shards)):
         # Loaders prefer a single file, so an index that cannot be seen hides none.

@@ -15,7 +15,7 @@ from pt2kit.checks.meta_doubts import doubt_error, find_doubt, sound_devices
 from pt2kit.checks.unused import may_be_blank
 from pt2kit.container import File, atomic_output
 from pt2kit.container.identity import refuse_same_file
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import device_for_weights
@@ -58,7 +58,6 @@ class Replacement(msgspec.Struct, frozen=True):
     """The checkpoint's tensors that no weight took."""
 
 
-@takes_storage_options("src", "checkpoint", "dst")
 def replace_weights(
     src: File,
     checkpoint: File,
@@ -103,6 +102,7 @@ def replace_weights(
         ignore_unknown=ignore_unknown,
         device=device,
     )
+    src, checkpoint, dst = bind_urls(src, checkpoint, dst, storage_options=storage_options)
     refuse_same_file(dst, checkpoint, "the checkpoint")
     with atomic_output(dst, [src]) as out, ExitStack() as stack:
         reader = stack.enter_context(Reader(src, limits, Trust(trust)))

@@ -26,6 +26,7 @@ from pt2kit.container.read_plan import GAP, read_ahead
 from pt2kit.container.sources import Source, WatchedFile
 from pt2kit.container.stamps import changed_meanwhile
 from pt2kit.container.system import system_path
+from pt2kit.container.urls import on_store_of
 from pt2kit.errors import FileAccessError, MissingFileError, Pt2Error, UnsupportedError, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, DType
@@ -90,7 +91,7 @@ def read_checkpoint(
         if not re.search(r"\.(json|safetensors)(\?|$)", path) and remote.is_remote_folder(path):
             # A token for a folder holds for its files, whereas one for the index does not.
             query = "".join(path.partition("?")[1:])
-            f = path = _find_in_folder(path.removesuffix(query), limits, query)
+            f = path = _find_in_folder(on_store_of(path, path.removesuffix(query)), limits, query)
     elif path is not None and is_folder(path):
         f = path = _find_in_folder(path, limits)
     file = opened(f)
@@ -102,7 +103,7 @@ def read_checkpoint(
         if re.search(r"[/\\:]", shard) or shard in ("", ".", ".."):
             _fail(file, f"the shard {quote(shard)} is not beside it")
         if shard not in shards:
-            place = beside(path, shard) + query
+            place = beside(path, shard + query)
             sources[place] = opened(place)
             shards[shard] = _read_file(sources[place], limits)
         if name not in shards[shard]:
@@ -151,8 +152,8 @@ def _read_index(file: Source, limits: Limits) -> _Index:
 
 def _find_in_folder(path: str, limits: Limits, query: str = "") -> str:
     join = posixpath.join if is_url(path) else os.path.join
-    single = join(path, SINGLE) + query
-    index = join(path, SINGLE + INDEX_SUFFIX) + query
+    single = on_store_of(path, join(path, SINGLE) + query)
+    index = on_store_of(path, join(path, SINGLE + INDEX_SUFFIX) + query)
     has_single = False
     with suppress(MissingFileError), whole_file(single, one_version=False):
         has_single = True
@@ -225,8 +226,14 @@ def _fail(file: Source, problem: str) -> NoReturn:
 
 def beside(path: str, name: str) -> str:
     if is_url(path):
-        return posixpath.join(posixpath.dirname(path.partition("?")[0]), name)
+        folder = posixpath.dirname(path.partition("?")[0])
+        return on_store_of(path, posixpath.join(folder, name))
     return os.path.join(os.path.dirname(path), name)
+
+
+def with_ending(path: str, ending: str) -> str:
+    """Return `path` with `ending` in the place of its ``.safetensors``, if it has that."""
+    return on_store_of(path, path.removesuffix(SUFFIX) + ending)
 
 
 def unfit_reason(tensor: Tensor) -> str | None:
@@ -292,7 +299,7 @@ def plan_checkpoint(
     if path is not None and (is_folder(path) or path.endswith(("/", os.sep))):
         if not is_url(path):
             os.makedirs(system_path(path), exist_ok=True)
-        f = path = path + SINGLE if is_url(path) else os.path.join(path, SINGLE)
+        f = path = on_store_of(path, path + SINGLE) if is_url(path) else os.path.join(path, SINGLE)
     shards, size = [dict[str, Tensor]()], 0
     for name, tensor in tensors.items():
         if shard_bytes is not None and shards[-1] and size + tensor.nbytes > shard_bytes:
@@ -302,9 +309,11 @@ def plan_checkpoint(
         return Checkpoint([(f, tensors)], None, path)
     if path is None:
         raise Pt2Error("Shards are several files, so they need a path or a folder.", "Pass one.")
-    stem = path.removesuffix(SUFFIX)
-    names = (f"{stem}-{n + 1:05}-of-{len(shards):05}{SUFFIX}" for n in range(len(shards)))
-    return Checkpoint(list(zip(names, shards, strict=True)), stem + SUFFIX + INDEX_SUFFIX, path)
+    files: list[tuple[File, Mapping[str, Tensor]]] = [
+        (with_ending(path, f"-{number:05}-of-{len(shards):05}{SUFFIX}"), shard)
+        for number, shard in enumerate(shards, start=1)
+    ]
+    return Checkpoint(shards=files, index_path=with_ending(path, SUFFIX + INDEX_SUFFIX), path=path)
 
 
 def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:

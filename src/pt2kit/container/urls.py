@@ -1,0 +1,98 @@
+"""URLs that carry the caller's ``storage_options`` for their own store, and for no other.
+
+A public call binds its file arguments once. Whatever takes a `File` then passes the options on.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from pt2kit.container.files import is_url, without_file_scheme
+
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_SCHEME = re.compile(r"(?:^|::)([A-Za-z][\w+.-]+)(?=::|://)")
+
+
+class Url(str):
+    """A URL with the options of its backends, by scheme. As text it is the URL alone."""
+
+    options: Mapping[str, Mapping[str, Any]]
+
+
+class Stores:
+    """The ``storage_options`` of one call, sorted by the stores that its `files` name."""
+
+    def __init__(self, *files: object, storage_options: StorageOptions) -> None:
+        self._by_scheme = None
+        if storage_options is not None:
+            urls = [url for url in map(_url_in, files) if url is not None]
+            self._by_scheme = _keyed_by_scheme(storage_options, urls)
+
+    def bind(self, f: Any) -> Any:
+        """Return `f` as a `Url` if it is a URL, and otherwise as it is."""
+        if self._by_scheme is None or (text := _url_in(f)) is None:
+            return f
+        url = Url(text)
+        url.options = {scheme: self._by_scheme.get(scheme, {}) for scheme in schemes_of(text)}
+        return url
+
+
+def bind_urls(*files: object, storage_options: StorageOptions) -> list[Any]:
+    """Return all the file arguments of a call, with each URL among them as a `Url`."""
+    stores = Stores(*files, storage_options=storage_options)
+    return [stores.bind(f) for f in files]
+
+
+def on_store_of(origin: str, name: str) -> str:
+    """Return `name`, which was derived from the path or URL `origin`, with the same options."""
+    if not isinstance(origin, Url):
+        return name
+    url = Url(name)
+    vars(url).update(vars(origin))
+    return url
+
+
+def options_of(url: str, scheme: str) -> dict[str, Any]:
+    """Return the caller's options for one of the backends of `url`."""
+    return dict(url.options.get(scheme, {})) if isinstance(url, Url) else {}
+
+
+def schemes_of(url: str) -> list[str]:
+    """List the schemes of a URL. A chain such as ``tar://a.pt2::s3://bucket/a.tar`` has several."""
+    return _SCHEME.findall(url.partition("?")[0])
+
+
+def _url_in(f: object) -> str | None:
+    if not isinstance(f, str | os.PathLike):
+        return None
+    path = without_file_scheme(os.fsdecode(f))
+    return path if is_url(path) else None
+
+
+def _keyed_by_scheme(options: object, urls: list[str]) -> dict[str, Mapping[str, Any]]:
+    """Sort the options by scheme. Nothing is guessed, or a store could get another's secrets."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
+    schemes = {scheme for url in urls for scheme in schemes_of(url)}
+    is_nested = all(isinstance(value, Mapping) for value in options.values())
+    if is_nested and (not options or schemes & options.keys() or _are_schemes(options)):
+        return dict(options)
+    stores = sorted({schemes_of(url)[-1] for url in urls})
+    if len(stores) > 1:
+        raise ValueError(
+            f"This call has URLs of the kinds {' and '.join(stores)}, so storage_options must say "
+            f'which each option is for, as in {{"{stores[-1]}": {{...}}}}.'
+        )
+    return dict.fromkeys(stores, options)
+
+
+def _are_schemes(options: Mapping[str, Any]) -> bool:
+    try:
+        from fsspec import available_protocols
+    except ImportError:  # Then no URL opens anyway.
+        return False
+    return options.keys() <= set(available_protocols())
