@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import inspect
@@ -72,8 +71,7 @@ def _option_names() -> list[str]:
     """List the options of the loaders that torch's own calls lack."""
     from pt2kit.objects.loading import LoadOptions
 
-    names = [field.name for field in dataclasses.fields(LoadOptions)]
-    names.remove("expected_opset_version")
+    names = [name for name in LoadOptions.__struct_fields__ if name != "expected_opset_version"]
     return ["model", *names, "ignore_machine"]
 
 

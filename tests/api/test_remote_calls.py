@@ -187,6 +187,43 @@ def test_storage_options_reach_their_own_store_and_no_other(request, http, monke
         pt2kit.verify(source, storage_options="anon")
 
 
+def test_every_request_of_every_call_has_the_storage_options(http):
+    http.delay = 0
+    options = {"storage_options": {"headers": {"X-Token": "web"}}}
+    a, b, folder = map(http.url, ("a.pt2", "b.pt2", "w/"))
+    pt2kit.save(mlp(), a, examples=True, **options)
+    assert type(pt2kit.package_pt2(b, exported_programs=mlp(), examples=a, **options)) is str
+    for _ in range(2):  # The second export finds the files of the first.
+        pt2kit.export_weights(a, folder, shard_bytes=100, **options)
+    for checkpoint in (folder, f"{folder}?key=1", f"{folder}model.safetensors.index.json"):
+        pt2kit.replace_weights(a, checkpoint, b, **options)
+    pt2kit.set_extra(a, b, "note", "text", **options)
+    pt2kit.record(a, b, a, **options)
+    pt2kit.compare(a, b, examples=a, page=http.url("page.html"), **options)
+    pt2kit.merge({"one": a, "two": a}, b, **options)
+    loaders = (pt2kit.load, pt2kit.load_pt2, pt2kit.load_module, pt2kit.load_modules)
+    tools = (pt2kit.check, pt2kit.verify, pt2kit.draw, pt2kit.fingerprint, pt2kit.is_pt2_package)
+    for call in (*loaders, *tools):
+        assert call(a, **options)
+    assert {headers.get("X-Token") for *_, headers in http.requests} == {"web"}
+
+    http.requests.clear()
+    pt2kit.verify(a)
+    assert {headers.get("X-Token") for *_, headers in http.requests} == {None}
+
+
+def test_a_signature_is_fetched_with_the_storage_options(http):
+    pytest.importorskip("model_signing")
+    archive = http.put("a.pt2", saved(mlp()))
+    key = http.put("key.pem", b"no key")
+    signature = pt2kit.SignatureBundle(http.put("a.sig", b"{}"), public_key=key)
+    options = {"headers": {"X-Token": "web"}}
+    for call in (pt2kit.load, pt2kit.open, pt2kit.verify, pt2kit.check):
+        with pytest.raises(ValueError, match="key.pem: is not an elliptic-curve public key"):
+            call(archive, signature=signature, storage_options=options)
+    assert {headers.get("X-Token") for *_, headers in http.requests} == {"web"}
+
+
 def test_examples_do_not_fetch_a_checkpoint_twice(http):
     program = export(lambda m, x: x @ m.w, X, w=torch.nn.Parameter(torch.zeros(256, 9000)))
     url = http.put("w.safetensors", weights := save({"w": torch.ones(256, 9000)}))

@@ -21,7 +21,7 @@ from pt2kit.container import open_container, read_all, whole_file, write_zip
 from pt2kit.container.files import label_of
 from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.remote import failures
-from pt2kit.container.storage_options import takes_storage_options
+from pt2kit.container.urls import bind_urls
 from pt2kit.errors import FileAccessError, FilePermissionError, MissingFileError
 
 fsspec = pytest.importorskip("fsspec")
@@ -245,9 +245,8 @@ def test_a_redirect_is_followed_once_until_it_expires_and_gets_no_credentials(ht
         store.put("blob", DATA)
         http.mishap = lambda number, _: (302, {"Location": store.url(f"blob?key={number}")})
         store.mishap = lambda number, asked: 403 if number > 2 and "key=1" in asked.path else None
-        read = takes_storage_options("url")(lambda url, storage_options: contents(url))
         options = {"headers": {"Authorization": SECRET}}
-        assert read(http.url("a.pt2"), storage_options=options) == FILES
+        assert contents(*bind_urls(http.url("a.pt2"), storage_options=options)) == FILES
     assert [headers["Authorization"] for *_, headers in http.requests] == [SECRET] * 2
     assert len(store.requests) > 4 and SECRET not in repr(store.requests)
 

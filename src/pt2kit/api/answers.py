@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.urls import StorageOptions, Stores, bind_urls
+from pt2kit.container.pinning import SignatureBundle
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import with_parameter_renamed
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
+from pt2kit.objects.loading import REPLAY_MMAP, Loading, LoadOptions
 from pt2kit.replay.checking import CheckReport, check_archive
 from pt2kit.replay.comparing import Comparison, compare_files
 from pt2kit.replay.distance import Tolerances, TolerancesArgument
 from pt2kit.replay.examples import ExamplesArgument
-from pt2kit.replay.player import open_for_replay
 
 
 def record(
@@ -92,10 +92,17 @@ def check(
     """
     allowed = Tolerances(tolerances)
     check_progress_argument(progress)
-    stores = Stores(f, storage_options=storage_options)
-    pin = pin_of(sha256, signature, stores=stores)
+    options = LoadOptions(
+        map_location=device,
+        mmap=REPLAY_MMAP,
+        sha256=sha256,
+        signature=signature,
+        trust=trust,
+        limits=limits,
+        storage_options=storage_options,
+    )
     with with_parameter_renamed("map_location", "device"):
-        loading = open_for_replay(stores.bind(f), device, trust, limits, pin)
+        loading = Loading(f, options)
         with loading.reader:
             return check_archive(loading, model, runtime, allowed, ignore_machine, progress)
 

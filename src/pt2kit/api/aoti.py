@@ -11,16 +11,17 @@ from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.archive.sharing import sharing_groups, state_of
 from pt2kit.container import File
 from pt2kit.container.files import path_of
-from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.storage_options import StorageOptions, takes_storage_options
+from pt2kit.container.pinning import SignatureBundle
+from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
-from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
 from pt2kit.runtime.aoti.runner import CompiledModel
 from pt2kit.runtime.loader import modules_of
 
 if TYPE_CHECKING:
+    import torch
     from torch.export import ExportedProgram
 
     from pt2kit.replay.distance import TolerancesArgument
@@ -30,7 +31,6 @@ F = TypeVar("F", bound=File)
 _OUTPUT_PATH = "aot_inductor.output_path"
 
 
-@takes_storage_options("package_path", "examples")
 def aoti_compile_and_package(
     exported_program: ExportedProgram | Mapping[str, ExportedProgram],
     _deprecated_unused_args: Any = None,
@@ -65,7 +65,8 @@ def aoti_compile_and_package(
     from pt2kit.fx.saving import new_writer, portable_programs, programs_by_name, warn_of_loading
     from pt2kit.runtime.aoti.compile import compile_program, linked_builds, require_default_dtype
 
-    programs, configs = programs_by_name(exported_program), inductor_configs or {}
+    programs = programs_by_name(exported_program)
+    configs = inductor_configs or {}
     if not programs:
         raise TypeError(f"exported_program must be an ExportedProgram, not {exported_program!r}")
     if _deprecated_unused_args is not None or _deprecated_unused_kwargs is not None:
@@ -77,6 +78,7 @@ def aoti_compile_and_package(
     # Compiling takes minutes, so a wrong argument should fail before it.
     if package_path is not None:
         path_of(package_path, "write")
+    output, examples = bind_urls(package_path, examples, storage_options=storage_options)
     check_progress_argument(progress)
     writer = new_writer(target, extra_files)
     encoder, encoded = ProgramEncoder(), {}
@@ -115,12 +117,11 @@ def aoti_compile_and_package(
         if proof is not None:
             proof.add_to(writer)
         if package_path is None:
-            package_path = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
-        writer.write(package_path, progress)
+            package_path = output = os.path.join(tempfile.mkdtemp(prefix="pt2kit-"), "model.pt2")
+        writer.write(output, progress)
     return package_path
 
 
-@takes_storage_options("archive_file", "examples")
 def package_aoti(
     archive_file: F,
     aoti_files: Sequence[Any] | Mapping[str, Sequence[Any]],
@@ -141,10 +142,10 @@ def package_aoti(
         target=target,
         examples=examples,
         progress=progress,
+        storage_options=storage_options,
     )
 
 
-@takes_storage_options("path")
 def aoti_load_package(
     path: File,
     run_single_threaded: bool = False,
@@ -154,6 +155,7 @@ def aoti_load_package(
     num_runners: int = 1,
     use_stream_affinity: bool = False,
     ignore_machine: bool = False,
+    device: str | torch.device | None = None,
     map_location: MapLocation = None,
     mmap: bool = False,
     prefetch: bool = False,
@@ -178,15 +180,19 @@ def aoti_load_package(
 
     `load` describes the other options.
     """
-    options = RunnerOptions(
-        run_single_threaded, num_runners, device_index, use_stream_affinity, ignore_machine
+    options = LoadOptions.among(locals())
+    runner_options = RunnerOptions(
+        run_single_threaded=run_single_threaded,
+        num_runners=num_runners,
+        device_index=device_index,
+        use_stream_affinity=use_stream_affinity,
+        ignore_machine=ignore_machine,
     )
-    pin = pin_of(sha256, signature, progress)
-    loading = Loading(path, map_location, mmap, prefetch, verify, trust, limits, progress, pin=pin)
-    with loading.reader as reader:
+    loading = Loading(path, options)
+    with loading.reader as reader, options.worded_as_given():
         names = [reader.select_one(model, "build")]
         loading.warn_of_parted_state(names)
-        (runner,) = modules_of(loading, names, "aoti", options).values()
+        (runner,) = modules_of(loading, names, "aoti", runner_options).values()
     return runner
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Final, NamedTuple
 
+import msgspec
 import torch
 from msgspec.structs import replace
 
@@ -58,6 +59,8 @@ from pt2kit.schema.values import (
 )
 from pt2kit.syntax.escaping import safe_path
 
+#: Windows cannot replace a mapped file, and a mapping lasts until its module is collected.
+REPLAY_MMAP: Final = os.name != "nt"
 _LOAD_TOGETHER: Final = Remedy(
     "Load them together with pt2kit.load_modules, or pass {share_state} for a state of its own.",
     share_state=False,
@@ -65,8 +68,7 @@ _LOAD_TOGETHER: Final = Remedy(
 _SETTLE_IN_FILE: Final = "Say which with pt2kit convert --share-state or --no-share-state."
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LoadOptions:
+class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
     """The options that all loaders take. `pt2kit.load` describes them."""
 
     expected_opset_version: Mapping[str, int] | None = None
@@ -80,7 +82,7 @@ class LoadOptions:
     trust: TrustArgument = False
     limits: Limits = DEFAULT_LIMITS
     progress: Progress | None = None
-    storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
+    storage_options: StorageOptions = None
 
     def __post_init__(self) -> None:
         check_opset_argument("expected_opset_version", self.expected_opset_version)
@@ -102,8 +104,7 @@ class LoadOptions:
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> LoadOptions:
         """Pick the options out of a public loader's arguments, by their names."""
-        names = {field.name for field in dataclasses.fields(cls)}
-        return cls(**{name: value for name, value in arguments.items() if name in names})
+        return cls(**{name: arguments[name] for name in cls.__struct_fields__ if name in arguments})
 
     def worded_as_given(self) -> AbstractContextManager[None]:
         """Return a block whose remedies name ``device``, if that is what the caller passed."""
@@ -261,8 +262,7 @@ def _with_schemas(programs: Programs) -> dict[str, Checked]:
     return informed
 
 
-@dataclasses.dataclass(frozen=True)
-class RunnerOptions:
+class RunnerOptions(msgspec.Struct, frozen=True, kw_only=True):
     """How compiled code is to be run. All but the last are options of torch's own loader."""
 
     run_single_threaded: bool = False

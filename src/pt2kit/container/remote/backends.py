@@ -13,7 +13,6 @@ from urllib.parse import quote, urlsplit
 from pt2kit.container.files import label_of, without_file_scheme
 from pt2kit.container.remote import failures
 from pt2kit.container.remote.failures import changed, explained
-from pt2kit.container.storage_options import options_for
 from pt2kit.container.urls import options_of, schemes_of
 from pt2kit.errors import UnsupportedError
 
@@ -65,7 +64,7 @@ def file_system(url: str) -> tuple[Any, str]:
 
 def _options(url: str, scheme: str) -> dict[str, Any]:
     if scheme not in HTTP:
-        return options_of(url, scheme) or options_for(scheme)
+        return options_of(url, scheme)
     import aiohttp
 
     # By default aiohttp respells a signed URL, and cuts off any transfer after five minutes.
@@ -87,7 +86,7 @@ def web_options(url: str, scheme: str) -> dict[str, Any]:
     return {
         **conf.get("http", {}),
         **conf.get("https", {}),
-        **(options_of(url, scheme) or options_for(scheme)),
+        **options_of(url, scheme),
     }
 
 
