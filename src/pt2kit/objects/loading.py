@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -186,7 +187,8 @@ class Loading:
 
     def keep_state_shared(self, programs: Programs, builds: Builds, *, may_join: bool) -> None:
         """Refuse to load these models without one that shares their state, or on a guess."""
-        names, label = {*programs, *builds}, self.reader.label
+        names = {*programs, *builds}
+        label = self.reader.label
         for taken, left in self._parted(names):
             problem = f"{label}: {quote(taken)} shares state with {quote(left, 400)}."
             raise Pt2Error(problem, _LOAD_TOGETHER)
@@ -215,7 +217,8 @@ class Loading:
 
     def _lookalikes(self, programs: Programs, builds: Builds) -> list[Lookalikes]:
         """Those in which one of these models has a part."""
-        reader, names = self.reader, {*programs, *builds}
+        reader = self.reader
+        names = {*programs, *builds}
         saves = [checked.model.save for checked in programs.values()]
         is_edited = any(save is not None and save.number is None for save in saves)
         if len(reader.select(None)) < 2 or (reader.records_all_sharing and not is_edited):
@@ -236,7 +239,8 @@ class Loading:
         return [one for one in found if not names.isdisjoint(one.models)]
 
     def with_expected_opsets(self, checked: Checked) -> Checked:
-        saved, where = checked.model.program.opset_version, checked.model.where
+        saved = checked.model.program.opset_version
+        where = checked.model.where
         for name, version in (self.options.expected_opset_version or {}).items():
             if name not in saved:
                 # Stock torch has dropped the versions that it was given since 2.8.
@@ -262,7 +266,8 @@ def _with_schemas(programs: Programs) -> dict[str, Checked]:
     return informed
 
 
-class RunnerOptions(msgspec.Struct, frozen=True, kw_only=True):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunnerOptions:
     """How compiled code is to be run. All but the last are options of torch's own loader."""
 
     run_single_threaded: bool = False
