@@ -27,7 +27,8 @@ class Remedy:
     """
 
     def __init__(self, template: str = "", /, *values: object, **options: Any) -> None:
-        self._template, self._values = template, values
+        self._template = template
+        self._values = values
         #: The parameters to pass, each with its value, or with None if the caller must choose one.
         self.options = options
 
@@ -144,15 +145,17 @@ class Pt2Warning(_Explained, UserWarning):
 
 def warn(problem: str, remedy: Remedy | str = "") -> None:
     """Issue a `Pt2Warning` that points at the first caller outside this package."""
-    level, frame = 1, sys._getframe()
+    level = 1
+    frame = sys._getframe()
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("pt2kit."):
-        level, frame = level + 1, frame.f_back
+        level += 1
+        frame = frame.f_back
     warnings.warn(Pt2Warning(problem, remedy), stacklevel=level)
 
 
 @contextmanager
 def with_parameter_renamed(old: str, new: str) -> Iterator[None]:
-    """For a call that passes its argument `new` on as `old`, so that a remedy names the former."""
+    """Make the remedies in a block name the caller's parameter `new` in place of `old`."""
     try:
         yield
     except Pt2Error as error:

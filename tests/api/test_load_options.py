@@ -41,9 +41,9 @@ def kinds_of(weights):
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_loader_takes_every_option_with_its_default(loader):
     parameters = inspect.signature(loader).parameters
-    for field in msgspec.structs.fields(LoadOptions):
-        if field.name != "expected_opset_version":  # Only programs have opsets.
-            assert parameters[field.name].default == field.default
+    for name, default in msgspec.structs.asdict(LoadOptions()).items():
+        if name != "expected_opset_version":  # Only programs have opsets.
+            assert parameters[name].default == default
 
 
 @pytest.mark.parametrize("name", WEIGHTS_BY)

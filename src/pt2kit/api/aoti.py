@@ -11,7 +11,6 @@ from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.archive.sharing import sharing_groups, state_of
 from pt2kit.container import File
 from pt2kit.container.files import path_of
-from pt2kit.container.pinning import SignatureBundle
 from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
+    from pt2kit.container.pinning import SignatureBundle
     from pt2kit.replay.distance import TolerancesArgument
     from pt2kit.replay.examples import ExamplesArgument
 
@@ -81,7 +81,8 @@ def aoti_compile_and_package(
     output, examples = bind_urls(package_path, examples, storage_options=storage_options)
     check_progress_argument(progress)
     writer = new_writer(target, extra_files)
-    encoder, encoded = ProgramEncoder(), {}
+    encoder = ProgramEncoder()
+    encoded = {}
     for name, program in programs.items():
         try:
             encoded[name] = encoder.encode(name, program, strip=True)
@@ -132,7 +133,7 @@ def package_aoti(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> F:
-    """`package_pt2` for compiled code alone."""
+    """Write an archive of compiled code alone, as `package_pt2` does."""
     from pt2kit.api.save import package_pt2
 
     return package_pt2(
@@ -204,7 +205,7 @@ def load_package(
     device_index: int = -1,
     **options: Any,
 ) -> CompiledModel:
-    """`aoti_load_package` with the parameters of ``torch._inductor.package.load_package`` first."""
+    """Call `aoti_load_package` as ``torch._inductor.package.load_package`` is called."""
     options.setdefault("model", None if model_name == DEFAULT_MODEL else model_name)
     return aoti_load_package(
         path, run_single_threaded, device_index, num_runners=num_runners, **options

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from torch.export import ExportedProgram
 
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle
 from pt2kit.container.urls import StorageOptions
 from pt2kit.errors import quote
 from pt2kit.fx.decode.program import load_programs
@@ -21,6 +20,7 @@ from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
 if TYPE_CHECKING:
     import torch
 
+    from pt2kit.container.pinning import SignatureBundle
     from pt2kit.runtime.aoti.runner import CompiledModel
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle
 from pt2kit.container.urls import StorageOptions
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
@@ -17,6 +16,7 @@ from pt2kit.runtime.module import ProgramModule
 if TYPE_CHECKING:
     import torch
 
+    from pt2kit.container.pinning import SignatureBundle
     from pt2kit.runtime.session import Session
 
 

@@ -140,7 +140,8 @@ def package_pt2(
             "prefix, rename, cast, partial, ignore_unknown and device are options of weights"
         )
     with paused_gc(), within_stack("The archive"):
-        encoder, builds = ProgramEncoder(), {}
+        encoder = ProgramEncoder()
+        builds = {}
         checked = {
             name: encoder.encode(name, ep, opset_version, strip) for name, ep in programs.items()
         }

@@ -30,7 +30,7 @@ _STEP: Final = 1 << 20
 
 
 def without_folders(files: Mapping[str, Payload], library: str | None) -> dict[str, Payload]:
-    """`files` with those folders blanked. Sources without a library need them to be compiled."""
+    """Blank those folders in `files`. Sources without a library keep them, to be compiled."""
     result = dict(files)
     if library is None:
         return result

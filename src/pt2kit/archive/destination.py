@@ -20,7 +20,7 @@ def refuse_replacing_other(dst: File, sources: Iterable[File] = ()) -> None:
 
 
 def _is_archive(file: Source) -> bool:
-    """One that was cut short counts too."""
+    """Tell whether `file` is an archive, even one that was cut short."""
     if format_of(file) == ARCHIVE:
         return True
     try:

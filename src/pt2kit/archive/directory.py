@@ -30,7 +30,9 @@ _KNOWN = (
 
 class Directory:
     def __init__(self, container: Container, limits: Limits) -> None:
-        self.container, self.limits, self.label = container, limits, container.label
+        self.container = container
+        self.limits = limits
+        self.label = container.label
         root, self.is_flat = _find_root(container)
         self.root = root
         #: By their names below the root.
@@ -61,7 +63,7 @@ class Directory:
         return member.read()
 
     def prefetch(self, files: Iterable[str] = (), zips: Iterable[str] = ()) -> None:
-        """From a server, get at once what is about to be read: files whole, and zips' indexes."""
+        """Get at once from a server what is about to be read: files whole, and zips' indexes."""
         if self.container.source is not None and self.container.source.remote:
             whole, inner = (list(filter(None, map(self.members.get, n))) for n in (files, zips))
             small = (member for member in whole if member.size <= self.limits.json_bytes)
@@ -132,10 +134,8 @@ def _refuse_other_zip(container: Container) -> NoReturn:
         problem = "is a torch.save checkpoint, not a PT2 archive"
         remedy = f"Load it with torch.load, put the weights in the model, then {export}"
     elif inner := sorted(name for name in container.members if name.endswith(".pt2")):
-        problem, remedy = (
-            f"is not itself a PT2 archive, but holds {quote(inner)}",
-            "Pass that file.",
-        )
+        problem = f"is not itself a PT2 archive, but holds {quote(inner)}"
+        remedy = "Pass that file."
     else:
         problem = (
             f"is not a PT2 archive, or is a damaged one: it has neither {paths.FORMAT} nor "

@@ -44,8 +44,9 @@ class _Versioned(msgspec.Struct):
 
 
 def read_recordings(reader: Reader, trust: Trust | None = None) -> list[Recording]:
-    """Their tensors stay in the archive."""
-    directory, where = reader.directory, reader.directory.where(paths.EXAMPLES)
+    """Read and check the recorded examples. Their tensors stay in the archive."""
+    directory = reader.directory
+    where = reader.directory.where(paths.EXAMPLES)
     if paths.EXAMPLES not in directory.members:
         return []
     text = directory.text(paths.EXAMPLES)
@@ -54,7 +55,8 @@ def read_recordings(reader: Reader, trust: Trust | None = None) -> list[Recordin
             f"{where}: has version {version}, and this pt2kit reads {EXAMPLES_VERSION}.",
             "Upgrade pt2kit.",
         )
-    storages, models = Storages(directory, "", {}, {}), set(reader.select(None))
+    storages = Storages(directory, "", {}, {})
+    models = set(reader.select(None))
     context = Context(Model("", None, where=where), reader.limits, False)  # type: ignore[arg-type]
 
     def read(tagged: Value) -> Value:
@@ -110,7 +112,8 @@ def _problem(call: RecordedCall, models: Collection[str]) -> str | None:
 def example_members(recordings: list[Recording]) -> list[Entry]:
     if not recordings:
         return []
-    payloads, stem = Payloads(), f"{paths.EXAMPLE_TENSORS}tensor_"
+    payloads = Payloads()
+    stem = f"{paths.EXAMPLE_TENSORS}tensor_"
     tagged = _converted(recordings, lambda v: to_tagged(v, lambda s: payloads.raw(s, stem)))
     states = [[call.state for call in one.calls] for one in tagged]
     documents: dict[str, object] = {
@@ -164,7 +167,7 @@ def counts_by_model(recordings: Iterable[Recording]) -> dict[str, int]:
 
 
 def calls_key(recording: Recording) -> str:
-    """Equal for recordings of the same calls, whatever their answers."""
+    """Return a key that is equal for recordings of the same calls, whatever their answers."""
 
     def digest(storage: Storage) -> str:
         return hashlib.sha256(read_all(storage.data)).hexdigest()
@@ -180,13 +183,14 @@ def renamed(recordings: list[Recording], names: Mapping[str, str]) -> list[Recor
 
 
 def only_of(recordings: list[Recording], models: Collection[str]) -> list[Recording]:
-    """A call that follows one of another model depends on the state which that left."""
+    """Keep each recording up to its first call of another model, whose state the rest needs."""
     models = dict.fromkeys(models)
     kept = [
         replace(one, calls=list(takewhile(lambda call: call.model in models, one.calls)))
         for one in recordings
     ]
-    before, after = counts_by_model(recordings), counts_by_model(kept)
+    before = counts_by_model(recordings)
+    after = counts_by_model(kept)
     if lost := [name for name in models if after.get(name, 0) < before.get(name, 0)]:
         warn(
             f"Some examples of {quote(lost)} are left out, since they follow calls of a model "

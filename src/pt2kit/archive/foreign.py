@@ -31,7 +31,10 @@ _PAYLOAD_FOLDERS: Final = (paths.WEIGHTS, paths.CONSTANTS)
 
 
 def foreign_members(directory: Directory) -> dict[str, Member]:
-    """By their names below the root. Those beside it move in, or torch would not read the file."""
+    """Find the members that other tools added, by their names below the root.
+
+    Those beside it move in, or torch would not read the file.
+    """
     own = _IN_FLAT if directory.is_flat else _IN_FOLDERS
     found = {name: member for name, member in directory.members.items() if not own.fullmatch(name)}
     for name in _named_after_programs(directory):
@@ -71,7 +74,7 @@ def _named_after_programs(directory: Directory) -> Iterator[str]:
 
 
 def _listed_payloads(directory: Directory, members: dict[str, Member]) -> list[str]:
-    """Those of `members` that hold weights, since a config may give its payloads any name."""
+    """List the `members` that hold weights, since a config may give its payloads any name."""
     names = [name for name in members if name.startswith(_PAYLOAD_FOLDERS)]
     if not names:
         return []

@@ -11,7 +11,8 @@ from itertools import chain, takewhile
 from typing import Final, NamedTuple
 
 from pt2kit.archive.paths import split_rank
-from pt2kit.archive.sharing import Builds, Programs, connected, state_of, stored_memory
+from pt2kit.archive.sharing import Builds, Programs, connected, state_of, stored_memory, tensors_of
+from pt2kit.archive.sharing import check_share_state as check_share_state
 from pt2kit.errors import Pt2Error, Remedy, quote
 from pt2kit.schema.model import Model, Save
 from pt2kit.schema.values import ScriptObject, Storage, Tensor, Value, tensors_in
@@ -38,11 +39,6 @@ class Lookalikes(NamedTuple):
     @property
     def models(self) -> list[str]:
         return [weight.model for weight in self.weights]
-
-
-def check_share_state(value: object) -> None:
-    if value is not None and not isinstance(value, bool):
-        raise TypeError(f"share_state must be True, False or None, not {quote(value)}")
 
 
 def find_lookalikes(programs: Programs, builds: Builds) -> list[Lookalikes]:
@@ -93,9 +89,7 @@ def join_lookalikes(found: Sequence[Lookalikes], programs: Programs, builds: Bui
     for same in connected(links):
         storages.update(dict.fromkeys(same, min(same, key=order.__getitem__)))
     # The other views of a storage go with it, and so do the builds that read it.
-    values = [value for checked in programs.values() for _, _, value in checked.model.entries()]
-    values += [weight for build in builds.values() for weight in build.weights.values()]
-    for tensor in {tensor for value in values for tensor in tensors_in(value)}:
+    for tensor in set(tensors_of(programs, builds)):
         joined = storages.get(tensor.storage) if tensor.storage else None
         if joined is not None and tensor.extent <= joined.data.size:
             tensor.storage = joined
@@ -112,7 +106,7 @@ def settle_lookalikes(programs: Programs, builds: Builds, *, share_state: bool) 
 def numbered_saves(
     found: Sequence[Lookalikes], programs: Programs, builds: Builds
 ) -> dict[str, int]:
-    """`Manifest.saves`, which keeps the question open in an archive that is written again."""
+    """Work out `Manifest.saves`, which keeps the question open in a rewritten archive."""
     if not found:
         return {}
     weights = (weight for one in found for weight in one.weights)
@@ -125,7 +119,7 @@ def numbered_saves(
 
 
 def _models(programs: Programs, builds: Builds) -> dict[str, Model]:
-    """A build without a program has a model too, with no weights, if pt2kit compiled it."""
+    """Collect the models by name. A build that pt2kit compiled has one, with no weights."""
     models = {name: checked.model for name, checked in programs.items()}
     for name, build in builds.items():
         if build.signature is not None:
@@ -170,7 +164,7 @@ def _layout(value: Value) -> object:
 
 
 def _without_unequal(group: list[Candidate]) -> list[list[Candidate]]:
-    """What torch wrote in one call with other values was not one storage."""
+    """Split a group by its values, if torch wrote it: unequal weights were not one storage."""
     if len({weight.save for weight in group}) > 1 or not _is_foreign(group[0]):
         return [group]
     parts: defaultdict[object, list[Candidate]] = defaultdict(list)

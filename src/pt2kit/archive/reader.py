@@ -58,7 +58,7 @@ _RUN_COMPILED: Final = Remedy(
 
 
 class Reader:
-    """Opening reads the index and the manifest. Tensor data is never read here."""
+    """An open archive. It reads the index and the manifest at once, and never tensor data."""
 
     def __init__(
         self,
@@ -82,7 +82,10 @@ class Reader:
         except BaseException:
             self.container.close()
             raise
-        self.limits, self.trust, self.label, self._warn = limits, trust, self.container.label, warn
+        self.limits = limits
+        self.trust = trust
+        self.label = self.container.label
+        self._warn = warn
         self._storages: Known = {}
         self._identity = object()
 
@@ -132,7 +135,7 @@ class Reader:
         return chosen
 
     def select_one(self, name: str | None, wanted: Wanted = "program") -> str:
-        """For a call that takes one model. Without a name it is the only one, or else ``model``."""
+        """Choose one model. Without a name it is the only one, or else ``model``."""
         if name is not None:
             return self.select([name], wanted)[0]
         held = (wanted == "either" and self.program_names) or self.select(None, wanted)
@@ -141,16 +144,18 @@ class Reader:
         raise self._no_such_model(None, held, wanted)
 
     def program(self, name: str, *, samples: bool = True) -> Checked:
-        directory, entry = self.directory, self.manifest.programs.get(name)
+        directory = self.directory
+        entry = self.manifest.programs.get(name)
         member = paths.FLAT_PROGRAM if directory.is_flat else paths.program(name)
         configs = [paths.config(table, name) for table in raw.STOCK_TABLES]
-        directory.prefetch(
-            [member, *configs, paths.whole_program(name)], [paths.samples(name)] * samples
-        )
+        zips = [paths.samples(name)] if samples else []
+        directory.prefetch([member, *configs, paths.whole_program(name)], zips)
         if entry is not None and IN_BUILD in entry.needs and member not in directory.members:
-            member, texts = paths.whole_program(name), []
+            member = paths.whole_program(name)
+            texts = []
         else:
-            texts = [directory.text(part) for part in (member, *configs * self._is_raw(name))]
+            parts = [member, *configs] if self._is_raw(name) else [member]
+            texts = [directory.text(part) for part in parts]
             entry = self._current_entry(name, texts, member)
         storages = Storages(directory, name, entry.same_storage, self._storages)
         with within_stack(directory.where(member)):
@@ -167,7 +172,8 @@ class Reader:
     def build(self, name: str, trust: Trust | None = None) -> CheckedBuild:
         from pt2kit.archive.builds.read import read_build
 
-        files, entry = self.build_files[name], self.manifest.builds.get(name)
+        files = self.build_files[name]
+        entry = self.manifest.builds.get(name)
         texts = (file for file in files if file.endswith((".json", ".cpp")))
         self.directory.prefetch(f"{paths.BUILDS}{name}/{file}" for file in texts)
         build = read_build(name, files, entry, self.directory, trust or self.trust, self._storages)
@@ -185,7 +191,7 @@ class Reader:
         return sharing.state_of(*self.joined(names, known))
 
     def joined(self, names: Collection[str], known: Programs) -> tuple[Programs, Builds]:
-        """These models. Those that are not `known` are read and trusted, as none is loaded."""
+        """Return these models, joined. Those not `known` are read on trust, as none is loaded."""
         trusting = self.trusting()
         names = set(names)
         programs = {
@@ -225,29 +231,26 @@ class Reader:
         folder = paths.FLAT_EXTRA if self.directory.is_flat else paths.EXTRA
         return {**self.directory.under(folder), **self.directory.under(paths.BINARY_EXTRA)}
 
-    @property
-    def carried_members(self) -> dict[str, Member]:
-        """By their whole names, the files that pt2kit carries along without reading them."""
-        members = self.directory.members.items()
-        return {name: member for name, member in members if name.startswith(paths.EXECUTORCH)}
-
     def extra_files(self) -> dict[str, Any]:
         with read_ahead(self.extra_members.values()):
             return {name: self.extra_file(name, file) for name, file in self.extra_members.items()}
 
     def extra_file(self, name: str, member: Member) -> Any:
-        kind, where = self.manifest.extra_files.get(name), self.directory.where(member.name)
+        kind = self.manifest.extra_files.get(name)
+        where = self.directory.where(member.name)
         if kind == "json":
             self.limits.enforce("json_bytes", member.size, where)
         return decode_extra(member.read(), kind, where)
 
     def trusting(self) -> Reader:
         trusting = copy.copy(self)
-        trusting.trust, trusting._warn = TRUST_ALL, lambda *_: None
+        trusting.trust = TRUST_ALL
+        trusting._warn = lambda *_: None
         return trusting
 
     def _no_such_model(self, name: str | None, held: list[str], wanted: Wanted) -> Pt2Error:
-        builds, remedy = list(self.build_files), Remedy()
+        builds = list(self.build_files)
+        remedy = Remedy()
         noun = "compiled model" if wanted == "build" or not self.program_names else "program"
         if wanted == "program" and (name in builds or (builds and not held)):
             problem = f"has only compiled code for {quote(name or builds)}, and no exported program"
@@ -265,7 +268,8 @@ class Reader:
             problem = "holds no compiled code"
             remedy = Remedy("Make some with pt2kit.aoti_compile_and_package.")
         else:
-            problem, remedy = "holds no program", Remedy("Read its other files with pt2kit.open.")
+            problem = "holds no program"
+            remedy = Remedy("Read its other files with pt2kit.open.")
         return Pt2Error(f"{self.label}: {problem}.", remedy)
 
     def _save_of(self, name: str, *, is_recorded: bool) -> Save:
@@ -287,7 +291,8 @@ class Reader:
 
     def _current_entry(self, name: str, texts: list[bytes], member: str) -> ProgramEntry:
         """The manifest's entry for a program, unless the program was edited since."""
-        entry, where = self.manifest.programs.get(name), self.directory.where(member)
+        entry = self.manifest.programs.get(name)
+        where = self.directory.where(member)
         if entry is None or matches_digest(entry.digest, texts, where):
             return entry or ProgramEntry("")
         problem = f"{where}: was changed after it was saved"
@@ -303,7 +308,8 @@ class Reader:
     def _stock_model(
         self, name: str, member: str, texts: list[bytes], entry: ProgramEntry, storages: Storages
     ) -> Model:
-        directory, where = self.directory, self.directory.where(member)
+        directory = self.directory
+        where = self.directory.where(member)
         program, literals = read_program(texts[0], self.limits, where)
         if any(verifier.startswith(paths.NEEDS_PT2KIT) for verifier in program.verifiers):
             raise CorruptArchiveError(

@@ -8,7 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from pt2kit.checks.program import Checked
+from pt2kit.errors import quote
 from pt2kit.schema.manifest import Holder
 from pt2kit.schema.model import Model
 from pt2kit.schema.values import Object, ScriptObject, Tensor, Value, plain_parts, tensors_in
@@ -32,6 +35,21 @@ class State(NamedTuple):
     @property
     def models(self) -> list[str]:
         return list(dict.fromkeys(model for model, _ in self.weights))
+
+
+def check_share_state(value: object) -> None:
+    if value is not None and not isinstance(value, bool):
+        raise TypeError(f"share_state must be True, False or None, not {quote(value)}")
+
+
+def tensors_of(programs: Programs, builds: Builds) -> Iterator[Tensor]:
+    """Yield every tensor among the weights and objects of these models."""
+    for checked in programs.values():
+        for _, _, value in checked.model.entries():
+            yield from tensors_in(value)
+    for build in builds.values():
+        for weight in build.weights.values():
+            yield from tensors_in(weight)
 
 
 def state_of(programs: Programs, builds: Builds) -> list[State]:
@@ -90,7 +108,8 @@ def join(groups: Iterable[list[Holder]], programs: Programs, builds: Builds) -> 
     for group in groups:
         first, *others = [holder for holder in group if holder in held] or [group[0]]
         for kind, model, name in others:
-            ours, theirs = held[kind, model, name], held[first]
+            ours = held[kind, model, name]
+            theirs = held[first]
             if isinstance(ours, ScriptObject) and isinstance(theirs, ScriptObject):
                 programs[model].model.constants[name] = theirs
             elif _has_room(theirs, ours):
@@ -99,16 +118,21 @@ def join(groups: Iterable[list[Holder]], programs: Programs, builds: Builds) -> 
 
 
 def _join_state_by_name(programs: Programs, builds: Builds) -> None:
-    """A build has the state of the program that it is named after, whatever the manifest says."""
+    """Give each build the state of the program of its name, whatever the manifest says."""
     paired = {name: build for name, build in builds.items() if name in programs and build.weights}
     state = state_of(programs, {}) if paired else []
     names = {weight for one in state for weight in one.weights}
     for model, build in paired.items():
         for name, value in programs[model].model.weights().items():
-            for fqn, theirs in plain_parts(name, value) if (model, name) in names else ():
+            if (model, name) not in names:
+                continue
+            for fqn, theirs in plain_parts(name, value):
                 ours = build.weights.get(fqn)
-                if ours and isinstance(theirs, Tensor) and ours.view[1:4] == theirs.view[1:4]:
-                    ours.storage, ours.offset = theirs.storage or ours.storage, theirs.offset
+                if ours is None or not isinstance(theirs, Tensor):
+                    continue
+                if replace(ours, storage=theirs.storage, offset=theirs.offset).view == theirs.view:
+                    ours.storage = theirs.storage or ours.storage
+                    ours.offset = theirs.offset
 
 
 def _has_room(holder: Value, view: Value) -> bool:
@@ -118,7 +142,7 @@ def _has_room(holder: Value, view: Value) -> bool:
 
 
 def _holdings(programs: Programs, builds: Builds) -> dict[Holder, Value]:
-    """Programs come first, since a build's copy of a storage may be padded."""
+    """Collect the weights by holder. Programs come first, as a build's copy may be padded."""
     held: dict[Holder, Value] = {}
     for model, checked in programs.items():
         held.update((("program", model, n), part) for n, part in plain_weights(checked.model))

@@ -36,7 +36,8 @@ class _Plan(_Versioned, forbid_unknown_fields=True):
 
 def check_stored_plan(reader: Reader, warn: Callable[[str, str], object]) -> None:
     """Raise unless it is the plan that this pt2kit, or an earlier one, makes of the programs."""
-    data, where = reader.directory.text(paths.PLAN), reader.directory.where(paths.PLAN)
+    data = reader.directory.text(paths.PLAN)
+    where = reader.directory.where(paths.PLAN)
     try:
         version = msgspec.msgpack.decode(data, type=_Versioned).version
         if version != PLAN_VERSION:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -18,10 +18,10 @@ from pt2kit.archive.layouts import pickled, raw
 from pt2kit.archive.layouts.torch_save import write_saved
 from pt2kit.archive.lookalikes import Lookalikes, find_lookalikes, numbered_saves, open_question
 from pt2kit.archive.paths import check_model_name
-from pt2kit.archive.sharing import same_weights, sharing_groups, state_of
+from pt2kit.archive.sharing import same_weights, sharing_groups, state_of, tensors_of
 from pt2kit.archive.stock_form import lower
 from pt2kit.checks.program import Checked
-from pt2kit.container import Buffer, Entry, File, Payload, write_zip
+from pt2kit.container import Buffer, Entry, File, write_zip
 from pt2kit.errors import Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import Progress
 from pt2kit.schema import json_io
@@ -38,7 +38,7 @@ from pt2kit.schema.manifest import (
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import PayloadConfig, Program, Ranks, SchemaVersion
 from pt2kit.schema.tagged import to_tagged
-from pt2kit.schema.values import Storage, tensors_in
+from pt2kit.schema.values import Storage
 from pt2kit.versions.features import Gap, refusal
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ _FOR_FOLDERS = Remedy("Pass {target} or later.", target="2.8")
 
 
 class Writer(Draft):
-    """Nothing is written until all is planned, so a refusal touches no file."""
+    """Plans an archive and then writes it, so that a refusal touches no file."""
 
     warn: Callable[[str], object] = staticmethod(warn)
     _lookalikes: Sequence[Lookalikes] = ()
@@ -80,7 +80,7 @@ class Writer(Draft):
             if checked.ranks is not None:
                 self._require_format(_format_for(checked.ranks))
         if len(programs) + len(builds) > 1:
-            fetch_alike([_payloads(programs, builds)])
+            fetch_alike([(t.storage.data for t in tensors_of(programs, builds) if t.storage)])
         # A target asks for programs that stock torch reads.
         held = [n for n in builds if builds[n].can_hold_program and not self.is_explicit]
         if programs.keys() - held:  # Pickled weights are then shared, and so hold nothing.
@@ -116,7 +116,7 @@ class Writer(Draft):
             self.entries += example_members(recordings)
 
     def add_plan(self) -> None:
-        """For C++, once the models are planned."""
+        """Add the plan for C++, once the models have been added."""
         from pt2kit.archive.plan import plan_for
 
         if self._lookalikes:
@@ -131,9 +131,11 @@ class Writer(Draft):
             if not self.manifest.programs:
                 problem = f"A file for torch {self.release.name} must hold a program."
                 raise UnsupportedError(problem, _FOR_FOLDERS)
-            root, header = "", {paths.FLAT_VERSION: "{}.{}".format(*self.release.schema)}
+            root = ""
+            header = {paths.FLAT_VERSION: "{}.{}".format(*self.release.schema)}
         else:
-            root, header = f"{paths.ROOT}/", {paths.FORMAT: "pt2", paths.ARCHIVE_VERSION: "0"}
+            root = f"{paths.ROOT}/"
+            header = {paths.FORMAT: "pt2", paths.ARCHIVE_VERSION: "0"}
             header |= {".data/version": "6\n", paths.BYTE_ORDER: "little"}
         is_shared = bool(self.manifest.sharing and self.manifest.same_weights)
         if is_shared or any(entry.needs for entry in self.manifest.programs.values()):
@@ -163,16 +165,20 @@ class Writer(Draft):
             self._accept(name, features)
             entry.needs = list(features)
             self._add_whole_program(model, {}, paths.WEIGHTS)
-            samples, texts = None, [_encode(stub(program, entry.needs)), *[_EMPTY_CONFIG] * 2]
+            samples = None
+            texts = [_encode(stub(program, entry.needs)), *[_EMPTY_CONFIG] * 2]
         else:
-            entry.notes, entry.graphs, samples = program.notes, lowered.graphs, model.samples
+            entry.notes = program.notes
+            entry.graphs = lowered.graphs
+            samples = model.samples
             texts = [self._program_text(lowered.program), *self._add_tables(model, entry)]
         member = pickled.FLAT_SAMPLES if self.is_flat else paths.samples(name)
         self.add_file(member, b"" if samples is None else write_saved(samples, self.protocol)[0])
         self.add_file(paths.FLAT_PROGRAM if self.is_flat else paths.program(name), texts[0])
         for table, text in zip(raw.STOCK_TABLES, texts[1:], strict=False):
             self.add_file(paths.config(table, name), text)
-        entry.digest, entry.same_storage = digest(texts), self.payloads.same_storage
+        entry.digest = digest(texts)
+        entry.same_storage = self.payloads.same_storage
         self.manifest.programs[name] = entry
 
     def _add_program_in_build(self, name: str, model: Model, stored: Mapping[Storage, str]) -> None:
@@ -195,7 +201,8 @@ class Writer(Draft):
 
     def _accept(self, name: str, features: Mapping[Feature, Gap]) -> None:
         listing = "; ".join(f"{wording(what)} (in {gap.place})" for what, gap in features.items())
-        program, torch = f"Program {quote(name)}", f"torch {self.release.name}"
+        program = f"Program {quote(name)}"
+        torch = f"torch {self.release.name}"
         if self.is_explicit or self.release.layout != "raw":
             problem = f"{program} cannot be written for {torch}, which cannot read: {listing}."
             raise refusal(problem, *(gap.since for gap in features.values()))
@@ -228,14 +235,6 @@ class Writer(Draft):
 def _format_for(ranks: Ranks) -> int:
     is_strided = any(shard.runs is not None for shard in ranks.shards.values())
     return FORMAT_VERSIONS[2 if is_strided or ranks.version is not None else 1]
-
-
-def _payloads(
-    programs: Mapping[str, Checked], builds: Mapping[str, CheckedBuild]
-) -> Iterator[Payload]:
-    values = [value for checked in programs.values() for _, _, value in checked.model.entries()]
-    values += [weight for build in builds.values() for weight in build.weights.values()]
-    return (t.storage.data for value in values for t in tensors_in(value) if t.storage)
 
 
 def _writes(checked: Checked) -> list[str] | None:

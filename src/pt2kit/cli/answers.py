@@ -104,7 +104,8 @@ def record(
     """
     if bool(inputs) + samples + (origin is not None) > 1:
         raise click.UsageError("Give only one of --input, --samples and --from.")
-    src, dst = options.source(file), options.destination(output or file)
+    src = options.source(file)
+    dst = options.destination(output or file)
     with running.torch_with(imports), progress_bar("Recording", is_bytes=False) as progress:
         from pt2kit.replay.recording import record_archive
 
@@ -184,7 +185,8 @@ def _output_row(output: OutputCheck) -> list[Cell]:
             f"off by {output.error:.3g} at {list(output.index)}: "
             f"{output.actual}, not {output.expected}"
         )
-        found += f" ({output.beyond:,} of {output.elements:,} beyond tolerance)" * (not output.ok)
+        if not output.ok:
+            found += f" ({output.beyond:,} of {output.elements:,} beyond tolerance)"
     else:
         found = "equal" if output.ok else f"{output.actual}, not {output.expected}"
     mark = Styled("ok", "green") if output.ok else Styled("differs", "red")
@@ -277,13 +279,16 @@ def _say_comparison(found: Comparison, in_full: bool) -> None:
             _say_node(f"The first NaN of {side}", node, [])
     if (first := found.first) is None:
         return
-    rows = [["only in", first.only_in.upper()]] * bool(first.only_in)
+    rows = []
+    if first.only_in:
+        rows.append(["only in", first.only_in.upper()])
     if (other := first.other) is not None:
-        rows += [["node in B", f"{other.node} ({other.operator})"]] * (
-            (first.node, first.operator) != (other.node, other.operator)
-        )
-        rows += [["source in B", other.source]] * (other.source not in ("", first.source))
-    rows += [["weights", f"{', '.join(first.weights)} changed"]] * bool(first.weights)
+        if (first.node, first.operator) != (other.node, other.operator):
+            rows.append(["node in B", f"{other.node} ({other.operator})"])
+        if other.source not in ("", first.source):
+            rows.append(["source in B", other.source])
+    if first.weights:
+        rows.append(["weights", f"{', '.join(first.weights)} changed"])
     heading = "Within the tolerance, they part most" if found.ok else "They first part"
     rows += [["adds", f"{first.added:.1e}"]]
     _say_node(f"{heading} in {found.model} #{found.example}", first, rows)
@@ -298,12 +303,15 @@ def _say_node(heading: str, node: NodeInfo, more: list[list[str]]) -> None:
         ["module", node.module or "the model itself"],
         ["node", f"{node.node} ({node.operator})"],
     ]
-    rows += [["source", node.source]] * bool(node.source) + more
+    if node.source:
+        rows.append(["source", node.source])
+    rows += more
     say_table(([Styled(label, "dim"), text] for label, text in rows), indent="  ")
 
 
 def _say_layers(found: Comparison, first: Divergence, in_full: bool) -> None:
-    layers, ranked = found.layers, found.ranked
+    layers = found.layers
+    ranked = found.ranked
     if not in_full:
         # Evenly spaced, from the first place to the end.
         before = dropwhile(lambda x: x.module != first.module or x.added < first.added, layers)

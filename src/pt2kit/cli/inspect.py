@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from pt2kit.cli import options
+from pt2kit.cli.failures import report_warning
 from pt2kit.cli.terminal import Cell, Styled, say, say_json, say_table
 from pt2kit.limits import TRUST_ALL, Limits
 from pt2kit.tools.display import bytes_text, counted, range_text, shortened
@@ -73,7 +74,7 @@ def _say_groups(groups: Mapping[str, Sequence[Row]], in_full: bool, hint: str = 
 
 
 def say_verified_build(build: BuildInfo) -> None:
-    """The report has already listed what it needs."""
+    """Describe a build, without its needs, which the report has already listed."""
     say("  compiled build ", Styled(build.name, "bold"), ", without its program")
     groups = _interface_rows(build) | _build_rows(build)
     del groups["needs"]
@@ -85,11 +86,12 @@ def say_summary(found: Overview, in_full: bool) -> None:
 
     say_groups = functools.partial(_say_groups, in_full=in_full)
     parts = [counted(len(found.programs), "program")]
-    parts += [counted(len(found.builds), "compiled build")] * bool(found.builds)
-    parts += ["a plan for C++"] * (paths.PLAN in found.members)
-    parts += [f"{bytes_text(found.shared_bytes)} saved by sharing weights"] * bool(
-        found.shared_bytes
-    )
+    if found.builds:
+        parts.append(counted(len(found.builds), "compiled build"))
+    if paths.PLAN in found.members:
+        parts.append("a plan for C++")
+    if found.shared_bytes:
+        parts.append(f"{bytes_text(found.shared_bytes)} saved by sharing weights")
     say(Styled(found.file, "bold"), f"  {', '.join([bytes_text(found.bytes), *parts])}")
     sharing = dict.fromkeys(found.may_share_state, "may share (the archive does not say)")
     sharing |= {name: "shares" for one in found.state if one.models[1:] for name in one.models}
@@ -155,7 +157,7 @@ def _value_row(value: ValueInfo) -> Row:
 
 
 def _weight_totals(weights: Sequence[WeightInfo], count: int, size: int | None) -> list[Row]:
-    """`size` is None if their values are not stored."""
+    """Sum up the weights in a few rows. `size` is None if their values are not stored."""
     if not weights:
         return [["none"]]
     stored = "no values stored" if size is None else f"{bytes_text(size)} stored"
@@ -188,7 +190,7 @@ def _need_rows(program: ProgramInfo, *, sharing: str | None) -> Iterator[Row]:
 
 
 def _interface_rows(build: BuildInfo) -> dict[str, list[Row]]:
-    """What a program would say better."""
+    """Describe the inputs, outputs and weights of a build that has no program."""
     unknown: list[Row] = [["not recorded"]]
     own = [weight for weight in build.weights or () if weight.shares_with is None]
     count = sum(math.prod(w.shape or ()) for w in own if w.kind == "parameter")
@@ -208,7 +210,8 @@ def _build_rows(build: BuildInfo) -> dict[str, list[Row]]:
     facts = (build.device, capability, build.platform, build.machine, vectors)
     compiler = f", compiled by torch {build.torch_version}" if build.torch_version else ""
     needs = [f"the {need.kind} {need.name}" for need in build.requirements]
-    needs += ["pt2kit, for shared weights"] * build.needs_pt2kit
+    if build.needs_pt2kit:
+        needs.append("pt2kit, for shared weights")
     return {
         "runs on": [[", ".join(filter(None, facts)) or "not recorded"]],
         "native code": [[bytes_text(build.bytes) + compiler]],
@@ -227,22 +230,18 @@ def say_listings(found: Overview, wanted: Sequence[str]) -> None:
             say_table(((f"{n:,}", name) for name, n in program.operators.items()), right=[0])
         if "weights" in wanted:
             say_table(_weight_rows(program.weights), right=[3])
-        for texts in (found.code, found.canonical):
-            for line in texts[program.name].split("\n") if texts else ():
+        for texts in filter(None, (found.code, found.canonical)):
+            for line in texts[program.name].split("\n"):
                 say(Styled(line, "dim" if line.lstrip().startswith("#") else ""))
-    for build in builds if {"operators", "weights"} & {*wanted} else ():
-        if has_several:
+    for build in builds:
+        if has_several and ("operators" in wanted or "weights" in wanted):
             _say_heading("Compiled build", build.name)
         if "operators" in wanted:
             say_table([need.name] for need in build.requirements if need.kind == "operator")
         if "weights" in wanted:
             say_table(_weight_rows(build.weights or ()), right=[3])
-    for build in builds if {"code", "canonical"} & {*wanted} else ():
-        say(
-            Styled("warning: ", "yellow"),
-            f"{build.name} is compiled code, with no graph.",
-            err=True,
-        )
+        if "code" in wanted or "canonical" in wanted:
+            report_warning(f"{build.name} is compiled code, with no graph.")
     if "members" in wanted:
         say_members(found.members)
 
@@ -256,7 +255,8 @@ def _weight_rows(weights: Sequence[WeightInfo]) -> Iterator[Row]:
             weight.shares_with and f"shares memory with {weight.shares_with}",
             "" if weight.is_used else "unused",
         )
-        size, note = bytes_text(weight.bytes), ", ".join(filter(None, notes))
+        size = bytes_text(weight.bytes)
+        note = ", ".join(filter(None, notes))
         yield weight.name, weight.kind, Styled(kind, "cyan"), size, note
 
 

@@ -91,13 +91,15 @@ def _positional_call(given: Given, device: Any) -> list[Any]:
 
 
 def _call(checked: Checked, loading: Loading, given: Given) -> Any:
-    """``(args, kwargs)`` of the given values or, if there are none, of the samples."""
+    """Build ``(args, kwargs)`` from the given values or, if there are none, from the samples."""
     decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
     spec = decode_tree(checked.call.inputs, decoder, checked.model)
-    chosen, samples = _assigned(given, checked), None
+    chosen = _assigned(given, checked)
+    samples = None
     if checked.model.samples is not None and not given:
         samples = pytree.tree_leaves(decode_samples(checked, spec, decoder))
-    leaves, missing = [], []
+    leaves = []
+    missing = []
     for position, wanted in enumerate(checked.user_inputs):
         if position in chosen:
             leaves.append(_fitted(chosen[position], wanted, loading))
@@ -118,8 +120,9 @@ def _call(checked: Checked, loading: Loading, given: Given) -> Any:
 
 
 def _assigned(given: Given, checked: Checked) -> dict[int, Any]:
-    """By position among the inputs. The graph's own name for an input is accepted too."""
-    inputs, keyed = checked.user_inputs, _keyed_leaves(checked)
+    """Map the values to their inputs' positions. The graph's name for an input counts too."""
+    inputs = checked.user_inputs
+    keyed = _keyed_leaves(checked)
     variable = [position for position, wanted in enumerate(inputs) if wanted.description]
     positions = {inputs[position].name: position for position in variable}
     positions |= {wanted.label: position for position, wanted in enumerate(inputs)}
@@ -148,7 +151,7 @@ def _assigned(given: Given, checked: Checked) -> dict[int, Any]:
 
 
 def _keyed_leaves(checked: Checked) -> set[int]:
-    """Those that were exported by keyword, or among the several entries of a dict."""
+    """Find the inputs that were exported by keyword, or among several entries of a dict."""
 
     def are_keyed(tree: Tree) -> list[bool]:
         if tree.kind == "leaf" or (tree.kind == "mapping" and len(tree.children) > 1):
@@ -178,7 +181,8 @@ def describe(name: str, value: Any, with_values: bool) -> dict[str, Any]:
             "type": type(value).__name__,
             "value": value if is_plain else repr(value),
         }
-    dtype, shape = str(value.dtype).removeprefix("torch."), list(value.shape)
+    dtype = str(value.dtype).removeprefix("torch.")
+    shape = list(value.shape)
     entry = {"name": name, "type": f"{dtype}{shape}", "dtype": dtype, "shape": shape}
     if with_values:
         plain = value.dequantize() if value.is_quantized else value.to_dense().resolve_conj()

@@ -57,7 +57,7 @@ class _Forward(io.BufferedIOBase):
 
 
 def byte_count(text: str) -> int:
-    """Such as 500MB or 2GiB."""
+    """Parse a size such as 500MB or 2GiB."""
     match = re.fullmatch(r"(\d{1,30})(\.\d{1,30})? ?(?:([kmgt])(i?))?b?", text.lower())
     # Without a unit, 1.000 may be a thousand.
     if match is None or (match[2] and not match[3]):
@@ -111,13 +111,14 @@ def pin(command: Any) -> Any:
 
 
 def with_signature(settings: dict[str, Any]) -> dict[str, Any]:
-    """With ``signature`` as the library takes it."""
+    """Return the settings with the signature's options gathered in a `SignatureBundle`."""
     settings = dict(settings)
     key, identity, issuer = map(settings.pop, ("public_key", "identity", "issuer"))
     if settings["signature"] is not None:
         from pt2kit.container.pinning import SignatureBundle
 
-        bundle, key = source(settings["signature"]), None if key is None else source(key)
+        bundle = source(settings["signature"])
+        key = None if key is None else source(key)
         settings["signature"] = SignatureBundle(
             bundle, public_key=key, identity=identity, issuer=issuer
         )

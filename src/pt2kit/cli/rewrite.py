@@ -57,7 +57,8 @@ def graph(file: str, output: str, format: Any, **settings: Any) -> None:
         raise click.UsageError(
             f"{output!r} must end in .html, .svg or .dot, or come with --format."
         )
-    src, dst = options.source(file), options.destination(output, is_text=True)
+    src = options.source(file)
+    dst = options.destination(output, is_text=True)
     refuse_overwriting(dst, src)
     refuse_replacing_with_picture(dst)
     picture = draw(src, format, **settings)
@@ -208,7 +209,8 @@ def set_(
 
     if (content is None) == (text is None):
         raise click.UsageError("Give either a CONTENT file or --text.")
-    src, dst = options.source(file), options.destination(output or file)
+    src = options.source(file)
+    dst = options.destination(output or file)
     with ExitStack() as stack, progress_bar("Writing") as progress:
         payload: Payload = Buffer(os.fsencode(text or ""))
         if content is not None:

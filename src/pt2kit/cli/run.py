@@ -49,7 +49,8 @@ def run(
         from pt2kit.cli import one_call, tensor_files
         from pt2kit.container.identity import refuse_overwriting
 
-        given, f = running.read_inputs(inputs, target, limits), options.source(file)
+        given = running.read_inputs(inputs, target, limits)
+        f = options.source(file)
         if target is not None:
             refuse_overwriting(target, f)
         with progress_bar("Loading") as progress:
@@ -65,5 +66,6 @@ def run(
     elif output != options.STANDARD:
         for entry, value in zip(described, outputs.values(), strict=True):
             say(Styled(entry["name"], "bold"), "  ", Styled(entry["type"], "cyan"))
-            for line in one_call.preview(value) if target is None else ():
-                say(line)
+            if target is None:
+                for line in one_call.preview(value):
+                    say(line)

@@ -41,7 +41,8 @@ def read_inputs(name: str | None, f: File, limits: Limits) -> list[tuple[str | N
             with suppress(ValueError):
                 return [(name, number(f))]
     with whole_file(f) as file:
-        data, label = read_all(file), file.label
+        data = read_all(file)
+        label = file.label
     if data.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         found = _read_numpy(data, label)
     else:
@@ -82,7 +83,7 @@ def _live(tensor: Tensor, where: str) -> torch.Tensor:
 
 
 def write_outputs(f: File, outputs: Mapping[str, Any]) -> None:
-    """A number becomes a tensor with no dimensions, and None is left out."""
+    """Save the outputs. A number becomes a tensor with no dimensions, and None is left out."""
     tensors = {name: _tensor(name, value) for name, value in outputs.items() if value is not None}
     if not (isinstance(f, str) and f.endswith((".npy", ".npz"))):
         stored = {name: _stored(tensor) for name, tensor in tensors.items()}
@@ -124,5 +125,6 @@ def _stored(tensor: torch.Tensor) -> Tensor:
     if data:
         flat = tensor.as_strided((tensor.numel(),), (1,))  # Some dtypes copy only as bytes.
         torch.frombuffer(data, dtype=torch.uint8).copy_(flat.view(torch.uint8))
-    dtype, sizes = DTYPE_BY_NAME[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape)
+    dtype = DTYPE_BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+    sizes = tuple(tensor.shape)
     return Tensor(Storage(Buffer(data)), dtype, sizes, contiguous_strides(sizes))

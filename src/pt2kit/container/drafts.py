@@ -12,12 +12,12 @@ from typing import IO
 
 from pt2kit.container import system
 from pt2kit.container.files import access_error
+from pt2kit.container.folders import SHARED_BLOBS_MARK
 from pt2kit.errors import Pt2Error
 
 # These name a descriptor that someone holds open, who would not see a renamed file.
 _DESCRIPTOR_PATHS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _OPEN_FILES = "/proc/self/fd"
-SHARED_BLOBS_MARK = ".huggingface-shared-blobs"
 
 
 @contextmanager
@@ -34,10 +34,6 @@ def _explained(path: str, action: str) -> Iterator[None]:
                 "was loaded from it with mmap=True, or save under another name."
             )
         raise access_error(path, action, error, remedy) from error
-
-
-def is_draft(name: str) -> bool:
-    return name.startswith(".pt2kit-") and name.endswith(".tmp")
 
 
 def is_replaceable(path: str) -> bool:
@@ -83,7 +79,8 @@ def local_output(path: str, size: int) -> Iterator[IO[bytes]]:
         is_written_through = replaced == system.real_path(target) or not is_replaceable(path)
         old = _status(target) if is_written_through else None
         if not is_replaceable(path) or (old and not stat.S_ISREG(old.st_mode)):
-            draft, out = None, open(target, "wb")  # noqa: SIM115
+            draft = None
+            out = open(target, "wb")  # noqa: SIM115
         else:
             # Filling a file would fill it under its other names too.
             is_fillable = old is not None and not old.st_size and old.st_nlink <= 1
@@ -119,7 +116,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 class _EmptyFile:
-    """An empty file is filled where it is, since its maker often holds it open to read it."""
+    """An empty file that is filled in place, since its maker often holds it open to read it."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -137,7 +134,7 @@ class _EmptyFile:
 
 
 def _claim_empty(path: str) -> _EmptyFile | None:
-    """None if another writer came first, whose bytes ours must not mix with."""
+    """Lock an empty file to fill it. Return None if another writer came first."""
     fd = system.open_existing(path, os.O_WRONLY)
     if system.try_lock(fd) and not os.fstat(fd).st_size:
         return _EmptyFile(fd)

@@ -13,12 +13,11 @@ from pt2kit.errors import FileAccessError, FilePermissionError, MissingFileError
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 # A scheme has two letters or more, so that a Windows drive is never taken for one.
-_URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
-_FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))", re.IGNORECASE)
+_URL = r"(?:\w+::)*[A-Za-z][\w+.-]+://"
+_FILE_URL = r"(?i)file:(?://(?:localhost(?=/))?|(?=/))"
 # Elsewhere a name alone before the @ is part of the address, as a container or a repository is.
-_LOGIN = re.compile(r"((?<=http)s?://|://(?=[^/@]*:))(?:[^/]*@|[^/@:\[]*:(?!\d*/).*@)", re.I)
-_URL_IN_TEXT = re.compile(r"\b[a-z][\w+.-]+://[^\s'\"<>)]+", re.IGNORECASE)
-
+_LOGIN = r"(?i)((?<=http)s?://|://(?=[^/@]*:))(?:[^/]*@|[^/@:\[]*:(?!\d*/).*@)"
+_URL_IN_TEXT = r"(?i)\b[a-z][\w+.-]+://[^\s'\"<>)]+"
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or choose another disk.",
     errno.EDQUOT: "Free some of your quota, or choose another disk.",
@@ -47,12 +46,12 @@ def access_error(label: str, action: str, cause: BaseException, remedy: str = ""
 
 
 def is_url(path: str) -> bool:
-    return _URL.match(path) is not None
+    return "://" in path and re.match(_URL, path) is not None
 
 
 def without_file_scheme(text: str) -> str:
     """The path in a ``file:`` URL. Any other text comes back as it is."""
-    if (start := _FILE_URL.match(text)) is None:
+    if ":" not in text or (start := re.match(_FILE_URL, text)) is None:
         return text
     from urllib.parse import unquote_to_bytes
 
@@ -70,10 +69,15 @@ class NotAFile:
     """For a class of ours that has a ``read`` method and would otherwise pass for a file."""
 
 
+def path_in(f: object) -> str | None:
+    """Return the path or URL that `f` names, or None if it is anything else."""
+    return without_file_scheme(os.fsdecode(f)) if isinstance(f, str | os.PathLike) else None
+
+
 def path_of(f: object, method: str) -> str | None:
     """The path or URL in `f`, or None if it is a binary file object that has `method`."""
-    if isinstance(f, str | os.PathLike):
-        return without_file_scheme(os.fsdecode(f))
+    if (path := path_in(f)) is not None:
+        return path
     if isinstance(f, bytes | bytearray | memoryview):
         raise TypeError("A file must be a path or a binary file, not bytes. Wrap it in io.BytesIO.")
     if isinstance(f, NotAFile) or not callable(getattr(f, method, None)):
@@ -104,12 +108,12 @@ def position_of(f: Any) -> int | None:
 
 def label_of(f: object) -> str:
     """What messages call a file. A URL loses its login and its query, which may be secret."""
-    if isinstance(f, str):
-        return _LOGIN.sub(r"\1", f.partition("?")[0]) if is_url(f) else f
+    if (path := path_in(f)) is not None:
+        return re.sub(_LOGIN, r"\1", path.partition("?")[0]) if is_url(path) else path
     name = getattr(f, "name", None)
     return name if isinstance(name, str) and name else f"<{type(f).__name__}>"
 
 
 def without_secrets(text: str) -> str:
-    """For a message that another library has worded."""
-    return _URL_IN_TEXT.sub(lambda found: label_of(found[0]), text)
+    """Remove the logins and queries of URLs from a message that another library has worded."""
+    return re.sub(_URL_IN_TEXT, lambda found: label_of(found[0]), text)

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pt2kit.container.drafts import SHARED_BLOBS_MARK, is_draft
 from pt2kit.container.files import access_error
 from pt2kit.container.sources import Source
 from pt2kit.container.stamps import changed_meanwhile, was_written
@@ -18,12 +17,13 @@ from pt2kit.container.zip_format import normalise_name, refuse_duplicates
 from pt2kit.errors import BadNameError, CorruptArchiveError, quote
 from pt2kit.limits import Limits
 
+SHARED_BLOBS_MARK = ".huggingface-shared-blobs"
 # Should the file be swapped for a link or a FIFO after it was listed, fail rather than follow.
 _OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class _FolderFile(Source):
-    """Opened for each read, as a folder may have more files than a process may hold open."""
+    """A file that is opened for each read, as a folder may have too many to hold open."""
 
     def __init__(self, label: str, path: str, status: os.stat_result) -> None:
         super().__init__(label, status.st_size)
@@ -40,7 +40,7 @@ class _FolderFile(Source):
 
     @contextmanager
     def _opened_at(self, offset: int) -> Iterator[io.FileIO]:
-        """A folder has no CRCs that would notice a change."""
+        """Open the file for one read, and check afterwards that it has not changed."""
         with open(self._path, "rb", buffering=0, opener=_open) as file:
             file.seek(offset)
             yield file
@@ -63,7 +63,7 @@ def list_folder(folder: str, limits: Limits) -> dict[str, Source]:
     found: list[tuple[str, Source]] = []
     try:
         for spelled, entry in _walk(root, folder, limits):
-            if not is_draft(entry.name) and (name := normalise_name(spelled)) is not None:
+            if not _is_draft(entry.name) and (name := normalise_name(spelled)) is not None:
                 found.append((name, _file(entry, homes, f"{folder}: {quote(name)}")))
         refuse_duplicates(name for name, _ in found)
     except BadNameError as error:
@@ -90,6 +90,10 @@ def _walk(root: str, label: str, limits: Limits) -> Iterator[tuple[str, os.DirEn
                     files += 1
                     yield prefix + entry.name, entry
                 limits.enforce("members", max(files, folders), label)
+
+
+def _is_draft(name: str) -> bool:
+    return name.startswith(".pt2kit-") and name.endswith(".tmp")
 
 
 def _is_real(path: str) -> bool:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Hashable
 from typing import Any
 
-from pt2kit.container.files import File, is_url, label_of, without_file_scheme
+from pt2kit.container.files import File, is_url, label_of, path_in
 from pt2kit.container.folders import is_folder
 from pt2kit.container.system import real_path, system_path
 
@@ -25,11 +25,11 @@ def refuse_overwriting(output: File, source: File, what: str = "the archive") ->
 
 def refuse_same_file(output: File, source: File, what: str) -> None:
     if is_same_file(output, source):
-        raise _refusal(output, f"{what} {_label(source)}")
+        raise _refusal(output, f"{what} {label_of(source)}")
 
 
 def refuse_overwriting_member(output: File, source: File, what: str = "the archive") -> None:
-    folder = _path(source)
+    folder = path_in(source)
     if folder is None or not is_folder(folder):
         return
     if (identity := _identity(output)) is None:
@@ -41,21 +41,13 @@ def refuse_overwriting_member(output: File, source: File, what: str = "the archi
 
 def _refusal(output: File, victim: str) -> ValueError:
     return ValueError(
-        f"{_label(output)}: the output would replace {victim}. Choose another destination."
+        f"{label_of(output)}: the output would replace {victim}. Choose another destination."
     )
-
-
-def _path(f: File) -> str | None:
-    return without_file_scheme(os.fsdecode(f)) if isinstance(f, str | os.PathLike) else None
-
-
-def _label(f: File) -> str:
-    return label_of(_path(f) or f)
 
 
 def _identity(f: Any) -> Hashable:
     """None for what is not there, or holds no data that a write could destroy."""
-    path = _path(f)
+    path = path_in(f)
     if path is not None and is_url(path):
         from pt2kit.container.remote import location_of
 

@@ -71,7 +71,8 @@ def open_container(
 
 def _open_zip(source: Source, position: int, limits: Limits, verify: bool) -> Container:
     container = Container(source.label, limits, verify)
-    container.source, container.size = source, source.size
+    container.source = source
+    container.size = source.size
     try:
         # Like zipfile, also find an archive whose file object was never rewound.
         if (index := find_index(source, (0, position), source.size)) is None:
@@ -87,7 +88,7 @@ def _open_zip(source: Source, position: int, limits: Limits, verify: bool) -> Co
 
 
 def _open_source(f: File, path: str | None, *, magic: bytes, one_version: bool = False) -> Source:
-    """A long stream that does not begin with `magic` is cut short."""
+    """Open a path, a URL or a file object. A long stream without `magic` is cut short."""
     if path is not None and is_url(path):
         from pt2kit.container.remote import open_url
 
@@ -97,12 +98,13 @@ def _open_source(f: File, path: str | None, *, magic: bytes, one_version: bool =
     except Pt2Error:
         raise
     except Exception as error:
-        raise access_error(label_of(path or f), "read", error) from error
+        raise access_error(label_of(f), "read", error) from error
 
 
 def _describe(head: bytes) -> tuple[str, str]:
     """What is wrong with a file that begins like this and is no zip file, and the remedy."""
-    again, text = "Download or save it again.", head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    again = "Download or save it again."
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "the file is empty", again
     if b"PK\x03\x04".startswith(head[:4]):

@@ -38,17 +38,18 @@ def atomic_output(f: File, sources: Iterable[File] = (), size: int = 0) -> Itera
     written only after the block, but it may not be a file inside an unpacked one.
     `size` is that of the content, if it is known.
     """
-    path, sources = path_of(f, "write"), list(sources)
+    path = path_of(f, "write")
+    sources = list(sources)
     for source in sources:
         refuse_overwriting_member(f, source)
     if path is None:
-        label, output = label_of(f), _borrow(f)
+        output = _borrow(f)
     elif is_url(path):
         from pt2kit.container import remote
 
-        label, output = label_of(path), remote.upload(path)
+        output = remote.upload(path)
     else:
-        label, output = path, local_output(path, size)
+        output = local_output(path, size)
     is_direct = path is None or not (is_url(path) or is_replaceable(path))
     if is_direct and any(is_same_file(f, source) for source in sources):
         output = _deferred(output)
@@ -58,7 +59,7 @@ def atomic_output(f: File, sources: Iterable[File] = (), size: int = 0) -> Itera
     except OSError as error:
         if isinstance(error, Pt2Error) or error.errno not in _WRITE_FAILURES:
             raise
-        raise access_error(label, "write", error) from error
+        raise access_error(label_of(f), "write", error) from error
 
 
 def piece_writer(out: IO[bytes], size: int) -> AbstractContextManager[Callable[[Piece], object]]:
@@ -97,7 +98,10 @@ def uninterrupted() -> Iterator[None]:
 
 
 def _is_on_disk(out: IO[bytes]) -> bool:
-    """A pipe might block that thread for ever, and a caller's own class may not expect it."""
+    """Tell whether `out` is a plain file on disk, which a second thread may write to.
+
+    A pipe might block that thread for ever, and a caller's own class may not expect it.
+    """
     is_plain = type(out) is io.BufferedWriter and type(out.raw) is io.FileIO
     return is_plain and stat.S_ISREG(os.fstat(out.fileno()).st_mode)
 

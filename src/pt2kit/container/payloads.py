@@ -29,7 +29,7 @@ class Changing:
     confirm: Callable[[], None] | None = None
 
     def pieces(self, first: int, step: int) -> Iterator[bytes | memoryview]:
-        """As ``chunks``, for a reader that calls `confirm`. It prefers pieces of these sizes."""
+        """Stream the bytes to a reader that calls `confirm`, in pieces of these sizes if it can."""
         raise NotImplementedError
 
 
@@ -51,7 +51,8 @@ def spans_of(payload: Payload, start: int, stop: int, is_peek: bool = False) -> 
 
 def peek(payload: Payload, start: int, stop: int) -> bytes:
     """A few bytes to tell payloads apart by. They are not checked, which would read all."""
-    direct, stop = getattr(payload, "peek", None), min(stop, payload.size)
+    direct = getattr(payload, "peek", None)
+    stop = min(stop, payload.size)
     return read_all(Window(payload, start, stop - start)) if direct is None else direct(start, stop)
 
 
@@ -94,7 +95,8 @@ class Window:
         return self.chunks_between(0, self.size)
 
     def chunks_between(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
-        start, stop = self._start + start, self._start + stop
+        start = self._start + start
+        stop = self._start + stop
         if stop - start == self._payload.size:
             return self._payload.chunks()
         if seek := getattr(self._payload, "chunks_between", None):
@@ -146,13 +148,15 @@ def same_bytes(a: Payload, b: Payload) -> bool:
     other = memoryview(b"")
     for piece in split(a.chunks(), _COMPARE_STEP):
         # Memoryviews compare item by item, whereas bytes.startswith is a memcmp.
-        mine, done = bytes(piece), 0
+        mine = bytes(piece)
+        done = 0
         while done < len(mine):
             other = other or next(others, other)
             count = min(len(other), len(mine) - done)
             if count == 0 or not mine.startswith(other[:count], done):
                 return False
-            other, done = other[count:], done + count
+            other = other[count:]
+            done += count
     return not other and next(others, None) is None
 
 
@@ -173,7 +177,7 @@ class Joined:
 
 
 def resized(payload: Payload, size: int) -> Payload:
-    """Cut, or padded with zeros."""
+    """Cut a payload to `size`, or pad it with zeros."""
     if size > payload.size:
         return Joined([payload, Buffer(bytes(size - payload.size))])
     return payload if size == payload.size else Window(payload, 0, size)

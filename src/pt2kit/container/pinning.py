@@ -10,9 +10,9 @@ import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any
+import tempfile
+from pathlib import Path
+from typing import IO, Any
 
 from pt2kit.container.files import File, access_error, label_of, path_of
 from pt2kit.container.opening import whole_file
@@ -21,9 +21,6 @@ from pt2kit.container.sources import FileSource, MemorySource, Source, open_path
 from pt2kit.container.urls import Stores
 from pt2kit.errors import Pt2Error, WrongFileError, quote
 from pt2kit.limits import Progress
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 _DIGEST = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
 _LARGEST_BUNDLE = 64 << 20
@@ -65,10 +62,11 @@ class Pin:
         match = _DIGEST.fullmatch(sha256.strip().lower()) if isinstance(sha256, str) else None
         if sha256 is not None and match is None:
             raise ValueError(f"sha256 must be 64 hexadecimal digits, not {quote(sha256)}")
-        self._sha256, self._signature, self._progress = match and match[1], signature, progress
+        self._sha256 = match and match[1]
+        self._signature = signature
+        self._progress = progress
 
     def __call__(self, source: Source) -> Source:
-        import tempfile
 
         if self._signature is None and isinstance(source, MemorySource):
             self._copy(source, None)
@@ -87,7 +85,8 @@ class Pin:
             source.close()
 
     def _copy(self, source: Source, out: IO[bytes] | None) -> None:
-        digest, done = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        done = 0
         with read_ahead([source]):
             for chunk in source.chunks():
                 if self._sha256:
@@ -103,10 +102,12 @@ class Pin:
             raise WrongFileError(f"{source.label}: its SHA-256 is {found}, not {self._sha256}.")
 
     def _signed(self, source: Source, signature: SignatureBundle) -> Source:
-        """The library takes only paths."""
+        """Check the signature on a copy in a private folder, since the library takes only paths."""
         config = _signing_library().verifying.Config()
-        with _private_folder() as folder:
-            bundle, archive = _fetched(signature.bundle, folder / "bundle"), folder / "model.pt2"
+        with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            bundle = _fetched(signature.bundle, folder / "bundle")
+            archive = folder / "model.pt2"
             key = _fetched(signature.public_key, folder / "key") if signature.public_key else None
             with open(archive, "wb") as file:
                 self._copy(source, file)
@@ -114,7 +115,7 @@ class Pin:
             try:
                 config.verify(archive, bundle)
             except Exception as error:  # The library and those below it raise all kinds.
-                raise _refusal(source.label, _label(signature.bundle), error) from error
+                raise _refusal(source.label, label_of(signature.bundle), error) from error
             copy = open_path(str(archive), b"")
         copy.label = source.label
         return copy
@@ -151,15 +152,6 @@ def _signing_library() -> Any:
     return model_signing
 
 
-@contextmanager
-def _private_folder() -> Iterator[Path]:
-    import tempfile
-    from pathlib import Path
-
-    with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
-
-
 def _fetched(f: File, path: Path) -> Path:
     with whole_file(f) as source:
         if source.size > _LARGEST_BUNDLE:
@@ -179,7 +171,9 @@ def _choose_signer(config: Any, signature: SignatureBundle, key: Path | None) ->
     except Exception as error:
         problem = "Sigstore's trust root cannot be had"
         if signature.public_key is not None:
-            problem = f"{_label(signature.public_key)}: is not an elliptic-curve public key as PEM"
+            problem = (
+                f"{label_of(signature.public_key)}: is not an elliptic-curve public key as PEM"
+            )
         raise ValueError(f"{problem} ({quote(str(error))}).") from error
 
 
@@ -194,7 +188,3 @@ def _refusal(archive: str, bundle: str, error: Exception) -> WrongFileError:
         f"{archive}: {bundle} is not a signature by this signer ({reason}).",
         "Check the bundle and the key.",
     )
-
-
-def _label(f: File) -> str:
-    return label_of(path_of(f, "read") or f)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Final
 
 from pt2kit.container.drafts import is_replaceable
@@ -26,10 +26,8 @@ def old_file(f: File) -> Iterator[Source | None]:
     with ExitStack() as stack:
         file = None
         if path is not None and _may_hold_data(path):
-            try:
+            with suppress(MissingFileError):
                 file = stack.enter_context(whole_file(path, one_version=False))
-            except MissingFileError:
-                file = None
         yield file if file is not None and file.size else None
 
 

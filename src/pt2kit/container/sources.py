@@ -46,7 +46,8 @@ class Source:
                 if not piece:
                     raise self._shrunk()
                 pieces.append(piece)
-                offset, size = offset + len(piece), size - len(piece)
+                offset += len(piece)
+                size -= len(piece)
         except Pt2Error:
             raise
         except Exception as error:
@@ -60,7 +61,8 @@ class Source:
                 count = self._read_into(offset, view[:_MOST_PER_CALL])
                 if not count:
                     raise self._shrunk()
-                offset, view = offset + count, view[count:]
+                offset += count
+                view = view[count:]
         except Pt2Error:
             raise
         except Exception as error:
@@ -74,7 +76,7 @@ class Source:
             yield self.read(offset, min(self.step, stop - offset))
 
     def expecting(self, start: int, stop: int) -> AbstractContextManager[None]:
-        """For a block in which this thread reads through this range, in order."""
+        """Announce a block in which this thread reads through this range, in order."""
         return nullcontext()
 
     def fileno(self) -> int | None:
@@ -105,7 +107,7 @@ class Source:
         )
 
     def _failed(self, error: Exception) -> Pt2Error:
-        """A caller's file object may raise anything, as may the decompressor behind it."""
+        """Word a failed read. A caller's file object may raise anything."""
         return access_error(self.label, "read", error)
 
 
@@ -136,7 +138,8 @@ class JoinedSource(Source):
 
     def _read(self, offset: int, size: int) -> bytes:
         at = bisect_right(self._starts, offset) - 1
-        start, part = offset - self._starts[at], self._parts[at]
+        start = offset - self._starts[at]
+        part = self._parts[at]
         return read_all(Window(part, start, min(size, part.size - start)))
 
 

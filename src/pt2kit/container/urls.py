@@ -5,16 +5,15 @@ A public call binds its file arguments once. Whatever takes a `File` then passes
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from pt2kit.container.files import is_url, without_file_scheme
+from pt2kit.container.files import is_url, path_in
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
-_SCHEME = re.compile(r"(?:^|::)([A-Za-z][\w+.-]+)(?=::|://)")
+_SCHEME = r"(?:^|::)([A-Za-z][\w+.-]+)(?=::|://)"
 
 
 class Url(str):
@@ -63,14 +62,12 @@ def options_of(url: str, scheme: str) -> dict[str, Any]:
 
 def schemes_of(url: str) -> list[str]:
     """List the schemes of a URL. A chain such as ``tar://a.pt2::s3://bucket/a.tar`` has several."""
-    return _SCHEME.findall(url.partition("?")[0])
+    return re.findall(_SCHEME, url.partition("?")[0])
 
 
 def _url_in(f: object) -> str | None:
-    if not isinstance(f, str | os.PathLike):
-        return None
-    path = without_file_scheme(os.fsdecode(f))
-    return path if is_url(path) else None
+    path = path_in(f)
+    return path if path is not None and is_url(path) else None
 
 
 def _keyed_by_scheme(options: object, urls: list[str]) -> dict[str, Mapping[str, Any]]:

@@ -25,8 +25,10 @@ ALIGNMENT = 64
 
 _PADDING_KIND = 0x4246  # "FB", the extra field that torch pads with.
 _FLAGS = r.FLAG_UTF8 | r.FLAG_DESCRIPTOR
-_TIME, _DATE = 0, 1 << 5 | 1  # Midnight on 1980-01-01, the earliest that a zip can say.
-_VERSION, _VERSION64 = 20, 45
+_TIME = 0
+_DATE = 1 << 5 | 1  # 1980-01-01, the earliest that a zip can say.
+_VERSION = 20
+_VERSION64 = 45
 _MADE_BY = 3 << 8 | _VERSION64  # Unix, or unzip would take the names for a DOS code page.
 _ATTRIBUTES = 0o100644 << 16
 
@@ -48,7 +50,9 @@ class Shared:
     """A payload that is written in place of others too, for as long as they are its equals."""
 
     def __init__(self, first: Payload, equals: list[Payload]) -> None:
-        self.first, self.equals, self.size = first, equals, first.size
+        self.first = first
+        self.equals = equals
+        self.size = first.size
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         return self.first.chunks()
@@ -81,7 +85,8 @@ class Zip:
         self._slots: list[_Slot] = []
         offset = index_size = 0
         for entry in entries:
-            name, size = encode_name(entry.name), entry.payload.size
+            name = encode_name(entry.name)
+            size = entry.payload.size
             slot = _Slot(entry, name, size, offset, _local_header(name, size, offset))
             self._slots.append(slot)
             offset += len(slot.header) + size + len(_descriptor(size, 0))
@@ -143,16 +148,21 @@ def write_zip(f: File, entries: Iterable[Entry], progress: Progress | None = Non
 
 def _data(slot: _Slot, start: int, written: _Written) -> Generator[bytes | memoryview, None, int]:
     """A member's bytes, and then their CRC. Another thread may be updating them all the while."""
-    payload, equals = slot.entry.payload, list[Payload]()
+    payload = slot.entry.payload
+    equals = list[Payload]()
     if isinstance(payload, Shared):
-        equals, payload = payload.equals, payload.first
-    crc, done, copied = 0, 0, written.copied
+        equals = payload.equals
+        payload = payload.first
+    crc = 0
+    done = 0
+    copied = written.copied
     for view in _aligned(_chunks(payload, start, written), start):
         piece: bytes | memoryview = view
         if type(view.obj) is not bytes:  # The CRC and the write must see the same bytes.
             piece = view.tobytes()
             written.copied += 1
-        crc, done = crc32(piece, crc), done + len(piece)
+        crc = crc32(piece, crc)
+        done += len(piece)
         yield piece
     if done != slot.size:
         raise _changed(slot, f"got {done:,} bytes to write where {slot.size:,} were planned")
@@ -179,7 +189,8 @@ def _aligned(chunks: Iterable[bytes | memoryview], position: int) -> Iterator[me
         rest = memoryview(chunk)
         while rest:
             room = _PIECE - position % _PIECE
-            piece, rest = rest[:room], rest[room:]
+            piece = rest[:room]
+            rest = rest[room:]
             position += len(piece)
             yield piece
 
@@ -229,11 +240,15 @@ def _descriptor(size: int, crc: int) -> bytes:
 
 
 def _index_record(slot: _Slot, crc: int) -> bytes:
-    _, name, size, offset, _ = slot
-    version, extra = _version(size, offset), b""
+    name = slot.name
+    size = slot.size
+    offset = slot.offset
+    version = _version(size, offset)
+    extra = b""
     if version == _VERSION64:
         extra = _zip64_extra(*(value for value in (size, size, offset) if value >= r.MAX32))
-        size, offset = min(size, r.MAX32), min(offset, r.MAX32)
+        size = min(size, r.MAX32)
+        offset = min(offset, r.MAX32)
     common = (version, _FLAGS, r.STORED, _TIME, _DATE, crc, size, size, len(name), len(extra))
     fixed = r.CENTRAL.pack(r.CENTRAL_SIGNATURE, _MADE_BY, *common, 0, 0, 0, _ATTRIBUTES, offset)
     return fixed + name + extra

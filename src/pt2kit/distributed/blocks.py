@@ -71,7 +71,7 @@ def stored_weights(reader: Reader, model: str | None) -> dict[str, Stored]:
 
 
 def _require_whole(name: str, stored: Stored, label: str) -> None:
-    """torch would leave what no block covers as it was, without a word."""
+    """Refuse a weight that its blocks do not cover, which torch would leave as it was."""
     boxes = [(offsets, copies[0].value.sizes) for offsets, copies in stored.blocks.items()]
     for offsets, sizes in boxes:
         ends = zip(offsets, sizes, stored.shape, strict=False)
@@ -107,7 +107,7 @@ class Slab(NamedTuple):
 
 
 def slabs_of(block: Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> Iterator[Slab]:
-    """Ranks that want other columns of the same rows get equal ranges."""
+    """Split a read into whole rows, so that ranks which want other columns get equal ranges."""
     itemsize = block.dtype.itemsize
     if 0 in lengths:
         return

@@ -14,7 +14,7 @@ from pt2kit.errors import RankError, quote
 from pt2kit.limits import TRUST_ALL, Trust, TrustArgument
 from pt2kit.objects.operators import find_operator, operator_schema
 from pt2kit.objects.ranks import ranks_of_group
-from pt2kit.schema.arguments import graphs_in, leaves_of
+from pt2kit.schema.arguments import arguments_of, graphs_in, leaves_in
 from pt2kit.schema.program import Node, Ranks
 
 _NAMESPACES = tuple(f"{prefix.split('.')[2]}::" for prefix in FUNCTIONAL)
@@ -22,7 +22,7 @@ _ELSEWHERE = "uses the network, in a way that may reach other groups than the gi
 
 
 class CollectiveTrust(Trust):
-    """It also allows the functional collectives, which `Team.adopt` holds to its groups."""
+    """A trust that also allows the functional collectives, which `Team.adopt` confines."""
 
     def allows(self, item: str) -> bool:
         return item.startswith(_NAMESPACES) or super().allows(item)
@@ -35,9 +35,11 @@ class Team:
         if not has_process_group():
             remedy = "Call torch.distributed.init_process_group first."
             raise RankError("There is no process group.", remedy)
-        self._trust, mesh = Trust(trust), dist.group.WORLD if mesh is None else mesh
+        self._trust = Trust(trust)
+        mesh = dist.group.WORLD if mesh is None else mesh
         if isinstance(mesh, dist.ProcessGroup):
-            self._members, self._groups = sorted(ranks_of_group(mesh)), [mesh]
+            self._members = sorted(ranks_of_group(mesh))
+            self._groups = [mesh]
         elif isinstance(mesh, dist.DeviceMesh):
             self._members = sorted(mesh.mesh.flatten().tolist())
             is_member = dist.get_rank() in self._members
@@ -48,11 +50,13 @@ class Team:
             raise TypeError(f"mesh must be a DeviceMesh or a ProcessGroup, not {quote(mesh)}")
         if dist.get_rank() not in self._members:
             raise RankError(f"Rank {dist.get_rank()} is not in the mesh.", "Pass one that has it.")
-        self.rank, self.size = self._members.index(dist.get_rank()), len(self._members)
+        self.rank = self._members.index(dist.get_rank())
+        self.size = len(self._members)
 
     def adopt(self, checked: Checked) -> None:
         """Change the program in place, to one that was exported on this rank and these groups."""
-        program, where = checked.model.program, checked.model.where
+        program = checked.model.program
+        where = checked.model.where
         if program.notes is None or (saved := program.notes.ranks) is None:
             raise RankError(f"{where}: records no rank.", "Save it with pt2kit.distributed.save.")
         if (saved.rank, saved.world_size) != (self.rank, self.size):
@@ -95,8 +99,8 @@ class Team:
         )
 
     def _hold_to_groups(self, node: Node, saved: Ranks, where: str) -> None:
-        """Only a plain call on a recorded group goes without the caller's trust."""
-        leaves = (leaf for named in node.inputs for leaf in leaves_of(named.arg))
+        """Ask for trust in any collective but a plain call on a recorded group."""
+        leaves = leaves_in(arguments_of(node))
         doubtful = [leaf["as_operator"] for leaf in leaves if "as_operator" in leaf]
         if node.target.startswith(FUNCTIONAL):
             schema = operator_schema(find_operator(node.target, TRUST_ALL, where))

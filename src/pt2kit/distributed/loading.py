@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from pt2kit.archive.paths import DEFAULT_MODEL, of_rank, split_rank
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.container.pinning import SignatureBundle
 from pt2kit.container.urls import StorageOptions
 from pt2kit.distributed.groups import CollectiveTrust, Team
 from pt2kit.errors import Pt2Error, RankError, Remedy, quote
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed import DeviceMesh, ProcessGroup
 
+    from pt2kit.container.pinning import SignatureBundle
     from pt2kit.runtime.session import Session
 
 
@@ -44,7 +44,7 @@ def load_module(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> ProgramModule:
-    """This rank's module, for which only its own bytes are read.
+    """Load this rank's module, and read only its own bytes.
 
     Args:
         mesh: The ranks that run the model together, as many as it was saved on, with the groups
@@ -61,7 +61,9 @@ def load_module(
         if model is None and len(held) > 1 and DEFAULT_MODEL not in held:
             remedy = Remedy("Pass {model} with one of {}.", quote(held, 1000), model=None)
             raise Pt2Error(f"{reader.label}: holds several programs for each rank.", remedy)
-        name = (DEFAULT_MODEL if held[1:] else held[0]) if model is None else model
+        name = model
+        if name is None:
+            name = DEFAULT_MODEL if len(held) > 1 else held[0]
         return _modules(loading, team, held, [name], runtime, share_state)[name]
 
 
@@ -84,7 +86,7 @@ def load_modules(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> Session:
-    """This rank's modules, with their weights once and their state shared, as `load_module`."""
+    """Load this rank's modules as `load_module` does, with their weights and state shared."""
     from pt2kit.runtime.session import first_session
 
     options = LoadOptions.among(locals())

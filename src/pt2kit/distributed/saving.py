@@ -71,10 +71,11 @@ def save(
 
 
 def _own_programs(programs: object, strip: bool) -> dict[str, Checked]:
-    """By the names that the caller gave them."""
+    """Encode this rank's programs, by the names that the caller gave them."""
     if not (live := programs_by_name(programs)):
         raise TypeError(f"ep must be an ExportedProgram or a dict of them, not {quote(programs)}")
-    encoder, checked = ProgramEncoder(), {}
+    encoder = ProgramEncoder()
+    checked = {}
     with within_stack("The archive"):
         for name, program in live.items():
             program = on_local_shards(program, f"Program {quote(name)}")
@@ -111,7 +112,7 @@ def _join_versions(programs: dict[str, Checked], reports: list[dict[str, _Report
 
 
 def _own_archive(programs: dict[str, Checked], extra_files: object) -> Source:
-    """It is never written: its members stay in the tensors' memory until they are read."""
+    """Plan this rank's archive as a source, which reads from the tensors' own memory."""
     writer = new_writer(None, extra_files)
     writer.warn = lambda _: None  # Writing the whole archive says it again.
     with within_stack("The archive"):

@@ -108,7 +108,7 @@ class StorageReader(dcp.StorageReader):
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        """Each rank learns how many take part."""
+        """Tell each rank how many take part."""
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
@@ -132,7 +132,7 @@ class StorageReader(dcp.StorageReader):
     def _read(
         self, items: Iterable[dcp.ReadItem], planner: dcp.LoadPlanner, crcs: _Crcs
     ) -> set[Member]:
-        """Returns the members whose CRCs vouch for what was read."""
+        """Do the reads, and return the members whose CRCs vouch for them."""
         wanted = self._with_strided_targets(items, planner)
         blocks = [(item, self._block(item)) for item in wanted if 0 not in item.lengths]
         fetch((_data(block) for _, block in blocks), first=0)  # Their headers.
@@ -142,7 +142,8 @@ class StorageReader(dcp.StorageReader):
         ]
         reads.sort(key=lambda read: _place(read[1])[1] + read[2][0].start)
         longest = max((slab.stop - slab.start for *_, slabs in reads for slab in slabs), default=0)
-        guards, buffer = set(), torch.empty(longest, dtype=torch.uint8, device=CPU)
+        guards = set()
+        buffer = torch.empty(longest, dtype=torch.uint8, device=CPU)
         with read_ahead(_range(data, slab) for _, data, slabs in reads for slab in slabs):
             for item, data, slabs in reads:
                 own = wanted[item]
@@ -161,7 +162,7 @@ class StorageReader(dcp.StorageReader):
     def _with_strided_targets(
         self, items: Iterable[dcp.ReadItem], planner: dcp.LoadPlanner
     ) -> dict[dcp.ReadItem, torch.Tensor | None]:
-        """Each read, with its target where the planner's would be wrong.
+        """Pair each read with its target, where the planner's would be wrong.
 
         torch plans for a strided DTensor as if its shard were one block.
         """
@@ -239,8 +240,11 @@ def _key(member: Member) -> tuple[int, int]:
 
 
 def _copy(data: Window, slab: Slab, target: Any, buffer: torch.Tensor) -> int:
-    """Returns the CRC of `data`."""
-    flat, view, done, wanted = buffer[: data.size], host_bytes(buffer)[: data.size], 0, slab.wanted
+    """Copy a slab into `target`, and return the CRC of `data`."""
+    flat = buffer[: data.size]
+    view = host_bytes(buffer)[: data.size]
+    done = 0
+    wanted = slab.wanted
     for chunk in data.chunks():
         view[done : done + len(chunk)] = chunk
         done += len(chunk)
@@ -254,7 +258,7 @@ def _copy(data: Window, slab: Slab, target: Any, buffer: torch.Tensor) -> int:
 
 
 def _check(guards: set[Member], everyone: list[_Crcs], rank: int) -> None:
-    """The first rank that read of a member checks it, and reads any part that no rank did."""
+    """Check each member on the first rank that read of it, with any part that no rank read."""
     parts = {}
     for guard in guards:
         readers = [crcs.get(_key(guard), []) for crcs in everyone]

@@ -7,19 +7,17 @@ import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import msgspec
 import torch
 from msgspec.structs import replace
 
-from pt2kit.archive.lookalikes import Lookalikes, find_lookalikes, join_lookalikes, open_question
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import Builds, Programs
 from pt2kit.checks import Checked
 from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File
-from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
 from pt2kit.container.urls import StorageOptions, Stores
 from pt2kit.errors import (
     Pt2Error,
@@ -43,22 +41,18 @@ from pt2kit.limits import (
     check_progress_argument,
 )
 from pt2kit.objects.decode.values import ValueDecoder
-from pt2kit.objects.devices import (
-    META,
-    MapLocation,
-    Placement,
-)
+from pt2kit.objects.devices import META, MapLocation, Placement
 from pt2kit.objects.memory import Memory
 from pt2kit.objects.operators import find_operator, operator_schema
 from pt2kit.objects.ranks import refuse_other_rank
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import TensorMeta
-from pt2kit.schema.values import (
-    Storage,
-    Value,
-    tensors_in,
-)
+from pt2kit.schema.values import Storage, Value, tensors_in
 from pt2kit.syntax.escaping import safe_path
+
+if TYPE_CHECKING:
+    from pt2kit.archive.lookalikes import Lookalikes
+    from pt2kit.container.pinning import Pin, SignatureBundle
 
 #: Windows cannot replace a mapped file, and a mapping lasts until its module is collected.
 REPLAY_MMAP: Final = os.name != "nt"
@@ -122,7 +116,10 @@ class Loading:
             names = ("mmap", "prefetch", "verify", "trust", "limits", "progress")
             options = LoadOptions(map_location=options, **dict(zip(names, old, strict=True)))
         stores = Stores(f, storage_options=options.storage_options)
-        pin = pin or pin_of(options.sha256, options.signature, options.progress, stores)
+        if options.sha256 is not None or options.signature is not None:
+            from pt2kit.container.pinning import pin_of
+
+            pin = pin_of(options.sha256, options.signature, options.progress, stores)
         self.options: LoadOptions = options
         self.map_location = options.map_location if options.device is None else options.device
         self.placement = Placement(self.map_location)
@@ -155,18 +152,18 @@ class Loading:
         return self.with_expected_opsets(checked)
 
     def expect_devices(self, programs: Iterable[Checked]) -> None:
-        """Before anything is placed, since where one device goes depends on the others."""
+        """Note the programs' devices first, since where one goes depends on the others."""
         self.placement.map.used.update(*(checked.usage.devices for checked in programs))
 
     def check_use(self, checked: Checked) -> None:
-        """Whether it can run here. A caller who asks for ``meta`` only wants to look at it."""
+        """Check that a program can run here, unless it is loaded to ``meta`` to be looked at."""
         if checked.ranks and any(self.placement(used) != META for used in checked.usage.devices):
             refuse_other_rank(checked.ranks, checked.model.where)
         if self.map_location not in ("meta", META) and (lack := lack_of_data(checked)):
             warn(*lack)
 
     def refusing_all(self, names: Collection[str]) -> AbstractContextManager[None]:
-        """Inside it, a refusal for want of trust names all that these models need it for."""
+        """Return a block in which a refusal for want of trust names all that these models need."""
 
         def survey() -> Needs:
             from pt2kit.objects.trust import trust_needs
@@ -177,7 +174,7 @@ class Loading:
         return self.reader.trust.refusing_all(survey)
 
     def warn_of_parted_state(self, names: Collection[str]) -> None:
-        """For the drop-ins for torch's loaders, which give the models that they are asked for."""
+        """Warn if these models share state with others. torch's drop-ins still load them."""
         for taken, left in self._parted(names):
             warn(
                 f"{self.reader.label}: {quote(taken)} shares state with {quote(left)}, and "
@@ -192,22 +189,27 @@ class Loading:
         for taken, left in self._parted(names):
             problem = f"{label}: {quote(taken)} shares state with {quote(left, 400)}."
             raise Pt2Error(problem, _LOAD_TOGETHER)
-        found = self._lookalikes(programs, builds)
+        if not (found := self._lookalikes(programs, builds)):
+            return
+        from pt2kit.archive.lookalikes import join_lookalikes, open_question
+
         if parted := [one for one in found if not names.issuperset(one.models)]:
             raise open_question(label, parted, _LOAD_TOGETHER)
-        if found and not may_join:
+        if not may_join:
             raise open_question(label, found)
         join_lookalikes(found, programs, builds)
 
     def refuse_unsettled_state(self, names: Collection[str]) -> None:
-        """Before calls of these models in a row, by a caller that has no ``share_state``."""
+        """Refuse calls of these models in a row if it is unknown whether they share state."""
         if len(set(names)) > 1 and not self.reader.records_all_sharing:
+            from pt2kit.archive.lookalikes import find_lookalikes, open_question
+
             programs, builds = self.reader.joined(names, {})
             if found := find_lookalikes(_with_schemas(programs), builds):
                 raise open_question(self.reader.label, found, _SETTLE_IN_FILE)
 
     def _parted(self, names: Collection[str]) -> Iterator[tuple[list[str], list[str]]]:
-        """Of each group that shares state, those among `names` and the rest, if there are both."""
+        """Yield each group that shares state and that `names` splits, as its two parts."""
         if set(self.reader.select(None)).issubset(names):
             return
         for group in self.reader.sharing_groups():
@@ -216,7 +218,7 @@ class Loading:
                 yield taken, [name for name in group if name not in names]
 
     def _lookalikes(self, programs: Programs, builds: Builds) -> list[Lookalikes]:
-        """Those in which one of these models has a part."""
+        """Find the state that looks shared, and in which one of these models has a part."""
         reader = self.reader
         names = {*programs, *builds}
         saves = [checked.model.save for checked in programs.values()]
@@ -235,6 +237,8 @@ class Loading:
                     other_programs, other_builds = reader.joined([name], {})
                     programs.update(_with_schemas(other_programs))
                     builds = {**builds, **other_builds}
+        from pt2kit.archive.lookalikes import find_lookalikes
+
         found = find_lookalikes(programs, builds)
         return [one for one in found if not names.isdisjoint(one.models)]
 
@@ -286,7 +290,7 @@ class RunnerOptions:
 
 
 class Weights(NamedTuple):
-    """Keyed by `safe_path` of the saved names."""
+    """A program's live weights, by `safe_path` of their saved names."""
 
     state: dict[str, Any]
     constants: dict[str, Any]
@@ -294,7 +298,7 @@ class Weights(NamedTuple):
 
 @paused_gc()
 def placed_storages(model: Model, placement: Placement) -> list[tuple[Storage, torch.device]]:
-    """Each storage whose data is needed, and the device that it goes to."""
+    """List each storage whose data is needed, with the device that it goes to."""
     values: Iterable[Value] = (*(value for _, _, value in model.entries()), model.samples)
     return [
         (tensor.storage, device)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from pt2kit.archive import paths
 from pt2kit.archive.directory import Directory
-from pt2kit.archive.draft import Draft
 from pt2kit.archive.layouts.torch_save import read_in_memory, write_saved
 from pt2kit.archive.storages import Storages
 from pt2kit.errors import CorruptArchiveError
@@ -21,6 +22,9 @@ from pt2kit.schema.values import (
 )
 from pt2kit.versions.features import needed_imports
 from pt2kit.versions.releases import Release
+
+if TYPE_CHECKING:
+    from pt2kit.archive.draft import Draft
 
 FLAT_SAMPLES = "serialized_example_inputs.pt"
 FLAT_TABLES = {"state": "serialized_state_dict", "constants": "serialized_constants"}

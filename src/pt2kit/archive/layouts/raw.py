@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 import msgspec
 
 from pt2kit.archive import paths
-from pt2kit.archive.draft import Draft, Payloads
 from pt2kit.archive.layouts.torch_save import read_bare, write_bare, write_saved
 from pt2kit.archive.storages import Storages
 from pt2kit.errors import CorruptArchiveError, quote
@@ -22,6 +21,9 @@ from pt2kit.schema.tagged import from_tagged, to_tagged
 from pt2kit.schema.values import Fake, Object, ScriptObject, Storage, Tensor, Value, Wrapper
 from pt2kit.syntax.subclass_pickles import with_attributes, without_attributes
 from pt2kit.versions.releases import Release
+
+if TYPE_CHECKING:
+    from pt2kit.archive.draft import Draft, Payloads
 
 STOCK_TABLES: Final[tuple[Table, ...]] = ("state", "constants")
 _OPAQUE, _TORCHBIND = "opaque_obj_", "custom_obj_"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 
-from pt2kit.container import Buffer, Entry, Member, Zip, open_container
+from pt2kit import container
+from pt2kit.container import Buffer, Member, open_container
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
 from pt2kit.limits import Limits
 from pt2kit.schema.values import Storage, Value
@@ -43,16 +44,19 @@ def read_saved(
 
 def write_saved(
     value: Value, protocol: int, torchscript: bool = False
-) -> tuple[Zip, list[Storage]]:
+) -> tuple[container.Zip, list[Storage]]:
     """The file, and the storages under its keys 0, 1 and so on."""
     data, storages = write_pickle(value, protocol, torchscript=torchscript)
     entries = [
-        Entry(f"archive/{_PICKLE}", Buffer(data)),
-        Entry("archive/byteorder", Buffer(b"little")),
-        *(Entry(f"archive/data/{key}", storage.data) for key, storage in enumerate(storages)),
-        Entry("archive/version", Buffer(b"3\n")),
+        container.Entry(f"archive/{_PICKLE}", Buffer(data)),
+        container.Entry("archive/byteorder", Buffer(b"little")),
+        *(
+            container.Entry(f"archive/data/{key}", storage.data)
+            for key, storage in enumerate(storages)
+        ),
+        container.Entry("archive/version", Buffer(b"3\n")),
     ]
-    return Zip(entries), storages
+    return container.Zip(entries), storages
 
 
 def write_bare(value: Value, protocol: int) -> Buffer:

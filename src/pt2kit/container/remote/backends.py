@@ -120,7 +120,7 @@ def s3_authorities() -> str | None:
 
 
 def hub_commit(fs: Any, path: str) -> str | None:
-    """`path` at the commit that it now means, if it is in a repository of the Hugging Face Hub."""
+    """Pin `path` to its present commit, if it is in a repository of the Hugging Face Hub."""
     if "hf" not in protocols_of(fs) or not hasattr(fs, "resolve_path"):
         return None
     if not hasattr(found := fs.resolve_path(path), "repo_id"):  # A bucket has no commits.
@@ -136,11 +136,14 @@ def hub_commit(fs: Any, path: str) -> str | None:
 
 
 class BackendObject:
-    """fsspec has no conditional read, so the version is looked up again after each one."""
+    """An object behind fsspec. With no conditional read, each one rechecks the version."""
 
     def __init__(self, label: str, fs: Any, path: str) -> None:
         fixed = hub_commit(fs, path)
-        self._label, self._fs, self._path, self._is_fixed = label, fs, fixed or path, bool(fixed)
+        self._label = label
+        self._fs = fs
+        self._path = fixed or path
+        self._is_fixed = bool(fixed)
         is_plain = type(fs).__module__ != "fsspec.implementations.cached"
         self.concurrent = is_plain and bool(fs.async_impl or protocols_of(fs) & _FOR_THREADS)
         self._turn = nullcontext() if self.concurrent else threading.Lock()
@@ -167,7 +170,7 @@ class BackendObject:
         return io.BytesIO(data)
 
     def has_ranges(self) -> bool:
-        """If a web server ignores a range, cat_file takes the whole body. A file refuses it."""
+        """Try a range through a file, since cat_file takes the whole body if it is ignored."""
         if self.size < 2 or not protocols_of(self._fs) & HTTP:
             return self.size > 0
         with self._fs.open(self._path, "rb", size=self.size, cache_type="none") as file:
@@ -186,7 +189,7 @@ class BackendObject:
             raise changed(self._label)
 
     def close(self) -> None:
-        """The file system is fsspec's, and other callers share it."""
+        """Do nothing, since the file system is fsspec's, and other callers share it."""
 
     def _fresh_info(self) -> dict[str, Any]:
         self._fs.invalidate_cache(self._path)  # A remembered listing may be of an older version.

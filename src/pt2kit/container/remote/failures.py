@@ -40,7 +40,8 @@ class StatusError(OSError):
 
     def __init__(self, status: int, wait: float | None = None) -> None:
         super().__init__(f"the server answered {status}")
-        self.status, self.wait = status, wait
+        self.status = status
+        self.wait = wait
 
 
 def changed(label: str) -> Pt2Error:
@@ -53,7 +54,7 @@ def changed(label: str) -> Pt2Error:
 def retrying(
     *, is_known_host: bool, sleep: Callable[[float], object] = time.sleep
 ) -> tenacity.Retrying:
-    """A host that has never answered is more likely mistyped than down, so that fails at once."""
+    """Make the policy for retries. A host that has never answered fails at once."""
     backoff = tenacity.wait_random_exponential(FIRST_WAIT, _LONGEST_WAIT, min=FIRST_WAIT / 4)
 
     def wait(state: tenacity.RetryCallState) -> float:
@@ -80,7 +81,7 @@ def _may_pass(error: BaseException, is_known_host: bool) -> bool:
 
 
 def _status_of(error: BaseException) -> int | None:
-    """fsspec's HTTP backend calls every failure "not found", and has the status in the cause."""
+    """Find the HTTP status among the causes, where fsspec's HTTP backend hides it."""
     statuses = (getattr(cause, "status", None) for cause in _causes(error))
     return next((status for status in statuses if isinstance(status, int) and status), None)
 
@@ -93,9 +94,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 @contextmanager
 def explained(url: str, action: str) -> Iterator[None]:
-    """Each backend has exceptions of its own, with no common base.
+    """Turn whatever a backend raises into a `Pt2Error`.
 
-    They quote URLs whole, so none of them is kept as the cause.
+    Their exceptions quote URLs whole, so none of them is kept as the cause.
     """
     try:
         yield
@@ -128,7 +129,8 @@ def _harmless(error: BaseException, url: str) -> OSError:
         *_, error = _causes(error.args[-1] if isinstance(error.args[-1], Exception) else error)
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     text = without_secrets(text)
-    query, login = url.partition("?")[2], re.search(r"://([^/]*)@", url)
+    query = url.partition("?")[2]
+    login = re.search(r"://([^/]*)@", url)
     hidden = [query, login[1] if login and login[0] not in label_of(url) else ""]
     for secret in filter(None, (*hidden, *map(unquote, hidden))):
         text = text.replace(secret, "...")

@@ -45,7 +45,8 @@ class _Place:
             raise ValueError("its port is no number. In a password, write / as %2F")
         for name in (name for name, value in headers.items() if re.search(r"[\r\n]", str(value))):
             raise ValueError(f"the header {name} has a line break")  # Python's would quote it.
-        self.url, self.origin = url, (parts.scheme, parts.hostname, parts.port)
+        self.url = url
+        self.origin = (parts.scheme, parts.hostname, parts.port)
         self.headers = urllib3.HTTPHeaderDict(headers)
         if parts.username is not None:
             login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
@@ -69,7 +70,7 @@ class _Place:
 
 
 def _asking_for(base: Any, target: str) -> Any:
-    """urllib3 would respell the escapes of a signed URL, and write its secret to the log."""
+    """Make a connection class that sends `target` as it is, and keeps it out of the log."""
     target = quote(target, safe=string.punctuation)
 
     class Connection(base):
@@ -80,7 +81,7 @@ def _asking_for(base: Any, target: str) -> Any:
 
 
 class HttpObject:
-    """`locate` gives its URL, and is asked again when that or a redirect from it has expired."""
+    """An object on the web. `locate` gives its URL, and again when that has expired."""
 
     concurrent = True
 
@@ -94,10 +95,13 @@ class HttpObject:
         self.size = 0
         #: Whether a change would be noticed.
         self.has_version = False
-        self._label, self._locate = label, locate
-        self._headers, self._authorities = headers, authorities
+        self._label = label
+        self._locate = locate
+        self._headers = headers
+        self._authorities = authorities
         self._version: tuple[object, ...] = ()
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
+        self._process = os.getpid()
         self._place: _Place | None = None
         self._places: list[_Place] = []
         self._answers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -115,7 +119,8 @@ class HttpObject:
         if answer.status != 206 or found is None:
             answer.decode_content = True
             return Head(answer, False)
-        self.size, self._version = int(found[3]), _version_of(answer)
+        self.size = int(found[3])
+        self._version = _version_of(answer)
         # A date counts whole seconds, so one that is not yet past may fit the next version too.
         is_dated = answer.headers.get("Last-Modified") not in (None, answer.headers.get("Date"))
         self.has_version = bool(answer.headers.get("ETag")) or is_dated
@@ -144,11 +149,14 @@ class HttpObject:
             self._ask("PUT", length, file).close()
 
     def close(self) -> None:
-        """Any thread that is waiting for a body stops waiting."""
+        """Close the connections, and wake any thread that is waiting for a body."""
         with self._lock:
-            answers, places = list(self._answers), self._places
-            self._place, self._places = None, []
-        for answer in answers if self._process == os.getpid() else ():
+            # A fork must not shut its parent's connections down.
+            answers = list(self._answers) if self._process == os.getpid() else []
+            places = self._places
+            self._place = None
+            self._places = []
+        for answer in answers:
             with suppress(ValueError, RuntimeError, OSError):  # It has ended by itself.
                 answer.shutdown()
         for place in places:
@@ -158,7 +166,9 @@ class HttpObject:
         self, method: str, headers: Mapping[str, str], body: IO[bytes] | None = None, also: int = 0
     ) -> Any:
         if self._process != os.getpid():  # A fork must not talk on its parent's connections.
-            self._process, self._place, self._answers = os.getpid(), None, weakref.WeakSet()
+            self._process = os.getpid()
+            self._place = None
+            self._answers = weakref.WeakSet()
         known = self._place
         answer = None if known is None else self._follow(known, method, headers, body)
         if answer is None or answer.status in _EXPIRED:
@@ -176,7 +186,7 @@ class HttpObject:
     def _follow(
         self, place: _Place, method: str, headers: Mapping[str, str], body: IO[bytes] | None
     ) -> Any:
-        """Later requests go straight to where the redirects ended."""
+        """Send a request and follow its redirects. Later ones go straight to where they ended."""
         for _ in range(_MOST_REDIRECTS):
             if body is not None:
                 body.seek(0)

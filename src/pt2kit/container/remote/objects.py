@@ -32,7 +32,7 @@ _ATOMIC_UPLOADS = HTTP | {"s3", "gs", "gcs", "abfs", "az", "hf", "oci", "oss"}
 
 
 def open_url(url: str, magic: bytes, *, one_version: bool = False) -> Source:
-    """A long stream that does not begin with `magic` is cut short.
+    """Open a URL for reading. A long stream that does not begin with `magic` is cut short.
 
     With `one_version`, an object whose version the server does not tell comes in one request.
     """
@@ -50,7 +50,7 @@ def open_url(url: str, magic: bytes, *, one_version: bool = False) -> Source:
 
 
 def _on_web(url: str) -> HttpObject | None:
-    """None too if there are options that only fsspec's own client understands."""
+    """Return our own client for a web URL, unless it has options that only fsspec's takes."""
     scheme, *chain = schemes_of(url)
     if chain or scheme not in HTTP or (options := web_options(url, scheme)).keys() - {"headers"}:
         return None
@@ -88,7 +88,7 @@ def _open_by_backend(url: str, fs: Any, path: str, magic: bytes, one_version: bo
 
 
 def is_remote_folder(url: str) -> bool:
-    """A web server has no folders, so there a URL must end in a slash to mean one."""
+    """Tell whether a URL names a folder. On a web server it must end in a slash."""
     if url.endswith("/") or schemes_of(url)[0] in HTTP:
         return url.partition("?")[0].endswith("/")
     fs, path = file_system(url)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pt2kit.archive.compiler_folders import without_folders
+from pt2kit.archive.paths import EXECUTORCH
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import Programs
 from pt2kit.checks import Checked
@@ -54,17 +55,16 @@ def diff(
     with Reader(a, limits, TRUST_ALL) as first, Reader(b, limits, TRUST_ALL) as second:
         found: list[Difference] = []
         tables: list[tuple[str, WeightTable, WeightTable]] = []
-        pairs, programs = (
-            _program_names(first, second, model),
-            (dict[str, Checked](), dict[str, Checked]()),
-        )
+        pairs = _program_names(first, second, model)
+        programs = (dict[str, Checked](), dict[str, Checked]())
         for old, new in pairs:
             if old is None or new is None:
                 found.append(_only_in_one("program", old or new or "", is_new=old is None))
                 continue
             before = Canonical(first.program(old, samples=False))
             after = Canonical(second.program(new, samples=False))
-            programs[0][old], programs[1][new] = before.checked, after.checked
+            programs[0][old] = before.checked
+            programs[1][new] = after.checked
             found += _of_model(old, _compare_programs(before, after))
             tables.append((old, before.weights(), after.weights()))
         if model is None:
@@ -93,7 +93,8 @@ def diff(
 
 def _program_names(a: Reader, b: Reader, model: str | None) -> list[tuple[str | None, str | None]]:
     """The pairs to compare. The layouts before torch 2.8 hold one program, and not its name."""
-    old, new = a.select(None, "program"), b.select(None, "program")
+    old = a.select(None, "program")
+    new = b.select(None, "program")
     if model is not None:
         is_known = model in old or model in new
         first, second = (
@@ -121,7 +122,8 @@ def _compare_programs(a: Canonical, b: Canonical) -> Iterator[Difference]:
     for found in compare_tables("signature", a.signature(), b.signature()):
         before, after = (table.get(found.place) for table in shown)
         yield found if before == after else replace(found, before=before, after=after)
-    a_sizes, b_sizes = _by_place(a), _by_place(b)
+    a_sizes = _by_place(a)
+    b_sizes = _by_place(b)
     yield from compare_tables("range", _ranges(a_sizes), _ranges(b_sizes))
     guards = [dict.fromkeys(form.guards(), "checked") for form in (a_sizes, b_sizes)]
     yield from compare_tables("guard", *guards)
@@ -156,7 +158,7 @@ def _compare_state(
 
 
 def _by_place(form: Canonical) -> Canonical:
-    """With a symbol of the inputs spelled as ``x.size(0)``, which both programs can mean."""
+    """Spell each symbol of the inputs as in ``x.size(0)``, which both programs can mean."""
     names = {symbol: origin.place for symbol, origin in form.origins.items()}
     return form.respelled(Shapes(form.checked, names))
 
@@ -168,7 +170,7 @@ def _ranges(form: Canonical) -> dict[str, str]:
 def _compare_builds(
     a: Reader, b: Reader, tables: list[tuple[str, WeightTable, WeightTable]]
 ) -> Iterator[Difference]:
-    """The weights of the builds that both have are added to `tables`."""
+    """Compare the builds' files, and add the weights of those that both have to `tables`."""
     before, after = ({name: r.build(name) for name in r.build_files} for r in (a, b))
     for name in {**before, **after}:
         if name not in before or name not in after:
@@ -184,7 +186,8 @@ def _compare_builds(
 def _counter(
     progress: Progress | None, tables: list[tuple[str, WeightTable, WeightTable]]
 ) -> Callable[[int], None]:
-    done, total = 0, sum(bytes_to_compare(old, new) for _, old, new in tables)
+    done = 0
+    total = sum(bytes_to_compare(old, new) for _, old, new in tables)
 
     def on_bytes(count: int) -> None:
         nonlocal done
@@ -196,11 +199,13 @@ def _counter(
 
 
 def _other_files(reader: Reader) -> dict[str, Payload]:
-    return {**reader.extra_members, **reader.carried_members}
+    members = reader.directory.members.items()
+    executorch = {name: member for name, member in members if name.startswith(EXECUTORCH)}
+    return {**reader.extra_members, **executorch}
 
 
 def _compare_extra_types(a: Reader, b: Reader) -> Iterator[Difference]:
-    """The same bytes may load as text, as bytes or as a JSON value."""
+    """Compare what the extra files load as: text, bytes or a JSON value."""
     names = [name for name in a.extra_members if name in b.extra_members]
     before, after = ({f"{n}, type": extra_type(reader, n) for n in names} for reader in (a, b))
     return compare_tables("extra", before, after)

@@ -127,7 +127,8 @@ def _asset(name: str) -> str:
 def _to_svg(scene: Scene, depth: int) -> str:
     root = Frame(scene.root, depth)
     frames = root.place(root.left, 0, [])
-    width, height = root.left + root.right, root.height
+    width = root.left + root.right
+    height = root.height
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}">',
@@ -152,7 +153,9 @@ def _border(frame: Frame) -> str:
 
 
 def _box(frame: Frame) -> Iterator[str]:
-    box, x, y = frame.box, frame.x, frame.y
+    box = frame.box
+    x = frame.x
+    y = frame.y
     if frame.is_open:
         yield _text("heading", x - frame.left + 9, y + 17, box.title)
         return
@@ -176,7 +179,7 @@ def _text(kind: str, x: float, y: float, text: str) -> str:
 
 
 def _to_dot(scene: Scene, depth: int) -> str:
-    """The archive's names appear only inside quoted labels."""
+    """Write the scene as DOT. The archive's names appear only inside quoted labels."""
     shown: list[Box] = []
     lines = [
         "digraph program {",
@@ -201,12 +204,13 @@ def _statements(group: Box, depth: int, shown: list[Box], indent: str) -> Iterat
             yield from _statements(box, depth - 1, shown, f"{indent}  ")
             yield f"{indent}}}"
         else:
-            label, colour = _quoted(box.title, *box.lines), _COLOURS.get(box.kind, "#ffffff")
+            label = _quoted(box.title, *box.lines)
+            colour = _COLOURS.get(box.kind, "#ffffff")
             yield f'{indent}n{len(shown)} [label={label}, fillcolor="{colour}"];'
             shown.append(box)
 
 
 def _quoted(*lines: str) -> str:
-    """Graphviz expands backslash escapes and character entities in a label."""
+    """Quote a label, in which Graphviz would expand backslashes and character entities."""
     escaped = (s.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for s in lines)
     return '"' + "\\n".join(escaped) + '"'

@@ -12,20 +12,15 @@ from pt2kit.archive.directory import Directory
 from pt2kit.archive.examples import counts_by_model, read_recordings
 from pt2kit.archive.lookalikes import find_lookalikes
 from pt2kit.archive.reader import Reader
+from pt2kit.archive.sharing import tensors_of
 from pt2kit.container import File, open_container
 from pt2kit.container.files import NotAFile
 from pt2kit.container.pinning import SignatureBundle, pin_of
 from pt2kit.container.urls import StorageOptions, Stores, bind_urls
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
-from pt2kit.schema.values import tensors_in
 from pt2kit.tools.inspect.builds import BuildInfo, summarise_build
-from pt2kit.tools.inspect.summary import (
-    ProgramInfo,
-    StateInfo,
-    summarise,
-    summarise_state,
-)
+from pt2kit.tools.inspect.summary import ProgramInfo, StateInfo, summarise, summarise_state
 from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.code import code_of_program
 from pt2kit.tools.rewrite.extra import ExtraInfo, list_extras
@@ -85,7 +80,7 @@ class Archive(NotAFile):
 
     @property
     def extra_files(self) -> dict[str, Any]:
-        """Each as it was saved: text, bytes or a JSON value."""
+        """The extra files, each as it was saved: text, bytes or a JSON value."""
         return self._reader.extra_files()
 
     def program(self, model: str | None = None) -> ProgramInfo:
@@ -159,15 +154,24 @@ class Overview(msgspec.Struct, omit_defaults=True):
 
 
 def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: bool) -> Overview:
-    names, size, extras = reader.select(model), reader.container.size, list_extras(reader)
+    names = reader.select(model)
     builds = [summarise_build(reader, name) for name in names if name in reader.build_files]
-    found = Overview(reader.label, size, [], 0, builds, extras, members_of(reader), [])
+    found = Overview(
+        file=reader.label,
+        bytes=reader.container.size,
+        programs=[],
+        shared_bytes=0,
+        builds=builds,
+        extra_files=list_extras(reader),
+        members=members_of(reader),
+        state=[],
+    )
     seen: set[object] = set()
     programs = {}
     for name in (name for name in names if name in reader.program_names):
         checked = programs[name] = reader.program(name)
         found.programs.append(summarise(checked))
-        tensors = (t for _, _, value in checked.model.entries() for t in tensors_in(value))
+        tensors = tensors_of({name: checked}, {})
         payloads = {tensor.storage.data for tensor in tensors if tensor.storage}
         found.shared_bytes += sum(payload.size for payload in payloads if payload in seen)
         seen |= payloads

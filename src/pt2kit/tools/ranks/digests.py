@@ -16,7 +16,7 @@ from pt2kit.checks.unused import unused_weights
 from pt2kit.container import Member, Payload
 from pt2kit.container.payloads import crc_of
 from pt2kit.container.read_plan import fetch
-from pt2kit.schema.arguments import graphs_in, leaves_of
+from pt2kit.schema.arguments import graphs_in, leaves_in
 from pt2kit.schema.program import Argument, Ranks
 from pt2kit.schema.values import Tensor, Value, Wrapper, is_contiguous, tensors_in
 from pt2kit.tools.dense import dense
@@ -25,7 +25,7 @@ _OF_MODELS: Final = (paths.MODELS, paths.WEIGHTS, paths.CONSTANTS, paths.BUILDS,
 
 
 class Replica(NamedTuple):
-    """Equal for the copies that several ranks have of one weight, or of one part of it."""
+    """A key that is equal for several ranks' copies of one weight, or of one part of it."""
 
     name: str
     mesh: tuple[int, ...]
@@ -37,7 +37,7 @@ def digest_of(*parts: object) -> str:
 
 
 def graph_digest(checked: Checked) -> str:
-    """Of the operators and their arguments, without what a load may change: devices and groups."""
+    """Hash the operators and their arguments, without the devices and groups of a load."""
     return digest_of(_calls(checked, _is_portable), checked.graph.outputs)
 
 
@@ -46,13 +46,13 @@ def _calls(checked: Checked, is_kept: Callable[[Argument], bool]) -> list[object
     for graph in graphs_in(checked.graph):
         for node in graph.nodes:
             args = [named.arg for named in node.inputs if named.name != GROUP]
-            leaves = [leaf for arg in args for leaf in leaves_of(arg) if is_kept(leaf)]
+            leaves = [leaf for leaf in leaves_in(args) if is_kept(leaf)]
             calls.append((node.target, leaves))
     return calls
 
 
 def _is_portable(leaf: Argument) -> bool:
-    """A subgraph has metadata, and its calls are listed by themselves."""
+    """Tell whether an argument is hashed. A subgraph's calls are listed by themselves."""
     return "as_device" not in leaf and "as_graph" not in leaf
 
 
@@ -61,14 +61,14 @@ def _is_common(leaf: Argument) -> bool:
 
 
 def weights_digest(checked: Checked) -> str:
-    """Of the values that the program reads, however an archive lays them out."""
+    """Hash the values that the program reads, however an archive lays them out."""
     unused = unused_weights(checked)
     weights = checked.model.weights()
     return digest_of(checksums({name: weights[name] for name in weights.keys() - unused}))
 
 
 def common_digest(checked: Checked, ranks: Ranks, *, has_plain: bool) -> str:
-    """Of what all the ranks that this one talks to must have too, if they are of one model.
+    """Hash what all the ranks that this one talks to must have too, if they are of one model.
 
     With `has_plain`, the parameters that are no DTensors count as replicated.
     """
@@ -106,13 +106,13 @@ def replicas_of(checked: Checked) -> dict[Replica, str]:
 
 
 def archive_digest(reader: Reader) -> str:
-    """Of all its models. It is the same for a zip file and its unpacked folder."""
+    """Hash all the models of an archive, alike for a zip file and its unpacked folder."""
     members = sorted(reader.directory.members.items())
     return digest_of([(name, _crc(one)) for name, one in members if name.startswith(_OF_MODELS)])
 
 
 def checksums(values: Mapping[str, Value]) -> dict[str, str]:
-    """For each tensor among `values`, in the order of their names."""
+    """Return a checksum for each tensor among `values`, in the order of their names."""
     payloads = {
         name: [_elements(tensor) for tensor in tensors_in(values[name])]
         for name in sorted(values)
@@ -126,7 +126,7 @@ def checksums(values: Mapping[str, Value]) -> dict[str, str]:
 
 
 def _elements(tensor: Tensor) -> Payload:
-    """Its storage, if it is all of that, since a zip file's index then has its CRC."""
+    """Return a tensor's elements, as its storage if it can, whose CRC a zip's index has."""
     if tensor.storage is None or not is_contiguous(tensor.sizes, tensor.strides):
         return dense(tensor)
     return tensor.storage.data if tensor.storage.data.size == tensor.nbytes else dense(tensor)

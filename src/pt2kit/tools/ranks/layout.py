@@ -100,7 +100,7 @@ def _narrowed(tensor: Tensor, dim: int, run: Run) -> Tensor:
 
 
 def _concatenated(parts: list[Tensor], dim: int) -> Tensor:
-    """With `dim` outermost in memory, the parts lie end to end."""
+    """Join the parts along `dim`, which is put outermost so that they lie end to end."""
     turned = [_transposed(part, dim) for part in parts]
     sizes = (sum(part.sizes[0] for part in turned), *turned[0].sizes[1:])
     storage = Storage(Joined(map(dense, turned)))
@@ -109,8 +109,9 @@ def _concatenated(parts: list[Tensor], dim: int) -> Tensor:
 
 
 def _transposed(tensor: Tensor, dim: int) -> Tensor:
-    """With `dim` and the first dimension swapped."""
+    """Swap `dim` and the first dimension."""
     order = list(range(len(tensor.sizes)))
-    order[0], order[dim] = dim, 0
+    order[0] = dim
+    order[dim] = 0
     sizes = tuple(tensor.sizes[at] for at in order)
     return replace(tensor, sizes=sizes, strides=tuple(tensor.strides[at] for at in order))

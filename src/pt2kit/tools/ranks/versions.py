@@ -39,7 +39,7 @@ def own_version(checked: Checked, model: str = "") -> RankVersion:
 
 
 def renewed_version(checked: Checked, ranks: Ranks) -> RankVersion | None:
-    """For a program that was loaded, and may have been edited before this save."""
+    """Work out the version of a program that was loaded, and may have been edited since."""
     old = ranks.version
     if old is None or not old.weights:
         return None
@@ -79,7 +79,7 @@ def follow_checkpoint(
 
 
 def settle_versions(reader: Reader, programs: Programs, builds: Builds) -> None:
-    """For a load: check the versions in a folder, and work out those that are not recorded."""
+    """Check the versions in a folder, and work out those that are not recorded."""
     refuse_swapped_files(reader, programs)
     source = functools.cache(lambda: digests.archive_digest(reader) if _has_ranks(reader) else "")
     for name, ranks in _records(programs, builds):
@@ -90,7 +90,7 @@ def settle_versions(reader: Reader, programs: Programs, builds: Builds) -> None:
 
 
 def keep_versions(reader: Reader, programs: Programs, builds: Builds) -> None:
-    """For a rewrite: ranks that leave the others of their archive must remember them."""
+    """Record the versions of ranks that a rewrite takes away from the others."""
     if len({*programs, *builds}) == len(reader.select(None)) or not _has_ranks(reader):
         refuse_swapped_files(reader, programs)
         return
@@ -114,7 +114,7 @@ def refuse_mixed_ranks(programs: Programs, builds: Builds) -> None:
 
 
 def refuse_other_versions(records: Mapping[str, Ranks]) -> None:
-    """`records` are those of one model, by the names of its programs."""
+    """Refuse the ranks of one model, given by program name, if their versions differ."""
     first: dict[str | None, str] = {}
     for name, ranks in records.items():
         first.setdefault(ranks.version.model if ranks.version else None, name)
@@ -125,7 +125,7 @@ def refuse_other_versions(records: Mapping[str, Ranks]) -> None:
 
 
 def refuse_unequal_replicas(programs: Mapping[str, Mapping[Replica, str]]) -> None:
-    """`programs` has the checksums of each one's replicas, by its name."""
+    """Refuse programs whose checksums of one replicated weight differ."""
     first: dict[Replica, str] = {}
     for program, replicas in programs.items():
         for replica, checksum in replicas.items():
@@ -139,7 +139,7 @@ def refuse_unequal_replicas(programs: Mapping[str, Mapping[Replica, str]]) -> No
 
 
 def refuse_swapped_files(reader: Reader, programs: Programs) -> None:
-    """A folder has no CRCs, and a file in it is easily replaced by that of another version."""
+    """Refuse a folder in which a rank's weights were replaced by those of another version."""
     if reader.container.source is not None or not reader.container.verify:
         return
     for checked in programs.values():
@@ -152,7 +152,7 @@ def refuse_swapped_files(reader: Reader, programs: Programs) -> None:
 
 
 def _records(programs: Programs, builds: Builds) -> Iterator[tuple[str, Ranks]]:
-    """Each with the name of its model. A build has a record of its own."""
+    """Yield the record of each rank with the name of its model. A build has its own."""
     signatures = [(name, build.signature) for name, build in builds.items()]
     for name, checked in (*signatures, *programs.items()):
         if checked is not None and checked.ranks is not None:

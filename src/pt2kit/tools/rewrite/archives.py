@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from pt2kit.archive import paths
 from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.examples import renamed
-from pt2kit.archive.lookalikes import check_share_state, settle_lookalikes
+from pt2kit.archive.lookalikes import settle_lookalikes
 from pt2kit.archive.reader import Reader
+from pt2kit.archive.sharing import check_share_state
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
 from pt2kit.container.urls import StorageOptions, bind_urls
@@ -155,7 +156,7 @@ def _device_rule(device: DeviceArgument) -> DeviceRule:
 
 
 def _warn_of_slips(rule: DeviceRule, devices: DeviceMap, label: str) -> None:
-    """A backend may have any name, so a misspelt one is no error."""
+    """Warn of a device that looks misspelt. It is no error, as a backend may have any name."""
     for kind in sorted({device.type for device in devices.chosen.values()} - _KINDS):
         if all(saved.type != kind for saved in devices.used):
             warn(f"torch has no device {quote(kind)}, unless a package adds it when it is loaded.")

@@ -20,18 +20,14 @@ from pt2kit.schema.examples import Recording
 from pt2kit.schema.model import strip as strip_model
 from pt2kit.syntax.stack_traces import shorten_paths
 from pt2kit.tools.ranks.versions import keep_versions
-from pt2kit.versions.releases import (
-    OLDEST_RAW,
-    default_target,
-    find_release,
-)
+from pt2kit.versions.releases import OLDEST_RAW, default_target, find_release
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds.build import CheckedBuild
 
 
 class Contents(msgspec.Struct):
-    """Tensor data stays in the source until it is written, so that must stay open."""
+    """All that an archive holds. Tensor data stays in the source, which must stay open."""
 
     programs: dict[str, Checked] = {}
     builds: dict[str, CheckedBuild] = {}
@@ -43,7 +39,7 @@ class Contents(msgspec.Struct):
     has_plan: bool = False
 
     def check_again(self) -> None:
-        """After the programs were edited."""
+        """Check the programs again after they were edited."""
         for name, checked in self.programs.items():
             self.programs[name] = check_model(
                 checked.model, checked.limits, TRUST_ALL, checked.schemas
@@ -53,7 +49,7 @@ class Contents(msgspec.Struct):
 def read_contents(
     reader: Reader, models: Iterable[str] | str | None = None, *, examples: bool = True
 ) -> Contents:
-    """`models` picks programs and builds by name."""
+    """Read and check an archive. `models` picks programs and builds by name."""
     names = reader.select(models)
     with reader.trust.refusing_all(lambda: trust_needed(reader, names)):
         programs = {name: reader.program(name) for name in names if name in reader.program_names}
@@ -84,7 +80,7 @@ def write_contents(
     strip: bool = False,
     progress: Progress | None = None,
 ) -> None:
-    """Programs and builds are written under their keys in `contents`."""
+    """Write an archive, with the programs and builds under their keys in `contents`."""
     for checked in contents.programs.values():
         shorten_paths(checked.graph)
     if strip:

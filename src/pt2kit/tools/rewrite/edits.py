@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pt2kit.checks import Checked
 from pt2kit.checks.unused import unused_weights
-from pt2kit.schema.arguments import graphs_in, leaves_of
+from pt2kit.schema.arguments import arguments_of, graphs_in, leaves_in
 from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.program import Device, Graph, TensorMeta
 from pt2kit.schema.tagged import from_tagged, to_tagged
@@ -46,10 +46,12 @@ def _move_graph(graph: Graph, checked: Checked, devices: DeviceMap) -> None:
     graph.tensor_values = {name: _moved(m, devices) for name, m in graph.tensor_values.items()}
     for node in graph.nodes:
         node.inputs = devices.with_texts(node).inputs
-        for leaf in (leaf for named in node.inputs for leaf in leaves_of(named.arg)):
+        for leaf in leaves_in(arguments_of(node)):
             if "as_device" in leaf:
                 leaf["as_device"] = devices(leaf["as_device"])
-    for exact in graph.notes.values.values() if graph.notes else ():
+    if graph.notes is None:
+        return
+    for exact in graph.notes.values.values():
         if "val" in exact:
             example = from_tagged(exact["val"], checked.limits, checked.model.where)
             _move_values(example, devices)

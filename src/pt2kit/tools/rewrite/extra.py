@@ -14,16 +14,7 @@ from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.directory import Directory
 from pt2kit.archive.extra_files import ExtraKind, encode_extra
 from pt2kit.archive.reader import Reader
-from pt2kit.container import (
-    Buffer,
-    Entry,
-    File,
-    Member,
-    Payload,
-    Zip,
-    atomic_output,
-    read_all,
-)
+from pt2kit.container import Buffer, Entry, File, Member, Payload, Zip, atomic_output, read_all
 from pt2kit.container.urls import StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
@@ -84,11 +75,12 @@ def put_extra(
     limits: Limits,
     progress: Progress | None,
 ) -> None:
-    """The file keeps the type that it loads as, unless `kinds` gives it another."""
+    """Set one extra file. It keeps the type that it loads as, unless `kinds` gives another."""
     # The source closes first, since Windows cannot replace an open file.
     with atomic_output(dst, [src]) as out, Reader(src, limits) as reader:
         refuse_replacing_other(dst, [src])
-        directory, members = reader.directory, dict[str, Payload](reader.container.members)
+        directory = reader.directory
+        members = dict[str, Payload](reader.container.members)
         root = directory.root
         old_kind = reader.manifest.extra_files.get(name)
         if (kind := kinds.get(name, old_kind)) == "json":
@@ -104,14 +96,14 @@ def put_extra(
 
 
 def zip_like(directory: Directory, members: Mapping[str, Payload]) -> Zip:
-    """`members` are named as in the container of `directory`."""
+    """Plan a zip file of `members`, which are named as in the container of `directory`."""
     # An unpacked folder may be the root itself, which a zip file must name.
     prefix = "" if directory.root or directory.is_flat else f"{paths.ROOT}/"
     return Zip(Entry(prefix + path, data) for path, data in members.items())
 
 
 def _manifest_with(directory: Directory, name: str, kind: ExtraKind) -> Payload:
-    """It is edited as JSON, so that it stays in its own format version."""
+    """Set an extra file's kind in the manifest, as JSON so that it keeps its format version."""
     document: Any = {"format_version": FORMAT_VERSIONS[0]}
     if paths.MANIFEST in directory.members:
         document = plain_json(directory.text(paths.MANIFEST), directory.where(paths.MANIFEST))
@@ -132,7 +124,7 @@ def _is_text(content: Payload) -> bool:
 
 
 def _checked_json(content: Payload, where: str) -> Payload:
-    """The very bytes that were checked, whatever happens to their file."""
+    """Check that `content` is JSON, and return the very bytes that were checked."""
     data = read_all(content)
     try:
         if not is_json(json.loads(data)):

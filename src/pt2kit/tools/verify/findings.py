@@ -10,11 +10,12 @@ import msgspec
 
 from pt2kit.archive import paths
 from pt2kit.archive.reader import Reader
+from pt2kit.archive.sharing import tensors_of
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.program import Checked
 from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File, Member, Payload
-from pt2kit.container.files import label_of, path_of
+from pt2kit.container.files import label_of
 from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
 from pt2kit.container.read_plan import read_ahead
 from pt2kit.container.urls import StorageOptions, Stores
@@ -101,11 +102,13 @@ def verify(
 
 
 class Verification:
-    """`spell` words each remedy, for the library's users or for the command's."""
+    """One run of `verify`. `spell` words each remedy, for the library or for the command."""
 
     def __init__(self, f: File, trust: Trust, spell: Callable[[Remedy], str]) -> None:
-        self.f, self.trust, self.spell = f, trust, spell
-        self.label = label_of(path_of(f, "read") or f)
+        self.f = f
+        self.trust = trust
+        self.spell = spell
+        self.label = label_of(f)
         #: By message, since a damaged member fails its CRC and then whatever reads it.
         self.findings: dict[str, Finding] = {}
         self.requirements: list[Requirement] = []
@@ -136,9 +139,13 @@ class Verification:
                         reader.extra_file(name, file)
         if strict:
             self.refuse_the_rest()
-        findings, needs = tuple(self.findings.values()), tuple(self.requirements)
         return Report(
-            self.label, not findings, findings, needs, tuple(self.warnings), (*self.builds,)
+            file=self.label,
+            ok=not self.findings,
+            findings=tuple(self.findings.values()),
+            requirements=tuple(self.requirements),
+            warnings=tuple(self.warnings),
+            builds=tuple(self.builds),
         )
 
     def add(self, kind: FindingKind, place: str, problem: str, remedy: Remedy) -> None:
@@ -165,7 +172,8 @@ class Verification:
             return
         names = {member.name: name for name, member in reader.directory.members.items()}
         members = reader.container.members.values()
-        done, total = 0, sum(member.size for member in members)
+        done = 0
+        total = sum(member.size for member in members)
         with read_ahead(members, _read_again(reader) if reader.container.source.remote else ()):
             for member in members:
                 with self.step(names.get(member.name, member.name)):
@@ -185,9 +193,11 @@ class Verification:
         refuse_process_indices(checked)
 
     def build(self, reader: Reader, name: str) -> None:
-        build, folder = reader.build(name), paths.BUILDS + name
+        build = reader.build(name)
+        folder = paths.BUILDS + name
         self.tensors(build.weights, folder)
-        info, listed = summarise_build(reader, name, build), set[tuple[str, str]]()
+        info = summarise_build(reader, name, build)
+        listed = set[tuple[str, str]]()
         if name in reader.program_names:
             listed = {(need.kind, need.name) for need in self.requirements}
         else:
@@ -204,7 +214,7 @@ class Verification:
             read_recordings(reader, self.trust)
 
     def plan(self, reader: Reader) -> None:
-        """Only sound programs can be planned again."""
+        """Check the stored plan, if the programs are sound enough to be planned again."""
         is_sound = all(finding.kind == "unverified" for finding in self.findings.values())
         if paths.PLAN in reader.directory.members and is_sound:
             from pt2kit.archive.stored_plan import check_stored_plan
@@ -241,13 +251,14 @@ class Verification:
             problem = f"{need.place}: needs {need.kind} {quote(need.name)}."
             remedy = Remedy("To allow that, pass {trust}.", trust={need.name})
             self.add("strict", need.place.partition(": ")[0], problem, remedy)
-        self.warnings, self.requirements = [], [n for n in self.requirements if n not in refused]
+        self.warnings = []
+        self.requirements = [n for n in self.requirements if n not in refused]
 
 
 def _read_again(reader: Reader) -> set[Payload]:
     """The members that the checks after their CRCs' may read: all but bare tensor data."""
     programs = reader.survey(reader.program_names, samples=False)
-    values = [value for checked in programs for _, _, value in checked.model.entries()]
-    bare = {t.storage.data for value in values for t in tensors_in(value) if t.storage}
+    tensors = tensors_of({checked.model.name: checked for checked in programs}, {})
+    bare = {tensor.storage.data for tensor in tensors if tensor.storage}
     members = reader.container.members.values()
     return {one for one in members if one not in bare and not one.name.endswith(".blob")}

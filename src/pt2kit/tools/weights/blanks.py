@@ -67,7 +67,7 @@ def note_shared_state(programs: Mapping[str, Checked], identities: Identities) -
 
 
 def refuse_lost_sharing(programs: Mapping[str, Checked], *, by_name: bool) -> None:
-    """Filling must not part the state that was one before it was saved without data.
+    """Refuse to fill state that was one with another before it was saved without data.
 
     With `by_name`, state of one name counts as shared, since other writers leave no mark.
     """
@@ -121,15 +121,22 @@ def _as_tensor(value: Tensor | Fake) -> Tensor | Fake:
     numbers = (*meta.sizes, *meta.strides, meta.storage_offset)
     if meta.layout != STRIDED or any(number.as_int is None for number in numbers):
         return value
-    sizes, strides = (tuple(n.as_int or 0 for n in part) for part in (meta.sizes, meta.strides))
-    place = meta.storage_offset.as_int or 0, meta.device, meta.requires_grad, value.is_parameter
-    return Tensor(None, DTYPE_BY_CODE[meta.dtype], sizes, strides, *place)
+    return Tensor(
+        storage=None,
+        dtype=DTYPE_BY_CODE[meta.dtype],
+        sizes=tuple(size.as_int or 0 for size in meta.sizes),
+        strides=tuple(stride.as_int or 0 for stride in meta.strides),
+        offset=meta.storage_offset.as_int or 0,
+        device=meta.device,
+        requires_grad=meta.requires_grad,
+        is_parameter=value.is_parameter,
+    )
 
 
 def left_out(
     tensors: Collection[tuple[str, Tensor]], given: Collection[str]
 ) -> list[tuple[str, Tensor]]:
-    """Those that get no values: not by name, by a tie, or as a view of a storage that does."""
+    """List the tensors that get no values: not by name, by a tie, or as a view of a storage."""
     named = [tensor for name, tensor in tensors if name in given and tensor.storage]
     views = {tensor.view for tensor in named}
     whole = {
@@ -146,7 +153,7 @@ def left_out(
 
 
 def leave_meta(programs: Collection[Checked], device: Device) -> None:
-    """The sample inputs have no values to move, and stay as those of a stripped archive do."""
+    """Move the programs to `device`. Their sample inputs stay without values, as if stripped."""
     devices = DeviceMap()
     devices.used.update(*(checked.usage.devices for checked in programs))
     devices.chosen[_META] = device

@@ -101,7 +101,7 @@ def _is_replacing(path: str, limits: Limits) -> bool:
 
 
 def _is_export(path: str, limits: Limits, *, is_optional: bool) -> bool | None:
-    """None if nothing is there for a loader to find."""
+    """Tell whether pt2kit exported `path`. Return None if a loader would find nothing there."""
     try:
         with old_file(path) as file:
             return None if file is None else is_marked(file, MARK, limits)
@@ -131,7 +131,7 @@ def _remove(path: str) -> None:
 
 
 def _names_beside(path: str) -> list[str] | None:
-    """None where files cannot be listed."""
+    """List the files in the folder of `path`. Return None where they cannot be listed."""
     try:
         if is_url(path):
             from pt2kit.container.remote import names_in

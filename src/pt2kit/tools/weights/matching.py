@@ -25,7 +25,7 @@ class Leeway(NamedTuple):
 
 
 class Match:
-    """`targets` has the weight that each of the checkpoint's names stands for."""
+    """A checkpoint's tensors against the weights. `targets` says which name stands for which."""
 
     def __init__(
         self,
@@ -39,8 +39,11 @@ class Match:
     ) -> None:
         #: Whether the caller has the option ``model``, which a save lacks.
         self._can_choose = can_choose
-        self._weights, self._checkpoint, self._targets = weights, checkpoint, targets
-        self._renaming, self._label = renaming, label
+        self._weights = weights
+        self._checkpoint = checkpoint
+        self._targets = targets
+        self._renaming = renaming
+        self._label = label
         self._given = {to: checkpoint[name] for name, to in targets.items() if to in weights}
         self.unknown = [name for name in checkpoint if name not in targets]
         every = [weight for namesakes in weights.values() for weight in namesakes]
@@ -58,12 +61,13 @@ class Match:
         self.missing = list(dict.fromkeys(lacking))
 
     def values(self, leeway: Leeway, optional: Collection[str]) -> dict[str, Tensor]:
-        """By the names of the weights, and in their dtypes. The `optional` may be missing."""
+        """Return the new values by weight, and in its dtype. The `optional` may be missing."""
         self._check_names(leeway, [name for name in self.missing if name not in optional])
         return {name: self._fitted(name, new, leeway.cast) for name, new in self._given.items()}
 
     def _check_names(self, leeway: Leeway, missing: list[str]) -> None:
-        label, unknown = self._label, self.unknown
+        label = self._label
+        unknown = self.unknown
         likely, renamed = self._likely_names()
         if unknown and not self._given:
             problem = f"has none of the checkpoint's weights, such as {quote(unknown[0])}"
@@ -88,7 +92,7 @@ class Match:
             warn(f"{label}: {some(self.missing)} keep their old values.{likely}", renamed)
 
     def _likely_names(self) -> tuple[str, Remedy | None]:
-        """If the names that are left over on both sides look like one another."""
+        """Describe the names left over on both sides that look alike, with any rules for them."""
         lacking = {n: type_of(self._weights[n][0].value) for n in (*self._blank, *self.missing)}
         wanted = {name: kind[1] for name, kind in lacking.items() if kind is not None}
         spare = {name: self._checkpoint[name].sizes for name in self.unknown}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from itertools import chain
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -146,14 +145,17 @@ def _refuse_doubts(chosen: Contents, contents: Contents, kind: str) -> None:
 
 
 def _combined(results: list[Replacement]) -> Replacement:
-    """A weight has changed if it has on any rank, and a tensor is ignored if all ranks did."""
-    fields = zip(*map(msgspec.structs.astuple, results), strict=True)
-    changed, dropped, unchanged, missing, ignored = (
-        dict.fromkeys(chain(*names)) for names in fields
+    """Join the ranks' results. A weight changed if it did on any rank."""
+    changed = dict.fromkeys(name for one in results for name in one.changed)
+    unchanged = dict.fromkeys(name for one in results for name in one.unchanged)
+    missing = dict.fromkeys(name for one in results for name in one.missing)
+    return Replacement(
+        changed=tuple(changed),
+        dropped_builds=tuple(name for one in results for name in one.dropped_builds),
+        unchanged=tuple(name for name in unchanged if name not in changed),
+        missing=tuple(name for name in missing if name not in changed),
+        ignored=tuple(n for n in results[0].ignored if all(n in one.ignored for one in results)),
     )
-    old, lacking = (tuple(n for n in names if n not in changed) for names in (unchanged, missing))
-    spare = tuple(name for name in ignored if all(name in one.ignored for one in results))
-    return Replacement(tuple(changed), tuple(dropped), old, lacking, spare)
 
 
 class Replacer:
@@ -213,11 +215,13 @@ class Replacer:
         if is_filling:
             leave_meta(programs, self._device or Device("cpu"))
             contents.check_again()
-        new, old = (
-            [name for name in weights if (name in changed) == is_new] for is_new in (True, False)
+        return Replacement(
+            changed=tuple(name for name in weights if name in changed),
+            dropped_builds=tuple(dropped),
+            unchanged=tuple(name for name in weights if name not in changed),
+            missing=tuple(name for name in match.missing if name not in changed),
+            ignored=tuple(match.unknown),
         )
-        missing = [name for name in match.missing if name not in changed]
-        return Replacement(*map(tuple, (new, dropped, old, missing, match.unknown)))
 
 
 def _caches(contents: Contents) -> set[str]:
@@ -238,7 +242,7 @@ def _assign(
     drop_builds: bool,
     label: str,
 ) -> tuple[set[str], list[str]]:
-    """Returns the weights that changed, and the builds that cannot follow."""
+    """Assign the values. Return the weights that changed, and the builds that cannot follow."""
     assigner = Assigner(stack)
     tensors = [
         (weight.name, weight.value)
@@ -253,7 +257,12 @@ def _assign(
     for name, build in contents.builds.items():
         stale = [fqn for fqn in changed if not build.can_replace(fqn)]
         if stale := sorted([*stale, *baked.intersection(_inside(build))]):
-            _refuse_stale(name, stale[0], drop_builds, label)
+            if not drop_builds:
+                raise UnsupportedError(
+                    f"{label}: the build {quote(name)} may have {quote(stale[0])} inside its "
+                    "compiled code, where it would keep the old values.",
+                    Remedy("Pass {drop_builds}, and compile it again.", drop_builds=True),
+                )
             dropped.append(name)
     kept = (build for name, build in contents.builds.items() if name not in dropped)
     changed |= assigner.assign([t for build in kept for t in _tensors_of(build)], values)
@@ -283,7 +292,7 @@ def _inside(build: Build) -> list[str]:
 
 
 def _tensors_of(build: Build) -> list[tuple[str, Tensor]]:
-    """Each under every name that gives it values."""
+    """List a build's tensors, each under every name that gives it values."""
     aliases = build.interface.aliases.items() if build.interface else ()
     tied = [(alias, build.weights[name]) for alias, name in aliases if name in build.weights]
     copies = [
@@ -293,12 +302,3 @@ def _tensors_of(build: Build) -> list[tuple[str, Tensor]]:
         if copy in build.weights
     ]
     return [*build.weights.items(), *tied, *copies]
-
-
-def _refuse_stale(build: str, weight: str, is_dropped: bool, label: str) -> None:
-    if not is_dropped:
-        raise UnsupportedError(
-            f"{label}: the build {quote(build)} may have {quote(weight)} inside its compiled "
-            "code, where it would keep the old values.",
-            Remedy("Pass {drop_builds}, and compile it again.", drop_builds=True),
-        )

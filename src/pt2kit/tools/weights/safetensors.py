@@ -83,7 +83,8 @@ def read_checkpoint(
             refuse_overwriting(output, f, "the checkpoint")
         return stack.enter_context(whole_file(f))
 
-    path, query = path_of(f, "read"), ""
+    path = path_of(f, "read")
+    query = ""
     if path is not None and is_url(path):
         from pt2kit.container import remote
 
@@ -97,7 +98,8 @@ def read_checkpoint(
     file = opened(f)
     if path is None or not re.search(r"\.json(\?|$)", path, re.IGNORECASE):
         return _read_file(file, limits)
-    tensors, shards = {}, dict[str, dict[str, Tensor]]()
+    tensors = {}
+    shards = dict[str, dict[str, Tensor]]()
     sources: dict[str, Source] = {}
     for name, shard in _read_index(file, limits).weight_map.items():
         if re.search(r"[/\\:]", shard) or shard in ("", ".", ".."):
@@ -191,18 +193,20 @@ def _read_file(file: Source, limits: Limits) -> dict[str, Tensor]:
         entry = _decode(text, _Entry, file)
         if entry.dtype not in _BITS:
             _fail(file, f"{quote(name)} has the unknown dtype {quote(entry.dtype)}")
-        (first, last), shape = entry.data_offsets, entry.shape
+        first, last = entry.data_offsets
+        shape = entry.shape
         if len(shape) > 64 or min(first, last, *shape) < 0 or start + last > file.size:
             _fail(file, f"{quote(name)} lies outside the file")
         if math.prod(shape) * _BITS[entry.dtype] != 8 * (last - first):
             _fail(file, f"the shape of {quote(name)} does not fit its data")
-        data, (dtype, sizes) = Window(file, start + first, last - first), _as_in_torch(entry)
+        data = Window(file, start + first, last - first)
+        dtype, sizes = _as_in_torch(entry)
         tensors[name] = Tensor(Storage(data), dtype, sizes, contiguous_strides(sizes))
     return tensors
 
 
 def _as_in_torch(entry: _Entry) -> tuple[DType, tuple[int, ...]]:
-    """What torch cannot hold gets a dtype that no weight has, so the file's others stay usable."""
+    """Return torch's dtype and sizes. What it cannot hold gets a dtype that no weight has."""
     if entry.dtype == _PAIRED and entry.shape[-1] % 2 == 0:
         return _DTYPES[_PAIRED], (*entry.shape[:-1], entry.shape[-1] // 2)
     if _BITS[entry.dtype] % 8:
@@ -291,7 +295,7 @@ def write_checkpoint(
 def plan_checkpoint(
     f: File, tensors: Mapping[str, Tensor], shard_bytes: int | None = None
 ) -> Checkpoint:
-    """A folder is made, for ``model.safetensors``. Shards and their index are named after `f`."""
+    """Split the tensors into files named after `f`. A folder is made if `f` names one."""
     for name, tensor in tensors.items():
         if reason := unfit_reason(tensor) or (name == _METADATA and "the name is reserved"):
             raise UnsupportedError(f"{quote(name)} cannot be written, since {reason}.")
@@ -300,11 +304,14 @@ def plan_checkpoint(
         if not is_url(path):
             os.makedirs(system_path(path), exist_ok=True)
         f = path = on_store_of(path, path + SINGLE) if is_url(path) else os.path.join(path, SINGLE)
-    shards, size = [dict[str, Tensor]()], 0
+    shards = [dict[str, Tensor]()]
+    size = 0
     for name, tensor in tensors.items():
         if shard_bytes is not None and shards[-1] and size + tensor.nbytes > shard_bytes:
-            shards, size = [*shards, {}], 0
-        shards[-1][name], size = tensor, size + tensor.nbytes
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
     if len(shards) == 1:
         return Checkpoint([(f, tensors)], None, path)
     if path is None:
@@ -321,7 +328,8 @@ def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes
     start = 0
     for name, tensor in tensors.items():
         stop = start + tensor.nbytes
-        dtype, shape = tensor.dtype.safetensors or "", tensor.sizes
+        dtype = tensor.dtype.safetensors or ""
+        shape = tensor.sizes
         if dtype == _PAIRED:
             shape = (*shape[:-1], 2 * shape[-1])
         entries[name] = _Entry(dtype, shape, (start, stop))

@@ -12,7 +12,7 @@ from pt2kit.tools.rewrite.contents import Contents
 
 
 def shards_in(contents: Contents) -> dict[str, Checked]:
-    """Each weight that is a part or a summand of a larger one, with a program that has it."""
+    """Find each weight that is a part or a summand of a larger one, with a program of it."""
     found = {}
     for checked in contents.programs.values():
         if checked.ranks is None:
@@ -32,7 +32,7 @@ def _sizes(weight: Tensor | Fake) -> list[int]:
 
 
 def by_rank(contents: Contents) -> list[Contents]:
-    """One for each rank, if there are shards."""
+    """Split the contents by rank, if there are shards."""
     if not shards_in(contents):
         return [contents]
     parts: dict[int | None, Contents] = {}

@@ -14,14 +14,15 @@ _SAY_FIRST = (
 
 
 class StateKeeper:
-    """Make it before the weights change, and call `restore` after."""
+    """Keeps shared state shared. Make it before the weights change, and `restore` after."""
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         #: For each storage that a model writes to, all the tensors that lie in it.
         self._holders: dict[Storage, list[Tensor]] = {}
         self._lookalikes: list[Lookalikes] = []
-        programs, builds = contents.programs, contents.builds
+        programs = contents.programs
+        builds = contents.builds
         if len({*programs, *builds}) < 2:
             return
         self._lookalikes = find_lookalikes(programs, builds)
@@ -36,7 +37,7 @@ class StateKeeper:
                 self._holders[tensor.storage].append(tensor)
 
     def restore(self, label: str) -> None:
-        """State that has got new values in one model gets them in all that share it."""
+        """Give state that has new values in one model the same in all that share it."""
         for old, tensors in self._holders.items():
             new = next((tensor.storage for tensor in tensors if tensor.storage is not old), old)
             for tensor in tensors:
