@@ -55,6 +55,26 @@ def test_only_compat_uses_torchs_private_names():
     assert packages(found) == {"compat"}, found
 
 
+def test_a_module_is_worked_on_only_through_its_state():
+    """A private attribute is for its own object, or for the file that sets it."""
+    users = [name for name in TREES if re.match(r"pt2kit\.(runtime|replay|distributed)\b", name)]
+    reached = []
+    for name in users:
+        nodes = [node for node in ast.walk(TREES[name]) if isinstance(node, ast.Attribute)]
+        own = [node for node in nodes if ast.unparse(node.value) in ("self", "super()")]
+        allowed = {"_replace", *(node.attr for node in own if isinstance(node.ctx, ast.Store))}
+        private = (node for node in nodes if re.match("_[a-z]", node.attr) and node not in own)
+        reached += [(name, ast.unparse(node)) for node in private if node.attr not in allowed]
+    assert "pt2kit.runtime.family" in users and reached == []
+    assert list(modules_that_use(r".*\.__pt2kit_state__")) == ["pt2kit.runtime.module"]
+
+
+def test_listing_the_runtimes_imports_neither_torch_nor_any_of_them():
+    code = "import sys, pt2kit.runtime.registry; print(*sys.modules)"
+    imported = [name for name in run_python(code).split() if re.search("torch|runtime.", name)]
+    assert imported == ["pt2kit.runtime.registry"]
+
+
 def test_only_versions_compares_releases():
     def compares(node):
         is_comparison = isinstance(node, ast.Compare) and isinstance(
@@ -104,7 +124,10 @@ def test_api_defines_only_public_names():
     ("call", "needless"),
     [
         ("load", r"\.encode|\.writer|\.saving|\.tools|\.runtime|\.builds"),
-        ("load_module", r"\.encode|\.writer|\.fx|\.tools|\.aoti|\.builds"),
+        (
+            "load_module",
+            r"\.encode|\.writer|\.fx|\.tools|\.aoti|\.builds|runtime\.(cpp|history)",
+        ),
         ("verify", r"^(torch|numpy)$|\.encode|\.writer"),
     ],
 )

@@ -9,6 +9,7 @@ import torch
 from cpp.building import built
 
 import pt2kit
+from pt2kit.runtime.module import state_of_module
 
 STATUSES = "ok file damaged no_plan unsupported untrusted limit input failed".split()  # noqa: SIM905
 
@@ -157,7 +158,8 @@ class Session:
 
 def module_of(path, model=None, **options):
     """The plan as a function of the exported arguments. Only their containers are Python's work."""
-    signature = pt2kit.load_module(path, model=model, map_location="meta", trust=True)._signature
+    blank = pt2kit.load_module(path, model=model, map_location="meta", trust=True)
+    signature = state_of_module(blank).signature
     session = Archive(path, **options).session()
 
     def module(*args, **kwargs):

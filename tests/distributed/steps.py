@@ -39,6 +39,7 @@ from torch.testing import assert_close
 import pt2kit
 from pt2kit.distributed import StorageReader
 from pt2kit.errors import NotRegisteredError, Pt2Error, RankError, UnsupportedError
+from pt2kit.runtime.module import state_of_module
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "two_ranks.pt2"
 
@@ -270,13 +271,16 @@ def run_in_threads():
     modules = [pt2kit.distributed.load_module("block.pt2", mesh=dist.new_group()) for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(assert_runs_block, modules, [X, X + 1, X + 2]))
-        module, run = modules[0], type(modules[0]._runtime).run
+        module, run = modules[0], type(state_of_module(modules[0]).runtime).run
 
         def interrupted(runtime, *args):
             assert "at once" in str(pool.submit(module, X).exception())
             return run(runtime, *args)
 
-        with mock.patch.object(type(module._runtime), "run", interrupted), pytest.raises(RankError):
+        with (
+            mock.patch.object(type(state_of_module(module).runtime), "run", interrupted),
+            pytest.raises(RankError),
+        ):
             module(X)
     with pytest.raises(RankError, match="one process group at once"):
         module(X)

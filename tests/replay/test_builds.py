@@ -1,4 +1,4 @@
-"""Examples with compiled code, and on the native runtime."""
+"""Examples with compiled code, and on the C++ runtime."""
 
 import hashlib
 import io
@@ -82,4 +82,6 @@ def test_package_aoti_records_the_builds_own_answers(tmp_path):
 @pytest.mark.parametrize("runtime", ["cpp", "native"])
 def test_the_runtimes_in_cpp(runtime):
     f = file_of(exported(), examples=True)
-    assert pt2kit.check(f, runtime=runtime) and pt2kit.compare(f, runtime=("python", runtime))
+    report = pt2kit.check(f, runtime=runtime)
+    assert report and report.checked_with["runtime"] == "cpp"
+    assert pt2kit.compare(f, runtime=("python", runtime))

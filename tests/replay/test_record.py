@@ -330,8 +330,28 @@ def test_fake_weights_give_no_answers():
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         layer = torch.nn.Linear(4, 2)
     program = torch.export.export(layer, (torch.ones(4),))
-    with pytest.raises(errors.UnsupportedError, match="output has no data"):
+    with pytest.raises(errors.UnsupportedError, match="has no data"):
         file_of(program, examples=True)
+
+
+@pytest.mark.parametrize("traced_on", ["cpu", "meta"])
+@pytest.mark.filterwarnings("ignore:.*had no data")
+def test_an_archive_without_weights_gives_no_answers(traced_on):
+    """Given a real input and a weight on meta, ``linear`` returns whatever was in memory."""
+    x = torch.ones(2, 4)
+    layer = torch.nn.Linear(4, 3, bias=False)
+    whole = file_of(torch.export.export(layer, (x,)), examples=True)
+    program = torch.export.export(layer.to(traced_on), (x.to(traced_on),))
+    program.state_dict["weight"] = torch.nn.Parameter(layer.weight.to("meta"))
+    for call in (
+        lambda: file_of(program, examples=[(x,)]),
+        lambda: recorded(file_of(program), [(x,)]),
+        lambda: pt2kit.check(file_of(program, examples=whole)),
+        lambda: pt2kit.compare(whole, file_of(program)),
+        lambda: pt2kit.compare(file_of(program), examples=[(x,)], device="cpu"),
+    ):
+        with pytest.raises(errors.UnsupportedError, match="weight 'weight' has no data"):
+            call()
 
 
 def test_a_leftover_fake_constant_does_no_harm():

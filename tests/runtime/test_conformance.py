@@ -13,13 +13,12 @@ import torch
 from compiled_models import needs_compiler
 from cpp.building import needs_cpp
 from runtime.decoder import WIDTH, Decoder, generate, package, programs_of, serve, shared_package
-from support import TORCH, saved
+from support import saved
 
 import pt2kit
 from pt2kit.errors import InputError, ModeError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The models .* share state")
-needs_native = pytest.mark.skipif(TORCH > (2, 11), reason="this torch has no native runtime")
 PROMPTS = [[1, 2, 3], [4, 5, 6, 7, 8], [9, 9], [3, 1, 4, 1]]
 TOKENS, SCALE = torch.tensor([3, 1, 2]), torch.ones(WIDTH)
 
@@ -45,7 +44,6 @@ def without_build_of_prefill():
 FORMS = {
     "python": (lambda: io.BytesIO(programs_only()), "python", "python"),
     "cpp": (lambda: io.BytesIO(programs_only()), "cpp", "cpp"),
-    "native": (lambda: io.BytesIO(programs_only()), "native", "native"),
     "aoti": (package, "aoti", "aoti"),
     "aoti, shared weights": (shared_package, "aoti", "aoti"),
     "python, in a package": (package, "python", "python"),
@@ -54,7 +52,7 @@ FORMS = {
 
 
 def _marks(name):
-    return {"python": (), "cpp": needs_cpp, "native": needs_native}.get(name, needs_compiler)
+    return {"python": (), "cpp": needs_cpp}.get(name, needs_compiler)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=_marks(name)) for name in FORMS])

@@ -14,6 +14,7 @@ from torchbind_library import torchbind_library  # noqa: F401
 
 import pt2kit
 from pt2kit.errors import ModeError
+from pt2kit.runtime import graph_runtime, registry
 
 X, F = torch.ones(3, 4), torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:The models .* share state")
@@ -248,3 +249,65 @@ def test_a_dropped_module_frees_its_weights_at_once(load):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_dropped_sessions_and_copies_free_their_state_at_once():
+    session = session_of(a=export(lambda m, x: m.total.add_(x) + 1, X, total=torch.zeros(3, 4)))
+    gc.disable()
+    try:
+        for module in (session.new_session()["a"], copy.deepcopy(session["a"])):
+            module(X)
+            reference = weakref.ref(module.total.untyped_storage())
+        del module
+        assert reference() is None
+    finally:
+        gc.enable()
+    session.to(torch.float32)
+    assert session["a"](X).equal(X + 1)
+
+
+def test_a_shallow_copy_has_the_same_weights_and_outlives_its_original():
+    module = loaded(mlp())
+    twin = copy.copy(module)
+    x = torch.ones(5, 4)
+    want = module(x)
+    assert twin.get_parameter("0.weight") is module.get_parameter("0.weight")
+    del module
+    torch.testing.assert_close(twin.double()(x.double()).float(), want)
+
+
+@pytest.mark.filterwarnings("ignore:.*loaded under others")
+@pytest.mark.parametrize("as_buffers", [False, True])
+def test_no_weight_can_take_the_place_of_what_a_module_keeps(as_buffers):
+    kept = vars(loaded(mlp())).keys() - vars(torch.nn.Module()).keys()
+    assert len(kept) == 2
+    names = [*kept, "_runtime", "_slots", "_state", "_signature", "_family"]
+
+    class Clashing(torch.nn.Module):
+        def forward(self, x):
+            return sum(x * getattr(self, name) for name in names)
+
+    model = Clashing()
+    for number, name in enumerate(names):
+        give = model.register_buffer if as_buffers else model.__setattr__
+        give(name, torch.full((4,), 2.0**number))
+    module = loaded(torch.export.export(model, (X,)))
+    for one in (module, copy.deepcopy(module).to("cpu")):
+        assert one(X).equal(model(X)) and one._runtime.equal(model._runtime)
+
+
+def test_a_runtime_is_one_row_and_one_class(monkeypatch):
+    class Doubling(graph_runtime.GraphRuntime):
+        name = "doubling"
+
+        def _compute(self, weights, leaves):
+            return [result * 2 for result in super()._compute(weights, leaves)]
+
+    row = registry.RuntimeChoice(runs="program", graph_runtime="graph_runtime.Doubling")
+    monkeypatch.setattr(graph_runtime, "Doubling", Doubling, raising=False)
+    monkeypatch.setitem(registry.RUNTIMES, "doubling", row)
+    program = export(lambda m, x: x + 1, X)
+    module = loaded(program, runtime="doubling")
+    assert module.runtime == "doubling" and module(X).equal(X * 4)
+    with pytest.raises(ValueError, match="one of .*'doubling'.*, not 'other'"):
+        loaded(program, runtime="other")

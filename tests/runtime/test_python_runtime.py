@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from versions.corpus import all_cases, cases, runs_here
 
 import pt2kit
+from pt2kit.runtime.module import state_of_module
 
 
 def both(program):
@@ -21,7 +22,7 @@ def both(program):
 
 def is_direct(module):
     """Whether it runs without FX."""
-    return not module._runtime._fx.functions
+    return not state_of_module(module).runtime._fx.functions
 
 
 class Everything(torch.nn.Module):

@@ -17,6 +17,8 @@ from torchbind_library import torchbind_library  # noqa: F401
 
 import pt2kit
 from pt2kit.errors import UnsupportedError
+from pt2kit.runtime.module import state_of_module
+from pt2kit.runtime.session import reset_models
 
 pytestmark = pytest.mark.filterwarnings("ignore:The models .* share state")
 X = torch.ones(4)
@@ -359,10 +361,10 @@ def test_copying_grows_linearly_and_resetting_one_program_not_at_all():
         assert calls_made_by(lambda a=action: a(large)) < 11 * calls_made_by(
             lambda a=action: a(small)
         )
-    assert calls_made_by(lambda: large._reset(["p1"])) == calls_made_by(
-        lambda: small._reset(["p1"])
+    assert calls_made_by(lambda: reset_models(large, ["p1"])) == calls_made_by(
+        lambda: reset_models(small, ["p1"])
     )
 
 
 def test_a_stateless_module_has_no_lock():
-    assert loaded(mlp())._state is None
+    assert state_of_module(loaded(mlp())).session is None

@@ -28,7 +28,6 @@ from runtime.aoti.watched import Watched, X, inside_package
 from support import run_python
 
 import pt2kit
-from pt2kit.compat.inductor import has_native_runtime
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 THREADS, WARM_UP = 4, 40
@@ -52,8 +51,6 @@ CASES = {
     "python, mmap, session": ("program", second_session("python", mmap=True)),
     "cpp": ("program", one("cpp")),
     "cpp, mmap, session": ("program", second_session("cpp", mmap=True)),
-    "native": ("program", one("native")),
-    "native, mmap, session": ("program", second_session("native", mmap=True)),
     "aoti": ("default", one("aoti")),
     "aoti, mmap, session": ("default", second_session("aoti", mmap=True)),
     "aoti, shared": ("shared", one("aoti")),
@@ -124,8 +121,6 @@ def soak(case, path, cycles):
 
 
 def growth(case, cycles, folder, monkeypatch):
-    if "native" in case and not has_native_runtime():
-        pytest.skip("this torch has no native runtime")
     if "cpp" not in case:
         monkeypatch.setenv("PT2KIT_CACHE", str(folder / "cache"))
     code = """
@@ -153,9 +148,7 @@ def test_a_thousand_cycles(case, tmp_path, monkeypatch):
     assert growth(case, 1000, tmp_path, monkeypatch) < 16
 
 
-@pytest.mark.parametrize(
-    "case", marked(["python, mmap, session", "cpp", "native", "aoti, mmap, session"])
-)
+@pytest.mark.parametrize("case", marked(["python, mmap, session", "cpp", "aoti, mmap, session"]))
 def test_a_few_cycles(case, tmp_path, monkeypatch):
     """Keeping one set of weights in each would add 15 MiB."""
     assert growth(case, 60, tmp_path, monkeypatch) < 8

@@ -1,11 +1,11 @@
-"""The compiler, its package loader, and the native runtime."""
+"""The compiler and its package loader."""
 
 from __future__ import annotations
 
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -51,8 +51,10 @@ class LoadedCode:
 
     @needs_private
     def __init__(self, loader: Any) -> None:
-        self._loader, self._run = loader, loader.boxed_run
-        self.metadata, self.weight_names = loader.get_metadata, loader.get_constant_fqns
+        self._loader = loader
+        self._run = loader.boxed_run
+        self.metadata = loader.get_metadata
+        self.weight_names = loader.get_constant_fqns
         #: The tree specs of the inputs and of the outputs.
         self.call_specs = loader.get_call_spec
         self.has_run = self._is_lent = False
@@ -74,7 +76,8 @@ class LoadedCode:
 
     def run(self, inputs: list[torch.Tensor]) -> list[Any]:
         # Memory that another thread replaces during this call lives until it returns.
-        self.has_run, _kept = True, self._replaced
+        self.has_run = True
+        _kept = self._replaced
         return self._run(inputs)
 
     def use_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -98,7 +101,8 @@ class LoadedCode:
         self.handed_over.difference_update(tensors)
 
     def _load(self, tensors: Mapping[str, torch.Tensor], is_user_managed: bool) -> None:
-        into_spare_set, requires_all = False, False
+        into_spare_set = False
+        requires_all = False
         self._loader.load_constants(tensors, into_spare_set, requires_all, is_user_managed)
 
 
@@ -131,13 +135,3 @@ def load_code(
         if os.path.isdir(path) and "Failed to initialize zip archive" in str(error):
             return None
         raise
-
-
-def has_native_runtime() -> bool:
-    """Other releases have only its stub."""
-    return hasattr(getattr(getattr(torch._C, "_nativert", None), "PyModelRunner", None), "run")
-
-
-def load_native(path: str, model: str) -> Callable[..., Any]:
-    """A function of flat inputs. It returns None for no result, and a single one bare."""
-    return torch._C._nativert.PyModelRunner(path, model).run_with_flat_inputs_and_outputs

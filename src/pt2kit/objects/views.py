@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 import torch
 
 from pt2kit.compat.eager import has_own_dispatch, is_fake, set_view_flags, storage_identity
@@ -32,7 +33,7 @@ def inner_tensors(value: Any) -> Iterator[Any]:
 
 
 def named_inner_tensors(name: str, value: Any) -> dict[str, Any]:
-    """Under the names that the compiler gives them."""
+    """The `inner_tensors` under the names that the compiler gives them."""
     if not hasattr(type(value), "__tensor_flatten__"):
         return {name: value}
     return {part_name(name, number): part for number, part in enumerate(inner_tensors(value))}
@@ -51,59 +52,71 @@ def map_inner_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def like(old: Any, new: torch.Tensor) -> torch.Tensor:
-    """`new` as a parameter, if `old` is one."""
+    """Make a parameter of `new` if `old` is one."""
     is_parameter = isinstance(old, torch.nn.Parameter)
     return torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
 
 
-def memory_of(value: Any) -> set[int]:
-    """Two values have a number in common if a write to one may show in the other."""
+def memory_of(*values: Any) -> set[int]:
+    """Numbers for their memory. Two values have one in common if a write may show in both."""
     return {
         storage_identity(part.untyped_storage()) if is_ordinary(part) else id(part)
+        for value in values
         for part in inner_tensors(value)
         if part is not None
     }
 
 
-class View(NamedTuple):
-    """All of an ordinary tensor but its storage."""
+class View(msgspec.Struct, frozen=True):
+    """Which elements of its storage an ordinary tensor is."""
 
     dtype: torch.dtype
     offset: int
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
-    flags: tuple[bool, bool]
+    is_conj: bool
+    is_neg: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> View:
+        return cls(
+            dtype=tensor.dtype,
+            offset=int(tensor.storage_offset()),
+            sizes=tuple(tensor.shape),
+            strides=tensor.stride(),
+            is_conj=tensor.is_conj(),
+            is_neg=tensor.is_neg(),
+        )
+
+    def on(self, memory: torch.Tensor, role: Role | None = None) -> torch.Tensor:
+        """The same view of the storage of `memory`."""
+        tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
+        tensor.set_(memory.untyped_storage(), self.offset, self.sizes, self.strides)
+        if self.is_conj or self.is_neg:
+            set_view_flags(tensor, self.is_conj, self.is_neg)
+        if role is None:
+            return tensor
+        if role.is_parameter:
+            return torch.nn.Parameter(tensor, role.requires_grad)
+        return tensor.requires_grad_(role.requires_grad)
+
+
+class Role(msgspec.Struct, frozen=True):
+    """What a tensor is to autograd, apart from any history."""
+
     is_parameter: bool
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> View:
-        layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        flags, is_parameter = (
-            (tensor.is_conj(), tensor.is_neg()),
-            isinstance(tensor, torch.nn.Parameter),
-        )
-        return cls(
-            tensor.dtype, *layout, flags, is_parameter, tensor.requires_grad and tensor.is_leaf
-        )
-
-    def on(self, memory: torch.Tensor) -> torch.Tensor:
-        """The same view of the storage of `memory`."""
-        tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
-        tensor.set_(memory.untyped_storage(), self.offset, self.sizes, self.strides)
-        if any(self.flags):
-            set_view_flags(tensor, *self.flags)
-        if self.is_parameter:
-            return torch.nn.Parameter(tensor, self.requires_grad)
-        return tensor.requires_grad_(self.requires_grad)
+    def of(cls, tensor: torch.Tensor) -> Role:
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return cls(is_parameter, tensor.requires_grad and tensor.is_leaf)
 
 
 def view_key(value: Any) -> object:
-    """Equal for values that are the same elements of the same memory."""
+    """A key that is equal for values that are the same elements of the same memory."""
     return tuple(
-        (storage_identity(part.untyped_storage()), View.of(part)[:5])
-        if is_ordinary(part)
-        else id(part)
+        (storage_identity(part.untyped_storage()), View.of(part)) if is_ordinary(part) else id(part)
         for part in inner_tensors(value)
     )
 
@@ -130,7 +143,7 @@ class Cloner:
         key = storage_identity(part.untyped_storage())
         if key not in self._storages:
             self._storages[key] = whole_storage(part).clone()
-        return View.of(part).on(self._storages[key])
+        return View.of(part).on(self._storages[key], Role.of(part))
 
 
 class _PickledStorage:
@@ -143,7 +156,7 @@ class _PickledStorage:
         return torch.Tensor.detach, (self._memory,)
 
     def by_value(self) -> tuple[Any, ...]:
-        """For multiprocessing, which would share a tensor's memory with the other process."""
+        """Reduce it for multiprocessing, which would share a tensor's memory with the worker."""
         return _memory_from, (self._memory.cpu().numpy(), self._memory.device)
 
 
@@ -154,12 +167,13 @@ def _memory_from(array: Any, device: torch.device) -> torch.Tensor:
 ForkingPickler.register(_PickledStorage, _PickledStorage.by_value)
 
 
-class _PickledView(NamedTuple):
-    view: View
-    storage: _PickledStorage
+class _PickledView:
+    def __init__(self, tensor: torch.Tensor, storage: _PickledStorage) -> None:
+        self._tensor = tensor
+        self._storage = storage
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return View.on, (self.view, self.storage)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return View.on, (View.of(self._tensor), self._storage, Role.of(self._tensor))
 
 
 def pickled_views(copies: Mapping[K, Any]) -> dict[K, Any]:
@@ -170,5 +184,5 @@ def pickled_views(copies: Mapping[K, Any]) -> dict[K, Any]:
         if is_ordinary(value):
             identity = storage_identity(value.untyped_storage())
             storage = storages.setdefault(identity, _PickledStorage(value))
-            wrapped[key] = _PickledView(View.of(value), storage)
+            wrapped[key] = _PickledView(value, storage)
     return wrapped

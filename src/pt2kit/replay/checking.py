@@ -16,7 +16,7 @@ from pt2kit.objects.loading import Loading
 from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, unlike
 from pt2kit.replay.player import AFTER, Answer, Player
 from pt2kit.replay.state import against_record
-from pt2kit.runtime.loader import wanted_by
+from pt2kit.runtime.registry import wanted_by
 from pt2kit.schema.examples import RecordedCall, Recording
 
 _ABSENT = "nothing"
@@ -123,14 +123,16 @@ def _only_in(outputs: Collection[str], others: Collection[str]) -> list[str]:
 
 def _renamed(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
     """The names that only one side has pair up in order, if they are equally many."""
-    new, old = _only_in(actual, expected), _only_in(expected, actual)
+    new = _only_in(actual, expected)
+    old = _only_in(expected, actual)
     names = dict(zip(new, old, strict=True)) if len(new) == len(old) else {}
     return {names.get(name, name): value for name, value in actual.items()}
 
 
 def other_form(model: str, expected: Collection[str], actual: Collection[str]) -> list[str]:
     """The problem, if the outputs have other keys or are nested in another way."""
-    new, old = _only_in(actual, expected), _only_in(expected, actual)
+    new = _only_in(actual, expected)
+    old = _only_in(expected, actual)
     if not (new and old):  # One that is only missing fails as an output.
         return []
     return [f"{quote(model)} returns {quote(new, 400)} in place of {quote(old, 400)}."]
@@ -172,11 +174,14 @@ def check_archive(
     for recording in recordings:
         loading.refuse_unsettled_state({call.model for call in recording.calls})
     player = Player(loading, (call.model for call in calls), runtime, ignore_machine)
-    findings, wanted = _Findings(player, tolerances), set(names)
+    findings = _Findings(player, tolerances)
+    wanted = set(names)
     called = {call.model for call in calls}
     if unchecked := [name for name in names if name not in called]:
         findings.notes.append(f"No example is recorded for {quote(unchecked)}.")
-    numbers, report, done = Counter[str](), progress or (lambda *_: None), count()
+    numbers = Counter[str]()
+    report = progress or (lambda *_: None)
+    done = count()
     for recording in recordings:
         player.reset()
         has_failed = False
@@ -225,7 +230,9 @@ class _Findings:
         self.notes: list[str] = []
 
     def add(self, call: RecordedCall, number: int, answer: Answer) -> None:
-        player, model, tolerances = self._player, call.model, self._tolerances
+        player = self._player
+        model = call.model
+        tolerances = self._tolerances
         state: list[OutputCheck] = []
         with player.plain_modes():
             expected = player.live(call.outputs)

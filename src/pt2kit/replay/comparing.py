@@ -201,8 +201,12 @@ class _Turn(msgspec.Struct, eq=False):
 
 class _Comparer:
     def __init__(self, matchup: Matchup, tolerances: Tolerances, progress: Progress | None) -> None:
-        self._players, self._tolerances, self._progress = matchup.players, tolerances, progress
-        self._notes, self._done, self._total = list(matchup.notes), 0, 0
+        self._players = matchup.players
+        self._tolerances = tolerances
+        self._progress = progress
+        self._notes = list(matchup.notes)
+        self._done = 0
+        self._total = 0
         self._problems = list(matchup.problems)
         pairings: dict[str, _Pairing] = {}
         numbers = Counter[str]()
@@ -268,9 +272,12 @@ class _Comparer:
             player.reset()
 
     def _measure(self, turn: _Turn) -> None:
-        models, own = turn.pairing.models, turn.pairing.models[0]
+        models = turn.pairing.models
+        own = turn.pairing.models[0]
         a, b, errors = run_in_step(models, turn.calls, turn.pairing.pairs, self._tolerances)
-        name, number, tolerances = own.name, turn.number, self._tolerances
+        name = own.name
+        number = turn.number
+        tolerances = self._tolerances
         outputs = turn.pairing.as_named_by_first(b.outputs)
         with own.player.plain_modes():
             found = compare_outputs(name, number, a.outputs, outputs, tolerances, may_cast=True)
@@ -316,7 +323,8 @@ def _true_pairs(
     errors: dict[Counterparts, Distance], flow: Dataflow
 ) -> dict[Counterparts, Distance]:
     """The closest of each value's candidates, without the differences that come to nothing."""
-    taken, best = set[Point](), []
+    taken = set[Point]()
+    best = []
     for pair in sorted(errors, key=lambda pair: (pair.lone is not None, errors[pair].relative)):
         if taken.isdisjoint((pair.a, pair.b) if pair.lone is None else (pair.lone,)):
             taken |= {pair.a, pair.b}
@@ -358,7 +366,8 @@ def _node_info(point: Point) -> NodeInfo:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    own, other = list(inner_tensors(a)), list(inner_tensors(b))
+    own = list(inner_tensors(a))
+    other = list(inner_tensors(b))
     pairs = (pair for pair in zip(own, other, strict=False) if all(map(is_measurable, pair)))
     differences = (distance(*_as_narrow(*pair), EXACT, may_cast=False).beyond for pair in pairs)
     return len(own) == len(other) and not any(differences)

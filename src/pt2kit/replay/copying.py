@@ -6,10 +6,11 @@ from collections import defaultdict
 from typing import Any, Final
 
 import torch
+from msgspec.structs import replace
 
 from pt2kit.compat.eager import is_fake, ordinary_tensors, storage_identity
 from pt2kit.compat.pytrees import pytree
-from pt2kit.objects.views import View, is_ordinary, whole_storage
+from pt2kit.objects.views import Role, View, is_ordinary, whole_storage
 
 #: Memory is copied with its gaps unless it is this much larger than twice the tensors in it.
 _SLACK_BYTES: Final = 4096
@@ -17,7 +18,7 @@ _ALIGNMENT: Final = 64
 
 
 def copied(tree: Any) -> Any:
-    """With new containers and tensors, which keep their strides and what memory they share."""
+    """Copy the containers and tensors, which keep their strides and what memory they share."""
     leaves, spec = pytree.tree_flatten(tree)
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
     copies: dict[int, torch.Tensor] = {}
@@ -36,10 +37,11 @@ def copied(tree: Any) -> Any:
 
 
 def _copied_views(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """They lie in one storage, which may be a whole data set."""
+    """Copy tensors of one storage, without the rest of it, which may be a whole data set."""
     memory = whole_storage(tensors[0])
     allowed = _SLACK_BYTES + 2 * sum(tensor.nbytes for tensor in tensors)
-    start, end = 0, len(memory)
+    start = 0
+    end = len(memory)
     if end > allowed:
         start = min(int(t.storage_offset()) * t.element_size() for t in tensors)
         start -= start % _ALIGNMENT
@@ -47,8 +49,12 @@ def _copied_views(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     if end - start > allowed:
         return [tensor.detach().clone() for tensor in tensors]
     memory = memory[start:end].clone()
-    views = map(View.of, tensors)
-    return [v._replace(offset=v.offset - start // v.dtype.itemsize).on(memory) for v in views]
+    copies = []
+    for tensor in tensors:
+        view = View.of(tensor)
+        view = replace(view, offset=view.offset - start // view.dtype.itemsize)
+        copies.append(view.on(memory, Role.of(tensor)))
+    return copies
 
 
 def _end_of(tensor: torch.Tensor) -> int:

@@ -170,7 +170,8 @@ def _between(
 
 def _compared(expected: torch.Tensor, actual: torch.Tensor) -> Iterator[_Chunk]:
     for number, (own, other) in enumerate(zip(_chunks(expected), _chunks(actual), strict=True)):
-        a, b = _widened(own), _widened(other)
+        a = _widened(own)
+        b = _widened(other)
         if _is_inexact(own.dtype):
             differs = (a != b) & ~(a.isnan() & b.isnan())
             errors = (a - b).abs().nan_to_num(math.inf, math.inf)

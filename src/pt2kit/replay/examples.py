@@ -101,7 +101,8 @@ def recordings_from(
     """
     models = dict.fromkeys(models)
     with Reader(f, limits, trust) as reader:
-        recordings, held = read_recordings(reader), reader.select(None)
+        recordings = read_recordings(reader)
+        held = reader.select(None)
         if len(held) == len(models) == 1:
             recordings = renamed(recordings, dict(zip(held, models, strict=True)))
         counts = counts_by_model(recordings)
@@ -212,7 +213,8 @@ def stored_call(example: Example, player: Player) -> RecordedCall:
     from pt2kit.fx.encode.sample_inputs import encode_samples
 
     assert example.model is not None  # `with_models` has chosen it.
-    checker, args = player.session[example.model]._signature.check, example.args
+    checker = player.states[example.model].signature.check
+    args = example.args
     try:
         leaves = checker(args, example.kwargs or {})
     except InputError as error:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from pt2kit.checks.effects import is_in_place
 from pt2kit.replay.distance import Distance, Tolerances, distance, has_nan
 from pt2kit.replay.plain_values import is_measurable
 from pt2kit.replay.player import Answer, Player
@@ -27,7 +28,6 @@ from pt2kit.tools.diff.counterparts import (
     Counterparts,
     Dataflow,
     Point,
-    is_in_place,
     nodes_in_order,
 )
 
@@ -40,14 +40,18 @@ class WatchedModel:
     """A model of a player. Unless it runs on the interpreter, only its outputs can be seen."""
 
     def __init__(self, player: Player, name: str, on_node: Callable[[], object]) -> None:
-        self.player, self.name, self._on_node = player, name, on_node
-        runtime = player.session[name]._runtime
+        self.player = player
+        self.name = name
+        self._on_node = on_node
+        runtime = player.states[name].runtime
         self.flow: Dataflow | None = None
         #: Why it has no `flow`, if so.
         self.hindrance = ""
         if not (isinstance(runtime, GraphRuntime) and runtime.can_be_watched):
-            self.hindrance = f"runs on the {runtime.name} runtime"
-            self.hindrance = "runs through FX" if runtime.name == "python" else self.hindrance
+            is_python = type(runtime) is GraphRuntime
+            self.hindrance = (
+                "runs through FX" if is_python else f"runs on the {runtime.name} runtime"
+            )
         elif any("dual_level" in node.target for node in nodes_in_order(runtime.graph)):
             self.hindrance = "uses forward-mode AD, which two threads cannot do at once"
         else:
@@ -56,11 +60,13 @@ class WatchedModel:
         self.first_nan: Point | None = None
 
     def play(self, call: RecordedCall, visit: _Visit = lambda _, tensor: tensor) -> Answer:
-        """`visit` gets each tensor the first time that its node runs."""
-        runtime, self.first_nan = self.player.session[self.name]._runtime, None
+        """Make a call, in which `visit` gets each tensor the first time that its node runs."""
+        runtime = self.player.states[self.name].runtime
+        self.first_nan = None
         if self.flow is None or not isinstance(runtime, GraphRuntime):
             return self.player.play(call)
-        points, seen = self.flow.by_place, set[Point]()
+        points = self.flow.by_place
+        seen = set[Point]()
         unfilled = weakref.WeakSet[torch.UntypedStorage]()
         positions = {id(node): n for n, node in enumerate(nodes_in_order(runtime.graph))}
 
@@ -107,8 +113,10 @@ class _Leader:
     def __init__(
         self, model: WatchedModel, call: RecordedCall, wanted: set[Point], generators: Generators
     ) -> None:
-        self._generators, self._states = generators, generators.states()
-        self._go, self._stops = queue.SimpleQueue[bool](), queue.SimpleQueue[Any]()
+        self._generators = generators
+        self._states = generators.states()
+        self._go = queue.SimpleQueue[bool]()
+        self._stops = queue.SimpleQueue[Any]()
         #: Where it stands, and once it has ended, its answer.
         self.at: tuple[Point, torch.Tensor] | None = None
         self.answer: Answer | None = None
@@ -134,7 +142,8 @@ class _Leader:
         self._thread.start()
 
     def advance(self) -> None:
-        own, self.at = self._generators.states(), None
+        own = self._generators.states()
+        self.at = None
         self._generators.restore(self._states)
         self._go.put(True)
         stop = self._stops.get()
@@ -165,7 +174,8 @@ def run_in_step(
     If `is_isolated`, the second side goes on with the values of the first, so that each distance
     is only what its own node adds.
     """
-    by_second, last_use = defaultdict[Point, list[Counterparts]](list), dict[Point, int]()
+    by_second = defaultdict[Point, list[Counterparts]](list)
+    last_use = dict[Point, int]()
     for pair in sorted(pairs, key=lambda pair: (pair.b.order, pair.a.order)):
         by_second[pair.b].append(pair)
         last_use[pair.a] = pair.b.order
@@ -173,7 +183,7 @@ def run_in_step(
     distances: dict[Counterparts, Distance] = {}
 
     def fetch(wanted: Point, now: int) -> torch.Tensor | None:
-        """None if it lies in a branch that was not taken."""
+        """The first side's value, or None if it lies in a branch that was not taken."""
         while leader.answer is None and (leader.at is None or leader.at[0].order < wanted.order):
             if leader.at is not None and last_use[leader.at[0]] >= now:
                 held[leader.at[0]] = leader.at[1].clone()
@@ -194,7 +204,7 @@ def run_in_step(
             elif pair.is_sure or not is_unlike:
                 distances[pair] = found
             if is_isolated and found.largest and not is_unlike:
-                is_kept = is_in_place(point.step.target)
+                is_kept = is_in_place(point.step.node.target)
                 tensor = (tensor if is_kept else torch.empty_like(tensor)).copy_(first)
         return tensor
 

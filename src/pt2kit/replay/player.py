@@ -14,19 +14,20 @@ from pt2kit.checks import Checked
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.container import File
 from pt2kit.container.pinning import Pin
-from pt2kit.errors import CallError, InputError, Pt2Error, quote
+from pt2kit.errors import CallError, InputError, Pt2Error, UnsupportedError, quote
 from pt2kit.limits import Limits, TrustArgument
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import MapLocation, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions
-from pt2kit.objects.ranks import require_own_rank
 from pt2kit.replay.distance import EXACT, distance
 from pt2kit.replay.plain_values import plain_values, snapshot
 from pt2kit.replay.randomness import Generators
 from pt2kit.replay.state import StateAfter, StateWatch
 from pt2kit.runtime.base import Runtime
-from pt2kit.runtime.loader import modules_of, wanted_by
-from pt2kit.runtime.session import first_session
+from pt2kit.runtime.loader import modules_of
+from pt2kit.runtime.module import call_flat, state_of_module
+from pt2kit.runtime.registry import wanted_by
+from pt2kit.runtime.session import first_session, reset_models
 from pt2kit.schema.examples import RecordedCall
 from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import Value
@@ -52,39 +53,39 @@ def open_for_replay(
 
 
 class Player:
-    """It loads `names` and the models that share state with them, as one session."""
+    """Plays calls on `names` and the models that share state with them, as one session."""
 
     def __init__(
         self, loading: Loading, names: Iterable[str], runtime: str, ignore_machine: bool = False
     ) -> None:
-        reader, wanted = loading.reader, wanted_by(runtime)
-        names, held = reader.select(dict.fromkeys(names), wanted), set(reader.select(None, wanted))
+        reader = loading.reader
+        wanted = wanted_by(runtime)
+        names = reader.select(dict.fromkeys(names), wanted)
+        held = set(reader.select(None, wanted))
         called = set(names)
         groups = (group for group in reader.sharing_groups() if not called.isdisjoint(group))
         names += {name for group in groups for name in group if name in held} - called
         options = RunnerOptions(ignore_machine=ignore_machine)
-        self.loading, self.reader = loading, reader
-        self.session = first_session(modules_of(loading, names, runtime, options))
-        for checked in map(self.signature, names):
-            if checked.ranks is not None:
-                require_own_rank(checked.ranks, checked.model.where)
+        self.loading = loading
+        self.reader = reader
+        self._saved = modules_of(loading, names, runtime, options)
+        self.session = first_session(self._saved)
+        self.states = {name: state_of_module(module) for name, module in self.session.items()}
         self.devices = {device for name in names for device in self._devices_of(name)}
         self.generators = Generators(self.devices)
         self._played: set[str] = set()
 
     def reset(self) -> None:
         """Go back to the saved state. Only the models that have run can have left it."""
-        self.session._reset(self._played)
+        reset_models(self.session, self._played)
         self._played.clear()
 
     def signature(self, name: str) -> Checked:
-        return self.session[name]._signature.checked
+        return self.states[name].signature.checked
 
     def saved(self, model: str, weight: str) -> Any:
         """A weight as it is in the archive, whatever calls have done to it since."""
-        module = self.session._saved[model]
-        names = [slot.name for slot in module._slots.weights]
-        return module._slots.read(module)[names.index(weight)]
+        return state_of_module(self._saved[model]).named_weights()[weight]
 
     def environment(self) -> dict[str, str]:
         """What the answers may depend on, beside the archive."""
@@ -105,23 +106,31 @@ class Player:
         with ordinary_tensors():
             return decoder(value, f"{self.reader.label}: an example")
 
-    def play(self, call: RecordedCall, runtime: Runtime | None = None) -> Answer:
-        """Only while `generators` are borrowed. `runtime` takes the place of the model's own."""
-        module, checked = self.session[call.model], self.signature(call.model)
+    def play(self, call: RecordedCall, watched: Runtime | None = None) -> Answer:
+        """Make a call while `generators` are borrowed. `watched` replaces the model's runtime."""
+        state = self.states[call.model]
+        checked = state.signature.checked
+        if blank := next(iter(state.still_blank), None):
+            raise UnsupportedError(
+                f"{checked.model.where}: the weight {quote(blank)} has no data, so there is no "
+                "answer to record or compare.",
+                "Use a real device, and fill an archive without weights from a checkpoint first.",
+            )
         if len(call.inputs) != (count := len(checked.user_inputs)):
             problem = f"takes {count} inputs, and the example has {len(call.inputs)}"
             raise CallError(f"{self.reader.label}: {quote(call.model)} {problem}.")
-        runtime = runtime or module._runtime
         with self.plain_modes():
-            before, leaves = self.live(call.inputs), self.live(call.inputs)
+            before = self.live(call.inputs)
+            leaves = self.live(call.inputs)
             leaves = [self._placed(call.model, at, leaf) for at, leaf in enumerate(leaves)]
             self.generators.seed(call.seed)
             seeded = self.generators.states()
-            watch = StateWatch(module)
+            watch = StateWatch(state)
             self._played.add(call.model)
-            with self._failing_clearly(call.model), runtime.turn():
-                module._signature.check.check_leaves(leaves)
-                results = runtime.run(module._slots.read(module), leaves)
+            with self._failing_clearly(call.model, "refuses the inputs"):
+                state.signature.check.check_leaves(leaves)
+            with self._failing_clearly(call.model, "refuses the call"):
+                results = call_flat(self.session[call.model], leaves, watched)
             outputs = self.named_outputs(call.model, results)
             for position, pair in enumerate(zip(before, leaves, strict=True)):
                 old, new = (dict(plain_values(f"input {position}", leaf)) for leaf in pair)
@@ -141,13 +150,13 @@ class Player:
         return outputs
 
     def knows_keys(self, model: str) -> bool:
-        """False if the archive lacks the fields of an output's container, as old ones may."""
+        """Whether the archive has the fields of each output's container. Old ones may not."""
         trees = trees_in(self.signature(model).call.outputs)
         return all(tree.keys is not None for tree in trees if tree.children)
 
     @contextlib.contextmanager
     def plain_modes(self) -> Iterator[None]:
-        """The answers must not depend on what the caller has switched on."""
+        """Switch off the caller's modes, on which the answers must not depend."""
         with ordinary_tensors(), torch.no_grad(), contextlib.ExitStack() as regions:
             for kind in {"cpu", *(device.type for device in self.devices)}:
                 if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
@@ -155,30 +164,30 @@ class Player:
             yield
 
     def _devices_of(self, name: str) -> Iterator[torch.device]:
-        if (facts := getattr(self.session[name]._runtime, "facts", None)) is not None:
-            yield facts.device
+        if (own := self.states[name].runtime.device) is not None:
+            yield own
         else:
             devices = map(self.loading.placement, self.signature(name).usage.devices)
             yield from (device for device in devices if device.type != "meta")
 
     def _placed(self, name: str, position: int, leaf: Any) -> Any:
-        """An example has no device of its own, and goes where the model takes it."""
+        """Move an input, which has no device of its own, to where the model takes it."""
         if not isinstance(leaf, torch.Tensor):
             return leaf
         meta = self.signature(name).user_inputs[position].description
         saved = meta.device if isinstance(meta, TensorMeta) else None
-        facts = getattr(self.session[name]._runtime, "facts", None)
-        if facts is not None and (saved is None or saved.type == facts.device.type):
-            return leaf.to(facts.device)
+        device = self.states[name].runtime.device
+        if device is not None and (saved is None or saved.type == device.type):
+            return leaf.to(device)
         return leaf if saved is None else leaf.to(self.loading.placement(saved))
 
     @contextlib.contextmanager
-    def _failing_clearly(self, name: str) -> Iterator[None]:
+    def _failing_clearly(self, name: str, refusal: str) -> Iterator[None]:
         where = f"{self.reader.label}: {quote(name)}"
         try:
             yield
         except InputError as error:
-            raise CallError(f"{where} refuses the inputs. {error.problem}", error.remedy) from error
+            raise CallError(f"{where} {refusal}. {error.problem}", error.remedy) from error
         except (Pt2Error, MemoryError):
             raise
         except Exception as error:  # Operators raise all kinds.

@@ -67,7 +67,7 @@ from pt2kit.replay.examples import (
     with_models,
 )
 from pt2kit.replay.player import Player, open_for_replay
-from pt2kit.runtime.loader import wanted_by
+from pt2kit.runtime.registry import wanted_by
 from pt2kit.schema.examples import RecordedCall, Recording
 from pt2kit.tools.rewrite.extra import zip_like
 
@@ -105,7 +105,8 @@ def record_archive(
             names = names or [reader.select_one(None, wanted)]
             old = [] if is_replacing and model is None else read_recordings(reader)
             own = recordings_of(old, names) if is_replacing or examples is None else []
-            renewed, chosen = set(map(id, own)), set(names)
+            renewed = set(map(id, own))
+            chosen = set(names)
             kept = [one for one in old if id(one) not in renewed]
             if is_replacing:
                 kept += _without_calls_of(own, chosen, reader)
@@ -154,7 +155,8 @@ def _scripts(
 
 def _with_examples(reader: Reader, recordings: list[Recording]) -> Zip:
     """Every other member is copied as it is."""
-    root, ours = reader.directory.root, (paths.EXAMPLES, paths.EXAMPLE_TENSORS)
+    root = reader.directory.root
+    ours = (paths.EXAMPLES, paths.EXAMPLE_TENSORS)
     members: dict[str, Payload] = {
         name: member
         for name, member in reader.container.members.items()
@@ -193,8 +195,11 @@ def _recorded(
     player = Player(loading, names, runtime, ignore_machine)
     takes: list[list[_Take]] = [[(call, None) for call in one.calls] for one in stale]
     takes += [[(stored_call(one, player), one.outputs) for one in script] for script in scripts]
-    recordings, numbers, report = [], Counter[str](), progress or (lambda *_: None)
-    environment, done = player.environment(), count()
+    recordings = []
+    numbers = Counter[str]()
+    report = progress or (lambda *_: None)
+    environment = player.environment()
+    done = count()
     for sequence in takes:
         player.reset()
         recordings.append(recording := Recording(environment, []))
@@ -248,7 +253,7 @@ def _object_to(failed: OutputCheck, *, is_refused: bool) -> None:
 
 def _eager_outputs(player: Player, model: str, given: Any) -> dict[str, Any]:
     try:
-        leaves = player.session[model]._signature.out_spec.flatten_up_to(given)
+        leaves = player.states[model].signature.out_spec.flatten_up_to(given)
     except ValueError as error:
         raise InputError(
             f"The outputs of an example are not of the form that {quote(model)} returns: {error}",
@@ -326,7 +331,8 @@ class BuildProof:
         encoded: Mapping[str, Checked],
         tolerances: TolerancesArgument,
     ) -> None:
-        self._tolerances, self._recordings = Tolerances(tolerances), list[Recording]()
+        self._tolerances = Tolerances(tolerances)
+        self._recordings = list[Recording]()
         if is_archive(examples):
             self._recordings = recordings_from(examples, programs)
             return

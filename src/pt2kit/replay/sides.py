@@ -30,7 +30,7 @@ from pt2kit.replay.examples import (
     with_models,
 )
 from pt2kit.replay.player import Player, open_for_replay
-from pt2kit.runtime.loader import wanted_by
+from pt2kit.runtime.registry import wanted_by
 from pt2kit.schema.examples import RecordedCall
 
 CallPair = tuple[RecordedCall, RecordedCall]
@@ -61,14 +61,16 @@ def open_sides(
     trust: TrustArgument,
     limits: Limits,
 ) -> Iterator[tuple[Side, Side]]:
-    models, runtimes = _for_each("model", model), _for_each("runtime", runtime)
+    models = _for_each("model", model)
+    runtimes = _for_each("runtime", runtime)
     devices = _for_each("device", device)
     with contextlib.ExitStack() as stack:
         first = open_for_replay(a, devices[0], trust, limits)
         stack.enter_context(first.reader)
         if b is None or b is a:  # It may be a pipe, which can be read only once.
             second = first.with_new_memory()
-            second.map_location, second.placement = devices[1], Placement(devices[1])
+            second.map_location = devices[1]
+            second.placement = Placement(devices[1])
         else:
             second = open_for_replay(b, devices[1], trust, limits)
             stack.enter_context(second.reader)
@@ -132,7 +134,8 @@ def _add_idle(
 ) -> None:
     """A model that is not compared fails the comparison, unless the caller's calls leave it out."""
     for n, side in enumerate(sides):
-        reader, known = side.loading.reader, {pair[n] for pair in paired}
+        reader = side.loading.reader
+        known = {pair[n] for pair in paired}
         if lone := [name for name in reader.select(None) if name not in known]:
             matchup.problems.append(
                 f"The {('first', 'second')[n]} side has {quote(lone)}, which is missing from the "
@@ -155,9 +158,11 @@ def _sharing(
 
 def _paired_names(sides: tuple[Side, Side]) -> list[tuple[str, str]]:
     """Models of one name, unless each side names one or has only one."""
-    held, chosen = [], []
+    held = []
+    chosen = []
     for loading, model, runtime in sides:
-        reader, wanted = loading.reader, wanted_by(runtime)
+        reader = loading.reader
+        wanted = wanted_by(runtime)
         held.append(reader.select(None, wanted) or [reader.select_one(None, wanted)])
         is_plain = model is not None or len(held[-1]) == 1
         chosen.append(reader.select_one(model, wanted) if is_plain else None)
@@ -179,9 +184,11 @@ def _calls(
     examples: Any,
 ) -> list[tuple[int, list[Any]]]:
     """The sequences, each with the side that it is written for."""
-    loading, own = sides[0].loading, [pair[0] for pair in chosen]
+    loading = sides[0].loading
+    own = [pair[0] for pair in chosen]
     if is_archive(examples):
-        reader, is_choice = loading.reader, any(side.model for side in sides)
+        reader = loading.reader
+        is_choice = any(side.model for side in sides)
         taken = recordings_from(
             examples, by_name[0], reader.trust, reader.limits, is_choice=is_choice
         )
@@ -207,7 +214,8 @@ def _calls(
 
 
 def _as_call_of(player: Player, name: str, call: RecordedCall, giver: Player) -> RecordedCall:
-    given, wanted = giver.signature(call.model), player.signature(name)
+    given = giver.signature(call.model)
+    wanted = player.signature(name)
     if len(given.user_inputs) != len(wanted.user_inputs):
         raise InputError(
             f"One program takes {quote(_labels(given), 400)}, "

@@ -16,7 +16,7 @@ from pt2kit.errors import CorruptArchiveError, quote
 from pt2kit.objects.views import memory_of, named_inner_tensors
 from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, unlike
 from pt2kit.replay.plain_values import is_measurable, snapshot
-from pt2kit.runtime.module import ProgramModule
+from pt2kit.runtime.state import ModuleState
 from pt2kit.schema.examples import StateChange
 
 #: A tensor of at most this many elements is recorded whole.
@@ -47,32 +47,32 @@ class StateAfter(NamedTuple):
 
 
 class StateWatch:
-    """Made before a call of `module`, to tell afterwards what that has changed."""
+    """Tells what a call of `module` has changed. Make it before that call."""
 
-    def __init__(self, module: ProgramModule) -> None:
+    def __init__(self, module: ModuleState) -> None:
         self._module = module
-        written = self._tensors(module._runtime.written)
+        written = self._tensors(module.runtime.written)
         self._before = {name: snapshot(tensor) for name, tensor in written.items()}
 
     def state(self) -> StateAfter:
-        tensors, runtime = self._tensors(None), self._module._runtime
+        tensors = self._tensors(None)
         changed = {
             name: old
             for name, old in self._before.items()
             if old.shape != tensors[name].shape or _changed(old, snapshot(tensors[name])).any()
         }
-        return StateAfter(tensors, changed, runtime.name == "aoti" and runtime.has_hidden_state)
+        return StateAfter(tensors, changed, self._module.runtime.hides_weights)
 
     def _tensors(self, wanted: Collection[str] | None) -> dict[str, torch.Tensor]:
-        slots, parts = self._module._slots, dict[str, Any]()
-        for slot, value in zip(slots.weights, slots.read(self._module), strict=True):
-            if wanted is None or slot.name in wanted:
-                parts |= named_inner_tensors(slot.name, value)
+        parts: dict[str, Any] = {}
+        for name, value in self._module.named_weights().items():
+            if wanted is None or name in wanted:
+                parts |= named_inner_tensors(name, value)
         return {name: part for name, part in parts.items() if is_measurable(part)}
 
 
 def changes_in(state: StateAfter) -> dict[str, StateChange]:
-    """With live tensors, which later calls leave alone."""
+    """What the call has changed, as live tensors that later calls leave alone."""
     return {name: _change(old, snapshot(state.tensors[name])) for name, old in state.before.items()}
 
 
@@ -109,7 +109,8 @@ def against_record(
         elif not state.is_hidden:
             yield name, kind, unlike(kind, "nothing")
     for name in _others(state, twins.values()):
-        old, new = state.before[name], state.tensors[name]
+        old = state.before[name]
+        new = state.tensors[name]
         yield name, type_text(old), distance(old, new, tolerances, may_cast=False)
 
 
@@ -157,7 +158,7 @@ def _twins(shapes: Mapping[str, list[int]], state: StateAfter) -> dict[str, str]
 
 def _others(state: StateAfter, compared: Collection[str]) -> list[str]:
     """The changed tensors that are neither among those `compared` nor their aliases."""
-    memory = set[int]().union(*(memory_of(state.tensors[name]) for name in compared))
+    memory = memory_of(*(state.tensors[name] for name in compared))
     return [name for name in state.before if memory.isdisjoint(memory_of(state.tensors[name]))]
 
 
@@ -190,7 +191,8 @@ def _from_change(
 
 
 def _check_parts(name: str, change: StateChange) -> None:
-    positions, means = change.positions, change.means
+    positions = change.positions
+    means = change.means
     is_sound = (
         positions.dtype == torch.int64
         and positions.shape == change.values.shape == (positions.numel(),)

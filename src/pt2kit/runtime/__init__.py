@@ -1,1 +1,1 @@
-"""Ways to run a checked program: in Python, in C++, compiled, or in torch's native runtime."""
+"""Ways to run a checked program: in Python, in C++ or compiled."""

@@ -13,6 +13,7 @@ from pt2kit.errors import Remedy, UnsupportedError
 
 RUN_IN_PYTHON = Remedy("Run it with {runtime}.", runtime="python")
 _ANY_TIME = contextlib.nullcontext()
+Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Runtime(ABC):
@@ -24,6 +25,10 @@ class Runtime(ABC):
     is_differentiable = False
     #: Whether it changes something that the module cannot reach, so that a copy needs its own.
     has_hidden_state = False
+    #: Whether some of that may be weights, whose values then cannot be compared.
+    hides_weights = False
+    #: Where it runs, if that is one device whatever the program says.
+    device: torch.device | None = None
 
     @abstractmethod
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]: ...
@@ -33,7 +38,7 @@ class Runtime(ABC):
         return _ANY_TIME
 
     def run(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
-        """The call. Without a backward, what came before it must not silently get no gradient."""
+        """Make the call. If it has no backward, mark the results so that one raises."""
         results = self(weights, leaves)
         if self.is_differentiable or not torch.is_grad_enabled():
             return results
@@ -50,11 +55,11 @@ class Runtime(ABC):
     @property
     @abstractmethod
     def mode_conflicts(self) -> Mapping[str, str]:
-        """For ``train`` and for ``eval``, a node that contradicts it."""
+        """A node that contradicts ``train``, and one that contradicts ``eval``, by those keys."""
 
     @abstractmethod
     def fork(self) -> Runtime:
-        """For a copy of the module, which may run at the same time with other weights."""
+        """A runtime for a copy of the module, which may run at the same time with other weights."""
 
     @abstractmethod
     def moved(self, move: Callable[[torch.device], torch.device]) -> Runtime:
@@ -63,11 +68,11 @@ class Runtime(ABC):
     def check_dtypes(self, cast: Callable[[torch.dtype], torch.dtype]) -> None:  # noqa: B027
         """Refuse a change of the weights' dtypes that it could not follow."""
 
-    def check_memory_format(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:  # noqa: B027
-        """The same for a change of their strides."""
+    def check_memory_format(self, convert: Convert) -> None:  # noqa: B027
+        """Refuse a change of the weights' strides that it could not follow."""
 
     def follow(self, weights: list[Any]) -> None:  # noqa: B027
-        """The weights have changed. Let go of the old ones now, rather than at the next call."""
+        """Take changed weights, and let go of the old ones now rather than at the next call."""
 
     @property
     def can_be_traced(self) -> bool:
@@ -80,6 +85,9 @@ class Runtime(ABC):
     def refuse(self, action: str) -> NoReturn:
         problem = f"{self.where}: a module on the {self.name} runtime cannot {action}."
         raise UnsupportedError(problem, RUN_IN_PYTHON)
+
+    def refuse_backward(self) -> NoReturn:
+        self.refuse("compute gradients")
 
     def __deepcopy__(self, memo: Any) -> Runtime:
         return self.fork()
@@ -97,4 +105,4 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        ctx.runtime.refuse("compute gradients")
+        ctx.runtime.refuse_backward()

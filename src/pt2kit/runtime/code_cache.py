@@ -42,7 +42,8 @@ def _private_folder(kind: str) -> Path:
     root.mkdir(mode=0o700, exist_ok=True)
     root = root.resolve()
     if hasattr(os, "geteuid"):
-        own, outer = root.stat(), root.parent.stat()
+        own = root.stat()
+        outer = root.parent.stat()
         can_be_swapped = outer.st_mode & 0o002 and not outer.st_mode & 0o1000
         if own.st_uid != os.geteuid() or own.st_mode & 0o022 or can_be_swapped:
             raise PermissionError(f"other users can change {root}")

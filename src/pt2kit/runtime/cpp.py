@@ -20,12 +20,17 @@ _NESTING: Final = 1 << 20
 
 
 class CppRuntime(GraphRuntime):
-    """What torch's tracers see of it is the graph as FX, as with the Python runtime."""
+    """Runs the graph in C++. torch's tracers see it as FX, as with the Python runtime."""
 
     name = "cpp"
 
+    @classmethod
+    def load_library(cls) -> None:
+        runner_class()
+
     def _prepare(self) -> Callable[..., Any]:
-        checked, inline = self._checked, inline_objects(self._checked)
+        checked = self._checked
+        inline = inline_objects(self._checked)
         code = lower_program(checked, self._operators.decoder.placement.map)
         slots = {name: slot for slot, name in enumerate(self._weights)}
         self._taken = [slots[name] for name in checked.weight_inputs]

@@ -26,22 +26,30 @@ from pt2kit.objects.operators import operator_schema
 from pt2kit.objects.preconditions import preconditions_of
 from pt2kit.plans.default_dtype import exported_nodes, with_explicit_dtypes
 from pt2kit.plans.wiring import Wiring
-from pt2kit.runtime.base import Runtime
+from pt2kit.runtime.base import Convert, Runtime
 from pt2kit.runtime.interpreter import NeedsGraphModule, Routine, Watch
 from pt2kit.schema.program import Graph, Node, TensorMeta
 
 
 class GraphRuntime(Runtime):
-    """`checked` has no weights, and its objects are live. `weights` names those of each call."""
+    """Runs a program's graph. A subclass runs it another way by overriding `_prepare`.
+
+    `checked` has no weights, and its objects are live. `weights` names those of each call.
+    """
 
     name = "python"
     is_differentiable = True
+
+    @classmethod
+    def load_library(cls) -> None:
+        """Do the slow work that all programs need, before the garbage collector is paused."""
 
     def __init__(
         self, checked: Checked, weights: Sequence[str], placement: Placement, trust: Trust
     ) -> None:
         self._exported = checked
-        checked = self._checked = with_explicit_dtypes(checked)
+        checked = with_explicit_dtypes(checked)
+        self._checked = checked
         self.where = checked.model.where
         self._weights = weights
         self._trust = trust
@@ -56,7 +64,8 @@ class GraphRuntime(Runtime):
         self._run = self._prepare()
         for meta in self._input_tensors():
             placement(meta.device)
-        self._placement = self._operators.decoder.placement = placement.so_far()
+        self._placement = placement.so_far()
+        self._operators.decoder.placement = self._placement
 
     def _prepare(self) -> Callable[..., Any]:
         try:
@@ -111,10 +120,10 @@ class GraphRuntime(Runtime):
             results = self._wiring.call(self._fx.functions[0], _copy, weights, conformed)
         return self._layouts.write_back(leaves, conformed, results)
 
-    def refuse(self, action: str) -> NoReturn:
-        if not self._is_lowered or "gradients" not in action:
-            super().refuse(action)
-        problem = f"{self.where}: a rank's program on plain shards cannot {action}."
+    def refuse_backward(self) -> NoReturn:
+        if not self._is_lowered:
+            super().refuse_backward()
+        problem = f"{self.where}: a rank's program on plain shards cannot compute gradients."
         raise UnsupportedError(problem, "Train the model itself, on its DTensors.")
 
     def _compute(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
@@ -144,7 +153,7 @@ class GraphRuntime(Runtime):
         return type(self)(checked, self._weights, self._placement, self._trust)
 
     def moved(self, move: Callable[[torch.device], torch.device]) -> Runtime:
-        """A device that no input or weight was on is there on purpose, as in ``x.cpu()``."""
+        """Move the graph, but for devices that no input or weight was on, as in ``x.cpu()``."""
         if self._checked.is_traced_on_meta and (conditions := preconditions_of(self._exported)):
             conditions.require_sound_on({move(META).type})
         kinds = {meta.device.type for meta in self._input_tensors()}
@@ -156,7 +165,7 @@ class GraphRuntime(Runtime):
     def check_dtypes(self, cast: Callable[[torch.dtype], torch.dtype]) -> None:
         DtypeChecker(self._exported).check_cast(cast)
 
-    def check_memory_format(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def check_memory_format(self, convert: Convert) -> None:
         self._layouts.check_memory_format(convert)
 
     def _input_tensors(self) -> list[TensorMeta]:
@@ -173,7 +182,8 @@ def _copy(target: Any, source: Any) -> None:
 
 class _LazyGraph:
     def __init__(self, checked: Checked, operators: Operators, layouts: InputLayouts) -> None:
-        functions = self.functions = list[Callable[..., Any]]()
+        functions: list[Callable[..., Any]] = []
+        self.functions = functions
 
         def make() -> None:
             if not functions:

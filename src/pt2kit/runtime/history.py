@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 
 from pt2kit.compat.eager import is_autograd_view
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.objects.views import is_ordinary, like, memory_of, whole_storage
-from pt2kit.runtime.state import SessionState, StateKey, StateUser
+from pt2kit.runtime.base import Runtime
+from pt2kit.runtime.state import ModuleState, SessionState, StateKey
 
 
-class _Ends(NamedTuple):
-    """What a cut is made of. In a tuple, autograd does not take the tensors for inputs."""
+class _Ends(msgspec.Struct):
+    """What a cut is made of. In a record, autograd does not take the tensors for inputs."""
 
     where: str
     tensors: Mapping[StateKey, torch.Tensor]
@@ -52,25 +54,30 @@ class _Cut(torch.autograd.Function):
 
 
 def run_on_state(
-    module: StateUser, state: SessionState, weights: list[Any], leaves: list[Any]
+    module: ModuleState,
+    session: SessionState,
+    runtime: Runtime,
+    weights: list[Any],
+    leaves: list[Any],
 ) -> list[Any]:
-    """A call that leaves no history on the state, and whose results the next cannot change."""
-    runtime = module._runtime
-    own = {key: weights[slot] for slot, key in module._state_slots.items()}
+    """Make a call that leaves no history on the state, and whose results the next cannot change."""
+    own = {key: weights[slot] for slot, key in module.state_slots.items()}
     values = own
-    if state.overlaps:
-        values = state.values() | own
-        state.refuse_parted(values, runtime.where)
+    if session.overlaps:
+        values = session.values() | own
+        session.refuse_parted(values, runtime.where)
         if runtime.is_differentiable:
-            _count_writes(values, _written_by(module), state)
-    nodes = {key: _node_of(value) for key, value in values.items()}
-    used, given = own, weights
-    if state.overlaps and runtime.is_differentiable and _has_gradients(weights, leaves):
-        used = own | _as_true_views(own, state, runtime.where)
+            _count_writes(values, _written_by(module), session)
+    nodes = _nodes_of(values)
+    used = own
+    given = weights
+    before = nodes
+    if session.overlaps and runtime.is_differentiable and _has_gradients(weights, leaves):
+        used = own | _as_true_views(own, session, runtime.where)
         given = [*weights]
-        for slot, key in module._state_slots.items():
+        for slot, key in module.state_slots.items():
             given[slot] = used[key]
-    before = nodes if used is own else {key: _node_of(value) for key, value in used.items()}
+        before = _nodes_of(used)
     try:
         return _apart_from(used.values(), runtime.run(given, leaves))
     finally:
@@ -78,40 +85,40 @@ def run_on_state(
         if not runtime.is_differentiable and _has_gradients(weights, leaves):
             changed = _written_by(module)
         if changed:
-            _cut(state, values, changed, nodes, _Call(runtime.where, weights, leaves))
+            _cut(session, values, changed, nodes, _Call(runtime.where, weights, leaves))
 
 
-def cut_after_tracing(module: StateUser, state: SessionState, leaves: list[Any]) -> None:
-    """The same for a call that ``torch.compile`` has made."""
-    with state.lock():
-        values = state.values()
+def cut_after_tracing(module: ModuleState, session: SessionState, leaves: list[Any]) -> None:
+    """End the history of the state after a call that ``torch.compile`` has made."""
+    with session.lock():
+        values = session.values()
         changed = {key for key, value in values.items() if _is_foreign(_node_of(value))}
-        call = _Call(module._runtime.where, module._slots.read(module), leaves)
-        _cut(state, values, changed, dict.fromkeys(values), call)
+        call = _Call(module.runtime.where, module.weights(), leaves)
+        _cut(session, values, changed, dict.fromkeys(values), call)
 
 
 def forget_cuts(values: Iterable[Any]) -> None:
-    """For state that has been given new values."""
+    """Take the cuts off state that has been given new values."""
     for value in values:
         if _node_of(value) is not None and not _is_foreign(value.grad_fn):
             value.detach_()
 
 
-class _Call(NamedTuple):
+class _Call(msgspec.Struct):
     where: str
     weights: list[Any]
     leaves: list[Any]
 
 
 def _cut(
-    state: SessionState,
+    session: SessionState,
     values: Mapping[StateKey, Any],
     changed: set[StateKey],
     earlier: Mapping[StateKey, Any],
     call: _Call,
 ) -> None:
     """End the history of the `changed` values, which had the nodes `earlier` before the call."""
-    reached = changed.union(*(group for group in state.overlaps if not changed.isdisjoint(group)))
+    reached = changed.union(*(group for group in session.overlaps if not changed.isdisjoint(group)))
     tensors = {key: values[key] for key in reached if _can_have_history(values.get(key))}
     if not tensors:
         return
@@ -121,7 +128,7 @@ def _cut(
         for key, tensor in tensors.items()
         if is_autograd_view(tensor) or _is_foreign(earlier[key])
     }
-    state.replace(detached, only=tensors)
+    session.replace(detached, only=tensors)
     cuts = {node for node in earlier.values() if node is not None and not _is_foreign(node)}
     inputs = list(filter(_requires_grad, call.leaves))
     # To keep the inputs of every call would be to grow again. Those of the first are the prompt.
@@ -138,27 +145,28 @@ def _apply_cut(ends: _Ends, sources: Iterable[torch.Tensor]) -> None:
         _Cut.apply(ends, anchor, *(source for source in sources if id(source) not in ours))
 
 
-def _written_by(module: StateUser) -> set[StateKey]:
-    weights, written = module._slots.weights, module._runtime.written
-    return {key for slot, key in module._state_slots.items() if weights[slot].name in written}
+def _written_by(module: ModuleState) -> set[StateKey]:
+    weights = module.slots.weights
+    written = module.runtime.written
+    return {key for slot, key in module.state_slots.items() if weights[slot].name in written}
 
 
 def _count_writes(
-    values: Mapping[StateKey, Any], written: set[StateKey], state: SessionState
+    values: Mapping[StateKey, Any], written: set[StateKey], session: SessionState
 ) -> None:
-    """Each view counts only its own writes, and a backward that needs its old values must raise."""
-    for group in state.overlaps:
+    """Count a write on every view of its memory, so that a backward that needs one raises."""
+    for group in session.overlaps:
         if not written.isdisjoint(group):
             views = [values[key] for key in group if isinstance(values.get(key), torch.Tensor)]
             torch.autograd.graph.increment_version(views)
 
 
 def _as_true_views(
-    own: Mapping[StateKey, Any], state: SessionState, where: str
+    own: Mapping[StateKey, Any], session: SessionState, where: str
 ) -> dict[StateKey, torch.Tensor]:
     """Tensors on one storage as views of one base, so that autograd sees a write through each."""
     views = {}
-    for group in state.overlaps:
+    for group in session.overlaps:
         tensors = {key: own[key] for key in group if key in own}
         if len(tensors) < 2 or not _can_be_views(list(tensors.values())):
             continue
@@ -184,7 +192,7 @@ def _can_be_views(tensors: Sequence[Any]) -> bool:
 
 def _apart_from(state: Iterable[Any], results: list[Any]) -> list[Any]:
     """The results, with a copy in the place of each that lies in the memory of `state`."""
-    memory = set[int]().union(*map(memory_of, state))
+    memory = memory_of(*state)
     return [
         result.clone()
         if isinstance(result, torch.Tensor) and not memory.isdisjoint(memory_of(result))
@@ -195,6 +203,10 @@ def _apart_from(state: Iterable[Any], results: list[Any]) -> list[Any]:
 
 def _node_of(value: Any) -> Any:
     return value.grad_fn if isinstance(value, torch.Tensor) else None
+
+
+def _nodes_of(values: Mapping[StateKey, Any]) -> dict[StateKey, Any]:
+    return {key: _node_of(value) for key, value in values.items()}
 
 
 def _is_foreign(node: Any) -> bool:
@@ -215,7 +227,7 @@ def _has_gradients(weights: list[Any], leaves: list[Any]) -> bool:
 
 
 def _can_have_history(value: Any) -> bool:
-    """A parameter that is trained is written to only with gradients off, and stays a leaf."""
+    """Whether a write can give it history. A trained parameter always stays a leaf."""
     if not isinstance(value, torch.Tensor) or value.is_inference():
         return False
     is_inexact = value.is_floating_point() or value.is_complex()

@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Final, NamedTuple, NoReturn
+from typing import Any, Final, NoReturn
 
+import msgspec
 import torch
 
 from pt2kit.compat.eager import submodules_of, weight_table
 from pt2kit.errors import UnsupportedError, quote
-from pt2kit.runtime.family import Family, FamilyMember
+from pt2kit.runtime.family import Family
 from pt2kit.runtime.weight_slots import WeightSlots
 
-#: The attribute that has a holder's `Place`. A constant lies beside it, under its own name.
-_PLACE: Final = "_pt2kit_place"
+#: The attribute that has a holder's `Place`. `safe_path` gives no weight a name of this form.
+_PLACE: Final = "__pt2kit_place__"
 
 
-class Place(NamedTuple):
+class Place(msgspec.Struct, frozen=True):
     """Where a holder lies. Sessions have a holder in common unless it has state."""
 
     family: Family
     slots: WeightSlots
     number: int
-
-    def module_of(self, holder: torch.nn.Module) -> FamilyMember | None:
-        """None for a copy that belongs to no module, such as a replica of ``DataParallel``."""
-        copies = (module for module in self.family.members() if module._slots is self.slots)
-        return next((one for one in copies if self.slots.owner(one, self.number) is holder), None)
-
-    @property
-    def path(self) -> str:
-        return quote(self.slots.path_of(self.number))
 
 
 class WeightHolder(torch.nn.Module):
@@ -58,13 +50,16 @@ class WeightHolder(torch.nn.Module):
 
 
 class Submodule(WeightHolder):
-    """It only holds weights. The graph does its work, so it is never called."""
+    """A holder of weights that is never called, since the graph does its work."""
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._refuse("it cannot be called", "Call the whole module, or export this part by itself.")
+        _refuse(
+            self, "it cannot be called", "Call the whole module, or export this part by itself."
+        )
 
     def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._refuse(
+        _refuse(
+            self,
             "a hook on it would never run",
             "Register it on the whole module, or on the model before that is exported.",
         )
@@ -74,7 +69,7 @@ class Submodule(WeightHolder):
     register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
 
     def register_parameter(self, name: str, param: Any) -> None:
-        """Pruning and the old norms end in a hook. They are stopped while they can be undone."""
+        """Also stop pruning and the old norms, which end in a hook, while they can be undone."""
         place: Place = vars(self)[_PLACE]
         stem, _, ending = name.rpartition("_")
         table = getattr(self, weight_table("parameter"))
@@ -84,46 +79,53 @@ class Submodule(WeightHolder):
             if is_norm:
                 del table[f"{stem}_g"]
             table.setdefault(stem, param)
-            self._refuse(
+            _refuse(
+                self,
                 f"the hook that is to compute {quote(stem)} would never run",
                 "Use torch.nn.utils.parametrize, or do it to the model before it is exported.",
             )
         super().register_parameter(name, param)
 
-    def _refuse(self, consequence: str, remedy: str) -> NoReturn:
-        problem = f"The submodule {vars(self)[_PLACE].path} only holds weights, so {consequence}."
-        raise UnsupportedError(problem, remedy)
+
+def _refuse(holder: Submodule, consequence: str, remedy: str) -> NoReturn:
+    place: Place = vars(holder)[_PLACE]
+    path = quote(place.slots.path_of(place.number))
+    raise UnsupportedError(f"The submodule {path} only holds weights, so {consequence}.", remedy)
 
 
-def fill_holders(root: FamilyMember, values: list[Any]) -> None:
+def fill_holders(root: WeightHolder, slots: WeightSlots, values: list[Any], family: Family) -> None:
     """Give a new module its submodules and weights."""
-    for number, holder in enumerate(root._slots.fill(root, values, Submodule)):
-        vars(holder)[_PLACE] = Place(root._family, root._slots, number)
+    for number, holder in enumerate(slots.fill(root, values, Submodule)):
+        vars(holder)[_PLACE] = Place(family, slots, number)
+
+
+def family_of(holder: WeightHolder) -> Family:
+    return vars(holder)[_PLACE].family
 
 
 @contextlib.contextmanager
 def _assigning(holder: WeightHolder, name: str, value: Any) -> Iterator[None]:
-    """Around torch's own assignment, which checks the value and changes only `holder`."""
+    """Surround torch's own assignment, which checks the value and changes only `holder`."""
     place: Place | None = vars(holder).get(_PLACE)
-    is_ours = place is not None and place.slots.has_name(place.number, name)
-    module = place.module_of(holder) if place is not None and is_ours else None
-    if place is None or module is None:
+    if place is None or not place.slots.has_name(place.number, name):
         yield
         return
-    slot = place.slots.slot_at(place.number, name)
-    if slot is None:
-        if value is not submodules_of(holder).get(name):
+    slots = place.slots
+    slot = slots.slot_at(place.number, name)
+    for member in place.family.members():
+        if member.slots is not slots or slots.owner(member.module, place.number) is not holder:
+            continue
+        if slot is None and value is not submodules_of(holder).get(name):
             raise UnsupportedError(
-                f"{module._runtime.where}: the graph does the work of the submodule {quote(name)}, "
+                f"{member.runtime.where}: the graph does the work of the submodule {quote(name)}, "
                 "so another in its place would never be called.",
                 "Assign its weights, or replace it in the model before that is exported.",
             )
-        yield
-    elif _is_derived(holder, name, value, place.slots.weights[slot].kind):
-        yield
-    else:
-        with place.family.assigning(module, slot, value):
-            yield
+        if slot is not None and not _is_derived(holder, name, value, slots.weights[slot].kind):
+            with place.family.assigning(member, slot, value):
+                yield
+            return
+    yield  # Also for a copy that belongs to no module, such as a replica of ``DataParallel``.
 
 
 def _is_derived(holder: WeightHolder, name: str, value: Any, kind: str) -> bool:

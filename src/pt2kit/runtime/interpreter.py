@@ -13,7 +13,7 @@ from typing import Any
 
 from pt2kit.compat.dispatcher import fastest_call
 from pt2kit.errors import UnsupportedError
-from pt2kit.objects.control_flow import IMPLEMENTATIONS
+from pt2kit.objects.control_flow import in_python
 from pt2kit.objects.decode.arguments import ArgumentDecoder, Operators
 from pt2kit.plans.schedule import GraphSchedule, Register, first_registers, has_register
 from pt2kit.schema.arguments import HIGHER_ORDER, subgraphs_of
@@ -97,20 +97,16 @@ class _Planner(ArgumentDecoder, GraphSchedule):
             function = self.watch(node, function)
         args, kwargs = self.call_arguments(node)
         if kwargs and has_register(kwargs):
-            function, args = partial(_call_with_keywords, function), (kwargs, *args)
+            function = partial(_call_with_keywords, function)
+            args = (kwargs, *args)
         elif kwargs:
             function = partial(function, **kwargs)
         return self.add_step(function, args)
 
     def higher_order(self, node: Node, function: Any) -> Any:
-        ours, count = IMPLEMENTATIONS.get(node.target, (None, -1))
-        takes_keywords = node.target.endswith(("with_effects", "call_torchbind", "hints_wrapper"))
-        has_known_form = takes_keywords or self.calls.binding(node).is_direct
-        has_subgraph = next(subgraphs_of(node), None) is not None
-        wraps_subgraph = has_subgraph and node.target.endswith("with_effects")
-        if count in (None, len(node.inputs)) and has_known_form and not wraps_subgraph:
+        if (ours := in_python(node)) is not None:
             return ours
-        if has_subgraph:
+        if next(subgraphs_of(node), None) is not None:
             raise NeedsGraphModule(node.target)
         return function
 

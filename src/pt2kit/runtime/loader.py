@@ -1,4 +1,4 @@
-"""From an open archive to modules, each on its runtime. All but ours are imported when chosen."""
+"""From an open archive to modules, each on its runtime, which is imported when it is chosen."""
 
 from __future__ import annotations
 
@@ -13,22 +13,19 @@ import torch
 from msgspec.structs import replace
 
 from pt2kit.archive.lookalikes import check_share_state
-from pt2kit.archive.reader import Wanted
 from pt2kit.checks.program import Checked
 from pt2kit.compat.eager import ordinary_tensors
-from pt2kit.compat.inductor import has_native_runtime
 from pt2kit.errors import NotRegisteredError, UnsupportedError, UntrustedError, quote, warn
 from pt2kit.gc_pause import paused_gc
-from pt2kit.objects.blank_weights import blank_weights
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
 from pt2kit.objects.ranks import settle_ranks
 from pt2kit.runtime.family import Family, number_weights
-from pt2kit.runtime.graph_runtime import GraphRuntime
-from pt2kit.runtime.module import ProgramModule, lock_compiled_calls, new_module
+from pt2kit.runtime.module import ProgramModule, lock_compiled_calls, new_module, state_of_module
 from pt2kit.runtime.module_signature import ModuleSignature
-from pt2kit.runtime.state import link_states
+from pt2kit.runtime.registry import runtime_choice
+from pt2kit.runtime.registry import wanted_by as wanted_by
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.model import Model
@@ -39,22 +36,9 @@ from pt2kit.versions.newer import blaming_older_torch
 if TYPE_CHECKING:
     from pt2kit.runtime.aoti.runner import CompiledModel
 
-#: Each value of ``runtime``, to what it can run.
-RUNTIMES: Final[dict[str, Wanted]] = {
-    "python": "program",
-    "aoti": "build",
-    "auto": "either",
-    "cpp": "program",
-    "native": "program",
-}
+RUNTIMES = {name: wanted_by(name) for name in ("python", "aoti", "auto", "cpp", "native")}
 #: A build may well run where its program cannot be loaded.
 _NOT_LOADABLE: Final = (NotRegisteredError, UnsupportedError, UntrustedError)
-
-
-def wanted_by(runtime: str) -> Wanted:
-    if not isinstance(runtime, str) or runtime not in RUNTIMES:
-        raise ValueError(f"runtime must be one of {tuple(RUNTIMES)}, not {quote(runtime)}")
-    return RUNTIMES[runtime]
 
 
 def modules_of(
@@ -78,22 +62,27 @@ def modules_of(
         for checked in loader.programs.values():
             adapt(checked)
         # Progress needs the total before the first program is read.
-        for checked in loader.programs.values() if names[1:] and not loader.builds else ():
-            loading.memory.expect(s for s, _ in placed_storages(checked.model, loading.placement))
+        if len(names) > 1 and not loader.builds:
+            for checked in loader.programs.values():
+                placed = placed_storages(checked.model, loading.placement)
+                loading.memory.expect(storage for storage, _ in placed)
         modules = loader.modules(names)
     loading.memory.finish()
     return modules
 
 
 class Runners(Mapping[str, "CompiledModel"]):
-    """Each is loaded when it is first taken out, with those that share its state.
+    """The builds of an archive, each loaded when it is first taken out.
 
-    Until all are, the archive stays open.
+    Those that share its state load with it. Until all have, the archive stays open.
     """
 
     def __init__(self, loading: Loading, names: list[str], options: RunnerOptions) -> None:
-        self._names, self._loaded, self._lock = names, dict[str, Any](), threading.Lock()
-        fresh, family = loading.with_new_memory(), Family(are_runners=True)
+        self._names = names
+        self._loaded = dict[str, Any]()
+        self._lock = threading.Lock()
+        fresh = loading.with_new_memory()
+        family = Family(are_runners=True)
         self._loader: Any = functools.cache(
             functools.partial(_Loader, fresh, names, "aoti", options, family)
         )
@@ -127,7 +116,7 @@ class Runners(Mapping[str, "CompiledModel"]):
 
 
 class _Loader:
-    """Its modules have one memory, so that what was one storage when saved is one again."""
+    """Makes modules on one memory, so that what was one storage when saved is one again."""
 
     def __init__(
         self,
@@ -138,11 +127,14 @@ class _Loader:
         family: Family,
     ) -> None:
         reader = loading.reader
-        self.loading, self.runtime, self.options, self.family = loading, runtime, options, family
+        self.loading = loading
+        self.choice = runtime_choice(runtime)
+        self.options = options
+        self.family = family
         self._is_alone = len(names) == 1
         self._numbers: dict[object, int] = {}
-        has_code = RUNTIMES[runtime] != "program"
-        self.builds = {n: reader.build(n) for n in names if has_code and n in reader.build_files}
+        compiled = reader.build_files if self.choice.runs_builds else ()
+        self.builds = {name: reader.build(name) for name in names if name in compiled}
         self.programs: dict[str, Checked] = {}
         has_program = set(reader.program_names)
         for name in (name for name in names if name in has_program):
@@ -156,12 +148,16 @@ class _Loader:
         self._records: dict[object, Tensor] = {}
 
     def modules(self, names: list[str]) -> dict[str, ProgramModule]:
-        """Those that share state must be made in one call."""
+        """Make the modules. Those that share state must be made in one call."""
         modules = {name: self._module(name) for name in names}
-        number_weights(modules.values(), self._numbers, is_alone=self._is_alone)
-        link_states(modules)
-        for module in modules.values():
-            lock_compiled_calls(module)
+        states = {name: state_of_module(module) for name, module in modules.items()}
+        number_weights(states, self._numbers, is_alone=self._is_alone)
+        if any(one.runtime.written or one.runtime.has_hidden_state for one in states.values()):
+            from pt2kit.runtime.linking import link_states
+
+            link_states(states)
+            for module in modules.values():
+                lock_compiled_calls(module)
         return modules
 
     def _module(self, name: str) -> ProgramModule:
@@ -169,7 +165,8 @@ class _Loader:
         if (described := signature or self.programs.get(name)) is not None:
             self.loading.check_use(described)
         if name in self.builds:
-            has_other_way = self.runtime == "auto" and name in self.loading.reader.program_names
+            has_program = name in self.loading.reader.program_names
+            has_other_way = has_program and self.choice.runs == "either"
             try:
                 return self._compiled(name, has_other_way)
             except UnsupportedError as error:
@@ -184,29 +181,23 @@ class _Loader:
             return self._from_graph(self.loading.with_expected_opsets(checked))
 
     def _from_graph(self, checked: Checked) -> ProgramModule:
-        kind, trust, model = GraphRuntime, self.loading.reader.trust, checked.model
-        if self.runtime == "native" and has_native_runtime():
-            from pt2kit.runtime.native import NativeRuntime
-
-            kind = NativeRuntime
-        elif self.runtime in ("cpp", "native"):
-            from pt2kit.runtime.cpp import CppRuntime
-            from pt2kit.runtime.cpp_library import runner_class
-
-            kind = CppRuntime
-            runner_class()  # Compiling takes too long to pause the garbage collector for.
+        kind = self.choice.graph_class()
+        kind.load_library()
+        trust = self.loading.reader.trust
+        model = checked.model
         slots = WeightSlots(_weights_of(checked))
+        self.decoder.make_fake = _fake_maker(checked, self.loading)
+
+        def decoded(name: str, value: Value) -> Any:
+            return self.decoder(value, f"{model.where}: {quote(name)}")
+
         # A graph may name a constant that is not among its inputs.
-        unlisted = [
-            name
+        constants = {
+            name: decoded(name, value)
             for name, value in model.constants.items()
             if name not in checked.weight_inputs and not isinstance(value, Tensor | Wrapper)
-        ]
-        self.decoder.make_fake = _fake_maker(checked, self.loading)
-        constants, objects = (
-            {key: self.decoder(table[key], f"{model.where}: {quote(key)}") for key in keys}
-            for table, keys in ((model.constants, unlisted), (model.objects, model.objects))
-        )
+        }
+        objects = {name: decoded(name, value) for name, value in model.objects.items()}
         bare = Model(model.name, model.program, where=model.where, writes=model.writes)
         live = replace(checked, model=replace(bare, constants=constants, objects=objects))
         # Before any weight is read, in case an operator is missing.
@@ -215,10 +206,12 @@ class _Loader:
         signature = ModuleSignature(replace(checked, model=bare), trust)
         values = self._values(model, slots.weights, self.decoder, runtime.is_differentiable)
         module = new_module(ProgramModule, signature, runtime, slots, values, self.family)
-        by_name = {weight.name: value for weight, value in zip(slots.weights, values, strict=True)}
-        if blanks := blank_weights(checked, self.loading.placement, by_name):
-            module._blanks = blanks
-            module._still_blank = blanks.names
+        if any(getattr(value, "is_meta", False) for value in values):
+            from pt2kit.objects.blank_weights import blank_weights
+
+            state = state_of_module(module)
+            state.blanks = blank_weights(checked, self.loading.placement, state.named_weights())
+            state.still_blank = state.blanks.names if state.blanks else ()
         return module
 
     def _compiled(self, name: str, has_other_way: bool) -> ProgramModule:
@@ -237,7 +230,7 @@ class _Loader:
         return loader.module(known, decoder, self.family, needs_weights=has_other_way)
 
     def _decoder_for(self, device: torch.device) -> ValueDecoder:
-        """A build takes its weights on its own device, and those of the CPU there."""
+        """A decoder for a build, which takes its weights on its own device or on the CPU."""
         if device not in self._decoders:
             values = (v for checked in self.programs.values() for v in checked.model.entries())
             saved = {tensor.device for _, _, value in values for tensor in tensors_in(value)}
@@ -254,7 +247,7 @@ class _Loader:
         wanted = {weight.name: weight for weight in weights}
 
         def record(name: str, value: Value) -> Value:
-            """Equal views become one object, so that the modules have their weights in common."""
+            """Make one object of equal views, so that the modules have their weights in common."""
             if not has_gradients or wanted[name].kind == "tensor_constant":
                 value = _without_gradient(value)
             if not (isinstance(value, Tensor) and value.is_plain and value.storage):
@@ -263,17 +256,15 @@ class _Loader:
             return value if value.attributes else self._records.setdefault(key, value)
 
         with paused_gc():
-            state, constants = (
-                {name: record(name, value) for name, value in table.items() if name in wanted}
-                for table in (model.state, model.constants)
-            )
+            state = {n: record(n, value) for n, value in model.state.items() if n in wanted}
+            constants = {n: record(n, value) for n, value in model.constants.items() if n in wanted}
         live = decode_weights(replace(model, state=state, constants=constants), decoder)
         tables = {**live.constants, **live.state}
         return [tables[safe_path(weight.name)] for weight in weights]
 
 
 def _weights_of(checked: Checked) -> list[Slot]:
-    """Those that the graph takes, and then the constants that it does not."""
+    """The weights that the graph takes, and then the constants that it does not."""
     taken = checked.weight_inputs
     weights = [
         Slot(name, given.kind, given.persistent is not False) for name, given in taken.items()
@@ -294,7 +285,7 @@ def _without_gradient(value: Value) -> Value:
 
 
 def _fake_maker(checked: Checked, loading: Loading) -> Any:
-    """Tracing can leave a fake tensor among the constants."""
+    """A maker of the fake tensors that tracing can leave among the constants."""
 
     @functools.cache
     def examples() -> Any:

@@ -11,33 +11,40 @@ from pt2kit.limits import Trust
 from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
+from pt2kit.objects.preconditions import preconditions_of
 from pt2kit.runtime.inputs import InputChecker
-from pt2kit.runtime.rank_guard import guard_for
 from pt2kit.syntax.escaping import is_variable
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds.generated_cpp import CompiledInput
+    from pt2kit.runtime.rank_guard import Guard
 
 
 class ModuleSignature:
-    """`checked` has no weights. `compiled` says how a compiler has narrowed each tensor's sizes."""
+    """A module's checks and trees.
+
+    `checked` has no weights. `compiled` says how a compiler has narrowed each tensor's sizes.
+    """
 
     def __init__(
         self, checked: Checked, trust: Trust, compiled: Sequence[CompiledInput] = ()
     ) -> None:
-        self._made_from = checked, trust, compiled
+        self.checked = checked
+        self._trust = trust
+        self._compiled = compiled
         decoder = decoder_without_data(Placement(), trust, checked.limits)
-        self.guard = guard_for(checked)
+        self.guard: Guard | None = None
+        if preconditions := preconditions_of(checked):
+            from pt2kit.runtime import rank_guard
+
+            self.guard = rank_guard.Guard(preconditions)
         self.check = InputChecker(checked, decoder, compiled)
         self.out_spec = decode_tree(checked.call.outputs, decoder, checked.model)
 
-    @property
-    def checked(self) -> Checked:
-        return self._made_from[0]
-
     def for_inspection(self) -> inspect.Signature:
-        """Of ``forward``, with its ``self``. A keyword that is no identifier goes to ``**``."""
-        names, parameter = self.check.names, inspect.Parameter
+        """The signature of ``forward``. A keyword that is no identifier goes to ``**``."""
+        names = self.check.names
+        parameter = inspect.Parameter
         count = next((at for at, name in enumerate(names) if not is_variable(name)), len(names))
         unused = "_" * max(map(len, names), default=0)
         parameters = [parameter(f"self{unused}", parameter.POSITIONAL_ONLY)]
@@ -54,4 +61,4 @@ class ModuleSignature:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleSignature, self._made_from
+        return ModuleSignature, (self.checked, self._trust, self._compiled)

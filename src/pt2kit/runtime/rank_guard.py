@@ -8,25 +8,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pt2kit.checks import Checked
 from pt2kit.compat.process_groups import group_named, has_process_group
 from pt2kit.errors import RankError
-from pt2kit.objects.preconditions import Preconditions, preconditions_of
+from pt2kit.objects.preconditions import Preconditions
 
 
 class _Use:
-    """Of one group, by all the modules of the process."""
+    """The use of one group by all the modules of the process."""
 
     def __init__(self) -> None:
-        self.lock, self.has_clashed = threading.Lock(), False
+        self.lock = threading.Lock()
+        self.has_clashed = False
 
 
 _uses: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
-
-
-def guard_for(checked: Checked) -> Guard | None:
-    check = preconditions_of(checked)
-    return None if check is None else Guard(check)
 
 
 class Guard:
@@ -37,20 +32,20 @@ class Guard:
         self._where = check.where
 
     @contextmanager
-    def call(self, values: Callable[[], Iterable[Any]]) -> Iterator[None]:
-        """The groups may have been made after the load, or made again."""
-        groups = {} if self._check.rank is None else self._check.rank.ranks.groups
+    def call(self, values: Callable[[], Iterable[Any]], *, is_alone: bool) -> Iterator[None]:
+        """Check a call and, if it `is_alone`, claim its groups as they now are."""
+        groups = self._check.rank.ranks.groups if is_alone and self._check.rank else {}
         with ExitStack() as stack:
             for name, members in groups.items():
                 # The check says so if a group is missing.
-                if members[1:] and has_process_group() and (group := group_named(name)):
+                if len(members) > 1 and has_process_group() and (group := group_named(name)):
                     stack.enter_context(self._alone_on(group))
             self._check(values)
             yield
 
     @contextmanager
     def _alone_on(self, group: Any) -> Iterator[None]:
-        """Waiting would not help: each rank could let another of the calls go first."""
+        """Refuse an overlap. If calls waited, each rank could let another of them go first."""
         use = _uses.setdefault(group, _Use())
         if not use.has_clashed and use.lock.acquire(blocking=False):
             try:

@@ -9,8 +9,8 @@ import torch
 
 from pt2kit.compat.eager import is_autograd_view, ordinary_tensors
 from pt2kit.errors import quote
-from pt2kit.objects.views import Cloner, View, is_ordinary, memory_of, whole_storage
-from pt2kit.runtime.module import ProgramModule
+from pt2kit.objects.views import Cloner, Role, View, is_ordinary, memory_of, whole_storage
+from pt2kit.runtime.module import ProgramModule, copy_module, state_of_module
 from pt2kit.runtime.state import SessionState, StateKey, holding
 
 
@@ -28,17 +28,15 @@ class Session(Mapping[str, ProgramModule]):
         #: By their saved state, the models whose runtime holds some of it.
         self._hidden: dict[SessionState | None, list[str]] = {}
         clone = Cloner()
-        states = {module._state: module._state.twin() for module in saved.values() if module._state}
-        with holding(states), ordinary_tensors():
-            for name, module in saved.items():
-                values = module._family.state_of(module)
-                own = module._slots.copy_with(module, {at: clone(v) for at, v in values.items()})
-                own._runtime = module._runtime.fork()
-                own._state = module._state and states[module._state]
-                own._family.add(own)
-                self._modules[name] = own
-                if module._runtime.has_hidden_state:
-                    self._hidden.setdefault(module._state, []).append(name)
+        states = {name: state_of_module(module) for name, module in saved.items()}
+        twins = {one.session: one.session.twin() for one in states.values() if one.session}
+        with holding(twins), ordinary_tensors():
+            for name, state in states.items():
+                values = {slot: clone(value) for slot, value in state.state_values().items()}
+                twin = state.session and twins[state.session]
+                self._modules[name] = copy_module(saved[name], values, state.runtime.fork(), twin)
+                if state.runtime.has_hidden_state:
+                    self._hidden.setdefault(state.session, []).append(name)
 
     def new_session(self) -> Session:
         """The same weights with a state of their own, which starts from the saved values."""
@@ -46,20 +44,10 @@ class Session(Mapping[str, ProgramModule]):
 
     def reset(self) -> None:
         """Give this session's state the saved values again, once any running call has ended."""
-        self._reset(self)
-
-    def _reset(self, names: Iterable[str]) -> None:
-        """Only the state that these models are connected to."""
-        states = {self[name]._state: self._saved[name]._state for name in names}
-        with holding(states), ordinary_tensors(), torch.no_grad():
-            for state, saved in states.items():
-                if state is not None and saved is not None:
-                    _restore_state(state, saved.values())
-                for name in self._hidden.get(saved, ()):
-                    self[name]._runtime = self._saved[name]._runtime.fork()
+        reset_models(self, self)
 
     def to(self, *args: Any, **kwargs: Any) -> Session:
-        """``torch.nn.Module.to`` for every module of every session, since their weights are one."""
+        """Move or cast every module of every session, as ``torch.nn.Module.to`` does."""
         next(iter(self.values())).to(*args, **kwargs)
         return self
 
@@ -79,14 +67,33 @@ class Session(Mapping[str, ProgramModule]):
 
 
 def first_session(loaded: dict[str, ProgramModule]) -> Session:
+    """A session on newly loaded modules, which from now on keep the saved values."""
     session = Session(loaded)
     for name, module in session.items():  # Whatever is already prepared goes to the one that runs.
-        module._runtime, loaded[name]._runtime = loaded[name]._runtime, module._runtime
+        own = state_of_module(module)
+        saved = state_of_module(loaded[name])
+        own.runtime, saved.runtime = saved.runtime, own.runtime
     return session
 
 
+def reset_models(session: Session, names: Iterable[str]) -> None:
+    """Reset only the state that these models are connected to."""
+    saved = session._saved
+    origins = {
+        state_of_module(session[name]).session: state_of_module(saved[name]).session
+        for name in names
+    }
+    with holding(origins), ordinary_tensors(), torch.no_grad():
+        for state, origin in origins.items():
+            if state is not None and origin is not None:
+                _restore_state(state, origin.values())
+            for name in session._hidden.get(origin, ()):
+                state_of_module(session[name]).runtime = state_of_module(saved[name]).runtime.fork()
+
+
 def _restore_state(state: SessionState, saved: Mapping[StateKey, Any]) -> None:
-    values, done = state.values(), set[int]()
+    values = state.values()
+    done: set[int] = set()
     stale = {key for key, value in values.items() if not _restore(value, saved[key], done)}
     for group in state.overlaps:  # Views of one storage get their new memory together.
         if not stale.isdisjoint(group) or state.is_parted(group, values):
@@ -96,10 +103,13 @@ def _restore_state(state: SessionState, saved: Mapping[StateKey, Any]) -> None:
 
 
 def _restore(tensor: Any, saved: Any, done: set[int]) -> bool:
-    """In place if that can be, so that addresses stay. `done` has the storages restored so far."""
-    if not (is_ordinary(tensor) and is_ordinary(saved)) or View.of(tensor) != View.of(saved):
+    """Restore in place, so that addresses stay, if that can be. `done` has the storages so far."""
+    if not (is_ordinary(tensor) and is_ordinary(saved)):
         return False
-    memory, values = whole_storage(tensor), whole_storage(saved)
+    if View.of(tensor) != View.of(saved) or Role.of(tensor) != Role.of(saved):
+        return False
+    memory = whole_storage(tensor)
+    values = whole_storage(saved)
     if memory.shape != values.shape or is_autograd_view(tensor):
         return False
     if done.isdisjoint(key := memory_of(tensor)):

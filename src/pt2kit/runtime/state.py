@@ -1,41 +1,99 @@
-"""Which weights of a load are state, and what keeps the modules that share some in step."""
+"""What a loaded module consists of, and what keeps the modules that share state in step."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import operator
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import torch
 
-from pt2kit.archive.sharing import connected
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.locks import ForkSafeLock
 from pt2kit.objects.views import Cloner, memory_of, pickled_views
 from pt2kit.runtime.base import Runtime
+from pt2kit.runtime.module_signature import ModuleSignature
 from pt2kit.runtime.weight_slots import WeightSlots
 
+if TYPE_CHECKING:
+    from pt2kit.objects.blank_weights import BlankWeights
 
-class StateKey(NamedTuple):
+
+class StateKey(msgspec.Struct, frozen=True):
     """Stands for a part of the state in every session, by the first weight that had it at load."""
 
     model: str
     name: str
 
 
-class StateUser(torch.nn.Module):
-    """The part of a module that its state works on."""
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class ModuleState:
+    """All that a loaded module has beside its weights, and the way to those.
 
-    _slots: WeightSlots
-    _runtime: Runtime
+    It refers to the module weakly, so that dropping that frees the weights at once. Reach the
+    weights of a module that you do not hold only while `alive` yields its state.
+    """
+
+    reference: weakref.ref[torch.nn.Module]
+    signature: ModuleSignature
+    runtime: Runtime
+    slots: WeightSlots
     #: None if no call of this module or of another changes anything that it reads.
-    _state: SessionState | None = None
+    session: SessionState | None = None
     #: The slots that hold state. Those with one key hold one object.
-    _state_slots: Mapping[int, StateKey] = {}
+    state_slots: Mapping[int, StateKey] = dataclasses.field(default_factory=dict)
+    #: The weights that it was loaded without, if any.
+    blanks: BlankWeights | None = None
+    #: The names of those that no call has yet seen with values.
+    still_blank: Collection[str] = ()
+    #: The slots of state that a state dict has values for, while it is being loaded.
+    loading_slots: Collection[int] = ()
+    #: The weights from before, while ``load_state_dict`` assigns others. It shares them itself.
+    before_assigning: list[Any] | None = None
+
+    @property
+    def module(self) -> torch.nn.Module:
+        module = self.reference()
+        assert module is not None  # The caller holds it, or `alive` does.
+        return module
+
+    def weights(self) -> list[Any]:
+        return self.slots.read(self.module)
+
+    def named_weights(self) -> dict[str, Any]:
+        """The weights by their saved names."""
+        names = (slot.name for slot in self.slots.weights)
+        return dict(zip(names, self.weights(), strict=True))
+
+    def held(self, slot: int) -> Any:
+        return self.slots.held(self.module, slot)
+
+    def write(self, values: Mapping[int, Any]) -> None:
+        self.slots.write(self.module, values)
+
+    def state_values(self) -> dict[int, Any]:
+        """The weights that this module or another may write to, by slot."""
+        weights = self.weights() if self.state_slots else []
+        return {slot: weights[slot] for slot in self.state_slots}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "reference": self.module}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, reference=weakref.ref(fields["reference"]))
+
+
+def alive(states: Iterable[ModuleState | None]) -> Iterator[ModuleState]:
+    """Yield those whose module has not been dropped, and hold each module meanwhile."""
+    for state in states:
+        module = None if state is None else state.reference()
+        if state is not None and module is not None:
+            yield state
 
 
 class SessionState:
@@ -48,7 +106,7 @@ class SessionState:
         self.overlaps = overlaps
         self.lock = ForkSafeLock()
         self._snapshot = _Snapshot(self)
-        self._users: list[weakref.ref[StateUser]] = []
+        self._users: list[weakref.ref[ModuleState]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SessionState, (self._size, self.overlaps)  # Each module that is unpickled joins it.
@@ -57,20 +115,20 @@ class SessionState:
         """The same for another session, with no modules yet."""
         return SessionState(self._size, self.overlaps)
 
-    def add(self, module: StateUser) -> None:
-        self._users.append(weakref.ref(module))
+    def add(self, user: ModuleState) -> None:
+        self._users.append(weakref.ref(user))
 
-    def users(self) -> Iterator[StateUser]:
-        return (module for reference in self._users if (module := reference()) is not None)
+    def users(self) -> Iterator[ModuleState]:
+        return alive(reference() for reference in self._users)
 
     def values(self) -> dict[StateKey, Any]:
-        """Each object once. Those that only dropped modules had are left out."""
+        """The objects of the state, but for those that only dropped modules had."""
         found: dict[StateKey, Any] = {}
-        for module in self.users():
+        for user in self.users():
             if len(found) == self._size:
                 break
-            weights = module._slots.read(module)
-            found.update((key, weights[slot]) for slot, key in module._state_slots.items())
+            for slot, value in user.state_values().items():
+                found[user.state_slots[slot]] = value
         return found
 
     def pickled(self, key: StateKey) -> Any:
@@ -83,13 +141,10 @@ class SessionState:
         """Give every module these values, or `only` those that still have the given objects."""
         if not values:
             return
-        for module in self.users():
-            own = {
-                slot: values[key]
-                for slot, key in module._state_slots.items()
-                if key in values and (only is None or module._slots.held(module, slot) is only[key])
-            }
-            module._slots.write(module, own)
+        for user in self.users():
+            for slot, key in user.state_slots.items():
+                if key in values and (only is None or user.held(slot) is only[key]):
+                    user.write({slot: values[key]})
 
     def is_parted(self, group: Sequence[StateKey], values: Mapping[StateKey, Any]) -> bool:
         """Whether `values` has one of the `overlaps` in several storages."""
@@ -107,84 +162,37 @@ class SessionState:
 
 
 class _Snapshot:
-    """It unpickles as the values that a state had between two calls, by their keys.
+    """Unpickles as the values that a state had between two calls, by their keys.
 
     A pickler reduces an object once, so the modules that it copies get one state again.
     """
 
-    def __init__(self, state: SessionState) -> None:
-        self._state = weakref.ref(state)
+    def __init__(self, session: SessionState) -> None:
+        self._session = weakref.ref(session)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state, clone = self._state(), Cloner()
-        assert state is not None  # The module that is being copied has it.
-        with state.lock(), ordinary_tensors():
-            values = {key: clone(value) for key, value in state.values().items()}
+        session = self._session()
+        assert session is not None  # The module that is being copied has it.
+        clone = Cloner()
+        with session.lock(), ordinary_tensors():
+            values = {key: clone(value) for key, value in session.values().items()}
         return dict, (pickled_views(values),)
 
 
-class _PickledItem(NamedTuple):
-    snapshot: _Snapshot
-    key: StateKey
+class _PickledItem:
+    def __init__(self, snapshot: _Snapshot, key: StateKey) -> None:
+        self._snapshot = snapshot
+        self._key = key
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return operator.getitem, (self.snapshot, self.key)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._snapshot, self._key)
 
 
 @contextlib.contextmanager
-def holding(states: Iterable[SessionState | None]) -> Iterator[None]:
+def holding(sessions: Iterable[SessionState | None]) -> Iterator[None]:
     """Wait for the calls on these states, and keep the next ones waiting."""
     with contextlib.ExitStack() as locks:
         # In one order, so that two threads cannot wait for each other.
-        for state in sorted({state for state in states if state is not None}, key=id):
-            locks.enter_context(state.lock())
+        for session in sorted(set(filter(None, sessions)), key=id):
+            locks.enter_context(session.lock())
         yield
-
-
-def link_states(modules: Mapping[str, StateUser]) -> None:
-    """Find the state of new modules, and give those that it connects one `SessionState`."""
-    if not any(one._runtime.written or one._runtime.has_hidden_state for one in modules.values()):
-        return
-    held = _state_by_slot(modules)
-    keys: dict[int, StateKey] = {}
-    in_memory: defaultdict[int, dict[StateKey, None]] = defaultdict(dict)
-    links: list[list[str | int]] = []
-    for name, module in modules.items():
-        module._state_slots = slots = {}
-        for slot, value in held[name].items():
-            key = StateKey(name, module._slots.weights[slot].name)
-            # A build has None for a weight that only its library holds.
-            slots[slot] = key if value is None else keys.setdefault(id(value), key)
-            for memory in memory_of(value):
-                in_memory[memory][slots[slot]] = None
-                links.append([name, memory])
-        if slots or module._runtime.has_hidden_state:
-            links.append([name])
-    for group in connected(links):
-        users = [modules[name] for name in group if isinstance(name, str)]
-        views = (in_memory[memory] for memory in group if isinstance(memory, int))
-        size = len({key for module in users for key in module._state_slots.values()})
-        state = SessionState(size, overlaps=[list(found) for found in views if len(found) > 1])
-        for module in users:
-            module._state = state
-            state.add(module)
-
-
-def _state_by_slot(modules: Mapping[str, StateUser]) -> dict[str, dict[int, Any]]:
-    """For each module, the weights that it writes to and those in the memory of any such."""
-    tables = {name: module._slots.read(module) for name, module in modules.items()}
-    written = {
-        (name, slot)
-        for name, module in modules.items()
-        for slot, weight in enumerate(module._slots.weights)
-        if weight.name in module._runtime.written
-    }
-    memory = {part for name, slot in written for part in memory_of(tables[name][slot])}
-    return {
-        name: {
-            slot: value
-            for slot, value in enumerate(values)
-            if (name, slot) in written or not memory.isdisjoint(memory_of(value))
-        }
-        for name, values in tables.items()
-    }

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 
 from pt2kit.compat.eager import attach, shallow_copy, submodules_of, weight_table
 from pt2kit.syntax.escaping import safe_path
 
 
-class Slot(NamedTuple):
+class Slot(msgspec.Struct, frozen=True):
     name: str  #: As it was saved.
     kind: str  #: ``parameter``, ``buffer``, or that of a constant.
     persistent: bool = True
@@ -23,7 +24,7 @@ class Slot(NamedTuple):
 
 
 class WeightSlots:
-    """It holds no values and is fixed at load, so a module's copies have one between them."""
+    """The places of a program's weights. They are fixed at load, so all its modules share them."""
 
     def __init__(self, weights: Iterable[Slot]) -> None:
         self.weights = list(weights)
@@ -42,10 +43,10 @@ class WeightSlots:
 
         self.paths = [safe_path(weight.name) for weight in self.weights]
         #: Each weight as its owner's number, the dict that holds it there, and its key.
-        self._slots = [
-            (number_of(path.rpartition(".")[0]), weight_table(weight.kind), path.rpartition(".")[2])
-            for path, weight in zip(self.paths, self.weights, strict=True)
-        ]
+        self._slots: list[tuple[int, str, str]] = []
+        for path, weight in zip(self.paths, self.weights, strict=True):
+            owner, _, name = path.rpartition(".")
+            self._slots.append((number_of(owner), weight_table(weight.kind), name))
 
     def __deepcopy__(self, memo: Any) -> WeightSlots:
         return self
@@ -67,7 +68,7 @@ class WeightSlots:
         return (number, name) in self._names
 
     def slot_at(self, number: int, name: str) -> int | None:
-        """None for a submodule."""
+        """The slot of that owner's weight, or None if the name is a submodule's."""
         return self._names[number, name]
 
     @cached_property
@@ -96,7 +97,8 @@ class WeightSlots:
         return getattr(self.owner(root, number), table).get(name)
 
     def read(self, root: torch.nn.Module) -> list[Any]:
-        owners, values = self._owners(root), []
+        owners = self._owners(root)
+        values = []
         for number, table, name in self._slots:
             held = getattr(owners[number], table)
             # Pruning or a parametrization may have replaced it.
@@ -110,14 +112,18 @@ class WeightSlots:
 
     def copy_with(self, root: torch.nn.Module, values: Mapping[int, Any]) -> Any:
         """A copy with other `values`. The submodules that hold none of them are not copied."""
-        owners, copies = self._owners(root), {0: shallow_copy(root)}
-        needed = {self._slots[index][0] for index in values}
-        for number in range(len(self._tree), 0, -1):  # A parent's number is below its children's.
-            if number in needed:
-                needed.add(self._tree[number - 1][0])
-        for number in sorted(needed - {0}):
+        owners = self._owners(root) if values else [root]
+        needed = set()
+        for slot in values:
+            number, _, _ = self._slots[slot]
+            while number and number not in needed:
+                needed.add(number)
+                number, _ = self._tree[number - 1]
+        copies = {0: shallow_copy(root)}
+        for number in sorted(needed):  # A parent's number is below its children's.
             parent, name = self._tree[number - 1]
-            copies[number] = submodules_of(copies[parent])[name] = shallow_copy(owners[number])
+            copies[number] = shallow_copy(owners[number])
+            submodules_of(copies[parent])[name] = copies[number]
         self.write(copies[0], values)
         return copies[0]
 

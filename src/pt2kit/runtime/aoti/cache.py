@@ -57,7 +57,9 @@ class Library:
         for name in files:
             if ":" in name:  # On Windows it would name a drive or a stream.
                 raise CorruptArchiveError(f"{quote(name)} cannot name a file of compiled code.")
-        self._library, self._options, self._where = library, options, where
+        self._library = library
+        self._options = options
+        self._where = where
         self._may_hold_weights = may_hold_weights
         self._digest = _digest(files)
         self._leases: dict[str, Lease] = {}
@@ -113,7 +115,8 @@ class Library:
 
     def _load_folder(self) -> LoadedCode | None:
         if not self._may_hold_weights:
-            entry, self._compared = self._compared, None
+            entry = self._compared
+            self._compared = None
             return self._load(entry or in_cache("aoti", self._fill_kept))
         with contextlib.ExitStack() as removals:
             return self._load(in_cache("aoti", lambda root: self._fill_private(root, removals)))
@@ -135,7 +138,8 @@ class Library:
         archive = Zip([Entry(_FOLDER + name, payload) for name, payload in self.files.items()])
 
         def show(root: Path) -> tuple[Path, _UnnamedFile]:
-            path, file = self._private_entry(root) / "code.pt2", _UnnamedFile(archive, root)
+            path = self._private_entry(root) / "code.pt2"
+            file = _UnnamedFile(archive, root)
             file.show_at(path)
             return path, file
 

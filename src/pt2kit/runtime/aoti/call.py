@@ -102,7 +102,9 @@ class CallByType:
         constants: ConstantInputs,
         labels: list[str],
     ) -> None:
-        self._tensors, self._constants, self._labels = tensors, constants, labels
+        self._tensors = tensors
+        self._constants = constants
+        self._labels = labels
 
     def __call__(
         self, run: Run, leaves: list[Any], detour: Detour, obstacle: Obstacle | None
@@ -154,7 +156,8 @@ def how_to_call(
     trust: Trust,
 ) -> tuple[ModuleSignature, CompiledCall | CallByType]:
     """`specs` are the library's own two trees, which serve if it came without its program."""
-    code, where = build.code, build.where
+    code = build.code
+    where = build.where
     compiled = (code and code.inputs) or ()
     trusts_caller = trust.allows(UNCHECKED_CALLS)
 

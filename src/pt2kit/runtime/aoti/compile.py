@@ -36,7 +36,7 @@ from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.encode.values import ValueEncoder
-from pt2kit.objects.views import Cloner, View, is_ordinary, memory_of
+from pt2kit.objects.views import Cloner, is_ordinary, view_key
 from pt2kit.plans.default_dtype import default_uses
 from pt2kit.runtime.aoti.host import record_host
 from pt2kit.schema.arguments import label_of_node
@@ -112,8 +112,7 @@ def _drop_aliases(module: torch.fx.GraphModule, written: Collection[str]) -> Non
         if node.target in written and not node.users:
             module.graph.erase_node(node)
         elif node.target in written and is_ordinary(value := attrgetter(node.target)(module)):
-            view = *memory_of(value), View.of(value)[:5]
-            node.target = first.setdefault(view, node.target)
+            node.target = first.setdefault(view_key(value), node.target)
     used = {node.target for node in module.graph.find_nodes(op="get_attr")}
     for path, _, name in (name.rpartition(".") for name in written if name not in used):
         with contextlib.suppress(AttributeError):  # torch has left it out already.
@@ -143,7 +142,8 @@ def _samples(program: ExportedProgram, where: str) -> Any:
     inputs = [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
     leaves, spec = pytree.tree_flatten(program.example_inputs)
     for place, node in enumerate(inputs[: len(leaves)]):
-        traced, sample = node.meta.get("val"), leaves[place]
+        traced = node.meta.get("val")
+        sample = leaves[place]
         is_symbolic = isinstance(traced, (torch.SymInt, torch.SymFloat))
         if is_symbolic and not symbolic_parts(traced)[0].is_number:
             raise UnsupportedError(
@@ -168,14 +168,16 @@ def linked_builds(
 
     `compiled_with` has the caller's options, if it was pt2kit that ran the compiler.
     """
-    builds, originals = {}, dict[object, Storage]()
+    builds = {}
+    originals = dict[object, Storage]()
     is_named = isinstance(aoti_files, Mapping)
     named: Any = aoti_files if is_named else {paths.DEFAULT_MODEL: aoti_files}
     for name, files in named.items():
         check_model_name(name)
         where = f"aoti_files[{name!r}]" if is_named else "aoti_files"
         build = _gather_build(files, encoder, originals, where)
-        build.shares_weights, build.holds_program = share_weights, compiled_with is not None
+        build.shares_weights = share_weights
+        build.holds_program = compiled_with is not None
         if name in programs:
             _link(build, programs[name], compiled_with)
         _warn_if_unshared(name, build)
@@ -235,7 +237,8 @@ def _link(build: Build, checked: Checked, compiled_with: Mapping[str, Any] | Non
     if compiled_with is not None:
         if _FOLDING_OPTIONS.isdisjoint(compiled_with) and has_original_names(build.code, model):
             dead = dict.fromkeys([*known.inside, *baked_weights(build, model)])
-            known.unused, known.inside = [*known.unused, *dead], []
+            known.unused = [*known.unused, *dead]
+            known.inside = []
         metadata = known.signature.graph_module.metadata
         metadata[COMPILED_VALUES] = digest_of(baked_weights(build, model))
     if build.shares_weights:

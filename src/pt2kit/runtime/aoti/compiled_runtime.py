@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from pt2kit.archive.builds.build import Interface
 from pt2kit.archive.builds.generated_cpp import CompiledWeight
 from pt2kit.checks import Checked
 from pt2kit.compat.eager import ordinary_tensors, write_count
@@ -61,6 +62,8 @@ class BuildFacts:
     library: Library
     device: torch.device
     call: CompiledCall | CallByType
+    #: What was recorded of its program, if anything.
+    interface: Interface | None
     #: The weights of the code, with the layout that it takes each in, if that is known.
     expected: dict[str, CompiledWeight | None]
     #: For each, where the module holds it.
@@ -95,8 +98,13 @@ class CompiledRuntime(Runtime):
     name = "aoti"
 
     def __init__(self, facts: BuildFacts, code: LoadedCode | None = None) -> None:
-        self.facts, self.where, self.has_hidden_state = facts, facts.where, facts.has_hidden_state
-        self._code, self._lock = code, threading.Lock()
+        self.facts = facts
+        self.where = facts.where
+        self.has_hidden_state = facts.has_hidden_state
+        self.hides_weights = facts.has_hidden_state
+        self.device = facts.device
+        self._code = code
+        self._lock = threading.Lock()
         self._turns: dict[int, list[threading.RLock]] = {}
         self._calls = itertools.count()
         #: What the code reads in place of weights that have other strides or another device.
@@ -128,7 +136,8 @@ class CompiledRuntime(Runtime):
         return self.turns()[next(self._calls) % self.facts.runner_count]
 
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
-        facts, tensors = self.facts, self.tensors(weights)
+        facts = self.facts
+        tensors = self.tensors(weights)
         if self._code is None or _marks(tensors) != self._seen or self._outdated(tensors):
             self._bind(tensors)
         obstacle = facts.obstacle
@@ -146,7 +155,8 @@ class CompiledRuntime(Runtime):
         """A write through ``.data`` or NumPy shows only in the values."""
         if not self._derived_from:
             return set()
-        own, old = dict(zip(self.facts.sources, tensors, strict=True)), self._derived_from.copy()
+        own = dict(zip(self.facts.sources, tensors, strict=True))
+        old = self._derived_from.copy()
         return {fqn for fqn, values in old.items() if not has_values(own[fqn], values)}
 
     def _run(self, inputs: list[torch.Tensor]) -> list[Any]:
@@ -211,7 +221,8 @@ class CompiledRuntime(Runtime):
 
     def _bind(self, tensors: list[Any]) -> None:
         self.require(tensors)
-        code, facts = self.code, self.facts
+        code = self.code
+        facts = self.facts
         with self._lock, ordinary_tensors():
             marks = _marks(tensors)
             rows = zip(facts.sources, tensors, marks, self._seen, strict=False)
@@ -233,7 +244,8 @@ class CompiledRuntime(Runtime):
                 self._derived_from.pop(fqn, None)
                 if fqn in self._converted or self._layout(fqn).is_folded:
                     self._derived_from[fqn] = tensor.detach().clone()
-            self._seen, self._marked = marks, tensors
+            self._seen = marks
+            self._marked = tensors
 
     def _readable(self, fqn: str, tensor: torch.Tensor) -> torch.Tensor:
         expected = self._layout(fqn)
@@ -257,7 +269,8 @@ class CompiledRuntime(Runtime):
         if not is_ordinary(tensor):
             refuse_weight(fqn, f"must be a plain dense tensor, not a {type(tensor).__name__}")
         assert expected.dtype is not None
-        dtype, strides = torch_dtype(expected.dtype), expected.strides
+        dtype = torch_dtype(expected.dtype)
+        strides = expected.strides
         device = self.device_of(expected)
         if (tensor.dtype, tuple(tensor.shape)) != (dtype, expected.sizes):
             found = f"{tensor.dtype} {list(tensor.shape)}"
@@ -270,7 +283,8 @@ class CompiledRuntime(Runtime):
             )
 
     def _layout(self, fqn: str) -> CompiledWeight:
-        expected, reason = self.facts.expected[fqn], self.facts.fixed.get(fqn)
+        expected = self.facts.expected[fqn]
+        reason = self.facts.fixed.get(fqn)
         if reason or expected is None or expected.dtype is None:
             reason = reason or "is taken by the compiled code in a layout that is not known"
             problem = f"The weight {quote(fqn)} {reason}, so it cannot be replaced."
@@ -308,7 +322,8 @@ class CompiledRuntime(Runtime):
 
 def _marks(tensors: list[Any]) -> list[Any]:
     try:
-        addresses, strides = map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.stride, tensors)
+        addresses = map(torch.Tensor.data_ptr, tensors)
+        strides = map(torch.Tensor.stride, tensors)
         counts = map(torch.Tensor.numel, tensors)
         return list(zip(addresses, strides, counts, map(write_count, tensors), strict=True))
     except (TypeError, RuntimeError):  # One is absent, or is an inference tensor, with no count.

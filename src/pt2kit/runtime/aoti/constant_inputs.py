@@ -29,7 +29,9 @@ class ConstantInputs:
     """The first call's values must be found in the source, and every later call must have them."""
 
     def __init__(self, library: Library, where: str, trusts_caller: bool) -> None:
-        self._library, self._where, self._trusts_caller = library, where, trusts_caller
+        self._library = library
+        self._where = where
+        self._trusts_caller = trusts_caller
         self._first: dict[int, Any] | None = None
 
     def check(self, leaves: list[Any], labels: list[str]) -> None:

@@ -87,7 +87,8 @@ def _chosen_device(build: CheckedBuild, index: int, loading: Loading) -> torch.d
     kind = build.origin.device or "cpu"
     if kind != "cpu" and not _is_available(kind):
         raise refusal(f"was compiled for the device {quote(kind)}, which is not available")
-    saved, rule = _saved_device(build, kind), loading.map_location
+    saved = _saved_device(build, kind)
+    rule = loading.map_location
     if (placed := loading.placement(saved)).type != kind:
         raise refusal(f"was compiled for {kind}, and map_location asks for {placed}")
     if kind == "cpu":
@@ -183,7 +184,8 @@ def _machine(name: str) -> str:
 
 
 def _lacking_features(origin: Origin) -> list[str]:
-    needed, present = set(origin.cpu_features), cpu_features()
+    needed = set(origin.cpu_features)
+    present = cpu_features()
     if present is None:
         # torch itself tells only its own level.
         needed = {"AVX512", "AVX2"}.intersection(origin.vector_isa.split())

@@ -69,7 +69,9 @@ class BuildLoader:
         builds: Mapping[str, CheckedBuild],
         options: RunnerOptions,
     ) -> None:
-        self._loading, self._name, self._build = loading, name, builds[name]
+        self._loading = loading
+        self._name = name
+        self._build = builds[name]
         #: The program of the same name, if the code was plainly compiled from it.
         self.program = self._learn_from(programs[name]) if name in programs else None
         self._is_unrelated = name in programs and bool(self._build.code) and self.program is None
@@ -88,7 +90,8 @@ class BuildLoader:
 
     def _learn_from(self, checked: Checked) -> Checked | None:
         """Stock torch records nothing of a build's guards, and older pt2kit none of its writes."""
-        build, reader = self._build, self._loading.reader
+        build = self._build
+        reader = self._loading.reader
         if build.code is None:
             return None
         if not (build.holds_program or may_be_compiled_from(checked, build.code)):
@@ -106,7 +109,8 @@ class BuildLoader:
 
         If the program could run instead, also refuse code that is plainly not that program's.
         """
-        build, known = self._build, self._build.interface
+        build = self._build
+        known = self._build.interface
         if has_other_way and self._is_unrelated:
             problem = f"{build.where}: has other inputs or outputs than the program of that name."
             raise UnsupportedError(problem, "Give them different names.")
@@ -137,7 +141,8 @@ class BuildLoader:
         if isinstance(value, Wrapper):
             inner = {key: self._own_value(part, parts) for key, part in value.parts.items()}
             return replace(value, parts=inner)
-        (name, _), known = next(parts), self._build.interface
+        name, _ = next(parts)
+        known = self._build.interface
         own = self._build.weights.get(known.aliases.get(name, name) if known else name)
         if not (own and isinstance(value, Tensor) and own.view[1:3] == value.view[1:3]):
             return value
@@ -149,11 +154,13 @@ class BuildLoader:
         self, known: dict[Slot, Any], decoder: ValueDecoder, family: Family, needs_weights: bool
     ) -> CompiledModel:
         """`known` has the program's weights, if it could be loaded. The build's join them."""
-        build, reader = self._build, self._loading.reader
+        build = self._build
+        reader = self._loading.reader
         library = Library(
             _files_of(build), build.library, self._options, build.where, build.may_hold_weights
         )
-        expected, fixed = self._expected(), _fixed_weights(build)
+        expected = self._expected()
+        fixed = _fixed_weights(build)
         sources = _sources_among(known, expected)
         is_needed = bool(expected.keys() - sources.keys() if known else build.written)
         inside = library_weights(build, library.files) if is_needed or fixed or build.copies else {}
@@ -172,10 +179,11 @@ class BuildLoader:
         code = library.load()
         if build.code is None:
             expected = {**dict.fromkeys(code.weight_names()), **expected}
-        weights, values = list(known), list(known.values())
+        weights = list(known)
+        values = list(known.values())
         # What was one tensor is one object in all the builds of a load, as it is in programs.
-        members = family.members() if not self._shared.isdisjoint(own) else []
-        earlier = {(view_key(v), type(v)): v for m in members for v in m._slots.read(m)}
+        members = family.members() if not self._shared.isdisjoint(own) else ()
+        earlier = {(view_key(v), type(v)): v for m in members for v in m.weights()}
         for fqn, weight, value in self._own_weights(
             expected.keys() - given, expected, own, not known
         ):
@@ -204,14 +212,15 @@ class BuildLoader:
             values[at] is None and _may_be_state(expected[fqn]) for fqn, at in slots.items()
         )
         facts = BuildFacts(
-            build.where,
-            library,
-            self.device,
-            call,
-            expected,
-            sources,
-            copies,
-            fixed,
+            where=build.where,
+            library=library,
+            device=self.device,
+            call=call,
+            interface=build.interface,
+            expected=expected,
+            sources=sources,
+            copies=copies,
+            fixed=fixed,
             built_in=frozenset(expected.keys() - build.weights.keys() if is_inside else ()),
             numbers=frozenset(build.interface.numbers if build.interface else ()),
             written=frozenset(written),
@@ -238,10 +247,9 @@ class BuildLoader:
             problem = f"{build.where}: its weights do not fit its code. {error.problem}"
             raise CorruptArchiveError(problem, PACKAGE_AGAIN) from error
         module = new_module(CompiledModel, signature, runtime, WeightSlots(weights), values, family)
-        module._interface = build.interface
         tensors = dict(zip(sources, runtime.tensors(values), strict=True))
         # A model that is not loaded yet may come to have the same memory.
-        taken = set[int]().union(*(memory_of(tensors.get(fqn)) for fqn in self._shared))
+        taken = memory_of(*map(tensors.get, self._shared))
         family.own(tensor for tensor in tensors.values() if taken.isdisjoint(memory_of(tensor)))
         if obstacle is not None:
             warn(
@@ -261,7 +269,8 @@ class BuildLoader:
             return None
         for device in self.program.usage.devices:
             decoder.placement(device)
-        checked, trust = _without_values(self.program), self._loading.reader.trust
+        checked = _without_values(self.program)
+        trust = self._loading.reader.trust
         return StoredProgram(checked, names, decoder.placement.so_far(), trust)
 
     def _pair(
@@ -308,9 +317,11 @@ class BuildLoader:
         are_listed: bool,
     ) -> list[tuple[str, Slot, Any]]:
         """Those that no program gives. Beside a program's, they stay out of the state dict."""
-        known, found = self._build.interface, []
+        known = self._build.interface
+        found = []
         for fqn in (fqn for fqn in expected if fqn in fqns):
-            layout, value = expected[fqn], tensors.get(fqn)
+            layout = expected[fqn]
+            value = tensors.get(fqn)
             kind = "buffer" if layout and layout.is_buffer else "tensor_constant"
             kind = "parameter" if layout is None or layout.is_parameter else kind
             if not are_listed or (known and fqn in known.optional):
@@ -324,7 +335,8 @@ class BuildLoader:
         return found
 
     def _read(self, fqns: list[str], decoder: ValueDecoder) -> dict[str, torch.Tensor]:
-        weights, memory = {fqn: self._build.weights[fqn] for fqn in fqns}, decoder.memory
+        weights = {fqn: self._build.weights[fqn] for fqn in fqns}
+        memory = decoder.memory
         places = {
             storage_of(w): CPU if w.device.type == "cpu" else self.device for w in weights.values()
         }
@@ -369,9 +381,11 @@ def _without_values(checked: Checked) -> Checked:
 def _sources_among(
     known: Mapping[Slot, Any], expected: Mapping[str, CompiledWeight | None]
 ) -> dict[str, WeightSource]:
-    values, sources = list(known.values()), {}
+    values = list(known.values())
+    sources = {}
     for fqn, source in sources_in(known, values).items():
-        tensor, layout = source.pick(values), expected.get(fqn)
+        tensor = source.pick(values)
+        layout = expected.get(fqn)
         if layout is None or layout.dtype is None:
             continue
         if (tensor.dtype, tensor.shape) == (torch_dtype(layout.dtype), layout.sizes):

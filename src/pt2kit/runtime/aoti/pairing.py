@@ -37,8 +37,11 @@ class Pairing:
     ) -> None:
         """`known` are the program's weights, and `taken` those that the code will be handed."""
         assert build.code is not None and build.interface is not None
-        self._build, self._code, self._interface = build, build.code, build.interface
-        self._program, self._values = program, list(known.values())
+        self._build = build
+        self._code = build.code
+        self._interface = build.interface
+        self._program = program
+        self._values = list(known.values())
         self._sources = sources_in(known, self._values)
         accounted = {*taken, *self._interface.aliases, *self._interface.unused}
         others = [name for name in self._sources if name not in accounted]
@@ -47,7 +50,8 @@ class Pairing:
 
     def _read_twice(self, taken: Collection[str]) -> list[str]:
         """Those of `taken` that freezing may have kept for one use and folded for another."""
-        program, aliases = self._program, self._interface.aliases
+        program = self._program
+        aliases = self._interface.aliases
         if has_original_names(self._code, program.model):
             return []
         args = (named.arg for node in program.graph.nodes for named in node.inputs)
@@ -76,7 +80,8 @@ class Pairing:
 
     def doubt(self, held: Iterable[torch.Tensor], library: Library) -> str | None:
         """Why the code may give other results than the program. `held` are its own constants."""
-        program, digest = self._program, self._interface.compiled_values
+        program = self._program
+        digest = self._interface.compiled_values
         if self._build.holds_program:
             return None
         if digest is not None and digest == digest_of(baked_weights(self._build, program.model)):

@@ -29,8 +29,11 @@ class ShortSizes:
         inputs: Sequence[CompiledInput],
         trusts_caller: bool,
     ) -> None:
-        self._signature, self._program, self._library = signature, program, library
-        self._inputs, self._trusts_caller = inputs, trusts_caller
+        self._signature = signature
+        self._program = program
+        self._library = library
+        self._inputs = inputs
+        self._trusts_caller = trusts_caller
 
     @cached_property
     def _exact(self) -> list[Expr] | None:
