@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import platform
 from collections.abc import Iterable, Iterator
 from typing import Any, Final, NamedTuple
@@ -13,12 +12,11 @@ import torch
 from pt2kit.checks import Checked
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.container import File
-from pt2kit.container.pinning import Pin
 from pt2kit.errors import CallError, InputError, Pt2Error, UnsupportedError, quote
 from pt2kit.limits import Limits, TrustArgument
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import MapLocation, Placement
-from pt2kit.objects.loading import Loading, RunnerOptions
+from pt2kit.objects.loading import REPLAY_MMAP, Loading, LoadOptions, RunnerOptions
 from pt2kit.replay.distance import EXACT, distance
 from pt2kit.replay.plain_values import plain_values, snapshot
 from pt2kit.replay.randomness import Generators
@@ -33,8 +31,6 @@ from pt2kit.schema.program import TensorMeta
 from pt2kit.schema.values import Value
 from pt2kit.syntax.treespec import leaf_labels, trees_in
 
-#: Windows cannot replace a mapped file, and a mapping lasts until its module is collected.
-_MMAP: Final = os.name != "nt"
 #: It ends the name of an input or a weight that a call has changed.
 AFTER: Final = " after the call"
 
@@ -46,10 +42,9 @@ class Answer(NamedTuple):
     state: StateAfter
 
 
-def open_for_replay(
-    f: File, device: MapLocation, trust: TrustArgument, limits: Limits, pin: Pin | None = None
-) -> Loading:
-    return Loading(f, device, _MMAP, False, True, trust, limits, None, pin=pin)
+def open_for_replay(f: File, device: MapLocation, trust: TrustArgument, limits: Limits) -> Loading:
+    options = LoadOptions(map_location=device, mmap=REPLAY_MMAP, trust=trust, limits=limits)
+    return Loading(f, options)
 
 
 class Player:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Final
 import torch
 from msgspec.structs import replace
 
-from pt2kit.archive.lookalikes import check_share_state
+from pt2kit.archive.sharing import check_share_state
 from pt2kit.checks.program import Checked
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.errors import NotRegisteredError, UnsupportedError, UntrustedError, quote, warn
