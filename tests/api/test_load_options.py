@@ -6,6 +6,7 @@ import io
 import msgspec
 import pytest
 import torch
+from compiled_models import needs_compiler, net_package
 from support import mlp, saved
 
 import pt2kit
@@ -63,6 +64,14 @@ def test_a_wrong_device_is_refused_before_the_file_is_opened(loader):
         loader("absent.pt2", device="gpu")
     with pytest.raises(TypeError, match="goes in map_location"):
         loader("absent.pt2", device={"cuda": "cpu"})
+
+
+@needs_compiler
+@pytest.mark.parametrize("loader", [pt2kit.aoti_load_package, pt2kit.load_package])
+def test_a_build_loads_only_to_the_device_that_it_was_compiled_for(loader):
+    assert kinds_of(loader(net_package(), device="cpu").state_dict()) == {"cpu"}
+    with pytest.raises(pt2kit.Pt2Error, match="was compiled for cpu"):
+        loader(net_package(), device="meta")
 
 
 def test_the_device_of_an_inner_patch_replaces_an_outer_map_location(elsewhere):

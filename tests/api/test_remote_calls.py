@@ -177,6 +177,8 @@ def test_storage_options_reach_their_own_store_and_no_other(request, http, monke
     pt2kit.convert(source, s3.url("a.pt2"), storage_options={"s3": own, "http": header})
     pt2kit.merge(iter([s3.url("a.pt2")]), s3.url("b.pt2"), storage_options=own)
     pt2kit.export_weights(s3.url("a.pt2"), s3.url("w/"), shard_bytes=100, storage_options=own)
+    # The second export lists the shards of the first, and removes them.
+    pt2kit.export_weights(s3.url("a.pt2"), s3.url("w/"), storage_options=own)
     pt2kit.save(mlp(1), s3.url("c.pt2"), weights=s3.url("w"), storage_options=own)
     assert pt2kit.diff(s3.url("c.pt2"), io.BytesIO(data), storage_options={"s3": own}) == []
     assert pt2kit.open(s3.url("b.pt2"), storage_options=own).models
@@ -210,6 +212,20 @@ def test_every_request_of_every_call_has_the_storage_options(http):
     http.requests.clear()
     pt2kit.verify(a)
     assert {headers.get("X-Token") for *_, headers in http.requests} == {None}
+
+
+def test_a_repository_keeps_its_token_when_it_is_pinned_to_a_commit(monkeypatch):
+    from pt2kit.container.remote import objects
+    from pt2kit.container.urls import bind_urls, options_of
+
+    monkeypatch.setattr(objects, "file_system", lambda url: (None, "org/model"))
+    monkeypatch.setattr(objects, "hub_commit", lambda fs, path: f"{path}@abc/")
+    options = {"hf": {"token": "hub"}, "s3": {"secret": "bucket"}}
+    (url,) = bind_urls("hf://org/model", storage_options=options)
+    pinned = objects.at_one_revision(url)
+    assert repr(pinned) == "'hf://org/model@abc/'"
+    assert options_of(pinned, "hf") == {"token": "hub"}
+    assert options_of(pinned, "s3") == {}
 
 
 def test_a_signature_is_fetched_with_the_storage_options(http):

@@ -220,3 +220,11 @@ def test_slabs_are_the_wanted_part_of_any_view(data):
             found.narrow(slab.dim, slab.first, wanted.sizes[slab.dim]).copy_(values)
     where = tuple(slice(at, at + length) for at, length in zip(starts, lengths, strict=True))
     assert torch.equal(found, flat.as_strided(sizes, strides, 5)[where])
+
+
+def test_the_loaders_take_a_device(alone):
+    alone()
+    pt2kit.distributed.save(mlp(), file := io.BytesIO())
+    one = pt2kit.distributed.load_module(file, device="meta")
+    (other,) = pt2kit.distributed.load_modules(file, device="meta").values()
+    assert {weight.is_meta for module in (one, other) for weight in module.parameters()} == {True}

@@ -258,9 +258,11 @@ def compare(
         from pt2kit.replay.comparing import compare_files
         from pt2kit.replay.distance import Tolerances
 
-        files = options.source(a), None if b is None else options.source(b)
+        first = options.source(a)
+        second = None if b is None else options.source(b)
+        examples = _maker(inputs, output, limits)
         settings |= {"tolerances": Tolerances(tolerances), "limits": limits, "progress": progress}
-        found = compare_files(*files, _maker(inputs, output, limits), page=output, **settings)
+        found = compare_files(first, second, examples, page=output, **settings)
     if as_json:
         say_json(found)
     else:

@@ -105,8 +105,9 @@ def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> Non
     from pt2kit.tools.rewrite import archives as tool
 
     with progress_bar("Converting") as progress:
-        files = options.source(src), options.destination(dst)
-        tool.convert(*files, models=models or None, progress=progress, **settings)
+        source = options.source(src)
+        destination = options.destination(dst)
+        tool.convert(source, destination, models=models or None, progress=progress, **settings)
 
 
 @click.command()
