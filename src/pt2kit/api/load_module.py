@@ -10,8 +10,9 @@ from pt2kit.container.urls import StorageOptions
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
-from pt2kit.runtime.loader import modules_of, wanted_by
+from pt2kit.runtime.loader import modules_of
 from pt2kit.runtime.module import ProgramModule
+from pt2kit.runtime.registry import wanted_by
 
 if TYPE_CHECKING:
     import torch
@@ -45,9 +46,9 @@ def load_module(
     Args:
         runtime: ``"python"``; ``"cpp"`` for pt2kit's C++ interpreter, which is compiled on first
             use; ``"aoti"`` for the archive's compiled code; ``"auto"`` for that where it can run
-            here, and otherwise the program, with a warning that says why; or ``"native"`` for
-            the C++ interpreter of torch 2.9 to 2.11, and ``"cpp"`` on other releases. The
-            module's ``runtime`` attribute says which one runs it.
+            here, and otherwise the program, with a warning that says why; or ``"native"``,
+            which is another name for ``"cpp"``. The module's ``runtime`` attribute says which one
+            runs it.
         share_state: False loads a program that shares state with another, or looks as if it does,
             with a state of its own. Otherwise that is refused.
         ignore_machine: As in `aoti_load_package`.

@@ -12,7 +12,6 @@ from typing import Final, NamedTuple
 
 from pt2kit.archive.paths import split_rank
 from pt2kit.archive.sharing import Builds, Programs, connected, state_of, stored_memory, tensors_of
-from pt2kit.archive.sharing import check_share_state as check_share_state
 from pt2kit.errors import Pt2Error, Remedy, quote
 from pt2kit.schema.model import Model, Save
 from pt2kit.schema.values import ScriptObject, Storage, Tensor, Value, tensors_in

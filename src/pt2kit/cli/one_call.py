@@ -17,7 +17,8 @@ from pt2kit.objects.decode.containers import decode_tree
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
 from pt2kit.runtime.inputs import require_dtype
-from pt2kit.runtime.loader import RUNTIMES, modules_of
+from pt2kit.runtime.loader import modules_of
+from pt2kit.runtime.registry import wanted_by
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import TensorMeta
 from pt2kit.syntax.treespec import Tree
@@ -42,7 +43,7 @@ def run_once(
     """Load a model, call it with the given values, and return its outputs by name."""
     loading = Loading(f, LoadOptions(**load_options))
     with loading.reader as reader:
-        name = reader.select_one(model, RUNTIMES[runtime])
+        name = reader.select_one(model, wanted_by(runtime))
         args, kwargs = _arguments(loading, name, given)
         options = RunnerOptions(ignore_machine=ignore_machine)
         module = modules_of(loading, [name], runtime, options)[name]

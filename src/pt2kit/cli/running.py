@@ -16,13 +16,15 @@ from pt2kit.cli import options
 from pt2kit.cli.failures import spell
 from pt2kit.errors import NotRegisteredError, Pt2Error
 from pt2kit.limits import Limits
+from pt2kit.runtime.registry import RUNTIMES
 
 if TYPE_CHECKING:
     from pt2kit.container import File
 
 #: A name may hold any key of a dict, as in ``batch['a=b']``.
 _NAMED = re.compile(r"((?:[\w.]|\[[^\]]*\])+)=(.+)", re.DOTALL)
-RUNTIME = click.Choice(["python", "cpp", "aoti", "native", "auto"])
+RUNTIME = click.Choice(list(RUNTIMES))
+_WITH_BUILDS = " and ".join(name for name, choice in RUNTIMES.items() if choice.runs_builds)
 
 inputs = click.option(
     "-i",
@@ -37,7 +39,7 @@ runtime = click.option(
     "--runtime",
     type=RUNTIME,
     default="python",
-    help="As in pt2kit.load_module. aoti and auto may run native code from the archive.",
+    help=f"As in pt2kit.load_module. {_WITH_BUILDS} may run native code from the archive.",
 )
 device = click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
 ignore_machine = click.option(

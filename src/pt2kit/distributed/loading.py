@@ -14,8 +14,9 @@ from pt2kit.errors import Pt2Error, RankError, Remedy, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
-from pt2kit.runtime.loader import modules_of, wanted_by
+from pt2kit.runtime.loader import modules_of
 from pt2kit.runtime.module import ProgramModule
+from pt2kit.runtime.registry import wanted_by
 
 if TYPE_CHECKING:
     import torch

@@ -52,7 +52,7 @@ from pt2kit.syntax.escaping import safe_path
 
 if TYPE_CHECKING:
     from pt2kit.archive.lookalikes import Lookalikes
-    from pt2kit.container.pinning import Pin, SignatureBundle
+    from pt2kit.container.pinning import SignatureBundle
 
 #: Windows cannot replace a mapped file, and a mapping lasts until its module is collected.
 REPLAY_MMAP: Final = os.name != "nt"
@@ -111,16 +111,14 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
 class Loading:
     """One call to a loader: the open archive, and where its tensors go."""
 
-    def __init__(self, f: File, options: Any, *old: Any, pin: Pin | None = None) -> None:
-        if not isinstance(options, LoadOptions):
-            names = ("mmap", "prefetch", "verify", "trust", "limits", "progress")
-            options = LoadOptions(map_location=options, **dict(zip(names, old, strict=True)))
+    def __init__(self, f: File, options: LoadOptions) -> None:
         stores = Stores(f, storage_options=options.storage_options)
+        pin = None
         if options.sha256 is not None or options.signature is not None:
             from pt2kit.container.pinning import pin_of
 
             pin = pin_of(options.sha256, options.signature, options.progress, stores)
-        self.options: LoadOptions = options
+        self.options = options
         self.map_location = options.map_location if options.device is None else options.device
         self.placement = Placement(self.map_location)
         self.memory = self._new_memory()
