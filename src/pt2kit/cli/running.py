@@ -58,7 +58,7 @@ imports = click.option(
 
 @contextmanager
 def torch_with(modules: tuple[str, ...]) -> Iterator[None]:
-    """For the work that needs torch, and whatever `modules` register with it."""
+    """Require torch and import `modules` for a block, whose remedies then name flags."""
     if importlib.util.find_spec("torch") is None:
         name = click.get_current_context().info_name
         raise click.ClickException(

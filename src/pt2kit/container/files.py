@@ -30,12 +30,14 @@ _REMEDIES = {
 
 
 def access_error(label: str, action: str, cause: BaseException, remedy: str = "") -> Pt2Error:
-    """`cause` as an error that is both a `Pt2Error` and an `OSError`."""
+    """Turn `cause` into an error that is both a `Pt2Error` and an `OSError`."""
     kind: type[FileAccessError | MissingFileError] = FileAccessError
     code = getattr(cause, "errno", None)
     reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
     if isinstance(cause, FileNotFoundError | NotADirectoryError):
-        kind, code, reason = MissingFileError, errno.ENOENT, "no such file or folder"
+        kind = MissingFileError
+        code = errno.ENOENT
+        reason = "no such file or folder"
         remedy = remedy or "Check the path."
     elif isinstance(cause, PermissionError):
         kind = FilePermissionError
@@ -66,7 +68,7 @@ def without_file_scheme(text: str) -> str:
 
 
 class NotAFile:
-    """For a class of ours that has a ``read`` method and would otherwise pass for a file."""
+    """Marks a class of ours that has a ``read`` method and would otherwise pass for a file."""
 
 
 def path_in(f: object) -> str | None:

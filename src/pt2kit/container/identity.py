@@ -13,7 +13,7 @@ from pt2kit.container.system import real_path, system_path
 
 
 def is_same_file(a: File, b: File) -> bool:
-    """By any spelling, link, URL or handle. A terminal or a pipe is the same as nothing else."""
+    """Tell whether two arguments are one file, by any spelling. A pipe or terminal never is."""
     return a is b or ((identity := _identity(a)) is not None and identity == _identity(b))
 
 
@@ -46,7 +46,7 @@ def _refusal(output: File, victim: str) -> ValueError:
 
 
 def _identity(f: Any) -> Hashable:
-    """None for what is not there, or holds no data that a write could destroy."""
+    """Identify a file. Return None if it is absent, or has no data that a write could destroy."""
     path = path_in(f)
     if path is not None and is_url(path):
         from pt2kit.container.remote import location_of

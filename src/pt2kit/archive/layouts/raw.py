@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from pt2kit.archive.draft import Draft, Payloads
 
 STOCK_TABLES: Final[tuple[Table, ...]] = ("state", "constants")
-_OPAQUE, _TORCHBIND = "opaque_obj_", "custom_obj_"
+_OPAQUE = "opaque_obj_"
+_TORCHBIND = "custom_obj_"
 
 
 def read_config(
@@ -52,7 +53,8 @@ def _read_payloads(
     storages: Storages,
     where: str,
 ) -> dict[str, Value]:
-    directory, subclasses = storages.directory, entry.subclasses.get(table, {})
+    directory = storages.directory
+    subclasses = entry.subclasses.get(table, {})
     values: dict[str, Value] = {}
     dtypes: dict[str, object] = {}
     for name, payload in payloads.items():
@@ -110,7 +112,9 @@ def _read_tensor(payload: PayloadEntry, storage: Storage, name: str, where: str)
 
 def write_config(table: Table, model: Model, draft: Draft, entry: ProgramEntry) -> bytes:
     """Plan the table's payloads, note its subclasses in `entry`, and return its config."""
-    payloads, protocol, config = draft.payloads, draft.protocol, dict[str, PayloadEntry]()
+    payloads = draft.payloads
+    protocol = draft.protocol
+    config = dict[str, PayloadEntry]()
     pickled: dict[int, str] = {}
     stem = paths.folder(table) + ("weight_" if table == "state" else "tensor_")
     for name, value in model.table(table).items():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from pt2kit import container
 from pt2kit.container import Buffer, Member, open_container
 from pt2kit.errors import CorruptArchiveError, UnsupportedError
 from pt2kit.limits import Limits
@@ -13,6 +13,9 @@ from pt2kit.schema.values import Storage, Value
 from pt2kit.syntax.pickle_calls import StorageUse
 from pt2kit.syntax.pickle_reader import read_next, read_pickle
 from pt2kit.syntax.pickle_writer import write_pickle
+
+if TYPE_CHECKING:
+    from pt2kit.container import Zip
 
 _PICKLE = "data.pkl"
 
@@ -35,7 +38,7 @@ def check_byte_order(member: Member | None, where: str) -> None:
 def read_saved(
     inner: dict[str, Member], storage: Callable[[str, Member], Storage], limits: Limits, where: str
 ) -> Value:
-    """`storage` gives the record for a key and its member."""
+    """Read the value of a ``torch.save`` file. `storage` gives the record for a key's member."""
     check_byte_order(inner.get("byteorder"), where)
     limits.enforce("json_bytes", inner[_PICKLE].size, where)
     data = inner[_PICKLE].read()
@@ -44,19 +47,18 @@ def read_saved(
 
 def write_saved(
     value: Value, protocol: int, torchscript: bool = False
-) -> tuple[container.Zip, list[Storage]]:
+) -> tuple[Zip, list[Storage]]:
     """The file, and the storages under its keys 0, 1 and so on."""
+    from pt2kit.container.zip_writer import Entry, Zip
+
     data, storages = write_pickle(value, protocol, torchscript=torchscript)
     entries = [
-        container.Entry(f"archive/{_PICKLE}", Buffer(data)),
-        container.Entry("archive/byteorder", Buffer(b"little")),
-        *(
-            container.Entry(f"archive/data/{key}", storage.data)
-            for key, storage in enumerate(storages)
-        ),
-        container.Entry("archive/version", Buffer(b"3\n")),
+        Entry(f"archive/{_PICKLE}", Buffer(data)),
+        Entry("archive/byteorder", Buffer(b"little")),
+        *(Entry(f"archive/data/{key}", storage.data) for key, storage in enumerate(storages)),
+        Entry("archive/version", Buffer(b"3\n")),
     ]
-    return container.Zip(entries), storages
+    return Zip(entries), storages
 
 
 def write_bare(value: Value, protocol: int) -> Buffer:
@@ -87,7 +89,8 @@ def read_bare(member: Member, limits: Limits, where: str) -> Value:
 
 def _read_old_storage(data: bytes, limits: Limits, where: str) -> StorageUse:
     """A storage in the format before zip: five pickles, the fourth naming it, then its bytes."""
-    stream, storage = io.BytesIO(data), Storage(Buffer(b""))
+    stream = io.BytesIO(data)
+    storage = Storage(Buffer(b""))
     use = [read_next(stream, len(data), lambda _: storage, limits, where) for _ in range(5)][3]
     if not isinstance(use, StorageUse):
         raise CorruptArchiveError(
