@@ -8,7 +8,7 @@ from support import export, saved
 
 from pt2kit.archive.reader import Reader
 from pt2kit.checks.effects import Flow, is_in_place
-from pt2kit.checks.unused import without_unused_nodes
+from pt2kit.plans.unused_nodes import without_unused_nodes
 from pt2kit.schema.arguments import aten_name, graphs_in, value_names
 from pt2kit.versions.aten import aliasing_of, is_seeded
 

@@ -62,12 +62,13 @@ def plan_for(entries: Sequence[Entry]) -> bytes:
 def plan_of(
     reader: Reader, crc: Callable[[Member], int] = crc_of, *, as_traced: bool = False
 ) -> bytes:
-    """With `as_traced` it trusts a call's layouts and dtypes, as the first stored plans do."""
+    """Make the plan. With `as_traced` it trusts a call's layouts and dtypes, as the first did."""
     programs = {name: reader.program(name, samples=False) for name in reader.program_names}
     if not programs:
         raise UnsupportedError(f"{reader.label}: has no exported program for C++ to run.")
     reader.join(programs, {})
-    devices, directory = DeviceMap(CHOSEN_LATER), reader.directory
+    devices = DeviceMap(CHOSEN_LATER)
+    directory = reader.directory
     devices.used.update(*(checked.usage.devices for checked in programs.values()))
     weights = _Weights(programs, devices, directory.root)
     with paused_gc():
@@ -110,7 +111,8 @@ def _entry(
 
 
 def _port(label: str, arg: Argument, checked: Checked, expected: Expectations) -> object:
-    key, meta = variant(arg)[0], description_of(arg, checked.graph)
+    key = variant(arg)[0]
+    meta = description_of(arg, checked.graph)
     if isinstance(meta, TensorMeta):
         dtype = DTYPE_BY_CODE[meta.dtype].name
         sizes = [-1 if size.as_int is None else size.as_int for size in meta.sizes]
@@ -131,11 +133,13 @@ class _Weights:
         self.weights: list[tuple[bytes, bool]] = []
         #: Those whose bytes are one storage and nothing else.
         self.bare_members: set[str] = set()
-        self._devices, self._root = devices, root
+        self._devices = devices
+        self._root = root
         state = {weight for one in state_of(programs, {}) for weight in one.weights}
         tables = {name: checked.model.weights() for name, checked in programs.items()}
         tensors = (t for model, name in state for t in tensors_in(tables[model][name]))
-        self._state, self._state_storages = state, {tensor.storage for tensor in tensors}
+        self._state = state
+        self._state_storages = {tensor.storage for tensor in tensors}
         self._storages: dict[tuple[Storage, Device], int] = {}
         self._weights: dict[object, int] = {}
 

@@ -47,7 +47,7 @@ def groups_in_use(graph: Graph, ranks: Ranks) -> list[str]:
 
 
 def _replica_groups(ranks: Ranks) -> list[set[int]]:
-    """This rank's line along each dimension of a mesh on which every weight is replicated."""
+    """Find this rank's line along each dimension of a mesh that replicates every weight."""
     lines = []
     for number, mesh in enumerate(ranks.meshes):
         if ranks.rank not in mesh.ranks:

@@ -10,7 +10,9 @@ import enum
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
+
+import msgspec
 
 from pt2kit.checks.allowed_operators import NEEDS_TRUST, SAFE_BUILTINS, trust_name
 from pt2kit.checks.subgraphs import FORMS, subgraph_call
@@ -27,22 +29,22 @@ from pt2kit.schema.arguments import (
     value_names,
 )
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
+from pt2kit.schema.model import Usage
 from pt2kit.schema.program import Argument, Graph, Node, TensorMeta
 from pt2kit.versions.aten import Aliasing, aliasing_of, aliasing_of_schema, is_seeded
 
+# Every load imports this module, so a pattern is compiled only once it is needed.
 #: These read a tensor's sizes or layout, and none of its elements.
-_MEASURES: Final = re.compile(r"sym_(size|numel|stride|storage_offset|is_contiguous)")
-_BY_ADDRESS: Final = re.compile(
+_MEASURES: Final = ("sym_size", "sym_numel", "sym_stride", "sym_storage_offset")
+_BY_ADDRESS: Final = (
     r"as_strided\w*|_reshape_alias\w*|resize_\w*|set_?|(sym_)?(stride|storage_offset|is_contiguous)"
 )
 #: Views that fail unless the strides allow them.
 STRICT_VIEWS: Final = ("view", "view_as", "_unsafe_view", "view_as_complex")
 #: Kernels that a decomposition calls with a layout of its choice.
-_KERNELS: Final = re.compile(r"(native|mkldnn|cudnn|miopen)_\w+|_(?!_|assert|to_copy)\w+")
-#: Their results are copies that lie in their storage as the first argument does.
-_KEEP_OFFSET: Final = re.compile(r"\w+_scatter|copy")
+_KERNELS: Final = r"(native|mkldnn|cudnn|miopen)_\w+|_(?!_|assert|to_copy)\w+"
 #: These may return an argument, or a view of one, though their schemas do not say so.
-_UNDECLARED_VIEWS: Final = re.compile(
+_UNDECLARED_VIEWS: Final = (
     r"(feature_)?(alpha_)?dropout|type_as|_cast_\w+|_to_cpu|dequantize|to_dense|to_sparse\w*"
     r"|atleast_\dd|broadcast_tensors|meshgrid|cartesian_prod|sum_to_size|conj_physical|data|lift"
     r"|_unsafe_view|unsafe_(chunk|split\w*)|_reshape_from_tensor|(un)?flatten_dense_tensors"
@@ -57,32 +59,33 @@ _UNDECLARED_WRITES: Final = {
     "cov": ("self",),
     "_saturate_weight_to_fp16": ("weight",),
 }
-#: What these write to depends on their arguments.
-_NORMS: Final = re.compile(r".*(batch|instance)_norm.*")
-_ASSERTIONS: Final = re.compile(r"(_functional)?_?(assert|sym_constrain_range)\w*")
-#: These take a tensor of places, as ``index`` or ``indices``, in their first argument.
-INDEXING: Final = re.compile(
+_ASSERTIONS: Final = (
+    "_assert",
+    "sym_constrain_range",
+    "_functional_assert",
+    "_functional_sym_constrain_range",
+)
+#: These take places in their first argument, as the tensor ``index`` or the list ``indices``.
+INDEXING: Final = (
     r"(_unsafe_)?index(_put)?|index_(select|add|copy|fill|reduce)|gather|scatter(_add|_reduce)?"
 )
-#: Others that refuse some elements, such as a class out of range or a singular matrix.
-_CHECK_ELEMENTS: Final = re.compile(
-    r"_?embedding\w*|take\w*|put|one_hot|bincount|masked_scatter|repeat_interleave|\w*_loss\w*"
-    r"|binary_cross_entropy|_?linalg_\w+|cholesky|inverse|div|floor_divide|remainder|fmod"
+#: These refuse some elements, such as an index out of range or a singular matrix.
+_CHECK_ELEMENTS: Final = (
+    rf"{INDEXING}|_?embedding\w*|take\w*|put|one_hot|bincount|masked_scatter|repeat_interleave"
+    r"|\w*_loss\w*|binary_cross_entropy|_?linalg_\w+|cholesky|inverse|div|floor_divide|remainder|fmod"
 )
 #: Python's functions of numbers, but for those that refuse a zero or a negative one.
-_ARITHMETIC: Final = re.compile(r"(_operator\.|builtins\.|torch\.sym_)(?!\w*div|mod|pow|sqrt)\w+")
+_ARITHMETIC: Final = r"(_operator\.|builtins\.|torch\.sym_)(?!\w*div|mod|pow|sqrt)\w+"
 #: torch's own operators for quantised weights, which are not in the table of ATen's.
 _INNER_TENSOR: Final = "torch.ops.export.access_subclass_inner_tensor."
 _QUANTISING: Final = (
     "torch.ops.quantized_decomposed.dequantize_",
     "torch.ops.quantized_decomposed.quantize_",
 )
-#: These higher-order operators return what they would have written.
-_FUNCTIONAL: Final = re.compile(r"auto_functionalized\w*|\w+_functional|print")
 _FALSE: Final[Argument] = {"as_bool": False}
 
 
-class Effects(NamedTuple):
+class Effects(msgspec.Struct):
     """What one node does, with all that its subgraphs do."""
 
     #: The arguments whose elements it may read.
@@ -113,12 +116,12 @@ class Reliance(enum.IntEnum):
 
 
 def is_assertion(target: str) -> bool:
-    return _ASSERTIONS.fullmatch(aten_name(target)) is not None
+    return aten_name(target).startswith(_ASSERTIONS)
 
 
 def is_measure(target: str) -> bool:
     """Tell whether an operator only returns a size or a stride of its argument."""
-    return _MEASURES.fullmatch(aten_name(target)) is not None
+    return aten_name(target) in _MEASURES
 
 
 def is_in_place(target: str) -> bool:
@@ -132,15 +135,17 @@ def is_in_place(target: str) -> bool:
 def keeps_offset(target: str) -> bool:
     """Tell whether the storage offset of a result may follow from that of an argument."""
     known = aliasing_of(target)
-    return known is None or bool(known.returns or _KEEP_OFFSET.fullmatch(aten_name(target)))
+    name = aten_name(target)
+    # The results of these are copies that lie in their storage as the first argument does.
+    return known is None or bool(known.returns) or name == "copy" or name.endswith("_scatter")
 
 
 def reliance_of(node: Node) -> Reliance:
     """Find how much a node, or any node of its subgraphs, relies on its arguments' layouts."""
     if name := aten_name(node.target):
-        if _BY_ADDRESS.fullmatch(name):
+        if re.fullmatch(_BY_ADDRESS, name):
             return Reliance.OFFSET
-        is_strict = name.removesuffix("_copy") in STRICT_VIEWS or _KERNELS.fullmatch(name)
+        is_strict = name.removesuffix("_copy") in STRICT_VIEWS or re.fullmatch(_KERNELS, name)
         return Reliance.STRIDES if is_strict else Reliance.NONE
     if graphs := [subgraph.graph for subgraph in subgraphs_of(node)]:
         inner = (reliance_of(one) for graph in graphs for one in graph.nodes)
@@ -151,14 +156,14 @@ def reliance_of(node: Node) -> Reliance:
     return Reliance.STRIDES if node.target.startswith("torch.ops.") else Reliance.NONE
 
 
-class _Access(NamedTuple):
+class _Access(msgspec.Struct):
     """The part of `Effects` that concerns memory."""
 
     writes: list[Argument]
     returns: list[Argument]
 
 
-class _Reach(NamedTuple):
+class _Reach(msgspec.Struct):
     """The inputs of a subgraph, by position, that it may write to and that it may return."""
 
     written: set[int]
@@ -176,7 +181,6 @@ class Flow:
         self._schemas = schemas
         self._is_wary = is_wary
         self._declarations: dict[str, Aliasing | None] = {}
-        self._bounds: dict[str, Aliasing | None] = {}
         #: By the ``id`` of each subgraph.
         self._reaches: dict[int, _Reach] = {}
         #: Whether it has met anything of which it could be wary.
@@ -188,7 +192,9 @@ class Flow:
         name = aten_name(node.target)
         graphs = [] if name else [subgraph.graph for subgraph in subgraphs_of(node)]
         inner = [self.effects(one, subgraph) for subgraph in graphs for one in subgraph.nodes]
-        refuses = is_assertion(node.target) or _checks_elements(name)
+        refuses = is_assertion(node.target) or bool(
+            re.fullmatch(_CHECK_ELEMENTS, name.removesuffix("_"))
+        )
         return Effects(
             reads=[] if is_measure(node.target) else arguments_of(node),
             writes=access.writes,
@@ -198,6 +204,11 @@ class Flow:
             is_opaque=self._is_opaque(node) or any(one.is_opaque for one in inner),
         )
 
+    def only_reads(self, usage: Usage) -> bool:
+        """Tell, without a look at its nodes, that a program can write to none of its inputs."""
+        has_objects = "as_custom_obj" in usage.variants
+        return not has_objects and not any(map(self._can_write, usage.targets))
+
     def written(self, graph: Graph) -> set[int]:
         """Find the positions of the inputs that `graph` may write to."""
         return self._origins(graph, set(), adds_writes=True)
@@ -206,7 +217,7 @@ class Flow:
         if node.target.startswith(HIGHER_ORDER):
             return subgraph_call(node) is None
         if not node.target.startswith((ATEN, *_QUANTISING)):
-            return _ARITHMETIC.fullmatch(node.target) is None
+            return re.fullmatch(_ARITHMETIC, node.target) is None
         if self._declared(node.target) is None or trust_name(node.target) in NEEDS_TRUST:
             return True
         return not names_made(node)  # It is there for some other reason than its results.
@@ -214,13 +225,13 @@ class Flow:
     def _origins(self, graph: Graph, wanted: set[str], *, adds_writes: bool) -> set[int]:
         """Find the inputs whose memory the `wanted` values, or the written ones, may share."""
         has_objects = any("as_custom_obj" in arg for arg in graph.inputs)
+        targets = {node.target for node in graph.nodes}
+        self.has_foreign_code |= any(map(_is_custom, targets))
+        writers = {one for one in targets if one.startswith(HIGHER_ORDER) or self._can_write(one)}
         for node in reversed(graph.nodes):
-            # Every load comes here, so most nodes are passed without a look at their arguments.
-            bound = self._bound(node.target)
-            may_write = adds_writes and (bound is None or bool(bound.writes))
-            may_return = bool(wanted) and (bound is None or bool(bound.returns))
-            is_wanted = may_return and not wanted.isdisjoint(names_made(node))
-            if may_write or is_wanted:
+            # Most nodes are passed without a look at their arguments.
+            is_wanted = bool(wanted) and not wanted.isdisjoint(names_made(node))
+            if is_wanted or (adds_writes and node.target in writers):
                 access = self._access(node, graph)
                 if adds_writes:
                     wanted.update(value_names(access.writes))
@@ -241,9 +252,7 @@ class Flow:
         known = self._declared(node.target)
         if known is None:
             given = arguments_of(node)
-            is_function = not node.target.startswith(("torch.ops.", "#"))  # Such as getitem.
-            is_read_only = is_function or node.target.startswith(_INNER_TENSOR)
-            return _Access(writes=[] if is_read_only else given, returns=given)
+            return _Access(writes=[] if _is_read_only(node.target) else given, returns=given)
         args = {named.name: named.arg for named in node.inputs}
         if node.target.startswith(ATEN):
             known = _corrected(known, node, args, graph)
@@ -272,16 +281,16 @@ class Flow:
     def _access_by_call(self, node: Node) -> _Access:
         """Find what a higher-order operator touches by the operator or the method that it calls."""
         name = node.target.removeprefix(HIGHER_ORDER)
-        if _FUNCTIONAL.fullmatch(name):
+        if name == "print" or "_functional" in name:  # These return what they would have written.
             return _Access(writes=[], returns=[])
         args = arguments_of(node)
         called = [arg["as_operator"] for arg in args if "as_operator" in arg]
         if name == "call_torchbind":
             called = [node.target]
-        is_writing = not called or any(map(self._may_write, called))
+        is_writing = not called or any(map(self._callee_writes, called))
         return _Access(writes=args if is_writing else [], returns=args)
 
-    def _may_write(self, target: str) -> bool:
+    def _callee_writes(self, target: str) -> bool:
         if target == f"{HIGHER_ORDER}call_torchbind":
             self.has_foreign_code = True
             return self._is_wary
@@ -295,22 +304,15 @@ class Flow:
             self._reaches[id(graph)] = _Reach(self.written(graph), returned)
         return self._reaches[id(graph)]
 
-    def _bound(self, target: str) -> Aliasing | None:
-        """Find the most that any call of an operator does, or None if only the node can tell."""
-        if target not in self._bounds:
-            known = self._declared(target) if target.startswith(("torch.ops.", "#")) else None
-            name = aten_name(target)
-            if _is_custom(target):
-                self.has_foreign_code = True
-                known = None if self._is_wary else known
-            elif name in _UNDECLARED_WRITES:
-                known = None
-            elif known is not None and _NORMS.fullmatch(name):
-                known = known._replace(writes=("any",))
-            elif known is not None and _UNDECLARED_VIEWS.fullmatch(name):
-                known = known._replace(returns=("any",))
-            self._bounds[target] = known
-        return self._bounds[target]
+    def _can_write(self, target: str) -> bool:
+        """Tell whether some call of an operator could write, leaving aside its subgraphs."""
+        if target.startswith(HIGHER_ORDER):
+            return target.removeprefix(HIGHER_ORDER) not in FORMS
+        name = aten_name(target)
+        if name in _UNDECLARED_WRITES or "batch_norm" in name or "instance_norm" in name:
+            return True
+        known = self._declared(target)
+        return not _is_read_only(target) if known is None else bool(known.writes)
 
     def _declared(self, target: str) -> Aliasing | None:
         """Find what the schema of an operator says, if that is known."""
@@ -328,14 +330,14 @@ def _declaration(target: str, schema: Any) -> Aliasing | None:
     return Aliasing() if known is None and trust_name(target) in SAFE_BUILTINS else known
 
 
+def _is_read_only(target: str) -> bool:
+    """Tell whether a target without a schema writes to nothing, as ``getitem`` does."""
+    return not target.startswith(("torch.ops.", "#")) or target.startswith(_INNER_TENSOR)
+
+
 def _is_custom(target: str) -> bool:
     is_torchs = target.startswith((ATEN, HIGHER_ORDER, _INNER_TENSOR, *_QUANTISING))
     return target.startswith(("torch.ops.", "#")) and not is_torchs
-
-
-def _checks_elements(name: str) -> bool:
-    stem = name.removesuffix("_")
-    return bool(INDEXING.fullmatch(stem) or _CHECK_ELEMENTS.fullmatch(stem))
 
 
 def _is_random(node: Node) -> bool:
@@ -379,7 +381,7 @@ def _corrected(
             writes = tuple(written for written in writes if "running" not in written)
             writes += () if is_training == _FALSE else ("running_mean", "running_var")
     has_operands = name == "einsum" and len(args.get("tensors", {}).get("as_tensors", ())) > 1
-    if _UNDECLARED_VIEWS.fullmatch(name) and not has_operands:
+    if re.fullmatch(_UNDECLARED_VIEWS, name) and not has_operands:
         returns = tuple(key for key in args if key != "other")
     if name in ("to", "type_as") and _converts_integers(node, graph):
         returns = ()

@@ -28,7 +28,7 @@ from pt2kit.schema.arguments import (
     subgraphs_of,
     value_names,
 )
-from pt2kit.schema.program import SOUND_ON, Graph, Node, SymInt, TensorMeta
+from pt2kit.schema.program import SOUND_ON, Graph, Node, TensorMeta, traced_values
 from pt2kit.schema.values import contiguous_strides, is_contiguous
 
 #: Each device has a layout of its own for the results of these, whatever they are given.
@@ -215,16 +215,7 @@ def _has_usual_strides(meta: TensorMeta) -> bool:
 
 
 def _example_layout(meta: TensorMeta | None) -> tuple[list[int], list[int]]:
-    """The sizes and strides that were traced. Both are empty if any number depends on data."""
-    if meta is None:
-        return [], []
-    sizes = [_example(number) for number in meta.sizes]
-    strides = [_example(number) for number in meta.strides]
-    is_known = len(sizes) == len(strides) and -1 not in (*sizes, *strides)
-    return (sizes, strides) if is_known else ([], [])
-
-
-def _example(number: SymInt) -> int:
-    hint = number.as_expr.hint if number.as_expr else None
-    value = hint.as_int if hint else number.as_int
-    return -1 if value is None else value
+    """Return the traced sizes and strides. Both are empty if any number depends on data."""
+    sizes = meta and traced_values(meta.sizes)
+    strides = meta and traced_values(meta.strides)
+    return (sizes, strides) if sizes and strides else ([], [])

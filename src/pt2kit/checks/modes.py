@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pt2kit.checks.allowed_operators import split_operator
-from pt2kit.schema.arguments import ATEN, graphs_in, label_of_node, variant
+from pt2kit.schema.arguments import ATEN, aten_name, graphs_in, label_of_node, variant
 from pt2kit.schema.program import Graph, Node
 
 _ALWAYS = {
@@ -15,7 +14,7 @@ _ALWAYS = {
 
 
 def mode_conflicts(root: Graph) -> dict[str, str]:
-    """For ``train`` and for ``eval``, the first node that contradicts it, if one does."""
+    """Find the first node that contradicts ``train``, and the first that contradicts ``eval``."""
     found: dict[str, str] = {}
     for graph in graphs_in(root):
         for position, node in enumerate(graph.nodes):
@@ -25,8 +24,8 @@ def mode_conflicts(root: Graph) -> dict[str, str]:
 
 
 def _mode_of(node: Node) -> bool | None:
-    """None if it would compute the same in either mode."""
-    name = (split_operator(node.target) or ("", ""))[1]
+    """Tell whether it is a node of training. Return None if it is the same in either mode."""
+    name = aten_name(node.target)
     if name in _ALWAYS:
         return _ALWAYS[name]
     args = {named.name: variant(named.arg) for named in node.inputs}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
@@ -25,6 +25,7 @@ from pt2kit.checks.signature import (
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import Limits, Trust, within_stack
+from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
 from pt2kit.schema.program import SAME_INPUTS, Graph, Ranks, SymInt, TensorMeta
@@ -44,7 +45,7 @@ class Bounds(NamedTuple):
 
 
 class Checked(msgspec.Struct, dict=True):
-    """Only `check_model` makes one."""
+    """A model that has passed the checks. Only `check_model` and a `GraphEditor` make one."""
 
     model: Model
     usage: Usage
@@ -88,6 +89,15 @@ class Checked(msgspec.Struct, dict=True):
         notes = self.model.program.notes
         return [] if notes is None else notes.values.get(SAME_INPUTS, [])
 
+    @property
+    def updates_inputs(self) -> bool:
+        """Whether writes to the caller's tensors were turned into results, which are copied in."""
+        return any(output.kind == "user_input_mutation" for output in self.outputs)
+
+    def graphs(self) -> Iterable[Graph]:
+        """List its graph, and then every graph inside that."""
+        return graphs_in(self.graph) if "as_graph" in self.usage.variants else [self.graph]
+
     def size_of(self, number: SymInt) -> Expr:
         expr = number.as_expr
         return integer(number.as_int or 0) if expr is None else self.sizes[expr.expr_str]
@@ -102,7 +112,9 @@ class Checked(msgspec.Struct, dict=True):
         """The weights that the program may write to, through any view, alias or subgraph."""
         from pt2kit.checks.writes import written_weights
 
-        return written_weights(self.model, self.inputs, self.outputs, self.schemas or {})
+        return written_weights(
+            self.model, self.usage, self.inputs, self.outputs, self.schemas or {}
+        )
 
     @property
     def written_leaves(self) -> list[int]:
@@ -120,7 +132,8 @@ def check_model(
 
     A model that is being saved comes with the `schemas` of its operators.
     """
-    context, program = Context(model, limits, schemas is not None), model.program
+    context = Context(model, limits, schemas is not None)
+    program = model.program
     with paused_gc(), within_stack(model.where), blaming_newer_format(program):
         for _, name, value in model.entries():
             check_value(context, value, f"weight {name!r}")
@@ -129,7 +142,8 @@ def check_model(
         check_paths(context)
         given = [one for one in inputs if one.is_from_caller]
         calls = check_calls(context, names | {one.name for one in given})
-        call, signature = calls[0], program.graph_module.module_call_graph[0].signature
+        call = calls[0]
+        signature = program.graph_module.module_call_graph[0].signature
         assert call is not None and signature is not None  # `check_calls` refuses anything else.
         parameters = parameters_of(call.inputs, signature.forward_arg_names)
         labels = label_inputs(context, given, parameters, bool(signature.forward_arg_names))
@@ -140,16 +154,31 @@ def check_model(
         _check_same_inputs(context, given)
         ranges = _check_ranges(context)
         check_value(context, model.samples, SAMPLES)  # Last, so usage shows what only they need.
-        resolved = inputs, outputs, given, call, calls, parameters, labels
-        sizes = context.sizes, ranges, guards
     trust.require_all(context.usage.trust)
-    return Checked(model, context.usage, limits, schemas, *resolved, *sizes)
+    return Checked(
+        model=model,
+        usage=context.usage,
+        limits=limits,
+        schemas=schemas,
+        inputs=inputs,
+        outputs=outputs,
+        user_inputs=given,
+        call=call,
+        calls=calls,
+        parameters=parameters,
+        parameter_names=labels,
+        sizes=context.sizes,
+        ranges=ranges,
+        guards=guards,
+    )
 
 
 def _check_ranges(context: Context) -> list[Bounds]:
     ranges = []
     for key, bounds in context.model.program.range_constraints.items():
-        place, low, high = f"the range of {quote(key)}", bounds.min_val, bounds.max_val
+        place = f"the range of {quote(key)}"
+        low = bounds.min_val
+        high = bounds.max_val
         if low is not None and high is not None and low > high:
             context.fail(place, f"it is empty ({low} to {high})")
         ranges.append(Bounds(context.size(key, place), low, high))
@@ -157,7 +186,8 @@ def _check_ranges(context: Context) -> list[Bounds]:
 
 
 def _check_metadata(context: Context) -> None:
-    program, place = context.model.program, "the program's metadata"
+    program = context.model.program
+    place = "the program's metadata"
     if custom := program.graph_module.metadata.get("custom"):
         plain_json(custom, context.where(place))
     if program.notes is not None:

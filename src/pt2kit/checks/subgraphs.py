@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from typing import Final, NamedTuple
+from typing import Final
+
+import msgspec
 
 from pt2kit.schema.arguments import HIGHER_ORDER, items_of
 from pt2kit.schema.program import POSITIONAL, Argument, NamedArgument, Node, Subgraph
@@ -24,7 +26,7 @@ class _Role(enum.Enum):
     SHARED_BY_NAME = enum.auto()
 
 
-class _Form(NamedTuple):
+class _Form(msgspec.Struct, frozen=True):
     roles: tuple[_Role, ...]
     #: Whether any further positional arguments are shared operands.
     takes_rest: bool = False
@@ -68,7 +70,7 @@ PLAIN_CALLS: Final = frozenset(
 )
 
 
-class SubgraphCall(NamedTuple):
+class SubgraphCall(msgspec.Struct):
     """The arguments of a node that runs subgraphs, by what becomes of them."""
 
     #: The operator's, without its namespace.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -12,18 +12,13 @@ from pt2kit.checks import Checked
 from pt2kit.errors import InputError, UnsupportedError, quote
 from pt2kit.objects.operators import operator_schema
 from pt2kit.objects.views import is_ordinary
-from pt2kit.plans.layouts import (
-    Layout,
-    Reliance,
-    is_plain,
-    reliance_by_input,
-    required_layouts,
-    updates_inputs,
-)
 from pt2kit.schema.dtypes import STRIDED
-from pt2kit.schema.program import TensorMeta
-from pt2kit.schema.values import contiguous_strides, overlaps, span_of
+from pt2kit.schema.program import TensorMeta, traced_values
+from pt2kit.schema.values import contiguous_strides, is_contiguous, overlaps, span_of
 from pt2kit.syntax.guards import evaluate
+
+if TYPE_CHECKING:
+    from pt2kit.plans.layouts import Layout
 
 
 class _Needs(NamedTuple):
@@ -44,8 +39,8 @@ class InputLayouts:
             if isinstance(given.description, TensorMeta) and given.description.layout == STRIDED
         }
         self._tensors = list(metas)
-        self._has_plain_samples = all(map(is_plain, metas.values()))
-        self._updates_inputs = updates_inputs(checked)
+        self._has_plain_samples = all(map(_is_plain, metas.values()))
+        self._updates_inputs = checked.updates_inputs
         #: A list, which a tracer sees filled once `prepare` has run outside the trace.
         self._needs: list[_Needs] = []
 
@@ -56,6 +51,8 @@ class InputLayouts:
 
     def prepare(self) -> _Needs:
         if not self._needs:
+            from pt2kit.plans.layouts import required_layouts
+
             schemas = {name: operator_schema(op) for name, op in self._operators.items()}
             written = replace(self._checked, schemas=schemas).written_leaves
             self._needs.append(_Needs(required_layouts(self._checked), written))
@@ -99,10 +96,13 @@ class InputLayouts:
         ranks = [rank for rank, probe in probes.items() if not _stays_contiguous(convert, probe)]
         if not ranks:
             return
+        from pt2kit.checks.effects import Reliance
+        from pt2kit.plans.layouts import reliance_by_input
+
         reliances = reliance_by_input(self._checked.graph)
         for name, given in self._checked.weight_inputs.items():
             meta = given.description
-            is_moved = isinstance(meta, TensorMeta) and len(meta.sizes) in ranks and is_plain(meta)
+            is_moved = isinstance(meta, TensorMeta) and len(meta.sizes) in ranks and _is_plain(meta)
             if is_moved and reliances[given.position] >= Reliance.ADDRESSES:
                 raise UnsupportedError(
                     f"{self._checked.model.where}: the weight {quote(name)} cannot change its "
@@ -133,6 +133,15 @@ class InputLayouts:
                     "program writes to one of them as if they did not.",
                     "Pass a clone of one.",
                 )
+
+
+def _is_plain(meta: TensorMeta) -> bool:
+    """Tell whether the sample is known to have been contiguous, and first in its storage."""
+    sizes = traced_values(meta.sizes)
+    strides = traced_values(meta.strides)
+    if sizes is None or strides is None or meta.storage_offset.as_int != 0:
+        return False
+    return is_contiguous(sizes, strides)
 
 
 def _stays_contiguous(convert: Callable[[torch.Tensor], torch.Tensor], probe: torch.Tensor) -> bool:

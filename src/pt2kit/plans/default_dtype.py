@@ -7,12 +7,12 @@ process runs them. The graph records the dtype of each result, which tells what 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final
 
+import msgspec
 from msgspec.structs import replace
 
 from pt2kit.checks import Checked
-from pt2kit.checks.editing import GraphEditor
 from pt2kit.schema.arguments import ATEN, arguments_of, graphs_in, tensors_among, value_name
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME, DType
 from pt2kit.schema.program import (
@@ -25,6 +25,9 @@ from pt2kit.schema.program import (
     SymInt,
     TensorMeta,
 )
+
+if TYPE_CHECKING:
+    from pt2kit.checks.editing import GraphEditor
 
 _CAST: Final = f"{ATEN}_to_copy.default"
 _FROM_NUMBER: Final = f"{ATEN}scalar_tensor.default"
@@ -49,7 +52,7 @@ _INDEPENDENT: Final = (f"{ATEN}float_power.", f"{ATEN}bincount.")
 _SPACED: Final = (f"{ATEN}linspace.", f"{ATEN}logspace.")
 
 
-class DefaultUse(NamedTuple):
+class DefaultUse(msgspec.Struct):
     """A node whose result has the dtype that it has because of the default."""
 
     node: Node
@@ -61,15 +64,15 @@ class DefaultUse(NamedTuple):
 
 
 def default_uses(checked: Checked) -> list[DefaultUse]:
-    has_subgraphs = "as_graph" in checked.usage.variants
-    graphs = graphs_in(checked.graph) if has_subgraphs else [checked.graph]
-    return [use for graph in graphs for use in _uses_among(graph.nodes, graph)]
+    return [use for graph in checked.graphs() for use in _uses_among(graph.nodes, graph)]
 
 
 def with_explicit_dtypes(checked: Checked) -> Checked:
     """Make a program that computes the same under any default dtype. Nodes keep their names."""
     if not default_uses(checked):
         return checked
+    from pt2kit.checks.editing import GraphEditor
+
     root = GraphEditor(checked)
     for editor in root.with_subgraphs():
         for use in list(_uses_among(editor.nodes(), editor.graph)):
@@ -95,12 +98,12 @@ def _uses_among(nodes: list[Node], graph: Graph) -> Iterator[DefaultUse]:
         meta = None if first is None else metas.get(first.name)
         if meta is not None and meta.dtype not in _INTEGRAL and not node.target.startswith(_SPACED):
             continue
-        if not node.target.startswith(ATEN) or node.target.startswith(_INDEPENDENT):
-            continue
         results = tensors_among(node.outputs, graph)
-        args = arguments_of(node)
         if not results or results[0].dtype not in _DEFAULTS:
             continue
+        if not node.target.startswith(ATEN) or node.target.startswith(_INDEPENDENT):
+            continue
+        args = arguments_of(node)
         if any("as_scalar_type" in arg for arg in args):
             continue
         is_promotion = all(operand.dtype in _INTEGRAL for operand in tensors_among(args, graph))

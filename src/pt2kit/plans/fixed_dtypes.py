@@ -13,7 +13,7 @@ from typing import Final
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import (
     ATEN,
-    graphs_in,
+    arguments_of,
     label_of_node,
     leaves_of,
     tensors_among,
@@ -34,22 +34,22 @@ _FLOAT_BITS: Final = {
     "complex128": (11, 52),
 }
 #: What export calls a tensor that ``forward`` makes from Python numbers.
-_LITERAL: Final = re.compile(r"(^|\.)_?(lifted_tensor|tensor_constant)")
+_LITERAL: Final = r"(^|\.)_?(lifted_tensor|tensor_constant)"
 #: What such a tensor goes through first. One that the model only holds has such a name too.
 _COPIES: Final = (f"{ATEN}lift_fresh", f"{ATEN}clone.")
 _BIT_VIEWS: Final = (f"{ATEN}view.dtype", f"{ATEN}view_copy.dtype")
 
 
 def what_fixes(checked: Checked, dtype: DType) -> str | None:
-    """A node that holds only while the tensors that were traced as `dtype` have it, and why."""
+    """Find a node that holds only while the tensors traced as `dtype` have it, and say why."""
     literals = {
         given.name
         for name, given in checked.weight_inputs.items()
-        if _LITERAL.search(name)
+        if re.search(_LITERAL, name)
         and isinstance(given.description, TensorMeta)
         and given.description.dtype == dtype.code
     }
-    for graph in graphs_in(checked.graph):
+    for graph in checked.graphs():
         for node in graph.nodes:
             if reason := _reason(node, graph, dtype, literals):
                 return f"{label_of_node(node)} {reason}"
@@ -58,7 +58,7 @@ def what_fixes(checked: Checked, dtype: DType) -> str | None:
 
 def _reason(node: Node, graph: Graph, dtype: DType, literals: set[str]) -> str | None:
     if node.target in _BIT_VIEWS:
-        viewed = tensors_among([named.arg for named in node.inputs], graph)
+        viewed = tensors_among(arguments_of(node), graph)
         if any(meta.dtype == dtype.code for meta in viewed):
             return f"reads the bits of a {dtype.name} tensor"
     # Narrower integers lose nothing by a cast to the widest, in which torch keeps all indices.

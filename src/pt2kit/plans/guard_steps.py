@@ -22,7 +22,7 @@ _FUNCTIONS: Final = {
 
 
 def are_apart(writer: RoutineWriter, leaves: Sequence[Register], leaf: int) -> Register:
-    """Whether that leaf shares no memory with the others."""
+    """Add the test that one leaf shares no memory with the others."""
     return writer.builtin("are_apart", leaves[leaf], *leaves[:leaf], *leaves[leaf + 1 :])
 
 
@@ -31,7 +31,7 @@ def require_apart(writer: RoutineWriter, holds: Register, label: str) -> None:
     writer.builtin("require", holds, label, problem)
 
 
-def leaves_in(*trees: Expr) -> list[int]:
+def leaves_read(*trees: Expr) -> list[int]:
     return sorted({node.args[1] for tree in trees for node in guards.inputs_in(tree)})
 
 
@@ -41,7 +41,8 @@ def add_guard(writer: RoutineWriter, tree: Expr, leaves: Mapping[int, Register])
     def value_of(inner: Expr) -> Any:
         return add_guard(writer, inner, leaves)
 
-    (op, args), call = tree, writer.builtin
+    op, args = tree
+    call = writer.builtin
     if op in ("int", "float", "constant"):
         return guards.evaluate(tree, ())
     if op == "input":
@@ -63,7 +64,8 @@ def add_guard(writer: RoutineWriter, tree: Expr, leaves: Mapping[int, Register])
         return call("pow", *map(value_of, args))
     if op == "if":
         return _choose(writer, value_of(args[0]), args[1], args[2], leaves)
-    value, holds = value_of(args[0]), None
+    value = value_of(args[0])
+    holds = None
     for symbol, operand in zip(args[1::2], args[2::2], strict=True):
         if symbol in ("and", "or"):
             if_true, if_false = (operand, None) if symbol == "and" else (None, operand)
@@ -83,9 +85,10 @@ def _choose(
     if_false: Expr | None,
     leaves: Mapping[int, Register],
 ) -> Register:
-    """Only the chosen branch is worked out. None stands for `test` itself."""
-    used = leaves_in(*(branch for branch in (if_true, if_false) if branch is not None))
-    inner_leaves, bodies = {leaf: Register(at) for at, leaf in enumerate(used, 1)}, []
+    """Add a choice that works out only the chosen branch. None stands for `test` itself."""
+    used = leaves_read(*(branch for branch in (if_true, if_false) if branch is not None))
+    inner_leaves = {leaf: Register(at) for at, leaf in enumerate(used, 1)}
+    bodies = []
     for branch in (if_true, if_false):
         inner = RoutineWriter(writer.code, 1 + len(used))
         result = Register(0) if branch is None else add_guard(inner, branch, inner_leaves)

@@ -12,8 +12,7 @@ from pt2kit.errors import quote
 from pt2kit.plans.encoding import Code, RoutineWriter, Unplannable, torch_constant
 from pt2kit.plans.expectations import Expectations, located_guards, lost_input
 from pt2kit.plans.fixed_dtypes import what_fixes
-from pt2kit.plans.guard_steps import add_guard, are_apart, leaves_in, require_apart
-from pt2kit.plans.layouts import updates_inputs
+from pt2kit.plans.guard_steps import add_guard, are_apart, leaves_read, require_apart
 from pt2kit.plans.lowering import GraphWriter, refusing
 from pt2kit.plans.operators import Operator
 from pt2kit.plans.schedule import Register, first_registers
@@ -25,15 +24,17 @@ from pt2kit.syntax.expressions import Expr
 
 
 def lower_checks(checked: Checked, expected: Expectations, sizes_only: bool = False) -> bytes:
-    """The code takes the leaves, and fails unless the program can take them.
+    """Make code that takes the leaves, and fails unless the program can take them.
 
     With `sizes_only` it leaves out dtypes and how tensors are shared, as the first plans did.
     """
-    where, labels = checked.model.where, expected.labels
+    where = checked.model.where
+    labels = expected.labels
     writer = GraphWriter(Code(), len(labels), checked, DeviceMap(), {})
     call = writer.builtin
     for leaf, rank, fixed in expected.tensors:
-        tensor, label = Register(leaf), labels[leaf]
+        tensor = Register(leaf)
+        label = labels[leaf]
         call("require", call("is_tensor", tensor), label, " must be a tensor, not ", tensor)
         found = call("dim", tensor)
         call(
@@ -45,7 +46,8 @@ def lower_checks(checked: Checked, expected: Expectations, sizes_only: bool = Fa
             call("require", call("eq", found, size), problem, found)
     for leaf, arg in expected.constants:
         with refusing(where, f"the input {quote(labels[leaf])}"):
-            given, constant = Register(leaf), writer.argument(arg)
+            given = Register(leaf)
+            constant = writer.argument(arg)
             is_nan = type(constant) is float and math.isnan(constant)
             is_same = call("isnan", given) if is_nan else call("eq", given, constant)
             problem = f"{labels[leaf]} must be {constant_text(arg)}, not "
@@ -89,15 +91,18 @@ def _check_tensors(writer: GraphWriter, checked: Checked) -> None:
         labels = [checked.user_inputs[leaf].label for leaf in (ignored, read)]
         problem = f"{labels[0]} must equal {labels[1]}, since they were one tensor at export"
         writer.builtin("require", holds, problem)
-    if updates_inputs(checked):
+    if checked.updates_inputs:
         for leaf in checked.written_leaves:
             require_apart(writer, are_apart(writer, leaves, leaf), checked.user_inputs[leaf].label)
 
 
 def _check_dynamic(writer: RoutineWriter, expected: Expectations) -> None:
-    call, seen = writer.builtin, dict[object, tuple[Register, str, Register]]()
+    call = writer.builtin
+    seen = dict[object, tuple[Register, str, Register]]()
     for size in expected.dynamic:
-        value, label, name = Register(size.leaf), size.label, size.name
+        value = Register(size.leaf)
+        label = size.label
+        name = size.name
         if size.dim is None:
             call("require", call("is_int", value), label, " must be an int, not ", value)
         else:
@@ -128,6 +133,6 @@ def _check_guard(
             parts += [", ", f"{name} is ", writer.builtin("size", Register(leaf), dim)]
         elif leaf not in ranks:
             parts += [", ", f"{name} is ", Register(leaf)]
-    holds = add_guard(writer, guard, {leaf: Register(leaf) for leaf in leaves_in(guard)})
+    holds = add_guard(writer, guard, {leaf: Register(leaf) for leaf in leaves_read(guard)})
     rest = [", but ", *parts[1:]] if parts else [", which is false"]
     writer.builtin("require", holds, "The program assumes ", text, *rest)

@@ -7,15 +7,14 @@ memory as the samples did. Any other is copied into that layout, and copied back
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Final, NamedTuple
 
 from pt2kit.checks import Checked
-from pt2kit.checks.effects import Reliance as Reliance
-from pt2kit.checks.effects import keeps_offset, reliance_of
+from pt2kit.checks.effects import Reliance, keeps_offset, reliance_of
 from pt2kit.schema.arguments import arguments_of, leaves_in, value_name
 from pt2kit.schema.dtypes import STRIDED
-from pt2kit.schema.program import Argument, Graph, SymInt, TensorMeta
+from pt2kit.schema.program import Argument, Graph, SymInt, TensorMeta, traced_values
 from pt2kit.schema.values import is_contiguous, overlaps
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.sizes import linear_form, normal_form
@@ -34,20 +33,6 @@ class Layout(NamedTuple):
     offset: Expr | None
 
 
-def is_plain(meta: TensorMeta) -> bool:
-    """Whether the sample is known to have been contiguous, and first in its storage."""
-    sizes = _examples(meta.sizes)
-    strides = _examples(meta.strides)
-    if sizes is None or strides is None or meta.storage_offset.as_int != 0:
-        return False
-    return is_contiguous(sizes, strides)
-
-
-def updates_inputs(checked: Checked) -> bool:
-    """Whether writes to the caller's tensors were turned into results, which are copied in last."""
-    return any(output.kind == "user_input_mutation" for output in checked.outputs)
-
-
 def required_layouts(checked: Checked) -> list[Layout]:
     """List a layout for each input whose layout the graph relies on."""
     reliances = reliance_by_input(checked.graph)
@@ -57,8 +42,8 @@ def required_layouts(checked: Checked) -> list[Layout]:
         reliance = reliances[given.position]
         if not isinstance(meta, TensorMeta) or meta.layout != STRIDED or not reliance:
             continue
-        sizes = _examples(meta.sizes)
-        strides = _examples(meta.strides)
+        sizes = traced_values(meta.sizes)
+        strides = traced_values(meta.strides)
         is_known = sizes is not None and strides is not None
         if is_known and reliance == Reliance.STRIDES and overlaps(sizes or [], strides or []):
             continue  # No copy has the layout of an expanded tensor, and none gives a wrong answer.
@@ -96,18 +81,6 @@ def _tensor_names(args: Iterable[Argument]) -> list[str]:
     return [leaf["as_tensor"].name for leaf in leaves_in(args) if "as_tensor" in leaf]
 
 
-def _examples(numbers: Sequence[SymInt]) -> list[int] | None:
-    """Return their values in the trace, if all were recorded."""
-    values = []
-    for number in numbers:
-        hint = number.as_expr.hint if number.as_expr else None
-        value = number.as_int if hint is None else hint.as_int
-        if value is None:
-            return None
-        values.append(value)
-    return values
-
-
 def _number(value: int) -> Expr:
     return Expr("int", (value,))
 
@@ -136,7 +109,7 @@ class _ExpressionWriter:
     def strides(self) -> list[Expr]:
         """Spell each stride. One that no size decides is read by the graph, and leaves no gaps."""
         recorded = self._meta.strides
-        examples = _examples(recorded) or range(len(recorded), 0, -1)
+        examples = traced_values(recorded) or range(len(recorded), 0, -1)
         strides: dict[int, Expr] = {}
         gapless = _number(1)
         for dim in sorted(range(len(recorded)), key=examples.__getitem__):

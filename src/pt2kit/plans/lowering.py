@@ -10,7 +10,6 @@ from typing import Any, Final
 from pt2kit.checks import Checked
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.subgraphs import subgraph_call
-from pt2kit.checks.unused import without_unused_nodes
 from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.plans.encoding import (
     CHOSEN_LATER,
@@ -27,6 +26,7 @@ from pt2kit.plans.higher_order import NO_SUCH_OPERATOR, add_operator_call, add_s
 from pt2kit.plans.layouts import Layout
 from pt2kit.plans.operators import Operator, OperatorWriter
 from pt2kit.plans.schedule import GraphSchedule, Register, first_registers
+from pt2kit.plans.unused_nodes import without_unused_nodes
 from pt2kit.plans.wiring import Wiring
 from pt2kit.schema.arguments import (
     HIGHER_ORDER,

@@ -32,7 +32,7 @@ StateChanges: TypeAlias = dict[str, StateChange] | None
 
 
 class RecordedCall(Sparse):
-    """Its values are tagged in the file, and records in memory."""
+    """One call of a model. Its values are tagged in the file, and records in memory."""
 
     model: str
     seed: int

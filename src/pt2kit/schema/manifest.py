@@ -51,7 +51,7 @@ class GraphEntry(Sparse):
 
 
 class WholeProgram(Record):
-    """``pt2kit/models/<name>.json``: a program that stock torch would misread."""
+    """A program that stock torch would misread, stored as ``pt2kit/models/<name>.json``."""
 
     program: Program
     tables: dict[Table, dict[str, Tagged]]
@@ -92,7 +92,7 @@ class Manifest(Sparse):
 
 
 def digest(texts: Sequence[bytes]) -> str:
-    """It has to notice an edit, not a forgery: whoever can edit the graph can edit this too."""
+    """Sum up texts so that an edit shows. Whoever forges the graph can forge this too."""
     crc = 0
     for text in texts:
         crc = crc32(text, crc)

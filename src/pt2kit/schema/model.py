@@ -57,8 +57,11 @@ class Model(msgspec.Struct):
         return {**self.state, **self.constants}
 
     def forget_values(self) -> None:
-        """Their records lead to the archive's file, and to whatever was read into memory of it."""
-        self.state, self.constants, self.objects, self.samples = {}, {}, {}, None
+        """Drop the records of values, which keep the archive's file and its bytes alive."""
+        self.state = {}
+        self.constants = {}
+        self.objects = {}
+        self.samples = None
 
     def module_paths(self) -> set[str]:
         """The modules that the program lists, and the owners of its weights."""

@@ -9,7 +9,8 @@ structs, so that equal descriptions hash alike and are handled once.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypedDict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypedDict, cast
 
 import msgspec
 
@@ -56,6 +57,18 @@ class SymExpr(Frozen, frozen=True):
 class SymInt(Frozen, frozen=True, omit_defaults=True):
     as_expr: SymExpr | None = None
     as_int: int | None = None
+
+    @property
+    def traced(self) -> int | None:
+        """Its value while the program was traced, unless that depends on data."""
+        hint = self.as_expr.hint if self.as_expr else None
+        return self.as_int if hint is None else hint.as_int
+
+
+def traced_values(numbers: Iterable[SymInt]) -> list[int] | None:
+    """List the `SymInt.traced` of each number, if all have one."""
+    values = [number.traced for number in numbers]
+    return None if None in values else cast("list[int]", values)
 
 
 class SymFloat(Frozen, frozen=True, omit_defaults=True):
@@ -428,7 +441,7 @@ class Program(Sparse):
 
 
 def notes_of(program: Program) -> ProgramNotes:
-    """Its notes, which are added if it has none."""
+    """Return the notes of `program`, which are added if it has none."""
     if program.notes is None:
         program.notes = ProgramNotes()
     return program.notes

@@ -48,9 +48,9 @@ _TAKEN: Final = _MODULE_INTERNALS.union(keyword.kwlist)
 _PLAIN_TEXT: Final = re.compile(r"[\w .,:/-]*")
 _ORDINARY_PATH: Final = re.compile(r"(?!__)[A-Za-z0-9_]+(\.(?!__)[A-Za-z0-9_]+)*")
 #: torch names the second call of a module ``name@1``, which must follow a change of ``name``.
-_LATER_CALL: Final = re.compile(r"([^@]+)(@[0-9]+)")
+_LATER_CALL: Final = r"([^@]+)(@[0-9]+)"
 _GUARDS_MODULE: Final = re.compile(r"_guards_fn(@[0-9]+)?")
-_BREAKS_OUT_OF_PATH: Final = re.compile(r'["\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]')
+_BREAKS_OUT_OF_PATH: Final = r'["\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]'
 
 
 def is_identifier(name: str) -> bool:
@@ -99,9 +99,9 @@ def safe_module_path(path: str) -> str:
 
 
 def _safe_segment(segment: str, is_root: bool) -> str:
-    if call := _LATER_CALL.fullmatch(segment):
+    if call := re.fullmatch(_LATER_CALL, segment):
         return _safe_segment(call[1], is_root) + call[2]
-    text = _BREAKS_OUT_OF_PATH.sub(lambda match: f"_x{ord(match[0]):02x}_", segment)
+    text = re.sub(_BREAKS_OUT_OF_PATH, lambda match: f"_x{ord(match[0]):02x}_", segment)
     if text.isidentifier():
         text = unicodedata.normalize("NFKC", text)
     if text.startswith("__") and text.endswith("__"):

@@ -19,7 +19,7 @@ _TOKEN: Final = re.compile(
       | \*\* | // | << | >> | [<>=!]= | \S""",
     re.VERBOSE,
 )
-_ESCAPE: Final = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4}|.)")
+_ESCAPE: Final = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4}|.)"
 _SIMPLE_ESCAPES: Final = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 _MAX_DIGITS: Final = 400
 #: No number in an expression may need more bits than the first, for inputs that have the second.
@@ -40,7 +40,8 @@ _LEVELS: Final = (
     ("*", "/", "//", "%"),
 )
 _PRECEDENCE: Final = {op: level for level, ops in enumerate(_LEVELS) for op in ops}
-_NOT, _UNARY = 2, len(_LEVELS)
+_NOT = 2
+_UNARY = len(_LEVELS)
 
 
 class Expr(NamedTuple):
@@ -69,7 +70,9 @@ def refuse(text: str, problem: str, where: str) -> NoReturn:
 
 class _Parser:
     def __init__(self, text: str, limits: Limits, where: str) -> None:
-        self.text, self.limits, self.where = text, limits, where
+        self.text = text
+        self.limits = limits
+        self.where = where
         self.tokens: list[str] = ["", "", *reversed(_TOKEN.findall(text))]
 
     def fail(self, problem: str) -> NoReturn:
@@ -157,7 +160,7 @@ class _Parser:
             items, is_tuple = self.items(")", self.deeper(depth))
             return Expr("tuple", tuple(items)) if is_tuple else items[0]
         if len(token) > 1 and token[0] in "'\"":
-            return Expr("str", (_ESCAPE.sub(self.unescape, self.tokens.pop()[1:-1]),))
+            return Expr("str", (re.sub(_ESCAPE, self.unescape, self.tokens.pop()[1:-1]),))
         if token.isascii() and token.lstrip(".")[:1].isdigit():
             if len(self.tokens.pop()) > _MAX_DIGITS:
                 self.fail(f"a number has more than {_MAX_DIGITS} digits")

@@ -19,7 +19,6 @@ from pt2kit.limits import Limits
 from pt2kit.schema.values import walk
 from pt2kit.syntax.escaping import inert, is_field
 from pt2kit.syntax.expressions import COMPARISONS, MAX_BITS, Expr, parse, refuse
-from pt2kit.syntax.guard_bounds import is_small
 from pt2kit.syntax.treespec import Tree, has_fields
 
 #: A step is ``("index", key)`` or ``("attr", name)``.
@@ -54,7 +53,8 @@ FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
 _CONSTANTS: Final = {"True": True, "False": False, "inf": math.inf, "math.inf": math.inf}
 _ASSOCIATIVE: Final = ("+", "*", "&", "|", "^", "and", "or")
 #: A chain of more terms than the first is cut into groups of the second.
-_LONG_CHAIN, _GROUP = 32, 8
+_LONG_CHAIN = 32
+_GROUP = 8
 #: What makes a large number of small ones.
 _GROWING: Final = ("**", "<<", "round")
 #: Of a power or a shift in a call, whose inputs may be far larger than a load allows for.
@@ -78,13 +78,18 @@ BINARY: Final[dict[str, Callable[[Any, Any], Any]]] = {
 def parse_guards(
     texts: Iterable[str], parameters: Sequence[tuple[str, Tree]], limits: Limits, where: str
 ) -> list[Expr]:
-    """`parameters` come from `treespec.parameters_of`."""
-    reader, guards = _Reader(parameters, where), []
+    """Parse guards on the `parameters` that `treespec.parameters_of` gives."""
+    reader = _Reader(parameters, where)
+    guards = []
     for text in texts:
         reader.text = text
         guards.append(reader.read(parse(text, limits, where)))
         limits.enforce("nesting", _depth(regrouped(guards[-1])), where)
-        if any(token in text for token in _GROWING) and not is_small(guards[-1]):
+        if not any(token in text for token in _GROWING):
+            continue
+        from pt2kit.syntax.guard_bounds import is_small
+
+        if not is_small(guards[-1]):
             raise LimitError(
                 f"{where}: the expression {quote(text)} is past the fixed limit on expression size "
                 f"({MAX_BITS} bits).",
@@ -94,7 +99,7 @@ def parse_guards(
 
 
 def regrouped(tree: Expr) -> Expr:
-    """With brackets in long sums and products, which Python's own parser nests term by term."""
+    """Put brackets in long sums and products, which Python's own parser nests term by term."""
     if tree.op == "input":
         return tree
     args = tuple(regrouped(arg) if isinstance(arg, Expr) else arg for arg in tree.args)
@@ -116,7 +121,7 @@ def _grouped(symbol: str, terms: Sequence[Expr]) -> Expr:
 
 
 def _depth(tree: Expr) -> int:
-    """As Python nests it, which torch then walks by recursion."""
+    """Count the levels of Python's own tree, which torch then walks by recursion."""
     inner = [_depth(arg) for arg in tree.args if isinstance(arg, Expr)]
     is_nested = tree.op == "chain" and tree.args[1] not in ("and", "or", *COMPARISONS)
     return max(inner) + (len(inner) - 1 if is_nested else 1) if inner else 0
@@ -163,7 +168,7 @@ def inputs_in(tree: Expr) -> list[Expr]:
 
 
 def with_leaves(tree: Expr, leaf_of: Callable[[InputPath], int | None]) -> Expr:
-    """With `leaf_of` asked for each input whose leaf is not known."""
+    """Fill in each leaf that is not known, by asking `leaf_of`."""
     if tree.op == "input":
         return (
             tree
@@ -214,14 +219,15 @@ def evaluate(tree: Expr, leaves: Sequence[Any]) -> Any:
         return _UNARY[args[0]](evaluate(args[1], leaves))
     if op == "if":
         return evaluate(args[1] if evaluate(args[0], leaves) else args[2], leaves)
-    base, exponent = evaluate(args[0], leaves), evaluate(args[1], leaves)
+    base = evaluate(args[0], leaves)
+    exponent = evaluate(args[1], leaves)
     if isinstance(base, int) and abs(base) > 1:
         _refuse_huge(base.bit_length() * exponent)
     return base**exponent
 
 
 def _refuse_huge(bits: Any) -> None:
-    """A tracer's symbolic size passes, since a comparison would add a guard on it."""
+    """Refuse too many bits. A tracer's symbolic size passes, since a test would add a guard."""
     if isinstance(bits, int) and bits > _MAX_BITS_IN_CALL:
         raise OverflowError
 
@@ -253,14 +259,16 @@ def _dotted(tree: Expr) -> str:
 
 
 def _has_list(key: Any) -> bool:
-    """A damaged tree may have such a key, which no guard can name and no dict can hold."""
+    """Tell whether a key cannot be hashed, as in a damaged tree. No guard can name such."""
     return any(isinstance(part, (list, dict)) for part in walk(key))
 
 
 class _Reader:
     def __init__(self, parameters: Sequence[tuple[str, Tree]], where: str) -> None:
-        self.text, self.where = "", where
-        names, trees = tuple(name for name, _ in parameters), tuple(tree for _, tree in parameters)
+        self.text = ""
+        self.where = where
+        names = tuple(name for name, _ in parameters)
+        trees = tuple(tree for _, tree in parameters)
         self.call = Tree("mapping", "builtins.dict", trees, names)
         self._children: dict[int, tuple[dict[Any, int], list[int]]] = {}
 
@@ -340,7 +348,8 @@ class _Reader:
             keys = [item if item in names else keys[1], *keys[2:]]
         if keys[0] not in names:
             self.fail(f"the program has no input {quote(keys[0])}")
-        leaf, tree = 0, self.call
+        leaf = 0
+        tree = self.call
         for key in keys:
             positions, starts = self.children(tree)
             if tree.kind != "leaf" and tree.keys is None:

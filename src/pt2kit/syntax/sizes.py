@@ -54,7 +54,7 @@ _ASSUMPTIONS: Final = frozenset(
     {"integer", "real", "positive", "nonnegative", "negative", "nonpositive", "finite", "nonzero"}
 )
 _SYMBOL: Final = re.compile(r"([A-Za-z_]{1,16})([0-9]{1,9})")
-_FLOAT: Final = re.compile(r"[-+]?([0-9]{1,400}\.?[0-9]{0,400})(e[-+]?[0-9]{1,3})?")
+_FLOAT: Final = r"[-+]?([0-9]{1,400}\.?[0-9]{0,400})(e[-+]?[0-9]{1,3})?"
 #: sympy multiplies out products, so they need a bound as powers do.
 _MAX_TERMS: Final = 10_000
 _STEEP: Final = frozenset(f"OpaqueUnaryFn_{name}" for name in ("exp", "cosh", "sinh", "tan"))
@@ -94,7 +94,7 @@ def nodes_in(tree: Expr) -> Iterator[Expr]:
 
 
 def symbols_in(tree: Expr) -> list[str]:
-    """In order of first appearance."""
+    """List the names of the symbols, in order of first appearance."""
     return list(dict.fromkeys(node.args[0] for node in nodes_in(tree) if node.op == "Symbol"))
 
 
@@ -103,7 +103,7 @@ def symbol_prefix(name: str) -> str:
 
 
 def is_unbacked(name: str) -> bool:
-    """Whether the symbol stands for a value that depends on tensor data."""
+    """Whether the symbol has no example value: it depends on data, or is a ShapesSpec's."""
     return symbol_prefix(name) in ("u", "zuf")
 
 
@@ -158,7 +158,9 @@ def _is_small(tree: Expr) -> bool:
 
 class _Reader:
     def __init__(self, text: str, limits: Limits, where: str) -> None:
-        self.text, self.limits, self.where = text, limits, where
+        self.text = text
+        self.limits = limits
+        self.where = where
 
     def fail(self, problem: str) -> NoReturn:
         refuse(self.text, problem, self.where)
@@ -194,10 +196,12 @@ class _Reader:
         depth += sum(op not in ("+", "-", "*", "/", "&", "|") for op in operators)
         self.limits.enforce("nesting", depth, self.where)
         left, *rest = (self.read(arg, depth) for arg in args[::2] if isinstance(arg, Expr))
-        function, operands = "", [left]
+        function = ""
+        operands = [left]
         for operator, right in zip(operators, rest, strict=True):
             if operator in ("+", "-"):
-                name, right = "Add", (right if operator == "+" else _negated(right))
+                name = "Add"
+                right = right if operator == "+" else _negated(right)
             elif operator in ("*", "/"):
                 name = "Mul"
                 right = right if operator == "*" else Expr("Pow", (right, integer(-1)))
@@ -243,7 +247,7 @@ class _Reader:
         return self.symbol(text, tuple((key, value == truth[0]) for key, value in options.items()))
 
     def number(self, text: str, precision: int) -> Expr:
-        if not _FLOAT.fullmatch(text):
+        if not re.fullmatch(_FLOAT, text):
             self.fail(f"{quote(text)} is not a number")
         return Expr("Float", (text, precision))
 
@@ -261,7 +265,7 @@ def _negated(tree: Expr) -> Expr:
 
 
 class Linear(NamedTuple):
-    """``scale * symbol + shift``: all that a ``Dim`` derived from another can be."""
+    """The form ``scale * symbol + shift``, which every derived ``Dim`` has."""
 
     symbol: str
     scale: int
@@ -285,7 +289,9 @@ def normal_form(tree: Expr, renames: Mapping[str, str] | None = None) -> Expr:
     operands = [normal_form(arg, renames) for arg in args]
     if op not in _COMMUTATIVE:
         return Expr(op, tuple(operands))
-    flat = [part for arg in operands for part in (arg.args if arg.op == op else (arg,))]
+    flat: list[Expr] = []
+    for arg in operands:
+        flat += arg.args if arg.op == op else [arg]
     if op in ("Add", "Mul"):
         numbers = [arg.args[0] for arg in flat if arg.op == "Integer"]
         number, neutral = (sum(numbers), 0) if op == "Add" else (math.prod(numbers), 1)
@@ -296,11 +302,15 @@ def normal_form(tree: Expr, renames: Mapping[str, str] | None = None) -> Expr:
 
 
 def linear_form(tree: Expr) -> Linear | None:
-    tree, shift, scale = normal_form(tree), 0, 1
+    tree = normal_form(tree)
+    shift = 0
+    scale = 1
     if tree.op == "Add" and len(tree.args) == 2 and tree.args[0].op == "Integer":
-        shift, tree = tree.args[0].args[0], tree.args[1]
+        shift = tree.args[0].args[0]
+        tree = tree.args[1]
     if tree.op == "Mul" and len(tree.args) == 2 and tree.args[0].op == "Integer":
-        scale, tree = tree.args[0].args[0], tree.args[1]
+        scale = tree.args[0].args[0]
+        tree = tree.args[1]
     return Linear(tree.args[0], scale, shift) if tree.op == "Symbol" and scale else None
 
 
@@ -336,7 +346,7 @@ def _needs_brackets(arg: Expr, outer: str) -> bool:
 
 
 def evaluate_size(tree: Expr, known: Mapping[Expr, int]) -> int:
-    """Raises LookupError for a symbol that is not `known`, or a function that is not whole."""
+    """Compute a size. An unknown symbol, or a function that is not whole, is a LookupError."""
     if tree.op == "Integer":
         return tree.args[0]
     if tree in known:

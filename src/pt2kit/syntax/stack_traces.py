@@ -33,7 +33,7 @@ class PathShortener:
         self._packages: set[tuple[str, ...]] = set()
 
     def __call__(self, trace: str, module_stack: str) -> str:
-        """`module_stack` is that of the same node. Its classes tell which folders are packages."""
+        """Shorten the paths of a node's trace. Its `module_stack` tells which are of packages."""
         if trace not in self._traces:
             start, *frames = trace.split(_BEFORE_FILE)
             frames = [self._frame(frame, module_stack) for frame in frames]

@@ -10,10 +10,11 @@ while the overload is absent. ``aliasing.json`` groups overloads by their `Alias
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Collection
 from importlib import resources
 from typing import Any, NamedTuple
+
+import msgspec
 
 from pt2kit.errors import quote
 from pt2kit.schema.arguments import ATEN
@@ -22,7 +23,9 @@ from pt2kit.versions.releases import NEWEST, Release, nearest_release
 
 @functools.cache
 def _table(name: str) -> dict[str, Any]:
-    return json.loads(resources.files("pt2kit.versions").joinpath(f"{name}.json").read_bytes())
+    return msgspec.json.decode(
+        resources.files("pt2kit.versions").joinpath(f"{name}.json").read_bytes()
+    )
 
 
 def operator_problem(target: str, given: Collection[str] | None, release: Release) -> str | None:
@@ -85,8 +88,9 @@ def _seeded() -> frozenset[str]:
 
 @functools.cache
 def _aliasing_by_operator() -> dict[str, Aliasing]:
-    return {
-        operator: Aliasing(*(tuple(names.split()) for names in key.split(";")))
-        for key, operators in _table("aliasing").items()
-        for operator in operators.split()
-    }
+    found: dict[str, Aliasing] = {}
+    for key, operators in _table("aliasing").items():
+        writes, _, returns = key.partition(";")
+        aliasing = Aliasing(tuple(writes.split()), tuple(returns.split()))
+        found |= dict.fromkeys(operators.split(), aliasing)
+    return found

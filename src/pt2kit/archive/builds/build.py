@@ -46,9 +46,13 @@ class Origin(Sparse):
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, str]) -> Origin:
-        keys = ("DEVICE_KEY", "PLATFORM", "MACHINE", "CPU_ISA", "COMPUTE_CAPABILITY")
-        device, platform, machine, isa, capability = (metadata.get(f"AOTI_{k}", "") for k in keys)
-        return cls(device, platform, machine, isa, capability)
+        return cls(
+            device=metadata.get(DEVICE_KEY, ""),
+            platform=metadata.get("AOTI_PLATFORM", ""),
+            machine=metadata.get("AOTI_MACHINE", ""),
+            vector_isa=metadata.get("AOTI_CPU_ISA", ""),
+            compute_capability=metadata.get("AOTI_COMPUTE_CAPABILITY", ""),
+        )
 
 
 class Blob(Sparse):
@@ -83,7 +87,7 @@ class Interface(Sparse):
 
     @property
     def compiled_values(self) -> str | None:
-        """If pt2kit ran the compiler, a digest of the weights that went into the code."""
+        """A digest of the weights that went into the code, if pt2kit ran the compiler."""
         return self.signature.graph_module.metadata.get(COMPILED_VALUES)
 
 
@@ -119,16 +123,18 @@ class Build(msgspec.Struct):
 
     @property
     def copies(self) -> dict[str, str]:
-        """Each weight that the compiler copied to another device, to the one that it copied."""
+        """A map from each copy that the compiler made for another device to its original."""
+        if self.code is None:
+            return {}
         known = self.interface
         return {
             c.fqn: c.copy_of
-            for c in (self.code.constants if self.code else ())
+            for c in self.code.constants
             if c.copy_of and (known is None or c.fqn in known.optional)
         }
 
     def can_replace(self, fqn: str) -> bool:
-        """False if the code may hold this weight, or values that were computed from it."""
+        """Tell whether the code surely holds neither this weight nor values computed from it."""
         known = self.interface
         return fqn in self.weights or (
             known is not None and (known.aliases.get(fqn) in self.weights or fqn in known.unused)
@@ -156,8 +162,9 @@ class Build(msgspec.Struct):
 
     @property
     def may_hold_weights(self) -> bool:
-        """False if it is known that `files` have no values of the model's, however small."""
-        code, known = self.code, self.interface
+        """Whether `files` may have any values of the model's, however small."""
+        code = self.code
+        known = self.interface
         if code is None or known is None or known.inside or self.objects or self.library is None:
             return True
         if known.compiled_values is None and not self.holds_program:
@@ -172,7 +179,7 @@ class Build(msgspec.Struct):
 
 
 class CheckedBuild(Build, kw_only=True):
-    """Only `check_build` makes one."""
+    """A build that has passed the checks. Only `check_build` makes one."""
 
     where: str
     #: How it is called, as a program with no nodes. Stock torch does not record that.
@@ -201,7 +208,7 @@ def check_build(build: Build, where: str, limits: Limits, trust: Trust) -> Check
 
 
 class BuildEntry(Sparse):
-    """``Manifest.builds[name]``."""
+    """What the manifest says of one build."""
 
     #: The name and size of the library, by which a stale entry is noticed.
     code: tuple[str, int]

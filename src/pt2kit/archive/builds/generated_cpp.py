@@ -119,18 +119,17 @@ class GeneratedCode(msgspec.Struct):
 def read_generated_code(
     files: Mapping[str, Payload], limits: Limits, where: str
 ) -> GeneratedCode | None:
-    """None if there is no source, or none in a form that is known."""
+    """Read a build's source. Return None if it has none, or none in a form that is known."""
     text = wrapper_source(files, limits, where)
     if (counts := _COUNTS.search(text)) is None:
         return None
+    input_count, output_count, constant_count = map(int, counts.group(1, 2, 3))
     fields: dict[str, dict[str, str]] = {}
     for number, key, value in _FIELD.findall(text):
         fields.setdefault(number, {})[key] = value
-    if len(fields) != int(counts[3]):
+    if len(fields) != constant_count:
         return None
-    if text.count("inputs_info_[") < int(counts[1]) or text.count("outputs_info_[") < int(
-        counts[2]
-    ):
+    if text.count("inputs_info_[") < input_count or text.count("outputs_info_[") < output_count:
         return None
     try:
         given = [of for of in fields.values() if of["from_folded"] != "true"]
@@ -144,10 +143,10 @@ def read_generated_code(
     return GeneratedCode(
         list(constants.values()),
         has_weights="false" not in counts[4],
-        inputs=_inputs(text, int(counts[1])),
-        output_count=int(counts[2]),
+        inputs=_inputs(text, input_count),
+        output_count=output_count,
         machine_flags=list(dict.fromkeys(re.findall(r" (-m[\w=.+-]+)", command))),
-        input_count=int(counts[1]),
+        input_count=input_count,
         specs={side: _string(raw, escaped) for side, raw, escaped in _SPEC.findall(text)},
         takes_weights="UpdateUserManagedConstantBuffer" in text,
     )
@@ -171,12 +170,13 @@ def _string(raw: str, escaped: str) -> str:
 
 
 def _find_uses(constants: Mapping[str, CompiledWeight], text: str) -> None:
-    """`constants` are keyed by variable. Each function names every one once, to declare it."""
+    """Note how the code uses `constants`, by variable. Each function also declares them once."""
     before, _, body = text.rpartition("::run_impl(")
     folding = before.rpartition("::_const_run_impl(")[2].partition("static void check_input")[0]
     in_folding = Counter(_WORD.findall(folding))
     body = _COMMENT.sub("", body)
-    uses, pointers = Counter(_WORD.findall(body)), Counter(_POINTER.findall(body))
+    uses = Counter(_WORD.findall(body))
+    pointers = Counter(_POINTER.findall(body))
     targets = Counter(_TARGET.findall(body))
     operands = Counter(_WORD.findall(" ".join(_OPERANDS.findall(body))))
     for name, constant in constants.items():
@@ -189,7 +189,7 @@ def _find_uses(constants: Mapping[str, CompiledWeight], text: str) -> None:
 
 
 def _find_copies(constants: list[CompiledWeight], fqns: Mapping[str, str | None]) -> None:
-    """`fqns` are keyed by variable, and both are still in their quotes."""
+    """Note which constants are copies. `fqns` are by variable, and both are still in quotes."""
     by_fqn = {f'"{constant.fqn}"': constant for constant in constants}
     for copy in constants:
         match = _COPY.fullmatch(copy.fqn)
@@ -206,15 +206,15 @@ def _constant(fields: dict[str, str]) -> CompiledWeight:
     # Older releases put a cast around it.
     dtype = DTYPE_BY_NAME.get(fields["dtype"].rpartition("cached_torch_dtype_")[2].rstrip(")"))
     return CompiledWeight(
-        fields["original_fqn"][1:-1],
-        dtype if is_strided else None,
-        sizes,
-        strides,
-        int(fields["offset"]),
-        int(fields["data_size"]),
-        fields.get("device_type", "").removeprefix("cached_torch_device_type_"),
-        "::Parameter" in fields["type"],
-        "::Buffer" in fields["type"],
+        fqn=fields["original_fqn"][1:-1],
+        dtype=dtype if is_strided else None,
+        sizes=sizes,
+        strides=strides,
+        offset=int(fields["offset"]),
+        room=int(fields["data_size"]),
+        device=fields.get("device_type", "").removeprefix("cached_torch_device_type_"),
+        is_parameter="::Parameter" in fields["type"],
+        is_buffer="::Buffer" in fields["type"],
     )
 
 
@@ -257,7 +257,8 @@ def listed_sizes(text: str) -> dict[int, Size]:
     """The items of a C++ list of size expressions."""
     for theirs, ours in _SPELLINGS.items():
         text = text.replace(theirs, ours)
-    items, depth = [""], 0
+    items = [""]
+    depth = 0
     for character in re.sub(r"(?<=\d)L+\b", "", text):
         depth += (character == "(") - (character == ")")
         if character == "," and not depth:

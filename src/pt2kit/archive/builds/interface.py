@@ -17,7 +17,7 @@ from pt2kit.checks.program import Checked
 from pt2kit.errors import Pt2Error
 from pt2kit.limits import DEFAULT_LIMITS
 from pt2kit.schema import program as schema
-from pt2kit.schema.arguments import NONE, leaves_of, value_name, value_tables, variant
+from pt2kit.schema.arguments import NONE, names_used, value_tables, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, STRIDED
 from pt2kit.schema.values import Tensor, identity_of, plain_parts
 from pt2kit.syntax.expressions import Expr
@@ -28,7 +28,7 @@ _FIRST_OWN_SYMBOL = 1_000_000
 
 
 def may_be_compiled_from(checked: Checked, code: GeneratedCode) -> bool:
-    """False if the code has other inputs or outputs than the program."""
+    """Tell whether the code has the inputs and the outputs of the program."""
     if sum(output.kind == "user_output" for output in checked.outputs) != code.output_count:
         return False
     described = (given.description for given in checked.user_inputs)
@@ -39,7 +39,7 @@ def may_be_compiled_from(checked: Checked, code: GeneratedCode) -> bool:
 
 
 def interface_of(checked: Checked, code: GeneratedCode) -> Interface:
-    """For code that `may_be_compiled_from` the program."""
+    """Work out the interface of code that `may_be_compiled_from` the program."""
     outputs = [output.arg for output in checked.outputs if output.kind == "user_output"]
     interface = Interface(_signature(checked, len(outputs)))
     interface.numbers = [at for at, arg in enumerate(outputs) if variant(arg)[0] in _NUMBERS]
@@ -84,13 +84,15 @@ def _agrees(meta: schema.TensorMeta, compiled: CompiledInput) -> bool:
 
 
 def _signature(checked: Checked, output_count: int) -> schema.Program:
-    program, graph = checked.model.program, schema.Graph([], [], [], {}, {}, {}, False, {}, {})
+    program = checked.model.program
+    graph = schema.Graph([], [], [], {}, {}, {}, False, {}, {})
     for given in checked.user_inputs:
         graph.inputs.append(given.arg)
         if given.description is not None:
             value_tables(graph)[variant(given.arg)[0]][given.name] = given.description
     specs = [given.user_spec for given in checked.user_inputs]
-    module, signature = program.graph_module, _bare_signature(graph, specs, output_count)
+    module = program.graph_module
+    signature = _bare_signature(graph, specs, output_count)
     call = module.module_call_graph[0].signature
     assert call is not None  # The model has passed the checks.
     calls = [schema.CallEntry("", replace(call, inputs=[], outputs=[]))]
@@ -101,14 +103,13 @@ def _signature(checked: Checked, output_count: int) -> schema.Program:
 
 
 def _relate_weights(interface: Interface, checked: Checked, known: set[str]) -> None:
-    model, graph = checked.model, checked.graph
+    model = checked.model
     # The compiler takes tied weights for one.
     parts = {name: dict(plain_parts(name, value)) for name, value in model.weights().items()}
     ties = {name: identity_of(part) for whole in parts.values() for name, part in whole.items()}
     state = {name for whole in model.state for name in parts[whole]}
     compiled = {tie: name for name, tie in ties.items() if name in known}
-    arguments = [named.arg for node in graph.nodes for named in node.inputs] + graph.outputs
-    read = {value_name(leaf) for arg in arguments for leaf in leaves_of(arg)}
+    read = names_used(checked.graph)
     inputs = (whole for whole, given in checked.weight_inputs.items() if given.name in read)
     used = {ties[name] for whole in inputs for name in parts[whole]}
     for name, tie in ties.items():
@@ -178,7 +179,7 @@ class Inferred:
         return size
 
     def _strides(self, sizes: list[int | str], of: CompiledInput) -> list[int | str]:
-        """Those that are not given are taken to be dense, and to fall from first to last."""
+        """List the strides. Those not given are taken as dense, and falling from first to last."""
         known = {dim: stride for dim, stride in of.strides.items() if stride is not None}
         span: int | str = 1
         waiting = [dim for dim in reversed(range(len(sizes))) if sizes[dim] != 1]

@@ -56,7 +56,7 @@ class BufferLayout(NamedTuple):
 def symbols_that_cannot_be_one(
     wrapper: str, sources: Iterable[str], inputs: Mapping[str, BufferLayout]
 ) -> set[str]:
-    """`inputs` are keyed by their variables, and `sources` have the kernels."""
+    """Find the sizes at which 1 is unsafe. `inputs` are by variable, and `sources` have kernels."""
     symbols = set(_READ.findall(wrapper))
     symbols.update(*(_symbols_in(layout.sizes) for layout in inputs.values()))
     if any(map(_PICKING.search, _OTHER_KERNEL.findall(wrapper))):
@@ -87,7 +87,9 @@ class _Walk:
         self, symbols: set[str], layouts: dict[str, BufferLayout], kernels: Mapping[str, _Kernel]
     ) -> None:
         self.doubtful: set[str] = set()
-        self._symbols, self._layouts, self._kernels = symbols, layouts, kernels
+        self._symbols = symbols
+        self._layouts = layouts
+        self._kernels = kernels
         self._numbers: dict[str, str] = {}
         self._arrays: dict[str, list[str]] = {}
         self._seen: set[object] = set()
@@ -98,17 +100,11 @@ class _Walk:
         if found := _ARRAY.search(line):
             self._arrays[found[1]] = self._list(found[2] or "")
         elif found := _NEW.search(line):
-            self._layouts[found[3]] = layout = BufferLayout(
-                *(self._arrays[n] for n in found.group(1, 2))
-            )
-            self._require_elements(layout.sizes)
+            self._add(found[3], BufferLayout(self._arrays[found[1]], self._arrays[found[2]]))
         elif found := _CALL.match(line):
             self._read_kernel(found[1], _arguments(line, found.end()))
         elif found := _STATED.search(line):
-            self._layouts[found[1]] = layout = BufferLayout(
-                self._list(found[2]), self._list(found[3])
-            )
-            self._require_elements(layout.sizes)
+            self._add(found[1], BufferLayout(self._list(found[2]), self._list(found[3])))
         elif found := _CONSTANT.search(line):
             self._layouts[found[1]] = BufferLayout([], [])
         elif (found := _NUMBER.search(line)) and found[1] not in self._symbols:
@@ -119,6 +115,10 @@ class _Walk:
             layout = self._read_view(_arguments(line, view.end()))
             if named := _NAMED_VIEW.match(line, 0, view.start()):
                 self._layouts[named[1]] = layout
+
+    def _add(self, name: str, layout: BufferLayout) -> None:
+        self._layouts[name] = layout
+        self._require_elements(layout.sizes)
 
     def _list(self, text: str) -> list[str]:
         return [str(size) for size in listed_sizes(_replaced(text, self._numbers)).values()]
@@ -149,7 +149,8 @@ class _Walk:
         if (call := repr((name, numbers, layouts))) in self._seen:
             return
         self._seen.add(call)
-        checked, may_pick = _checked_symbols(kernel.body, numbers), bool(_PICKING.search(name))
+        checked = _checked_symbols(kernel.body, numbers)
+        may_pick = bool(_PICKING.search(name))
         loops: dict[str, str] = {}
         for line in kernel.body.splitlines():
             if "_ptr" not in line and "for" not in line:
@@ -173,7 +174,10 @@ class _Walk:
         may_pick: bool,
         checked: Collection[str] = (),
     ) -> None:
-        """`loops` has the end of each loop. The code itself keeps within the `checked` sizes."""
+        """Note the sizes for which one access may fall outside its tensor.
+
+        `loops` has the end of each loop. The code itself keeps within the `checked` sizes.
+        """
         if layout is not None and not _symbols_in(layout.sizes):
             return
         ends = {name: loops[name] for name in set(_WORD.findall(address)) & loops.keys()}
@@ -246,7 +250,8 @@ def _replaced(text: str, meanings: Mapping[str, str]) -> str:
 
 def _arguments(line: str, start: int) -> list[str]:
     """What is between the bracket at `start` and its partner, split at the outermost commas."""
-    found, depth = [], 0
+    found = []
+    depth = 0
     for mark in _PUNCTUATION.finditer(line, start):
         depth += (mark[0] == "(") - (mark[0] == ")")
         if depth == 0 or (depth == 1 and mark[0] == ","):

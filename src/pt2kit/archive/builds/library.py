@@ -27,7 +27,7 @@ class _Section(NamedTuple):
 
 
 def weight_bytes(library: Payload) -> Payload | None:
-    """Laid out as in a blob. None unless this is an ELF file that says where they are."""
+    """Find the weights, laid out as in a blob, if this is an ELF file that says where they are."""
     try:
         start, end = _symbol_offsets(library)
         inside = Window(library, start, end - start)

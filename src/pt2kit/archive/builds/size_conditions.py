@@ -8,18 +8,21 @@ expression that must not be negative.
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
+from pt2kit.checks.effects import INDEXING
 from pt2kit.checks.program import Checked
 from pt2kit.schema.arguments import (
     ATEN,
     HIGHER_ORDER,
     description_of,
-    graphs_in,
     items_of,
+    leaves_in,
     leaves_of,
+    tensors_among,
     variant,
 )
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
@@ -42,11 +45,6 @@ _UNIFORM: Final = frozenset(
 )
 _SELECTING: Final = frozenset({"select", "select_scatter"})
 _SLICING: Final = frozenset({"slice", "slice_scatter", "narrow"})
-_INDEXING_ONE_DIM: Final = frozenset(
-    """index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill
-    index_reduce""".split()  # noqa: SIM905
-)
-_INDEXING: Final = frozenset({"index", "_unsafe_index", "index_put", "_unsafe_index_put"})
 
 
 class _Number(NamedTuple):
@@ -60,9 +58,9 @@ def at_least(size: Expr, least: int) -> Expr:
 
 
 def size_conditions(checked: Checked) -> list[Expr]:
-    """Those that depend on the sizes of the inputs alone. The code checks the others itself."""
+    """Find the conditions on the sizes of the inputs alone. The code checks the others itself."""
     found: dict[Expr, None] = {}
-    for graph in graphs_in(checked.graph):
+    for graph in checked.graphs():
         found |= dict.fromkeys(_Rules(checked, graph).conditions())
     return [one for one in found if (names := symbols_in(one)) and not any(map(is_unbacked, names))]
 
@@ -86,7 +84,8 @@ class _Rules:
 
     def _of_operator(self, node: Node) -> Iterator[Expr]:
         name = node.target.removeprefix(ATEN).partition(".")[0].removesuffix("_")
-        if name not in _INDEXING_ONE_DIM:
+        is_indexing = re.fullmatch(INDEXING, name) is not None
+        if not is_indexing:
             name = name.removesuffix("_copy")
         args = {named.name: named.arg for named in node.inputs}
         subject = next(iter(self._tensors(args.values())), None)
@@ -94,18 +93,18 @@ class _Rules:
             if name in _SELECTING | _SLICING:
                 yield from self._of_window(name, subject, args, node)
                 return
-            if name in _INDEXING | _INDEXING_ONE_DIM:
+            if is_indexing:
                 yield from self._of_indexing(subject, args)
                 return
             if name == "squeeze":
                 dims = _integers(args["dim"]) if "dim" in args else range(len(subject.sizes))
                 yield from (at_least(self._size(subject, dim), 2) for dim in dims)
-        leaves = (leaf for arg in args.values() for leaf in leaves_of(arg))
-        yield from map(_keeps_its_sign, filter(None, map(self._number, leaves)))
+        yield from map(_keeps_its_sign, filter(None, map(self._number, leaves_in(args.values()))))
         mode = args.get("mode", {}).get("as_string", "constant")
         if name not in _UNIFORM and (name, mode) != ("pad", "constant"):
             # Of any other operator it is only known that it carries a dimension through.
-            taken, made = self._dimensions(args.values()), self._dimensions(node.outputs)
+            taken = self._dimensions(args.values())
+            made = self._dimensions(node.outputs)
             for one, others in ((taken, made), (made, taken)):
                 available = sum(others, Counter[Expr]())
                 yield from (at_least(size, 2) for sizes in one for size in sizes - available)
@@ -113,9 +112,10 @@ class _Rules:
     def _of_window(
         self, name: str, subject: TensorMeta, args: dict[str, Argument], node: Node
     ) -> Iterator[Expr]:
-        """The compiler has dropped the clamping and the checks that sizes of 2 do not need."""
+        """Require that a slice fits, since the compiler drops checks that a size of 2 passes."""
         dim = args.get("dim", {}).get("as_int", 0)
-        size, length = self._size(subject, dim), integer(1)
+        size = self._size(subject, dim)
+        length = integer(1)
         if name in _SLICING:
             windows = self._tensors([args["src"]] if "src" in args else node.outputs)
             length = self._size(windows[0], dim) if windows else integer(2)
@@ -129,9 +129,10 @@ class _Rules:
         yield at_least(_sum(size, _negative(last)), 1)
 
     def _of_indexing(self, subject: TensorMeta, args: dict[str, Argument]) -> Iterator[Expr]:
-        """An index of a fixed shape may be a constant, which the compiled code does not check."""
+        """Require 2 elements where an index has a fixed shape: the code checks no constant."""
         dim = args.get("dim", {}).get("as_int", 0)
-        for arg in items_of(args["indices"]) or () if "indices" in args else [args["index"]]:
+        indices = items_of(args["indices"]) if "indices" in args else [args["index"]]
+        for arg in indices or ():
             index = next(iter(self._tensors([arg])), None)
             if index is not None and DTYPE_BY_CODE[index.dtype].name == "bool":
                 dim += len(index.sizes)
@@ -147,8 +148,10 @@ class _Rules:
             yield _keeps_its_sign(numbers[-1])
         if len(numbers) != 2 or numbers[0] is None or numbers[1] is None:
             return
-        left, right = numbers[0], numbers[1]
-        gap, hint = _sum(left.expr, _negative(right.expr)), left.hint - right.hint
+        left = numbers[0]
+        right = numbers[1]
+        gap = _sum(left.expr, _negative(right.expr))
+        hint = left.hint - right.hint
         # The compiler may have taken the outcome of a comparison for certain.
         if name in ("ge", "lt"):
             yield gap if hint >= 0 else at_least(_negative(gap), 1)
@@ -164,8 +167,7 @@ class _Rules:
                 yield excess if name == "sym_max" else _negative(excess)
 
     def _tensors(self, args: Iterable[Argument]) -> list[TensorMeta]:
-        found = (description_of(leaf, self._graph) for arg in args for leaf in leaves_of(arg))
-        return [meta for meta in found if isinstance(meta, TensorMeta)]
+        return tensors_among(args, self._graph)
 
     def _dimensions(self, args: Iterable[Argument]) -> list[Counter[Expr]]:
         """The dynamic sizes of each tensor."""
@@ -186,10 +188,7 @@ class _Rules:
         return self._from_record(record) if isinstance(record, SymInt) else None
 
     def _from_record(self, record: SymInt) -> _Number:
-        if record.as_expr is None:
-            return _Number(self._expr(record), record.as_int or 0)
-        hint = record.as_expr.hint
-        return _Number(self._expr(record), 1 if hint is None else hint.as_int or 0)
+        return _Number(self._expr(record), 1 if record.traced is None else record.traced)
 
 
 def _integers(arg: Argument) -> list[int]:

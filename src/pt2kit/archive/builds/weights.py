@@ -30,7 +30,8 @@ def split_blob(build: Build, where: str) -> None:
     blobs = [name for name in build.files if name.endswith(BLOB_SUFFIX)]
     if len(blobs) != 1 or build.code is None:
         return
-    constants, blob = build.code.constants, build.files[blobs[0]]
+    constants = build.code.constants
+    blob = build.files[blobs[0]]
     sizes = {constant.fqn: constant.room for constant in constants}
     if sum(constant.room for constant in constants) > blob.size:
         raise CorruptArchiveError(
@@ -45,7 +46,7 @@ def split_blob(build: Build, where: str) -> None:
 
 
 def library_weights(build: Build, files: Mapping[str, Payload]) -> dict[str, Tensor]:
-    """Those that can be read out of the library, which is among `files`."""
+    """Find the weights that can be read out of the library, which is among `files`."""
     code = build.code
     if code is None or not code.has_weights or build.library is None:
         return {}
@@ -57,7 +58,8 @@ def library_weights(build: Build, files: Mapping[str, Payload]) -> dict[str, Ten
 
 
 def _weights_in(blob: Payload, constants: list[CompiledWeight], device: str) -> dict[str, Tensor]:
-    weights, start = {}, 0
+    weights = {}
+    start = 0
     for constant in constants:
         room = constant.room
         data = blob.part(start, room) if isinstance(blob, Member) else Window(blob, start, room)
@@ -68,8 +70,9 @@ def _weights_in(blob: Payload, constants: list[CompiledWeight], device: str) -> 
 
 
 def baked_weights(build: Build, model: Model) -> dict[str, Tensor]:
-    """Those that the program reads and the code does not take under any name."""
-    code, known = build.code, build.interface
+    """Find the weights that the program reads and the code does not take under any name."""
+    code = build.code
+    known = build.interface
     assert code is not None and known is not None
     accounted = {*(constant.fqn for constant in code.constants), *known.aliases, *known.unused}
     return {
@@ -84,7 +87,7 @@ def digest_of(weights: Mapping[str, Tensor]) -> str:
 
 
 def has_original_names(code: GeneratedCode, model: Model) -> bool:
-    """Freezing leaves weights under new names."""
+    """Tell whether the code knows each weight by its name, which freezing changes."""
     names = dict(plain_weights(model))
     originals = (constant.copy_of or constant.fqn for constant in code.constants)
     return all(fqn in names or fqn.startswith(NUMBERED_WEIGHT) for fqn in originals)
@@ -92,15 +95,16 @@ def has_original_names(code: GeneratedCode, model: Model) -> bool:
 
 def _weight(constant: CompiledWeight, storage: Storage, device: str) -> Tensor:
     assert constant.dtype is not None
-    layout = constant.sizes, constant.strides, constant.offset
-    return Tensor(storage, constant.dtype, *layout, Device(constant.device or device or "cpu"))
+    place = Device(constant.device or device or "cpu")
+    return Tensor(storage, constant.dtype, constant.sizes, constant.strides, constant.offset, place)
 
 
 def borrow_weights(build: Build, model: Model) -> None:
     """Give a build that `lacks_weights` those of the program that it was compiled from."""
     if build.code is None or not build.lacks_weights:
         return
-    constants, named = build.code.constants, _plain_weights(model)
+    constants = build.code.constants
+    named = _plain_weights(model)
     known = {constant.fqn for constant in constants}
     numbered = [constant for constant in constants if constant.fqn not in named]
     attributes = [named[name] for name in model.constants if name in named and name not in known]
@@ -120,10 +124,14 @@ def unify_storages(build: Build, model: Model, state: Collection[str]) -> list[s
     `state` goes there whatever the compiler has left in it. Returns the parameters for which the
     two have different values.
     """
-    named, different = _plain_weights(model), []
+    if build.code is None:
+        return []
+    named = _plain_weights(model)
+    different = []
     own = build.weights or library_weights(build, build.files)
-    for constant in build.code.constants if build.code else ():
-        ours, theirs = own.get(constant.fqn), named.get(constant.fqn)
+    for constant in build.code.constants:
+        ours = own.get(constant.fqn)
+        theirs = named.get(constant.fqn)
         if not (ours and theirs and _fits(theirs, constant) and ours.offset == theirs.offset):
             continue
         if constant.fqn in state or same_bytes(_used_bytes(ours), _used_bytes(theirs)):

@@ -44,7 +44,8 @@ def add_build(
     draft: Draft, name: str, build: CheckedBuild, program: Model | None
 ) -> dict[Storage, str]:
     """Plan a build. If it holds a `program`, return where it has that program's storages."""
-    built_by, release = build.origin.torch_version, draft.release.name
+    built_by = build.origin.torch_version
+    release = draft.release.name
     if draft.is_explicit and built_by and not is_same_release(built_by, release):
         warn(
             f"The build {quote(name)} was compiled by torch {built_by}, and stays as it is.",
@@ -54,7 +55,8 @@ def add_build(
     folder = f"{paths.BUILDS}{name}/"
     files = without_folders(build.files, build.library)
     entry = BuildEntry(code_of(build), build.origin, blob=build.blob)
-    entry.interface, entry.shares_weights = build.interface, _will_share(draft, name, build)
+    entry.interface = build.interface
+    entry.shares_weights = _will_share(draft, name, build)
     parts: list[tuple[str, Payload]] = []
     if entry.shares_weights:
         entry.weights = _share(draft, build.weights)
@@ -65,7 +67,8 @@ def add_build(
         entry.holds_program = program is not None
     elif build.weights:
         config, parts = _pickle(draft, build)
-        files[paths.WEIGHTS_CONFIG], entry.holds_program = _json(config), program is not None
+        files[paths.WEIGHTS_CONFIG] = _json(config)
+        entry.holds_program = program is not None
     else:
         entry.holds_program = build.holds_program
     if build.objects:
@@ -82,7 +85,9 @@ def add_build(
 
 
 def _find_among(model: Model, parts: list[tuple[str, Payload]]) -> dict[Storage, str]:
-    stored, found, sizes = Finder(parts), {}, {location: part.size for location, part in parts}
+    stored = Finder(parts)
+    found = {}
+    sizes = {location: part.size for location, part in parts}
     tensors = (tensor for _, _, value in model.entries() for tensor in tensors_in(value))
     for storage in dict.fromkeys(tensor.storage for tensor in tensors if tensor.storage):
         if location := stored.claim(storage.data, storage.data.size):
@@ -134,9 +139,12 @@ def _lay_out(
     member: str, blob: Blob, weights: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tagged], list[tuple[str, Payload]]]:
     """The weights as they lie in the blob, and the blob's parts with their locations."""
-    tagged, parts, start = {}, [], 0
+    tagged = {}
+    parts = []
+    start = 0
     for fqn, size in blob.sizes.items():
-        tensor, location = weights[fqn], paths.part(member, start, size)
+        tensor = weights[fqn]
+        location = paths.part(member, start, size)
         if tensor.extent > size:
             raise UnsupportedError(
                 f"The weight {quote(fqn)} spans {tensor.extent:,} bytes, and the compiled code "
@@ -155,10 +163,14 @@ def _pickle(draft: Draft, build: Build) -> tuple[dict[str, object], list[tuple[s
     Stock torch loads a file as one storage for all builds, so state that is only equal stays apart.
     """
     config: dict[str, object] = {}
-    files, written, parts = draft.pickled_weights, build.written, dict[str, Payload]()
+    files = draft.pickled_weights
+    written = build.written
+    parts = dict[str, Payload]()
     for fqn, tensor in build.weights.items():
-        storage, dtype = storage_of(tensor), tensor.dtype
-        count, key = storage.data.size // dtype.itemsize, (storage, dtype, tensor.device.type)
+        storage = storage_of(tensor)
+        dtype = tensor.dtype
+        count = storage.data.size // dtype.itemsize
+        key = (storage, dtype, tensor.device.type)
         data = Window(storage.data, 0, count * dtype.itemsize)
         if key not in files:
             whole = replace(tensor, storage=Storage(data), sizes=(count,), strides=(1,), offset=0)

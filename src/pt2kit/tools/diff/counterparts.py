@@ -34,7 +34,7 @@ _SLIGHT: Final = 1e-4
 
 
 def nodes_in_order(graph: Graph) -> Iterator[Node]:
-    """As their results first appear: those of a subgraph before that of the node which runs it."""
+    """Yield the nodes as their results appear, so a subgraph's before the node that runs it."""
     for node in graph.nodes:
         for subgraph in subgraphs_of(node):
             yield from nodes_in_order(subgraph.graph)
@@ -61,10 +61,12 @@ class Point(msgspec.Struct, eq=False):
     @property
     def is_exact_cast(self) -> bool:
         """Whether it only gives floats the dtype that they have, or a wider one."""
-        meta, taken = self.ref.meta, self.dtypes_taken
+        meta = self.ref.meta
+        taken = self.dtypes_taken
         if not (self.step.target.startswith(_CASTS) and taken and isinstance(meta, TensorMeta)):
             return False
-        old, new = DTYPE_BY_NAME[taken[0]], DTYPE_BY_CODE[meta.dtype]
+        old = DTYPE_BY_NAME[taken[0]]
+        new = DTYPE_BY_CODE[meta.dtype]
         is_wider = "float" in old.name and "float" in new.name and new.itemsize > old.itemsize
         return old == new or is_wider
 
@@ -86,7 +88,7 @@ class _Unit(msgspec.Struct, eq=False):
 
     @property
     def function(self) -> str:
-        """Alike for ``torch.add``, ``Tensor.add_`` and ``aten.add.Tensor``."""
+        """Its name, which is alike for ``torch.add``, ``Tensor.add_`` and ``aten.add.Tensor``."""
         parts = (self.call.partition(";")[2] or f"{self.steps[0].target}.").split(".")
         is_operator = not self.call or parts[0].startswith("OpOverload")
         return parts[min(1, len(parts) - 1) if is_operator else -1].strip("_")
@@ -100,7 +102,8 @@ class Dataflow:
     """The tensors of a program in order, and the units that make them."""
 
     def __init__(self, checked: Checked) -> None:
-        self.checked, self._stacks = checked, ModuleStacks(checked)
+        self.checked = checked
+        self._stacks = ModuleStacks(checked)
         self._positions = {id(node): n for n, node in enumerate(nodes_in_order(checked.graph))}
         self.points: list[Point] = []
         #: By the position of the node in `nodes_in_order` and the name of the value.
@@ -125,7 +128,8 @@ class Dataflow:
                 for ref in refs_of(step):
                     self._users[ref].append(step)
             if tensors := [ref for ref in step.results if isinstance(ref.meta, TensorMeta)]:
-                stack, call = self._stacks.of(step), step.node.metadata.get("torch_fn", "")
+                stack = self._stacks.of(step)
+                call = step.node.metadata.get("torch_fn", "")
                 key = (*stack[-1:], call) if call and not subgraphs(step) else step
                 if key not in units:
                     units[key] = _Unit(stack[-1][1] if stack else "", call)
@@ -167,7 +171,8 @@ class Dataflow:
 
     def first_lone_before(self, last: Point, paired: set[Point]) -> list[Point]:
         """Where the run of nodes without counterparts that ends in `last` begins, if earlier."""
-        run, waiting = set[Point](), [last]
+        run = set[Point]()
+        waiting = [last]
         while waiting:
             if (point := waiting.pop()) not in paired and point not in run:
                 run.add(point)
@@ -180,10 +185,8 @@ class Dataflow:
 
     def undone(self, errors: Mapping[Point, float]) -> set[Point]:
         """The values that differ grossly and to no effect, as under a mask or in scratch memory."""
-        measured, reaching = (
-            {point.ref: error for point, error in errors.items()},
-            {*self._returned},
-        )
+        measured = {point.ref: error for point, error in errors.items()}
+        reaching = {*self._returned}
         for step in reversed(self._steps):
             if effects.is_in_place(step.node.target):
                 reaching.update(step.results)
@@ -216,14 +219,15 @@ class _Span(NamedTuple):
 
 
 def counterparts(a: Dataflow, b: Dataflow) -> list[Counterparts]:
-    """A value may have several candidates, of which only a run can tell the right one."""
+    """Pair the values of two graphs. Only a run can choose among several candidates."""
     prefixes = module_prefixes(a, b)
     keys: list[Callable[[_Unit], str]] = [
         lambda unit: f"{unit.call or unit.function}|{unit.code}",
         lambda unit: f"{unit.function}|{unit.code}",
         lambda unit: unit.function,
     ]
-    gaps, pairs = [_Span(range(len(a.units)), range(len(b.units)))], list[tuple[int, int]]()
+    gaps = [_Span(range(len(a.units)), range(len(b.units)))]
+    pairs = list[tuple[int, int]]()
 
     def modules(span: _Span) -> Iterator[list[tuple[str, _Unit]]]:
         for flow, places, prefix in zip((a, b), span, prefixes, strict=True):
@@ -231,7 +235,8 @@ def counterparts(a: Dataflow, b: Dataflow) -> list[Counterparts]:
             yield [(f"{unit.module}.".removeprefix(prefix), unit) for unit in units]
 
     for key in keys:
-        spans, gaps = gaps, []
+        spans = gaps
+        gaps = []
         for span in spans:
             left, right = ([f"{path}|{key(unit)}" for path, unit in side] for side in modules(span))
             found = [(span.a[i], span.b[j]) for i, j in equal_pairs(left, right)]
@@ -266,13 +271,16 @@ def _around_lone_nodes(
     paired: set[Point],
     values: list[Counterparts],
 ) -> list[Counterparts]:
-    """A node that one side lacks shows in what two counterparts take, as a lost residual does."""
-    known, found = {(value.a, value.b) for value in values}, []
+    """Pair what two counterparts take, which shows a node that one side lacks."""
+    known = {(value.a, value.b) for value in values}
+    found = []
     by_point = {value.a: value for value in values}
     for i, j in units:
-        left, right = a.entering(a.units[i]), b.entering(b.units[j])
+        left = a.entering(a.units[i])
+        right = b.entering(b.units[j])
         lone = [[p for p in side if p is not None and p not in paired] for side in (left, right)]
-        for x, y in zip(left, right, strict=True) if len(left) == len(right) else ():
+        facing = list(zip(left, right, strict=True)) if len(left) == len(right) else []
+        for x, y in facing:
             if x is not None and y is not None and not paired.issuperset((x, y)):
                 lone = [[p for p in side if p not in (x, y)] for side in lone]
                 if (x, y) not in known:
@@ -286,12 +294,14 @@ def _around_lone_nodes(
 def _at_lone_ends(
     a: Dataflow, b: Dataflow, paired: set[Point], values: list[Counterparts]
 ) -> list[Counterparts]:
-    """A last step that one side lacks shows only in what the two return."""
-    left, right = a.results(), b.results()
+    """Pair what the two return, which alone shows a last step that one side lacks."""
+    left = a.results()
+    right = b.results()
     if len(left) != len(right):
         return []
     others = [right[label] for label in left] if left.keys() == right.keys() else right.values()
-    known, found = {(value.a, value.b) for value in values}, []
+    known = {(value.a, value.b) for value in values}
+    found = []
     for x, y in zip(left.values(), others, strict=True):
         if x is None or y is None or paired.issuperset((x, y)) or (x, y) in known:
             continue
@@ -311,7 +321,8 @@ def module_prefixes(a: Dataflow, b: Dataflow) -> tuple[str, str]:
         prefixes = ("".join(f"{part}." for part in parts[:n]) for n in range(len(parts) + 1))
         return {prefix: {path.removeprefix(prefix) for path in paths} for prefix in prefixes}
 
-    left, right = choices(a), choices(b)
+    left = choices(a)
+    right = choices(b)
     pairs = ((own, other) for own in left for other in right)
     return max(pairs, key=lambda pair: len(left[pair[0]] & right[pair[1]]))
 
@@ -329,7 +340,8 @@ def _last_of_runs(paths: list[str]) -> list[int]:
 def _may_be_folded(flow: Dataflow, at: int, matched: set[int]) -> bool:
     if at + 1 in matched or at + 1 == len(flow.units):
         return False
-    points, following = flow.leaving(flow.units[at]), flow.units[at + 1]
+    points = flow.leaving(flow.units[at])
+    following = flow.units[at + 1]
     is_fed = len(points) == 1 and flow.is_only_user(following, points[0])
     return is_fed and bool(_weights(following.steps))
 
@@ -343,13 +355,14 @@ def _values_of(a: Dataflow, own: _Unit, b: Dataflow, other: _Unit) -> list[Count
         return [
             Counterparts(x, y, True, (_weights([x.step]), _weights([y.step]))) for x, y in pairs
         ]
-    left, right = a.leaving(own), b.leaving(other)
+    left = a.leaving(own)
+    right = b.leaving(other)
     ranks = ([str(len(p.ref.meta.sizes)) for p in side] for side in (left, right))  # type: ignore[union-attr]
     weights = _weights(own.steps), _weights(other.steps)
     return [Counterparts(left[i], right[j], False, weights) for i, j in equal_pairs(*ranks)]
 
 
 def _weights(steps: list[Step]) -> list[str]:
-    """A node that runs a subgraph only passes them on."""
+    """List the weights that `steps` read. A node that runs a subgraph only passes them on."""
     refs = (ref for step in steps if not subgraphs(step) for ref in refs_of(step))
     return list(dict.fromkeys(ref.weight for ref in refs if ref.weight is not None))

@@ -70,8 +70,10 @@ def is_numeric(dtype: DType) -> bool:
 
 
 def deviation(a: Tensor, b: Tensor, on_bytes: Callable[[int], object]) -> Deviation | None:
-    """None if no element differs. Both need data, one shape and dtypes that are `is_numeric`."""
-    changed, worst, same_dtype = 0, None, a.dtype == b.dtype
+    """Measure how two tensors differ, if they do. Both need data, one shape and `is_numeric`."""
+    changed = 0
+    worst = None
+    same_dtype = a.dtype == b.dtype
     streams = (blocks(dense(tensor), _BLOCK * tensor.dtype.itemsize) for tensor in (a, b))
     for number, (old, new) in enumerate(zip(*streams, strict=True)):
         on_bytes(len(old))
@@ -85,16 +87,18 @@ def deviation(a: Tensor, b: Tensor, on_bytes: Callable[[int], object]) -> Deviat
         return None
     steps = zip(contiguous_strides(a.sizes), a.sizes, strict=True)
     index = tuple(worst.position // step % size for step, size in steps)
-    before, after = _text(worst.before, a.dtype), _text(worst.after, b.dtype)
+    before = _text(worst.before, a.dtype)
+    after = _text(worst.after, b.dtype)
     return Deviation(changed, a.numel, float(worst.distance), index, before, after)
 
 
 def _compare(old: bytes, was: DType, new: bytes, now: DType) -> tuple[int, _Worst | None]:
-    """With one dtype, bits decide what changed, so that 0.0 is not -0.0 and a NaN is itself."""
+    """Count the changes and find the worst. In one dtype bits decide, so 0.0 is not -0.0."""
     import numpy as np
 
     with np.errstate(all="ignore"):
-        x, y = _numbers(old, was), _numbers(new, now)
+        x = _numbers(old, was)
+        y = _numbers(new, now)
         both_nan = (x != x) & (y != y)
         if was == now:
             bits = [np.frombuffer(data, f"u{min(was.itemsize, 8)}") for data in (old, new)]
@@ -103,14 +107,16 @@ def _compare(old: bytes, was: DType, new: bytes, now: DType) -> tuple[int, _Wors
             differs = (x != y) & ~both_nan
         distances = np.abs(x - y).astype(np.float64)
     distances[np.isnan(distances)] = math.inf
-    distances[both_nan], distances[~differs] = 0.0, -1.0
-    position, count = int(distances.argmax()), int(np.count_nonzero(differs))
+    distances[both_nan] = 0.0
+    distances[~differs] = -1.0
+    position = int(distances.argmax())
+    count = int(np.count_nonzero(differs))
     worst = _Worst(distances.item(position), position, x.item(position), y.item(position))
     return count, worst if count else None
 
 
 def _numbers(data: bytes, dtype: DType) -> Any:
-    """As an array of a type that holds every value, and every difference of integers, exactly."""
+    """Read `data` in a type that holds every value, and every difference of integers, exactly."""
     import numpy as np
 
     if dtype.name == "complex32":

@@ -18,7 +18,7 @@ _BLOCK: Final = 1 << 17  #: Elements.
 
 
 def can_cast(old: DType, new: DType) -> bool:
-    """Between kinds, or from eight bits, values mean something only with their scales."""
+    """Tell whether a cast keeps the meaning. Between kinds, or from float8, that takes scales."""
     return any({old.name, new.name} <= kind for kind in (_FLOATS, _INTEGERS))
 
 
@@ -29,8 +29,10 @@ def cast(name: str, tensor: Tensor, dtype: DType) -> Tensor:
 
 class _Cast:
     def __init__(self, name: str, tensor: Tensor, dtype: DType) -> None:
-        self._name, self._elements = name, dense(tensor)
-        self._old, self._new = tensor.dtype, dtype
+        self._name = name
+        self._elements = dense(tensor)
+        self._old = tensor.dtype
+        self._new = dtype
         self.size = tensor.numel * dtype.itemsize
 
     def chunks(self) -> Iterator[bytes]:
@@ -38,18 +40,21 @@ class _Cast:
 
     def chunks_between(self, start: int, stop: int) -> Iterator[bytes]:
         first, last = self._stored(start, stop)
-        skipped, left = start % self._new.itemsize, stop - start
+        skipped = start % self._new.itemsize
+        left = stop - start
         window = Window(self._elements, first, last - first)
         for block in blocks(window, _BLOCK * self._old.itemsize):
             piece = self._converted(block)[skipped : skipped + left]
-            skipped, left = 0, left - len(piece)
+            skipped = 0
+            left = left - len(piece)
             yield piece
 
     def spans(self, start: int, stop: int, is_peek: bool) -> list[Span]:
         return spans_of(self._elements, *self._stored(start, stop), is_peek)
 
     def _stored(self, start: int, stop: int) -> tuple[int, int]:
-        old, new = self._old.itemsize, self._new.itemsize
+        old = self._old.itemsize
+        new = self._new.itemsize
         return start // new * old, -(-stop // new) * old
 
     def _converted(self, block: bytes) -> bytes:
