@@ -120,7 +120,7 @@ def test_a_checkpointed_region_runs_without_fx_and_has_gradients(name, runtime):
     (node,) = program.graph.find_nodes(op="call_function", target=region)
     node.target = getattr(torch.ops.higher_order, name)
     node.args = node.args[1:]
-    node.kwargs = {} if name == "wrap" or runtime == "python" else {"use_reentrant": False}
+    node.kwargs = {} if name == "wrap" else {"use_reentrant": False}
     module = pt2kit.load_module(io.BytesIO(saved(program)), runtime)
     module(X).sum().backward()
     torch.testing.assert_close(module.w.grad, X.sin().sum(0))

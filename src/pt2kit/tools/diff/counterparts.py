@@ -14,7 +14,8 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from pt2kit.checks import Checked, effects
+from pt2kit.checks import Checked
+from pt2kit.checks.effects import is_assertion, is_in_place, is_measure
 from pt2kit.schema.arguments import subgraphs_of
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME
 from pt2kit.schema.program import Graph, Node, TensorMeta
@@ -39,10 +40,6 @@ def nodes_in_order(graph: Graph) -> Iterator[Node]:
         for subgraph in subgraphs_of(node):
             yield from nodes_in_order(subgraph.graph)
         yield node
-
-
-def is_in_place(target: str) -> bool:
-    return effects.is_in_place(f"torch.ops.{target}")
 
 
 class Point(msgspec.Struct, eq=False):
@@ -124,7 +121,7 @@ class Dataflow:
                     ref.weight = outer.weight if is_same else None
                 self._read(inner)
             self._steps.append(step)
-            if not (effects.is_assertion(step.node.target) or effects.is_measure(step.node.target)):
+            if not (is_assertion(step.node.target) or is_measure(step.node.target)):
                 for ref in refs_of(step):
                     self._users[ref].append(step)
             if tensors := [ref for ref in step.results if isinstance(ref.meta, TensorMeta)]:
@@ -188,7 +185,7 @@ class Dataflow:
         measured = {point.ref: error for point, error in errors.items()}
         reaching = {*self._returned}
         for step in reversed(self._steps):
-            if effects.is_in_place(step.node.target):
+            if is_in_place(step.node.target):
                 reaching.update(step.results)
             if any(ref in reaching and measured.get(ref, 1) > _SLIGHT for ref in step.results):
                 reaching.update(refs_of(step))

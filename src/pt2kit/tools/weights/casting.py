@@ -53,9 +53,9 @@ class _Cast:
         return spans_of(self._elements, *self._stored(start, stop), is_peek)
 
     def _stored(self, start: int, stop: int) -> tuple[int, int]:
-        old = self._old.itemsize
-        new = self._new.itemsize
-        return start // new * old, -(-stop // new) * old
+        first = start // self._new.itemsize
+        end = -(-stop // self._new.itemsize)
+        return first * self._old.itemsize, end * self._old.itemsize
 
     def _converted(self, block: bytes) -> bytes:
         import numpy as np
