@@ -20,6 +20,24 @@ def graph(folder: Path, repeats: int) -> Iterator[Row]:
         yield from program_rows(f"narrow_llama, {label}", program, args, folder, repeats)
 
 
+def first_answer(folder: Path, repeats: int) -> Iterator[Row]:
+    """Only the cold start of ``load(f).module()``, which is quick enough to run on every torch."""
+    import models
+
+    module, args, shapes = models.narrow_llama()
+    files = {"load": folder / "ours.pt2", "stock": folder / "stock.pt2"}
+    inputs = folder / "inputs.pt"
+    torch.save((args,), inputs)
+    for label, dynamic in (("static", None), ("dynamic", shapes)):
+        program = torch.export.export(module, args, dynamic_shapes=dynamic)
+        pt2kit.save(program, files["load"])
+        torch.export.save(program, files["stock"])
+        probes = {how: ("first_answer", how, path, inputs) for how, path in files.items()}
+        cold = interleaved_probes(probes, min(repeats, 3))
+        name = f"narrow_llama, {label}: first answer, module()"
+        yield Row(name, cold["load"]["ms"], cold["stock"]["ms"])
+
+
 def program_rows(
     label: str, program: torch.export.ExportedProgram, args: object, folder: Path, repeats: int
 ) -> Iterator[Row]:

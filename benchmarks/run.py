@@ -15,7 +15,7 @@ from chart import chart
 from command import command
 from compiled import compiled
 from cpp import cpp
-from graphs import graph, scaling
+from graphs import first_answer, graph, scaling
 from pretrained import pretrained, sharing
 from remote import remote
 from tools import tools
@@ -26,7 +26,7 @@ import pt2kit
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(graph, weights, disk, scaling, tools, pretrained),
+        *(graph, first_answer, weights, disk, scaling, tools, pretrained),
         *(sharing, compiled, cpp, command, remote),
     )
 }
