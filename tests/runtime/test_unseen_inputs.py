@@ -431,3 +431,13 @@ def test_to_empty_keeps_the_weights_that_have_values(loader):
     module.net.scale = torch.tensor([2.0, 3.0])
     module.to_empty(device="cpu").load_state_dict({"net.weight": torch.ones(2, 4)})
     assert module(torch.ones(3, 4))[0].tolist() == [8, 12]
+
+
+@pytest.mark.filterwarnings("ignore:.*had no data")
+@pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
+def test_a_weight_that_went_to_meta_after_the_trace_makes_up_no_answer(loader):
+    program = torch.export.export(torch.nn.Linear(4, 2, bias=False), (torch.ones(3, 4),))
+    program.state_dict["weight"] = torch.nn.Parameter(torch.empty(2, 4, device="meta"))
+    module = loader(io.BytesIO(saved(program)))
+    with pytest.raises(RuntimeError, match="meta"):  # Unless torch itself refuses.
+        module(torch.ones(3, 4))

@@ -49,7 +49,9 @@ class BlankWeights:
 
         Some of torch's kernels take a weight on ``meta``, and return whatever was in memory.
         """
-        is_real = not all(results[place].is_meta for place in self._results_on_meta)
+        # A graph that was traced on real devices may depend on the weight in any result.
+        doubtful = [results[place] for place in self._results_on_meta] or results
+        is_real = any(isinstance(one, torch.Tensor) and not one.is_meta for one in doubtful)
         for name, weight in weights.items():
             if is_real and getattr(weight, "is_meta", False):
                 raise InputError(

@@ -30,8 +30,7 @@ from pt2kit.fx.unlift.graph import UnliftedGraph
 from pt2kit.fx.unlift.guards import QuickCheck, guard_function
 from pt2kit.fx.unlift.slow_paths import LeftToTorch, expect, log_slow_path
 from pt2kit.gc_pause import paused_gc
-from pt2kit.objects.control_flow import IMPLEMENTATIONS
-from pt2kit.schema.arguments import HIGHER_ORDER
+from pt2kit.objects.control_flow import IN_PYTHON
 from pt2kit.syntax.escaping import safe_path
 
 _UPDATES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
@@ -76,7 +75,7 @@ def _built(program: Any, as_loaded: AsLoaded, check_guards: bool) -> fx.GraphMod
         for part in module.modules():
             if isinstance(part, fx.GraphModule):
                 generate_code(part)
-                spare_dynamo(part, lambda name: IMPLEMENTATIONS[HIGHER_ORDER + name][0])
+                spare_dynamo(part, IN_PYTHON.__getitem__)
     return module
 
 
