@@ -43,7 +43,7 @@ _SPARE_HANDLES: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
 
 
 class LoadedCode:
-    """torch's ``AOTIModelPackageLoader``, which checks nothing.
+    """Runs a build through torch's ``AOTIModelPackageLoader``, which checks nothing.
 
     Most releases never let go of a tensor that they are handed as a weight. Each weight therefore
     has one handle: a tensor that is pointed at the values, and emptied when the loader dies.
@@ -57,7 +57,8 @@ class LoadedCode:
         self.weight_names = loader.get_constant_fqns
         #: The tree specs of the inputs and of the outputs.
         self.call_specs = loader.get_call_spec
-        self.has_run = self._is_lent = False
+        self.has_run = False
+        self._is_lent = False
         self._handles: dict[str, torch.Tensor] = {}
         #: The weights whose handles the loader has.
         self.handed_over: set[str] = set()
@@ -71,7 +72,8 @@ class LoadedCode:
 
     def lend(self) -> Any:
         """The loader itself, which may outlive this, and may be run or given other weights."""
-        self.has_run = self._is_lent = True
+        self.has_run = True
+        self._is_lent = True
         return self._loader
 
     def run(self, inputs: list[torch.Tensor]) -> list[Any]:
@@ -81,7 +83,7 @@ class LoadedCode:
         return self._run(inputs)
 
     def use_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """The code reads the memory of these tensors, which is kept alive."""
+        """Make the code read the memory of these tensors, which is kept alive."""
         replaced = self._replaced
         for name, tensor in tensors.items():
             if name not in self._handles:
@@ -96,7 +98,7 @@ class LoadedCode:
         replaced.append(self._replaced)
 
     def copy_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """The code reads its own memory, which gets the whole storage of each tensor, unchecked."""
+        """Copy the whole storage of each tensor, unchecked, into the code's own memory."""
         self._load(tensors, is_user_managed=False)
         self.handed_over.difference_update(tensors)
 
@@ -123,7 +125,7 @@ def _release(handles: Mapping[str, torch.Tensor]) -> None:
 def load_code(
     path: str, model: str, single_threaded: bool, runners: int, device: int, affinity: bool
 ) -> LoadedCode | None:
-    """None if `path` is a folder and this torch, being older than 2.13, takes only a zip file."""
+    """Load a package. Returns None for a folder if torch takes only a zip file, as before 2.13."""
     arguments = (path, model, single_threaded, runners, device, *([True] if affinity else []))
     try:
         return LoadedCode(torch._C._aoti.AOTIModelPackageLoader(*arguments))

@@ -42,7 +42,7 @@ class LiveStorage(Changing):
         self._versions: list[tuple[torch.Tensor, int]] = []
 
     def watch(self, tensor: torch.Tensor) -> None:
-        """From now on, a write to this storage or to its `tensor` is an error."""
+        """Make any later write to this storage or to its `tensor` an error."""
         if not tensor.is_inference():
             self._versions.append((tensor, write_count(tensor)))
         if self._spots is None:
@@ -70,7 +70,7 @@ class LiveStorage(Changing):
         return self.chunks_between(0, self.size)
 
     def chunks_between(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
-        """Whoever reads it in this way may not call `confirm`, so it checks itself at its end."""
+        """Yield a range, and check the values at the end, since the reader may not `confirm`."""
         for chunk in self._between(start, stop, _HOST_CHUNK, _HOST_CHUNK):
             start += len(chunk)
             if start == self.size:
@@ -128,7 +128,7 @@ class LiveStorage(Changing):
 
 
 class _OnDevice(LiveStorage):
-    """Each copy waits for the device, so there are few of them."""
+    """A storage on another device. Each copy waits for that, so it makes few of them."""
 
     def _between(
         self, start: int, stop: int, first: int, step: int

@@ -49,11 +49,14 @@ class Memory:
         prefetch: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        self.mmap, self.prefetch, self.progress = mmap, prefetch, progress
+        self.mmap = mmap
+        self.prefetch = prefetch
+        self.progress = progress
         self._flat: dict[Placed, torch.Tensor] = {}
         self._copies: dict[Member, torch.Tensor] = {}
         self._expected: set[Storage] = set()
-        self._done = self._total = 0
+        self._done = 0
+        self._total = 0
 
     def expect(self, storages: Iterable[Storage]) -> None:
         """Count storages that will be read toward the total that `progress` reports."""
@@ -70,13 +73,16 @@ class Memory:
             if isinstance(storage.data, Member) and storage.data.size:
                 members[storage, device] = storage.data
             else:
-                flat = self._flat[storage, device] = _allocate(storage.data.size, device)
+                flat = _allocate(storage.data.size, device)
+                self._flat[storage, device] = flat
                 host = flat if device == CPU else _allocate(storage.data.size, CPU)
                 host_bytes(host)[:] = read_all(storage.data)
                 flat.copy_(host)
                 self._advance(storage.data.size)
-        if self.mmap and (on_host := {key: m for key, m in members.items() if key[1] == CPU}):
-            members = {key: m for key, m in members.items() if key[1] != CPU} | self._map(on_host)
+        on_host = {(storage, to): member for (storage, to), member in members.items() if to == CPU}
+        if self.mmap and on_host:
+            unmapped = self._map(on_host)
+            members = {key: m for key, m in members.items() if key not in on_host} | unmapped
         self._copy(members)
 
     def storage(self, storage: Storage, device: torch.device) -> torch.UntypedStorage:
@@ -102,7 +108,9 @@ class Memory:
         file = map_file(next(iter(members.values())).container)
         if file is None:
             return members
-        views, repeats, starts = {}, {}, set()
+        views = {}
+        repeats = {}
+        starts = set()
         for key, member in members.items():
             if (view := file.view(member)) and member.start() in starts:
                 repeats[key] = member
@@ -119,19 +127,21 @@ class Memory:
         return rest | (self._map(repeats) if repeats else {})
 
     def _copy(self, members: dict[Placed, Member]) -> None:
-        fresh, repeats = dict[Member, torch.Tensor](), []
+        fresh: dict[Member, torch.Tensor] = {}
+        repeats: dict[Placed, Member] = {}
         with paused_gc():
-            for key, member in members.items():
+            for (storage, device), member in members.items():
                 if member in self._copies or member in fresh:
-                    repeats.append((key, member))
+                    repeats[storage, device] = member
                 else:
-                    self._flat[key] = fresh[member] = _allocate(member.size, key[1])
+                    fresh[member] = _allocate(member.size, device)
+                    self._flat[storage, device] = fresh[member]
             jobs = list(zip(fresh, _targets(list(fresh.values())), strict=True))
         read_into(jobs, self._advance)
         self._copies |= fresh
-        for key, member in repeats:
+        for (storage, device), member in repeats.items():
             # torch's copy-on-write storages would save the copy, but are not safe in threads.
-            self._flat[key] = _allocate(member.size, key[1]).copy_(self._copies[member])
+            self._flat[storage, device] = _allocate(member.size, device).copy_(self._copies[member])
             self._advance(member.size)
 
 

@@ -12,7 +12,7 @@ from pt2kit.objects.ranks import RankCheck
 
 
 class Preconditions:
-    """Every kind of module uses it. It keeps nothing of `checked` that cannot be pickled."""
+    """Checks the calls of every kind of module. It keeps nothing that cannot be pickled."""
 
     def __init__(self, checked: Checked) -> None:
         from pt2kit.checks.meta_doubts import find_doubt, sound_devices
@@ -23,7 +23,7 @@ class Preconditions:
         self._sound_on = {"meta", *sound_devices(checked)}
 
     def __call__(self, values: Callable[[], Iterable[Any]]) -> None:
-        """`values` gives the weights and the inputs of the call, and is seldom asked."""
+        """Check a call. `values` gives its weights and inputs, and is seldom asked."""
         if self._doubt is not None:  # A blank gets its weights in many ways, and a call sees all.
             tensors = (value for value in values() if isinstance(value, torch.Tensor))
             self.require_sound_on({tensor.device.type for tensor in tensors})
@@ -40,7 +40,7 @@ class Preconditions:
 
 
 def preconditions_of(checked: Checked) -> Preconditions | None:
-    """None for most programs, whose calls then pay nothing."""
+    """The program's preconditions. Most have none, and their calls then pay nothing."""
     if checked.ranks is None and not checked.is_traced_on_meta:
         return None
     check = Preconditions(checked)

@@ -9,7 +9,6 @@ import torch
 
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
-from pt2kit.checks.collectives import groups_in_use
 from pt2kit.compat.process_groups import (
     group_named,
     has_process_group,
@@ -40,16 +39,18 @@ def dtensors_of(program: ExportedProgram) -> dict[str, Any]:
 
 
 def record_ranks(group_names: Iterable[str], dtensors: Mapping[str, Any]) -> Ranks:
-    """This process's. A name that is no group of torch's belongs to a custom operator."""
+    """Describe this process's rank. A name that is no group of torch's is a custom operator's."""
     distributed = torch.distributed
     ranks = Ranks(distributed.get_world_size(), distributed.get_rank())
-    groups, meshes = list(filter(None, map(group_named, group_names))), list[Any]()
+    groups = list(filter(None, map(group_named, group_names)))
+    meshes = list[Any]()
     for name, tensor in dtensors.items():
         if (mesh := tensor.device_mesh) not in meshes:
             meshes.append(mesh)
-            layout = list(mesh.shape), mesh.mesh.flatten().tolist(), [*(mesh.mesh_dim_names or ())]
-            ranks.meshes.append(Mesh(*layout))
-            groups += mesh.get_all_groups() if mesh.get_coordinate() is not None else ()
+            names = list(mesh.mesh_dim_names or ())
+            ranks.meshes.append(Mesh(list(mesh.shape), mesh.mesh.flatten().tolist(), names))
+            if mesh.get_coordinate() is not None:
+                groups += mesh.get_all_groups()
         ranks.shards[name] = Shard(
             shape=list(tensor.shape),
             mesh=meshes.index(mesh),
@@ -80,7 +81,7 @@ def _runs_in(indices: list[int]) -> list[Run]:
 def settle_ranks(
     reader: Reader, programs: Mapping[str, Checked], builds: Mapping[str, Any], map_location: object
 ) -> None:
-    """For a load: give the programs of ranks the versions that their first call compares."""
+    """Give the loaded programs of ranks the versions that their first call compares."""
     signatures = filter(None, (build.signature for build in builds.values()))
     has_ranks = any(checked.ranks for checked in (*programs.values(), *signatures))
     if has_ranks and map_location not in ("meta", META):
@@ -93,6 +94,8 @@ class RankCheck:
     """What a module of a rank's program asks before a call."""
 
     def __init__(self, checked: Checked) -> None:
+        from pt2kit.checks.collectives import groups_in_use
+
         assert checked.ranks is not None  # Other programs need no check.
         self.ranks = checked.ranks
         self._where = checked.model.where
@@ -103,7 +106,7 @@ class RankCheck:
         require_own_rank(self.ranks, self._where)
 
     def require_one_version(self, values: Callable[[], Iterable[Any]]) -> None:
-        """The first call compares the ranks' versions, on the device of its `values`."""
+        """Compare the ranks' versions at the first call, on the device of its `values`."""
         if not self._unconfirmed:
             return
         devices = [value.device for value in values() if isinstance(value, torch.Tensor)]
@@ -125,12 +128,13 @@ class RankCheck:
 
 
 def require_own_rank(ranks: Ranks, where: str) -> None:
-    """A collective names its group but not its size, so any group of that name would answer."""
+    """Refuse another rank or other groups, since any group of a collective's name would answer."""
     saved = f"{where}: was exported on rank {ranks.rank} of {ranks.world_size}"
     if not has_process_group():
         remedy = "Call torch.distributed.init_process_group first."
         raise RankError(f"{saved}, and this process has no process group.", remedy)
-    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank = torch.distributed.get_rank()
+    size = torch.distributed.get_world_size()
     if (rank, size) != (ranks.rank, ranks.world_size):
         raise RankError(f"{saved}, and this is rank {rank} of {size}.", _ONE_ARCHIVE)
     for name, members in ranks.groups.items():
@@ -146,7 +150,7 @@ def require_own_rank(ranks: Ranks, where: str) -> None:
 
 
 def refuse_other_rank(ranks: Ranks | None, where: str) -> None:
-    """For a load, which may come before the groups are made."""
+    """Refuse to load another rank's program. The groups need not have been made yet."""
     if ranks is not None and has_process_group():
         made = {name: members for name, members in ranks.groups.items() if group_named(name)}
         require_own_rank(Ranks(ranks.world_size, ranks.rank, made), where)

@@ -79,16 +79,15 @@ def compare_outputs(
     *,
     may_cast: bool = False,
 ) -> Iterator[OutputCheck]:
-    """By name or, where the two have other containers, by position. See `other_form` for those."""
+    """Compare by name or, where the two have other containers (see `other_form`), by position."""
     actual = _renamed(actual, expected)
     for name in expected | actual:
-        found: Distance
-        if name in expected and name in actual:
-            found = distance(expected[name], actual[name], tolerances, may_cast=may_cast)
+        if name not in actual:
+            found = unlike(type_text(expected[name]), _ABSENT)
+        elif name not in expected:
+            found = unlike(_ABSENT, type_text(actual[name]))
         else:
-            found = unlike(
-                *(type_text(s[name]) if name in s else _ABSENT for s in (expected, actual))
-            )
+            found = distance(expected[name], actual[name], tolerances, may_cast=may_cast)
         kind = type_text(expected.get(name, actual.get(name)))
         yield _output_check(model, example, name, kind, found)
 
@@ -117,12 +116,12 @@ def _output_check(model: str, example: int, name: str, kind: str, found: Distanc
 
 
 def _only_in(outputs: Collection[str], others: Collection[str]) -> list[str]:
-    """Of what the call returned, and not of the inputs that it changed."""
+    """The results that `others` lacks, without the inputs that the call changed."""
     return [name for name in outputs if name not in others and not name.endswith(AFTER)]
 
 
 def _renamed(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
-    """The names that only one side has pair up in order, if they are equally many."""
+    """Pair up in order the names that only one side has, if they are equally many."""
     new = _only_in(actual, expected)
     old = _only_in(expected, actual)
     names = dict(zip(new, old, strict=True)) if len(new) == len(old) else {}
@@ -149,7 +148,7 @@ def describe_failure(output: OutputCheck) -> str:
 
 
 def recordings_of(recordings: list[Recording], names: Iterable[str]) -> list[Recording]:
-    """Whole, since a model's answers depend on the calls that share its state."""
+    """The whole recordings that call these models, whose answers may depend on other calls."""
     wanted = set(names)
     return [one for one in recordings if any(call.model in wanted for call in one.calls)]
 
@@ -170,7 +169,15 @@ def check_archive(
     if not calls:
         of_model = "" if model is None else f" for {quote(model)}"
         problem = f"No example is recorded{of_model}. Add some with pt2kit record."
-        return CheckReport(reader.label, False, (), (problem,), (), (), {})
+        return CheckReport(
+            file=reader.label,
+            ok=False,
+            outputs=(),
+            problems=(problem,),
+            notes=(),
+            recorded_with=(),
+            checked_with={},
+        )
     for recording in recordings:
         loading.refuse_unsettled_state({call.model for call in recording.calls})
     player = Player(loading, (call.model for call in calls), runtime, ignore_machine)

@@ -1,4 +1,4 @@
-"""Two archives on the same calls: whether their outputs agree, and where they first part.
+"""Two archives on the same calls: whether their outputs agree, and where they diverge.
 
 A first run measures the error at every pair of values. A second feeds each node of one side the
 inputs that the other side had, which tells a node that adds error from one that passes it on.
@@ -82,7 +82,7 @@ class Comparison(msgspec.Struct, frozen=True):
     example: int
     """The call that `first` and `layers` are of."""
     first: Divergence | None
-    """Where they part. None if no value differs, or none could be compared."""
+    """Where they diverge. None if no value differs, or none could be compared."""
     layers: tuple[Divergence, ...]
     """The calls of modules in order, each under its node that adds most."""
     nan_in_a: NodeInfo | None
@@ -118,13 +118,13 @@ def compare_files(
     limits: Limits,
     progress: Progress | None,
 ) -> Comparison:
-    """`pt2kit.compare` describes the options."""
-    for f in (a, b):
-        if page is not None and f is not None:
-            refuse_overwriting(page, f)
+    """Compare two archives. `pt2kit.compare` describes the options."""
     if page is not None:
         from pt2kit.tools.draw.render import refuse_replacing_with_picture
 
+        refuse_overwriting(page, a)
+        if b is not None:
+            refuse_overwriting(page, b)
         refuse_replacing_with_picture(page)
     with open_sides(a, b, model, runtime, device, trust, limits) as sides:
         matchup = matchup_of(sides, examples, ignore_machine)
@@ -149,7 +149,7 @@ class _Pairing:
         self._is_changed: dict[str, bool] = {}
 
     def as_named_by_first(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        """The second side's. An input that it changed may have another position in the first."""
+        """The second side's outputs, with each changed input at the first side's position."""
         order = input_order(*(model.player.signature(model.name) for model in self.models))
         return {
             _INPUT_NUMBER.sub(lambda found: str(order[int(found[0])]), name): value
@@ -190,7 +190,7 @@ class _Turn(msgspec.Struct, eq=False):
 
     @property
     def badness(self) -> tuple[bool, float]:
-        """All that fail are equally bad, so that the first of them is looked into."""
+        """A key by which all calls that fail are equally bad, so that the first is looked into."""
         if not self.is_ok:
             return True, 0
         return False, max((found.relative for found in self.errors.values()), default=0)
@@ -235,7 +235,8 @@ class _Comparer:
         state = tuple(one for turn in turns for one in turn.state)
         if all(one.type == "None" for one in outputs + state):
             self._problems.append("The calls have no output that could be compared.")
-        self._notes += [] if first is None else _lone_inputs(first)
+        if first is not None:
+            self._notes += _lone_inputs(first)
         comparison = Comparison(
             a=self._players[0].reader.label,
             b=self._players[1].reader.label,
@@ -295,7 +296,7 @@ class _Comparer:
             turn.errors = _true_pairs(errors, own.flow)
 
     def _cause(self, worst: _Turn) -> tuple[_Turn, Counterparts | None]:
-        """An earlier call may have spoilt the state without any sign in its own outputs."""
+        """Find the node at fault. It may be in an earlier call, which spoilt only the state."""
         sequence = next(sequence for sequence in self._sequences if worst in sequence)
         turns = sequence[: sequence.index(worst) + 1]
         if not any(found.largest for turn in turns for found in turn.errors.values()):
@@ -304,8 +305,9 @@ class _Comparer:
         self._reset()
         for turn in turns:
             try:
-                run = turn.pairing.models, turn.calls, turn.errors, self._tolerances
-                turn.added = run_in_step(*run, is_isolated=True)[2]
+                _, _, turn.added = run_in_step(
+                    turn.pairing.models, turn.calls, turn.errors, self._tolerances, is_isolated=True
+                )
             except CallError:
                 self._notes.append("The layers could not be run apart, so each has all the error.")
                 turn.added = turn.errors
@@ -374,7 +376,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _as_narrow(a: Any, b: Any) -> tuple[Any, Any]:
-    """A weight that was only cast has not changed."""
+    """Both in the narrower dtype, since a weight that was only cast has not changed."""
     if not (a.is_floating_point() and b.is_floating_point()):
         return a, b
     dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)

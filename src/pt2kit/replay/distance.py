@@ -87,9 +87,10 @@ def distance(
     may_cast: bool,
     made_from: Iterable[torch.dtype] = (),
 ) -> Distance:
-    """With `may_cast`, floating-point dtypes may differ, and the wider tolerance holds.
+    """Measure how far `actual` is from `expected`.
 
-    So does that of any dtype which the values were `made_from`, since they inherit its rounding.
+    With `may_cast`, floating-point dtypes may differ, and the wider tolerance holds. So does that
+    of any dtype which the values were `made_from`, since they inherit its rounding.
     """
     if type(expected) is type(actual) is float:
         # Most come from ``item()``, and are no finer than the tensor was.
@@ -97,7 +98,7 @@ def distance(
         return _between(expected, actual, *tolerances.of(torch.float32))
     if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
         is_same = type(expected) is type(actual) and bool(expected == actual)
-        return Distance(0, 1) if is_same else unlike(type_text(expected), type_text(actual))
+        return Distance(elements=1) if is_same else unlike(type_text(expected), type_text(actual))
     dtypes = {expected.dtype, actual.dtype}
     can_cast = may_cast and all(dtype.is_floating_point for dtype in dtypes)
     if expected.shape != actual.shape or (len(dtypes) > 1 and not can_cast):
@@ -109,8 +110,10 @@ def distance(
 
 
 def unlike(expected: str, actual: str) -> Distance:
-    """For two things that cannot be subtracted."""
-    return Distance(1, 1, math.inf, None, expected, actual, math.inf)
+    """The distance of two things that cannot be subtracted."""
+    return Distance(
+        beyond=1, elements=1, largest=math.inf, expected=expected, actual=actual, relative=math.inf
+    )
 
 
 def type_text(value: Any) -> str:
@@ -133,7 +136,7 @@ class _Chunk(NamedTuple):
 def _between(
     expected: torch.Tensor, actual: torch.Tensor, rtol: float, atol: float | None
 ) -> Distance:
-    found = Distance(0, expected.numel())
+    found = Distance(elements=expected.numel())
     is_alike = (expected.dtype, expected.device) == (actual.dtype, actual.device)
     if is_alike and torch.equal(expected, actual):
         return found
@@ -164,7 +167,9 @@ def _between(
                 over = over[excess[over] > rounding.allowed(chunk.start + over, chunk.sizes[over])]
             beyond += len(over)
     error, *norms = squares.sqrt().tolist()
-    relative = error / max(norms) if 0 < max(norms) < math.inf else math.inf if error else 0.0
+    relative = math.inf if error else 0.0
+    if 0 < max(norms) < math.inf:
+        relative = error / max(norms)
     return found._replace(beyond=beyond, relative=relative)
 
 

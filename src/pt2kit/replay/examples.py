@@ -152,9 +152,9 @@ def _example(item: object, position: int) -> Example:
 
 
 def with_models(script: Script, reader: Reader, default: str | None = None) -> Script:
-    """With the model that each example means."""
+    """Give each example the name of the model that it means."""
     held = reader.select(None)
-    if not (default or held[1:] == [] or DEFAULT_MODEL in held or all(e.model for e in script)):
+    if not (default or len(held) < 2 or DEFAULT_MODEL in held or all(e.model for e in script)):
         raise Pt2Error(
             f"An example must say which of {quote(held, 400)} it calls.",
             "Give it as pt2kit.Example(args, model=...).",
@@ -162,9 +162,9 @@ def with_models(script: Script, reader: Reader, default: str | None = None) -> S
     known = set(held)
 
     def chosen(name: str | None) -> str:
-        return (
-            name if isinstance(name, str) and name in known else reader.select_one(name, "either")
-        )
+        if isinstance(name, str) and name in known:
+            return name
+        return reader.select_one(name, "either")
 
     return [of_model(one, chosen(one.model or default)) for one in script]
 
@@ -180,7 +180,7 @@ def independent_parts(script: Script, loading: Loading) -> list[Script]:
 
 
 def sample_of(loading: Loading, name: str) -> Example | None:
-    """None if the archive has no values for a model's sample inputs."""
+    """A model's sample inputs as an example, or None if the archive has no values for them."""
     from pt2kit.fx.decode.sample_inputs import decode_samples
 
     if name not in loading.reader.program_names:
@@ -193,7 +193,8 @@ def sample_of(loading: Loading, name: str) -> Example | None:
         found = decode_samples(checked, spec, decoder)
     if found is None:
         return None if checked.user_inputs else Example(model=name)
-    return Example(tuple(found[0]), found[1], model=name) if has_data(found) else None
+    args, kwargs = found
+    return Example(tuple(args), kwargs, model=name) if has_data(found) else None
 
 
 def has_data(inputs: Any) -> bool:
@@ -209,7 +210,7 @@ def no_samples(where: str, names: list[str]) -> Pt2Error:
 
 
 def stored_call(example: Example, player: Player) -> RecordedCall:
-    """Its inputs refer to the example's memory, and it has no outputs yet."""
+    """Make a record of an example, which refers to its memory and has no outputs yet."""
     from pt2kit.fx.encode.sample_inputs import encode_samples
 
     assert example.model is not None  # `with_models` has chosen it.
@@ -232,7 +233,7 @@ def stored_call(example: Example, player: Player) -> RecordedCall:
 
 
 def answered_call(call: RecordedCall, outputs: dict[str, Any], answer: Answer) -> RecordedCall:
-    """With `outputs` in place of those of `answer`, as the eager model's may be."""
+    """Complete a record from `answer`, but with `outputs`, which may be the eager model's."""
     encoder = _encoder()
     # A record without state stands for "not known", and an empty one for "unchanged".
     changes = None if answer.state.is_hidden else changes_in(answer.state)

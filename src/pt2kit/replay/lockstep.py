@@ -104,7 +104,7 @@ def _mapped(result: Argument, value: Any, function: Callable[[str, Any], Any]) -
 
 
 class _Stopped(BaseException):
-    """It ends the leader's call, past every handler of errors."""
+    """Ends the leader's call, past every handler of errors."""
 
 
 class _Leader:

@@ -9,7 +9,7 @@ from pt2kit.replay.examples import Example
 
 
 def proved_models(examples: Sequence[object], models: Sequence[str]) -> set[str]:
-    """Only an `Example` with `outputs` counts. The others get the program's own answers."""
+    """The models that have an `Example` with `outputs`. Others get the program's own answers."""
     default = models[0] if len(models) == 1 else DEFAULT_MODEL
     given = (one for one in examples if isinstance(one, Example) and one.outputs is not None)
     return {one.model or default for one in given}

@@ -93,7 +93,7 @@ def record_archive(
     limits: Limits,
     progress: Progress | None,
 ) -> dict[str, int]:
-    """Returns how many examples each model now has. `pt2kit.record` describes the options."""
+    """Do what `pt2kit.record` describes, and return how many examples each model now has."""
     wanted = wanted_by(runtime)
     if not (examples is None or examples is True or callable(examples) or is_archive(examples)):
         examples = listed_examples(examples)
@@ -131,7 +131,7 @@ def record_archive(
 def _without_calls_of(
     recordings: list[Recording], names: set[str], reader: Reader
 ) -> list[Recording]:
-    """Refuses if that would lose the examples of other models."""
+    """Take out the calls of these models. Refuses if that would lose the examples of others."""
     for recording in recordings:
         rest = dropwhile(lambda call: call.model not in names, recording.calls)
         if lost := sorted({call.model for call in rest} - names):
@@ -154,7 +154,7 @@ def _scripts(
 
 
 def _with_examples(reader: Reader, recordings: list[Recording]) -> Zip:
-    """Every other member is copied as it is."""
+    """The archive with these recordings, and every other member as it is."""
     root = reader.directory.root
     ours = (paths.EXAMPLES, paths.EXAMPLE_TENSORS)
     members: dict[str, Payload] = {
@@ -202,7 +202,8 @@ def _recorded(
     done = count()
     for sequence in takes:
         player.reset()
-        recordings.append(recording := Recording(environment, []))
+        recording = Recording(environment, [])
+        recordings.append(recording)
         for call, given in sequence:
             report(next(done), len(names))
             recording.calls.append(_answered(player, call, given, numbers[call.model], required))
@@ -263,7 +264,7 @@ def _eager_outputs(player: Player, model: str, given: Any) -> dict[str, Any]:
 
 
 def _writers_calls(examples: ExamplesArgument, programs: Mapping[str, ExportedProgram]) -> Script:
-    """A writer's argument. It takes the samples of the live programs, which may be stripped."""
+    """The calls that a writer's `examples` stands for. True means the live programs' samples."""
     if examples is not True:
         return listed_examples(examples)
     samples = {name: program.example_inputs for name, program in programs.items()}
@@ -282,7 +283,7 @@ def add_examples(
     programs: Mapping[str, ExportedProgram],
     builds: Iterable[str],
 ) -> None:
-    """For a writer whose models are planned."""
+    """Record the examples in a writer whose models are planned."""
     if is_archive(examples):
         writer.add_recordings(recordings_from(examples, dict.fromkeys([*programs, *builds])))
     else:
@@ -292,7 +293,7 @@ def add_examples(
 
 @contextmanager
 def _as_written(writer: Writer) -> Iterator[Loading]:
-    """What runs is a copy, so the caller's state stays as it is. It comes from the caller."""
+    """Open a trusted copy of the planned archive, so that the caller's state stays as it is."""
     fetch(entry.payload for entry in writer.members())  # They are written twice.
     with tempfile.TemporaryFile() as scratch:
         writer.write(scratch)
@@ -359,7 +360,7 @@ class BuildProof:
         return _answers_of(writer, self._calls, self._tolerances, is_apart=self._is_apart)
 
     def add_to(self, writer: Writer) -> None:
-        """Raises `MismatchError` unless the planned builds give them."""
+        """Add the answers to a writer. Raises `MismatchError` unless its builds give them."""
         writer.add_recordings(self._recordings or self._answers_of(writer))
         with _as_written(writer) as loading:
             report = check_archive(loading, None, "aoti", self._tolerances)

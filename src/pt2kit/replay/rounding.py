@@ -100,7 +100,7 @@ class Rounding:
         return allowed.clamp(min=self._floor())
 
     def _floor(self) -> float:
-        """For a part that is all rounding, as a distance matrix's diagonal is. At most `rtol`."""
+        """The least tolerance, at most `rtol`, for a part that is nothing but rounding."""
         is_past_half = 2 * self._octaves.cumsum(0) >= self._octaves.sum()
         median = math.ldexp(1, min(int(is_past_half.nonzero()[0]) - _BIAS, 0))
         # Many small values that differ beside large ones that do not are a change, not chance.

@@ -132,7 +132,7 @@ def _add_idle(
     *,
     are_calls_given: bool,
 ) -> None:
-    """A model that is not compared fails the comparison, unless the caller's calls leave it out."""
+    """Add a problem for each model that is not compared, unless the caller's calls leave it out."""
     for n, side in enumerate(sides):
         reader = side.loading.reader
         known = {pair[n] for pair in paired}
@@ -157,7 +157,7 @@ def _sharing(
 
 
 def _paired_names(sides: tuple[Side, Side]) -> list[tuple[str, str]]:
-    """Models of one name, unless each side names one or has only one."""
+    """Pair the models by name, unless each side names one or has only one."""
     held = []
     chosen = []
     for loading, model, runtime in sides:
@@ -198,9 +198,12 @@ def _calls(
         script = examples(loading, default) if callable(examples) else listed_examples(examples)
         return [(0, with_models(script, loading.reader, default))]
     found: dict[str, tuple[int, list[Any]]] = {}
-    for n, side in enumerate(sides if examples is None else ()):
+    with_records = sides if examples is None else ()
+    for n, side in enumerate(with_records):
         recordings = recordings_of(read_recordings(side.loading.reader), [p[n] for p in chosen])
-        for one in only_of(recordings, by_name[n]) if side.model else recordings:
+        if side.model:
+            recordings = only_of(recordings, by_name[n])
+        for one in recordings:
             as_first = {c.model: by_name[n].get(c.model, (c.model,))[0] for c in one.calls}
             found.setdefault(calls_key(renamed([one], as_first)[0]), (n, one.calls))
     sequences = list(found.values())

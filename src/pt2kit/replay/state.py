@@ -185,9 +185,7 @@ def _from_change(
     if not summary.beyond or summary.place is None:
         return found
     block = f"in the block from element {summary.place[0] * -(-actual.numel() // len(means)):,} on"
-    return summary._replace(
-        place=None, expected=summary.expected, actual=f"of mean size {summary.actual} {block}"
-    )
+    return summary._replace(place=None, actual=f"of mean size {summary.actual} {block}")
 
 
 def _check_parts(name: str, change: StateChange) -> None:
@@ -218,7 +216,7 @@ def _changed(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
 
 
 def _block_means(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """For each of `count` blocks, the mean of its positive and that of its negative values.
+    """The mean of the positive and that of the negative values, in each of `count` blocks.
 
     Neither can cancel. Large values are damped, and a weight by position makes the order count.
     """

@@ -43,7 +43,7 @@ class Lease:
             os.utime(path)
 
     def _lock(self, is_folder: bool) -> bool:
-        """False if another process removed the entry first."""
+        """Take the lock. Returns False if another process removed the entry first."""
         if sys.platform == "win32":
             return True  # There, a library that is loaded cannot be removed.
         try:
@@ -62,7 +62,7 @@ class Lease:
 
     @property
     def is_intact(self) -> bool:
-        """False once someone has deleted the cache."""
+        """Whether the entry is still there. Someone may have deleted the cache."""
         return self.path.exists() and (
             self._descriptor is None or _is_at(self._descriptor, self.path)
         )

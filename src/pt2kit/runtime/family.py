@@ -69,7 +69,8 @@ class Family:
             if session is not None and session.overlaps:
                 _refuse_parting(member, session, slot, value)
             yield
-            for other in session.users() if session else self.members():
+            others = session.users() if session else self.members()
+            for other in others:
                 _give(other, member.slots.numbers[slot], value, member.slots.weights[slot].kind)
 
     def check_replacements(self, pairs: Iterable[tuple[Any, Any]]) -> None:

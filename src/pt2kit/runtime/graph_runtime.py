@@ -38,7 +38,6 @@ class GraphRuntime(Runtime):
     """
 
     name = "python"
-    is_differentiable = True
 
     @classmethod
     def load_library(cls) -> None:
@@ -54,7 +53,7 @@ class GraphRuntime(Runtime):
         self._weights = weights
         self._trust = trust
         self._is_lowered = checked.ranks is not None and checked.ranks.is_lowered
-        self.is_differentiable = self.is_differentiable and not self._is_lowered
+        self.is_differentiable = not self._is_lowered
         self._operators = Operators(checked, decoder_without_data(placement, trust, checked.limits))
         self.has_hidden_state = bool(checked.model.objects or checked.model.constants)
         self._wiring = Wiring(checked, weights)

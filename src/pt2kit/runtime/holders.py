@@ -69,7 +69,7 @@ class Submodule(WeightHolder):
     register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
 
     def register_parameter(self, name: str, param: Any) -> None:
-        """Also stop pruning and the old norms, which end in a hook, while they can be undone."""
+        """Register it, unless pruning or an old norm is at work, which would end in a hook."""
         place: Place = vars(self)[_PLACE]
         stem, _, ending = name.rpartition("_")
         table = getattr(self, weight_table("parameter"))

@@ -28,12 +28,14 @@ if TYPE_CHECKING:
 
 
 class InputChecker:
-    """Refuses a call that the graph was not traced for. It needs neither sympy nor dynamo."""
+    """Refuses a call that the graph was not traced for. It needs neither sympy nor dynamo.
+
+    `compiled` says how a compiler has narrowed the sizes of each tensor.
+    """
 
     def __init__(
         self, checked: Checked, decoder: ValueDecoder, compiled: Sequence[CompiledInput] = ()
     ) -> None:
-        """`compiled` says how a compiler has narrowed the sizes of each tensor."""
         self.tree = checked.call.inputs
         self.spec = decode_tree(self.tree, decoder, checked.model)
         self.guards = guards_by_leaf(checked, self.spec)
@@ -43,7 +45,8 @@ class InputChecker:
                 "which only the class of its container can find.",
                 "Import and register that class first.",
             )
-        expected = self._expected = Expectations(checked, compiled)
+        expected = Expectations(checked, compiled)
+        self._expected = expected
         self.labels = expected.labels
         self._dtypes = DtypeChecker(checked)
         self._with_same_inputs = checked if checked.same_inputs else None
@@ -128,7 +131,7 @@ class InputChecker:
 
 
 def require_dtype(label: str, value: Any, dtype: torch.dtype) -> None:
-    """A program promotes other widths as eager code does. Compiled code and files cannot."""
+    """Refuse any other dtype, for compiled code and files, which promote none."""
     if not isinstance(value, torch.Tensor) or value.dtype != dtype:
         refuse_input(f"{label} must be {dtype}, not {getattr(value, 'dtype', quote(value))}")
 
@@ -146,11 +149,8 @@ def _flatten(value: Any, spec: Any, tree: Tree, label: str, leaves: list[Any]) -
     children = _children(value, spec, tree)
     if children is None or len(children) != len(tree.children):
         name = tree.context if tree.kind == "namedtuple" and tree.context else tree.type
-        parts = (
-            f"with {list(tree.keys)}"
-            if tree.keys and tree.kind != "sequence"
-            else f"of {len(tree.children)} items"
-        )
+        has_keys = tree.keys and tree.kind != "sequence"
+        parts = f"with {list(tree.keys or ())}" if has_keys else f"of {len(tree.children)} items"
         refuse_input(
             f"{label} must be a {name.removeprefix('builtins.')} {parts}, "
             f"and this {type(value).__name__} is not"
@@ -170,19 +170,13 @@ def _children(value: Any, spec: Any, tree: Tree) -> list[Any] | None:
         weights = module_weights(value)
         is_same_class = type(value) is spec.type or saved_name(spec.type)
         return list(weights.values()) if is_same_class and list(weights) == names else None
-    if (
-        saved_name(spec.type)
-        and tree.kind in ("dataclass", "mapping")
-        and type(value) is not spec.type
-    ):
+    is_stand_in = saved_name(spec.type) and tree.kind in ("dataclass", "mapping")
+    if is_stand_in and type(value) is not spec.type:
         # This process lacks the class, so any object with the same parts will do.
+        keys = tree.keys or ()
         parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        parts = {key: item for key, item in parts.items() if item is not None or key in tree.keys}  # type: ignore[operator]
-        return (
-            [parts[key] for key in tree.keys or ()]
-            if parts.keys() == set(tree.keys or ())
-            else None
-        )
+        present = {key for key, item in parts.items() if item is not None or key in keys}
+        return [parts[key] for key in keys] if present == set(keys) else None
     if container_type(value) is not spec.type:
         return None
     children, context = container_functions(spec.type).flatten_fn(value)

@@ -33,7 +33,8 @@ class Routine:
     """A graph as a function from its inputs to its outputs. Calls share no state."""
 
     def __init__(self, graph: Graph, calls: Operators, watch: Watch | None = None) -> None:
-        count = self._input_count = len(graph.inputs)
+        count = len(graph.inputs)
+        self._input_count = count
         planner = _Planner(count, calls, watch)
         self._result = planner.place_of(planner.add_graph(graph, first_registers(count)))
         self._steps: list[_Step] = [

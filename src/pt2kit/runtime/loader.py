@@ -23,7 +23,7 @@ from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, place
 from pt2kit.objects.ranks import settle_ranks
 from pt2kit.runtime.family import Family, number_weights
 from pt2kit.runtime.module import ProgramModule, lock_compiled_calls, new_module, state_of_module
-from pt2kit.runtime.module_signature import ModuleSignature
+from pt2kit.runtime.module_signature import ModuleSignature, without_values
 from pt2kit.runtime.registry import runtime_choice
 from pt2kit.runtime.registry import wanted_by as wanted_by
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
@@ -198,12 +198,12 @@ class _Loader:
             if name not in checked.weight_inputs and not isinstance(value, Tensor | Wrapper)
         }
         objects = {name: decoded(name, value) for name, value in model.objects.items()}
-        bare = Model(model.name, model.program, where=model.where, writes=model.writes)
-        live = replace(checked, model=replace(bare, constants=constants, objects=objects))
+        bare = without_values(checked)
+        live = replace(bare, model=replace(bare.model, constants=constants, objects=objects))
         # Before any weight is read, in case an operator is missing.
         with paused_gc():
             runtime = kind(live, [w.name for w in slots.weights], self.loading.placement, trust)
-        signature = ModuleSignature(replace(checked, model=bare), trust)
+        signature = ModuleSignature(bare, trust)
         values = self._values(model, slots.weights, self.decoder, runtime.is_differentiable)
         module = new_module(ProgramModule, signature, runtime, slots, values, self.family)
         if any(getattr(value, "is_meta", False) for value in values):

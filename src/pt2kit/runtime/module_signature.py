@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from pt2kit.checks import Checked
 from pt2kit.limits import Trust
 from pt2kit.objects.decode.containers import decode_tree
@@ -13,11 +15,19 @@ from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
 from pt2kit.objects.preconditions import preconditions_of
 from pt2kit.runtime.inputs import InputChecker
+from pt2kit.schema.model import Model
 from pt2kit.syntax.escaping import is_variable
 
 if TYPE_CHECKING:
     from pt2kit.archive.builds.generated_cpp import CompiledInput
     from pt2kit.runtime.rank_guard import Guard
+
+
+def without_values(checked: Checked) -> Checked:
+    """The program alone, since the records of its weights would keep the archive's file open."""
+    model = checked.model
+    bare = Model(model.name, model.program, where=model.where, writes=model.writes)
+    return replace(checked, model=bare)
 
 
 class ModuleSignature:

@@ -58,12 +58,13 @@ class ValueEncoder:
         *,
         is_for_pickle: bool = False,
     ) -> None:
-        """A pickle gives an enum's member by its value, since naming one takes ``getattr``.
+        """Make an encoder. One for a pickle gives an enum by value, as a name takes ``getattr``.
 
         The tensors of all encoders that are given one `storages` must not change until they are
         written. Without it they may, as a sample input does that is a reused buffer.
         """
-        self.tensor_meta, self._is_for_pickle = tensor_meta, is_for_pickle
+        self.tensor_meta = tensor_meta
+        self._is_for_pickle = is_for_pickle
         self._records: dict[int, tuple[Any, Value]] = {}
         #: Storages and torchbind objects, which several programs may have in common.
         self._storages = {} if storages is None else storages
@@ -174,7 +175,8 @@ class ValueEncoder:
         )
 
     def tensor(self, tensor: torch.Tensor) -> Value:
-        kind, is_parameter = type(tensor), isinstance(tensor, torch.nn.Parameter)
+        kind = type(tensor)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
         if kind is not torch.Tensor and kind is not torch.nn.Parameter:
             if isinstance(tensor, FakeTensor):
                 return Fake(self.tensor_meta(tensor), is_parameter)
@@ -188,13 +190,15 @@ class ValueEncoder:
             return Object(rebuilder("parameter"), args) if is_parameter else made
         record = self.view(tensor, is_parameter)
         if kind is not torch.Tensor and kind is not torch.nn.Parameter:
-            record.cls, record.attributes = global_of(kind), self.value(vars(tensor)) or None
+            record.cls = global_of(kind)
+            record.attributes = self.value(vars(tensor)) or None
         return record
 
     def wrapper(self, tensor: torch.Tensor, is_parameter: bool) -> Wrapper:
         names, context = tensor.__tensor_flatten__()
         parts = {name: self.value(getattr(tensor, name)) for name in names}
-        cls, meta = global_of(type(tensor)), self.tensor_meta(tensor)
+        cls = global_of(type(tensor))
+        meta = self.tensor_meta(tensor)
         record = Wrapper(cls, parts, self.value(context), meta, is_parameter)
         if tensors_in(parts):  # An example value has only fakes, and is never pickled.
             with suppress(UnsupportedError):
@@ -202,7 +206,7 @@ class ValueEncoder:
         return record
 
     def attributes(self, tensor: torch.Tensor, record: Wrapper) -> Value:
-        """For `Wrapper.attributes`. None if they would ask more of a loader than the rest does."""
+        """Encode `Wrapper.attributes`, unless they would ask more of a loader than the rest."""
         try:
             rebuild, (make_empty, _, _, state) = tensor.__reduce_ex__(2)
             is_usual = (global_of(rebuild), global_of(make_empty)) == (FROM_TYPE, EMPTY_WRAPPER)
@@ -217,11 +221,8 @@ class ValueEncoder:
         known = {part for part in walk(record) if isinstance(part, Global)}
         names = {part for part in walk(found) if isinstance(part, Global)} - known
         is_whole = not any(isinstance(part, Fake) for part in walk(found))
-        return (
-            found
-            if is_whole and all(map(is_importable, names)) and is_plain_data([*names])
-            else None
-        )
+        is_loadable = is_whole and all(map(is_importable, names)) and is_plain_data([*names])
+        return found if is_loadable else None
 
     def view(self, tensor: torch.Tensor, is_parameter: bool) -> Tensor:
         storage = None
@@ -286,5 +287,6 @@ def _name_of(thing: Any) -> Global:
 def _quantizer(tensor: torch.Tensor) -> tuple[Any, ...]:
     if tensor.qscheme() == torch.per_tensor_affine:
         return torch.per_tensor_affine, tensor.q_scale(), tensor.q_zero_point()
-    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    scales = tensor.q_per_channel_scales()
+    zero_points = tensor.q_per_channel_zero_points()
     return torch.per_channel_affine, scales, zero_points, tensor.q_per_channel_axis()

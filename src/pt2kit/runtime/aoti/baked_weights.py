@@ -29,7 +29,7 @@ class WeightSource(NamedTuple):
 
 
 def sources_in(slots: Iterable[Slot], values: Iterable[Any]) -> dict[str, WeightSource]:
-    """By the names that the compiler gives them."""
+    """Where each plain tensor lies, by the name that the compiler gives it."""
     return {
         name: WeightSource(slot, None if tensor is value else part)
         for slot, (weight, value) in enumerate(zip(slots, values, strict=True))
@@ -54,7 +54,7 @@ class BakedWeights:
 
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A large one shares its memory until a write, so that an equal address shows equal values."""
+    """Copy it. A large copy shares memory until a write, so an equal address shows equal values."""
     if tensor.numel() < _WORTH_SHARING:
         return tensor.detach().clone()
     tensor.data = tensor.detach().clone()  # torch can share only memory that it allocated.

@@ -134,7 +134,7 @@ class Library:
         return entry
 
     def _load_zipped(self) -> LoadedCode:
-        """For a loader that takes no folder."""
+        """Load it from a zip file, for a loader that takes no folder."""
         archive = Zip([Entry(_FOLDER + name, payload) for name, payload in self.files.items()])
 
         def show(root: Path) -> tuple[Path, _UnnamedFile]:
@@ -159,10 +159,14 @@ class Library:
 
     def _load(self, path: Path) -> LoadedCode | None:
         options = self._options
-        threads = options.run_single_threaded, options.num_runners
         try:
             return load_code(
-                str(path), MODEL, *threads, options.device_index, options.use_stream_affinity
+                str(path),
+                MODEL,
+                options.run_single_threaded,
+                options.num_runners,
+                options.device_index,
+                options.use_stream_affinity,
             )
         except RuntimeError as error:
             raise UnsupportedError(
@@ -207,7 +211,7 @@ class _UnnamedFile:
 
 @functools.cache
 def _token(process: int) -> str:
-    """Containers that share a cache may have processes of one number."""
+    """A name for this process. Containers that share a cache may have processes of one number."""
     return f"{process}_{os.urandom(4).hex()}"
 
 
@@ -272,7 +276,7 @@ def _holds(path: Path, payload: Payload) -> bool:
 
 
 def _remove_strangers(folder: Path, own: set[Path]) -> None:
-    """torch loads whichever library it finds."""
+    """Remove every other file, since torch loads whichever library it finds."""
     for path in list(folder.rglob("*")):
         if path not in own and not path.is_dir() and path.suffix != ".partial":
             path.unlink(missing_ok=True)

@@ -40,22 +40,22 @@ Detour = Callable[[Obstacle, list[Any]], list[Any]]
 
 
 class CompiledCall:
-    """For a signature that says which leaves are tensors, and what they must be like."""
+    """Calls code whose signature says which leaves are tensors, and what they must be like."""
 
     def __init__(
         self, checked: Checked, device: torch.device, short_sizes: ShortSizes, written: set[int]
     ) -> None:
-        """`written` are the places among the tensors of those that the code writes to."""
         self._layouts = TensorLayouts(checked, device)
         self._short_sizes = short_sizes
         self._labels = [checked.user_inputs[place].label for place in self._layouts.places]
+        #: The places among the tensors of those that the code writes to.
         self._written = written if len(self._labels) > 1 else set()
         self._passed: dict[object, tuple[list[Repair], Obstacle | None]] = {}
 
     def __call__(
         self, run: Run, leaves: list[Any], detour: Detour, obstacle: Obstacle | None
     ) -> list[Any]:
-        """The call takes the `detour` if there is an `obstacle`, or if its sizes are one."""
+        """Make the call, by the `detour` if there is an `obstacle` or its sizes are one."""
         tensors = [leaves[place] for place in self._layouts.places]
         if (verdict := self._passed.get(key := _call_key(tensors))) is None:
             verdict = self._layouts.repairs(tensors), self._obstacle_in(tensors)
@@ -71,7 +71,7 @@ class CompiledCall:
         return _run_on_copies(run, tensors, repairs) if repairs else run(tensors)
 
     def _shared_memory(self, tensors: list[torch.Tensor]) -> Obstacle | None:
-        """The compiler orders reads and writes as if no two inputs overlapped."""
+        """Find a written input that overlaps another, which the compiler assumes none does."""
         for first, second in map(sorted, overlapping(tensors, range(len(tensors)))):
             if first in self._written or second in self._written:
                 names = f"{self._labels[first]} and {self._labels[second]}"
@@ -94,7 +94,7 @@ class CompiledCall:
 
 
 class CallByType:
-    """For a build whose source does not say which of the leaves are the tensors."""
+    """Calls code whose source does not say which of the leaves are the tensors."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ def how_to_call(
     limits: Limits,
     trust: Trust,
 ) -> tuple[ModuleSignature, CompiledCall | CallByType]:
-    """`specs` are the library's own two trees, which serve if it came without its program."""
+    """Work out a build's signature and call. Without a program, its own two `specs` serve."""
     code = build.code
     where = build.where
     compiled = (code and code.inputs) or ()
@@ -175,7 +175,8 @@ def how_to_call(
     inputs, outputs = (parse_tree(text, {}, limits, where).leaf_count for text in specs)
 
     def checked(leaves: Sequence[TensorMeta | None], trees: Sequence[str]) -> Checked:
-        model = Model("", signature_of(leaves, trees[0], trees[1], outputs), where=where)
+        in_spec, out_spec = trees
+        model = Model("", signature_of(leaves, in_spec, out_spec, outputs), where=where)
         return check_model(model, limits, trust)
 
     if not trusts_caller and not (inferred and inferred.is_exact):

@@ -42,6 +42,7 @@ from pt2kit.runtime.aoti.host import record_host
 from pt2kit.schema.arguments import label_of_node
 from pt2kit.schema.values import Storage, Tensor
 
+_METADATA = "aot_inductor.metadata"
 #: With any of these, the caller may have let the compiler put values of weights in the code.
 _FOLDING_OPTIONS = {"always_keep_tensor_constants", "joint_graph_constant_folding"}
 
@@ -67,23 +68,18 @@ def compile_program(
         _make_buffer(module, name)
     _drop_aliases(module, written)
     _copy_state(module, written)
-    options = {"always_keep_tensor_constants": True}
+    options: dict[str, Any] = {"always_keep_tensor_constants": True}
     if any(t.numel() == 1 for t in (*program.state_dict.values(), *attributes.values())):
         options["joint_graph_constant_folding"] = False  # It would fold such a weight's value in.
     options |= inductor.weight_options(configs, share_weights)
-    # The compiler adds to the metadata in place.
-    metadata = (
-        {"aot_inductor.metadata": dict(configs["aot_inductor.metadata"])}
-        if "aot_inductor.metadata" in configs
-        else {}
-    )
-    return inductor.compile_to_files(
-        module, samples, {**options, **configs, **metadata, "aot_inductor.package": True}
-    )
+    options |= {**configs, "aot_inductor.package": True}
+    if _METADATA in options:  # The compiler adds to it in place.
+        options[_METADATA] = dict(options[_METADATA])
+    return inductor.compile_to_files(module, samples, options)
 
 
 def require_default_dtype(checked: Checked, where: str) -> None:
-    """The compiler traces again, and would use this process's default where a node has no dtype."""
+    """Refuse another default dtype than the export's, since the compiler traces again with it."""
     for use in default_uses(checked):
         if (dtype := torch_dtype(use.default)) != torch.get_default_dtype():
             raise UnsupportedError(
@@ -95,7 +91,7 @@ def require_default_dtype(checked: Checked, where: str) -> None:
 
 
 def _make_buffer(module: torch.nn.Module, name: str) -> None:
-    """The compiler keeps the name of a buffer, and gives a plain attribute a number."""
+    """Make a buffer of an attribute, so that the compiler keeps its name."""
     path, _, leaf = name.rpartition(".")
     try:
         owner = module.get_submodule(path)
@@ -106,9 +102,11 @@ def _make_buffer(module: torch.nn.Module, name: str) -> None:
 
 
 def _drop_aliases(module: torch.fx.GraphModule, written: Collection[str]) -> None:
-    """The compiler refuses state under two names, even if the graph uses only one."""
+    """Leave state only one name. The compiler refuses two, even if the graph uses only one."""
+    if not written:
+        return
     first: dict[object, str] = {}
-    for node in module.graph.find_nodes(op="get_attr") if written else ():
+    for node in module.graph.find_nodes(op="get_attr"):
         if node.target in written and not node.users:
             module.graph.erase_node(node)
         elif node.target in written and is_ordinary(value := attrgetter(node.target)(module)):
@@ -117,20 +115,17 @@ def _drop_aliases(module: torch.fx.GraphModule, written: Collection[str]) -> Non
     for path, _, name in (name.rpartition(".") for name in written if name not in used):
         with contextlib.suppress(AttributeError):  # torch has left it out already.
             delattr(module.get_submodule(path), name)
-    if written:
-        module.recompile()
+    module.recompile()
 
 
 def _copy_state(module: torch.nn.Module, written: Collection[str]) -> None:
-    """The compiler really runs an update that needs no input, such as that of a counter."""
+    """Give the module copies of its state, since the compiler really runs a counter's update."""
     clone = Cloner()
-    weights = (
-        module.named_parameters(remove_duplicate=False),
-        module.named_buffers(remove_duplicate=False),
-    )
-    for name, value in [item for items in weights for item in items if item[0] in written]:
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    weights.update(module.named_buffers(remove_duplicate=False))
+    for name in filter(written.__contains__, weights):
         path, _, leaf = name.rpartition(".")
-        setattr(module.get_submodule(path), leaf, clone(value))
+        setattr(module.get_submodule(path), leaf, clone(weights[name]))
 
 
 def _samples(program: ExportedProgram, where: str) -> Any:
@@ -164,7 +159,7 @@ def linked_builds(
     share_weights: bool,
     compiled_with: Mapping[str, Any] | None = None,
 ) -> dict[str, CheckedBuild]:
-    """Each build, with what the program of its name knows.
+    """Make a checked build of each list of files, with what the program of its name knows.
 
     `compiled_with` has the caller's options, if it was pt2kit that ran the compiler.
     """
@@ -188,7 +183,7 @@ def linked_builds(
 def _gather_build(
     files: Sequence[Any], encoder: ValueEncoder, originals: dict[object, Storage], where: str
 ) -> Build:
-    """`files` are paths, and at most one of torch's ``Weights``.
+    """Make a build of `files`, which are paths and at most one of torch's ``Weights``.
 
     The compiler hands over a copy of a weight that is written to, with the address of the
     original. `originals` has the storages of earlier builds by those addresses.
@@ -230,7 +225,8 @@ def _link(build: Build, checked: Checked, compiled_with: Mapping[str, Any] | Non
             "name.",
             "Give them different names.",
         )
-    build.interface = known = interface_of(checked, build.code)
+    known = interface_of(checked, build.code)
+    build.interface = known
     record_conditions(known, size_conditions(checked))
     parameters = [given.target for given in checked.inputs if given.kind == "parameter"]
     known.keeps_parameters = checked.written.isdisjoint(parameters)

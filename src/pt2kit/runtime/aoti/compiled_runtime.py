@@ -91,7 +91,9 @@ class BuildFacts:
 
 
 class CompiledRuntime(Runtime):
-    """torch's own copying of a weight goes by the size of its storage, and so can write past the
+    """Runs a build on the module's own tensors.
+
+    torch's own copying of a weight goes by the size of its storage, and so can write past the
     room for it. The code therefore only ever gets tensors that are checked and held here.
     """
 
@@ -119,13 +121,13 @@ class CompiledRuntime(Runtime):
 
     @property
     def code(self) -> LoadedCode:
-        """Each copy has its own, since loaded code has one set of weights."""
+        """The loaded code. Each copy of a module has its own, since it has one set of weights."""
         with self._lock:
             self._code = self._code or self.facts.library.load()
         return self._code
 
     def turns(self) -> list[threading.RLock]:
-        """One for each of torch's runners. Whoever holds them all keeps every call waiting."""
+        """A lock for each of torch's runners. Whoever holds them all keeps every call waiting."""
         # By process, since a fork leaves behind the threads that hold them.
         if (process := os.getpid()) not in self._turns:
             locks = [threading.RLock() for _ in range(self.facts.runner_count)]
@@ -152,7 +154,7 @@ class CompiledRuntime(Runtime):
         return self.facts.program(weights, leaves)
 
     def _outdated(self, tensors: list[Any]) -> set[str]:
-        """A write through ``.data`` or NumPy shows only in the values."""
+        """The copied or folded weights whose values have changed, as through ``.data``."""
         if not self._derived_from:
             return set()
         own = dict(zip(self.facts.sources, tensors, strict=True))
@@ -166,14 +168,14 @@ class CompiledRuntime(Runtime):
         return outputs
 
     def tensors(self, weights: list[Any]) -> list[Any]:
-        """In the order of `BuildFacts.sources`. None stands for one that only the library has."""
+        """The tensors of `BuildFacts.sources`, with None for one that only the library has."""
         return [
             weights[slot] if part is None else list(inner_tensors(weights[slot]))[part]
             for slot, part in self.facts.sources.values()
         ]
 
     def missing(self, tensors: list[Any]) -> list[str]:
-        """The code would crash without these."""
+        """The weights that have no values anywhere, and without which the code would crash."""
         pairs = zip(self.facts.sources, tensors, strict=True)
         absent = (fqn for fqn, t in pairs if t is None and fqn not in self.facts.built_in)
         return [fqn for fqn in absent if fqn not in self.facts.copies]
@@ -185,7 +187,8 @@ class CompiledRuntime(Runtime):
 
     def start(self, weights: list[Any]) -> None:
         """Hand over the weights. The library keeps its own values of those that it cannot take."""
-        self._marked = tensors = self.tensors(weights)
+        tensors = self.tensors(weights)
+        self._marked = tensors
         kept = self.facts.built_in.intersection(self.facts.fixed)
         marks = zip(self.facts.sources, _marks(tensors), strict=True)
         self._seen = [mark if fqn in kept else None for fqn, mark in marks]

@@ -26,7 +26,7 @@ PACKAGE_OR_TRUST = Remedy(
 
 
 class ConstantInputs:
-    """The first call's values must be found in the source, and every later call must have them."""
+    """Looks for the first call's values in the source, and holds every later call to them."""
 
     def __init__(self, library: Library, where: str, trusts_caller: bool) -> None:
         self._library = library
@@ -87,6 +87,6 @@ def _leaves_a_trace(value: Any) -> bool:
 
 
 def _is_among(value: float, numbers: set[float]) -> bool:
-    """The compiler turns a division into a product."""
+    """Whether it is there, or its inverse is, since the compiler makes a division a product."""
     forms = (value, 1 / value) if value else (value,)
     return any(math.isclose(form, number, rel_tol=1e-6) for form in forms for number in numbers)

@@ -139,7 +139,7 @@ def _misfit(build: CheckedBuild, device: torch.device) -> str | None:
 
 
 def _may_use(build: Build, feature: str) -> bool:
-    """A compiler emits some instructions only where the source asks for them."""
+    """Whether the code may use a feature. A compiler emits some only where the source asks."""
     if build.code is None:
         return True
     if feature in ("amx_tile", "amx_int8", "amx_bf16", "amx_fp16", "amx_complex"):
@@ -159,7 +159,7 @@ def _contains(build: Build, suffixes: Iterable[str], pattern: bytes) -> bool:
 
 
 def cpu_features() -> set[str] | None:
-    """None where the system does not list them."""
+    """The features of this CPU, or None where the system does not list them."""
     try:
         with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
             for line in lines:
@@ -172,11 +172,12 @@ def cpu_features() -> set[str] | None:
 
 
 def _other_system(origin: Origin) -> str | None:
-    here = sys.platform, platform.machine()
-    theirs = origin.platform or here[0], origin.machine or here[1]
-    if (theirs[0], _machine(theirs[1])) == (here[0], _machine(here[1])):
+    system = origin.platform or sys.platform
+    machine = origin.machine or platform.machine()
+    if system == sys.platform and _machine(machine) == _machine(platform.machine()):
         return None
-    return f"was compiled for {quote(' '.join(theirs))}, and this is {' '.join(here)}"
+    here = f"{sys.platform} {platform.machine()}"
+    return f"was compiled for {quote(f'{system} {machine}')}, and this is {here}"
 
 
 def _machine(name: str) -> str:
@@ -210,7 +211,7 @@ def _other_gpu(build: Build, device: torch.device) -> str | None:
 
 
 def _suits_nvidia_gpu(build: Build, wanted: int, found: int) -> bool:
-    """A cubin runs on later GPUs of its major version, and the PTX of a fatbin on any later one."""
+    """Whether its kernels run here. A cubin suits its major version, and PTX any later GPU."""
     if any(name.endswith(".fatbin") for name in build.files):
         return found > wanted
     if not any(name.endswith(".cubin") for name in build.files):
@@ -222,7 +223,7 @@ def _suits_nvidia_gpu(build: Build, wanted: int, found: int) -> bool:
 
 
 def _suits_any_amd_gpu(build: Build) -> bool:
-    """Which architectures a bundle of several holds is left to the driver to check."""
+    """Whether it has no kernels, or a bundle for several architectures that the driver checks."""
     has_files = any(name.endswith(".hsaco") for name in build.files)
     if has_files or _contains(build, [".cpp"], _EMBEDDED_KERNEL):
         return _contains(build, [".hsaco"] if has_files else [".so", ".o"], _HIP_BUNDLE)

@@ -50,6 +50,7 @@ from pt2kit.runtime.aoti.runner import CompiledModel
 from pt2kit.runtime.base import RUN_IN_PYTHON
 from pt2kit.runtime.family import Family
 from pt2kit.runtime.module import new_module
+from pt2kit.runtime.module_signature import without_values
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
 from pt2kit.schema.model import Model
 from pt2kit.schema.program import TensorMeta
@@ -59,7 +60,7 @@ _HELD_WHOLE = 16 << 20
 
 
 class BuildLoader:
-    """Raises `UnsupportedError` if the build cannot run here."""
+    """Makes a module of one build. Raises `UnsupportedError` if that cannot run here."""
 
     def __init__(
         self,
@@ -89,7 +90,7 @@ class BuildLoader:
         }
 
     def _learn_from(self, checked: Checked) -> Checked | None:
-        """Stock torch records nothing of a build's guards, and older pt2kit none of its writes."""
+        """Return the program if the code may be its own, and add what the build does not record."""
         build = self._build
         reader = self._loading.reader
         if build.code is None:
@@ -128,14 +129,16 @@ class BuildLoader:
 
     def on_own_weights(self, model: Model) -> Model:
         """The program with the build's values, so that no weight but state is read twice."""
-        state, constants = (
-            {
-                n: v if n in self._state else self._own_value(v, plain_parts(n, v))
-                for n, v in table.items()
+
+        def with_own(table: Mapping[str, Value]) -> dict[str, Value]:
+            return {
+                name: value
+                if name in self._state
+                else self._own_value(value, plain_parts(name, value))
+                for name, value in table.items()
             }
-            for table in (model.state, model.constants)
-        )
-        return replace(model, state=state, constants=constants)
+
+        return replace(model, state=with_own(model.state), constants=with_own(model.constants))
 
     def _own_value(self, value: Value, parts: Iterator[tuple[str, Value]]) -> Value:
         if isinstance(value, Wrapper):
@@ -144,16 +147,16 @@ class BuildLoader:
         name, _ = next(parts)
         known = self._build.interface
         own = self._build.weights.get(known.aliases.get(name, name) if known else name)
-        if not (own and isinstance(value, Tensor) and own.view[1:3] == value.view[1:3]):
+        if not (own and isinstance(value, Tensor) and own.sizes == value.sizes):
             return value
-        if own.view == value.view:
+        if own.dtype != value.dtype or own.view == value.view:
             return value
         return replace(value, storage=own.storage, strides=own.strides, offset=own.offset)
 
     def module(
         self, known: dict[Slot, Any], decoder: ValueDecoder, family: Family, needs_weights: bool
     ) -> CompiledModel:
-        """`known` has the program's weights, if it could be loaded. The build's join them."""
+        """Make the module, of the build's weights and the `known` ones of its program."""
         build = self._build
         reader = self._loading.reader
         library = Library(
@@ -184,14 +187,13 @@ class BuildLoader:
         # What was one tensor is one object in all the builds of a load, as it is in programs.
         members = family.members() if not self._shared.isdisjoint(own) else ()
         earlier = {(view_key(v), type(v)): v for m in members for v in m.weights()}
-        for fqn, weight, value in self._own_weights(
-            expected.keys() - given, expected, own, not known
-        ):
+        rest = expected.keys() - given
+        for fqn, weight, value in self._own_weights(rest, expected, own, are_listed=not known):
             sources.setdefault(fqn, WeightSource(len(weights), None))
             weights.append(weight)
             values.append(earlier.get((view_key(value), type(value)), value))
         sources |= {copy: sources[original] for copy, original in copies.items()}
-        bare = self.program and _without_values(self.program)
+        bare = self.program and without_values(self.program)
         written_inputs = _written_inputs(build, self.program)
         signature, call = how_to_call(
             build,
@@ -261,7 +263,7 @@ class BuildLoader:
     def _stored_program(
         self, known: Mapping[Slot, Any], decoder: ValueDecoder
     ) -> StoredProgram | None:
-        """None unless the module holds all that the program needs."""
+        """The program to fall back on, if the module holds all that it needs."""
         if self.program is None or self.program.model.objects:
             return None
         names = [slot.name for slot in known]
@@ -269,7 +271,7 @@ class BuildLoader:
             return None
         for device in self.program.usage.devices:
             decoder.placement(device)
-        checked = _without_values(self.program)
+        checked = without_values(self.program)
         trust = self._loading.reader.trust
         return StoredProgram(checked, names, decoder.placement.so_far(), trust)
 
@@ -294,10 +296,8 @@ class BuildLoader:
     def _copy_of(self, weight: Tensor) -> torch.Tensor:
         data = bytearray(read_all(storage_of(weight).data)) or bytearray(1)
         device = CPU if weight.device.type == "cpu" else self.device
-        return _view(
-            weight,
-            torch.frombuffer(data, dtype=torch.uint8).to(device, copy=True).untyped_storage(),
-        )
+        memory = torch.frombuffer(data, dtype=torch.uint8).to(device, copy=True)
+        return _view(weight, memory.untyped_storage())
 
     def _expected(self) -> dict[str, CompiledWeight | None]:
         if (code := self._build.code) is not None:
@@ -316,7 +316,7 @@ class BuildLoader:
         tensors: Mapping[str, torch.Tensor],
         are_listed: bool,
     ) -> list[tuple[str, Slot, Any]]:
-        """Those that no program gives. Beside a program's, they stay out of the state dict."""
+        """The weights that no program gives. Beside a program's, no state dict has them."""
         known = self._build.interface
         found = []
         for fqn in (fqn for fqn in expected if fqn in fqns):
@@ -328,9 +328,8 @@ class BuildLoader:
                 kind = "tensor_constant"
             if kind == "parameter" and value is not None:
                 value = torch.nn.Parameter(value, requires_grad=False)
-            tied = (
-                [a for a, to in known.aliases.items() if to == fqn] if known and are_listed else []
-            )
+            aliases = known.aliases if known and are_listed else {}
+            tied = [alias for alias, original in aliases.items() if original == fqn]
             found += [(fqn, Slot(name, kind), value) for name in (fqn, *tied)]
         return found
 
@@ -353,14 +352,14 @@ def _view(weight: Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def _may_be_state(layout: CompiledWeight | None) -> bool:
-    """Not so a weight that freezing has made."""
+    """Whether a weight may be state. One that freezing has made is not."""
     if layout is None:
         return True
     return layout.is_buffer or layout.is_written or layout.fqn.startswith(NUMBERED_WEIGHT)
 
 
 def _written_inputs(build: CheckedBuild, program: Checked | None) -> set[int]:
-    """Their places among the inputs that are tensors."""
+    """The places, among the inputs that are tensors, of those that the code writes to."""
     inputs = (build.code and build.code.inputs) or ()
     has_custom_operators = any(name.endswith(".wrapper.json") for name in build.files)
     # The source is quicker to ask, and shows what torch's operators and CPU kernels write.
@@ -369,13 +368,6 @@ def _written_inputs(build: CheckedBuild, program: Checked | None) -> set[int]:
     described = enumerate(given.description for given in program.user_inputs)
     leaves = [leaf for leaf, meta in described if isinstance(meta, TensorMeta)]
     return {at for at, leaf in enumerate(leaves) if leaf in program.written_leaves}
-
-
-def _without_values(checked: Checked) -> Checked:
-    """Their records would keep the archive's file open."""
-    model = checked.model
-    bare = Model(model.name, model.program, where=model.where, writes=model.writes)
-    return replace(checked, model=bare)
 
 
 def _sources_among(
@@ -394,7 +386,7 @@ def _sources_among(
 
 
 def _shared_weights(name: str, programs: Programs, builds: Mapping[str, CheckedBuild]) -> set[str]:
-    """Those of one model that lie in a storage of another."""
+    """The weights of one model that lie in a storage of another."""
     weights = [(model, *item) for model, build in builds.items() for item in build.weights.items()]
     weights += [(n, *item) for n, c in programs.items() for item in plain_weights(c.model)]
     rows = [(model, fqn, t.storage) for model, fqn, value in weights for t in tensors_in(value)]
@@ -403,11 +395,12 @@ def _shared_weights(name: str, programs: Programs, builds: Mapping[str, CheckedB
 
 
 def _copies_in(build: CheckedBuild, inside: dict[str, Tensor]) -> dict[str, str]:
-    """Without a program, only its values tell a copy from a weight that is named like one."""
+    """The true copies. Without a program, only its values tell one from a weight so named."""
 
-    def differ(*pair: Tensor | None) -> bool:
-        copy, original = pair
-        if build.interface or not (copy and original and copy.view[1:] == original.view[1:]):
+    def differ(copy: Tensor | None, original: Tensor | None) -> bool:
+        if build.interface or copy is None or original is None:
+            return False
+        if replace(copy, storage=original.storage).view != original.view:
             return False
         return not same_bytes(storage_of(copy).data, storage_of(original).data)
 
@@ -435,7 +428,7 @@ def _files_of(build: CheckedBuild) -> dict[str, Payload]:
 
 
 def _held(payload: Payload) -> Payload:
-    """The cache goes through a file twice, and the archive may be far away."""
+    """Read a file into memory, since the cache goes through it twice and it may be far away."""
     if not isinstance(payload, Member) or not 0 < payload.size <= _HELD_WHOLE:
         return payload
     # Blocks of this size from malloc would leave each loading thread's heap that much bigger.

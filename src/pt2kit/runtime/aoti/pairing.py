@@ -20,7 +20,7 @@ from pt2kit.runtime.aoti.baked_weights import WeightSource, has_values, literals
 from pt2kit.runtime.aoti.cache import Library
 from pt2kit.runtime.aoti.constant_inputs import number_not_in
 from pt2kit.runtime.weight_slots import Slot
-from pt2kit.schema.arguments import leaves_of, value_name
+from pt2kit.schema.arguments import names_taken
 from pt2kit.schema.program import SymFloat, SymInt
 from pt2kit.syntax.sizes import symbols_in
 
@@ -28,6 +28,8 @@ _MOST_INLINED: Final = 8
 
 
 class Pairing:
+    """Compares a build with its program, of whose `known` weights the code is handed `taken`."""
+
     def __init__(
         self,
         build: CheckedBuild,
@@ -35,7 +37,6 @@ class Pairing:
         known: Mapping[Slot, Any],
         taken: Collection[str],
     ) -> None:
-        """`known` are the program's weights, and `taken` those that the code will be handed."""
         assert build.code is not None and build.interface is not None
         self._build = build
         self._code = build.code
@@ -49,13 +50,12 @@ class Pairing:
         self._baked = {name: self._sources[name] for name in self._with_an_effect(others)}
 
     def _read_twice(self, taken: Collection[str]) -> list[str]:
-        """Those of `taken` that freezing may have kept for one use and folded for another."""
+        """The `taken` weights that freezing may have kept for one use and folded for another."""
         program = self._program
         aliases = self._interface.aliases
         if has_original_names(self._code, program.model):
             return []
-        args = (named.arg for node in program.graph.nodes for named in node.inputs)
-        reads = Counter(value_name(leaf) for arg in args for leaf in leaves_of(arg))
+        reads = Counter(name for node in program.graph.nodes for name in names_taken(node))
         by_weight = Counter[str]()
         for name, given in program.weight_inputs.items():
             if name not in program.written:

@@ -46,7 +46,7 @@ class ShortSizes:
 
     @property
     def is_exact(self) -> bool:
-        """False if all that is known comes from the source."""
+        """Whether the conditions come from the program, and not only from the source."""
         return self._exact is not None
 
     @cached_property
@@ -79,7 +79,7 @@ class ShortSizes:
         ]
 
     def allows(self, short: set[str], values: Mapping[Expr, int]) -> bool:
-        """`short` are the symbols that are below 2, or that make a size so."""
+        """Whether the code can take these `values`, of which the `short` symbols are below 2."""
         try:
             return all(
                 evaluate_size(condition, values) >= 0

@@ -38,7 +38,7 @@ class ShortSize(NamedTuple):
 
 
 class TensorLayouts:
-    """For tensors that `InputChecker` has passed: dtypes, devices and strides."""
+    """Checks the dtypes, devices and strides of tensors that `InputChecker` has passed."""
 
     def __init__(self, checked: Checked, device: torch.device) -> None:
         #: Where the tensors are among the leaves.
@@ -77,7 +77,7 @@ class TensorLayouts:
         return repairs
 
     def values(self, tensors: list[torch.Tensor]) -> dict[Expr, int]:
-        """Of the sizes, and of the symbols that they are made of."""
+        """The values of the sizes, and of the symbols that they are made of."""
         values: dict[Expr, int] = {}
         for slot, tensor in zip(self._slots, tensors, strict=True):
             for tree, size in zip(slot.sizes, tensor.shape, strict=True):
@@ -148,16 +148,18 @@ def can_overwrite(target: object, tensor: torch.Tensor) -> bool:
 
 
 def overwrite(target: torch.Tensor, tensor: torch.Tensor) -> None:
-    """Where the strides of `target` overlap, `tensor` must have them too."""
-    pair = target.detach(), tensor.detach()
+    """Copy into `target`. Where its strides overlap, `tensor` must have them too."""
+    target = target.detach()
+    tensor = tensor.detach()
     if overlaps(target.shape, target.stride()):
         span = span_of(target.shape, target.stride())
-        pair = pair[0].as_strided((span,), (1,)), pair[1].as_strided((span,), (1,))
-    pair[0].copy_(pair[1])
+        target = target.as_strided((span,), (1,))
+        tensor = tensor.as_strided((span,), (1,))
+    target.copy_(tensor)
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Unlike ``torch.equal``, it holds for NaN and for every dtype."""
+    """Compare as ``torch.equal`` does, but also NaN and every dtype."""
     flat = (
         torch.empty(t.shape, dtype=t.dtype, device=a.device).copy_(t.detach()).view(-1)
         for t in (a, b)
