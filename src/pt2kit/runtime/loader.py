@@ -25,7 +25,6 @@ from pt2kit.runtime.family import Family, number_weights
 from pt2kit.runtime.module import ProgramModule, lock_compiled_calls, new_module, state_of_module
 from pt2kit.runtime.module_signature import ModuleSignature, without_values
 from pt2kit.runtime.registry import runtime_choice
-from pt2kit.runtime.registry import wanted_by as wanted_by
 from pt2kit.runtime.weight_slots import Slot, WeightSlots
 from pt2kit.schema.dtypes import device_text
 from pt2kit.schema.model import Model
@@ -36,7 +35,6 @@ from pt2kit.versions.newer import blaming_older_torch
 if TYPE_CHECKING:
     from pt2kit.runtime.aoti.runner import CompiledModel
 
-RUNTIMES = {name: wanted_by(name) for name in ("python", "aoti", "auto", "cpp", "native")}
 #: A build may well run where its program cannot be loaded.
 _NOT_LOADABLE: Final = (NotRegisteredError, UnsupportedError, UntrustedError)
 
