@@ -32,7 +32,7 @@ def program(request):
     parameters = {
         "x": spec.TensorSpec([batch, length, spec.ShapeVar()]),
         "y": spec.TensorSpec([batch, 2 * length]),
-        "n": spec.IntVar("count", min=-3, max=9),
+        "n": spec.IntVar("count", min=1, max=9),
     }
     shapes = spec.ShapesSpec(spec.ParamsSpec(parameters))
     return torch.export.export(Sums(), inputs(), dynamic_shapes=shapes, strict=request.param)
@@ -52,13 +52,13 @@ def test_the_names_are_kept(program):
 def test_the_ranges_are_checked_by_name(program, is_stored, tmp_path):
     (path := tmp_path / "a.pt2").write_bytes(saved(program, cpp=True))
     module = c_api.module_of(path) if is_stored else pt2kit.load_module(path)
-    for args in (inputs(batch=2), inputs(length=0, doubled=0), inputs(n=-3)):
+    for args in (inputs(batch=2), inputs(length=0, doubled=0), inputs(n=1)):
         assert module(*args).equal(Sums()(*args))
     for args, message in (
         (inputs(batch=1), "batch must be at least 2"),
         (inputs(batch=9), "batch must be at most 8"),
         (inputs(doubled=7), r"not of the form 2\*length"),
-        (inputs(n=-4), "count must be at least -3"),
+        (inputs(n=0), "count must be at least 1"),
         (inputs(n=10), "count must be at most 9"),
     ):
         with pytest.raises((InputError, c_api.Failed), match=message):

@@ -122,8 +122,6 @@ IN_PYTHON: Final[dict[str, _Subgraph]] = {
     "call_torchbind": _call_method,
     "with_effects": with_effects,
 }
-_COUNTS = {"cond": 4, "switch": 3, "while_loop": 4, "map_impl": 3, "scan": 4, "hints_wrapper": 4}
-IMPLEMENTATIONS: Final = {HIGHER_ORDER + n: (f, _COUNTS.get(n)) for n, f in IN_PYTHON.items()}
 
 
 def in_python(node: Node) -> _Subgraph | None:
