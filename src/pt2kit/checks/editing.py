@@ -67,18 +67,19 @@ class GraphEditor:
 
     def __init__(self, checked: Checked, subgraph: Graph | None = None) -> None:
         self._checked = checked
-        self._original = subgraph or checked.graph
+        #: The graph as it was, which is never changed.
+        self.original = subgraph or checked.graph
         #: Its inputs, outputs and descriptions. For the nodes, see `nodes`.
         self.graph = replace(
-            self._original,
+            self.original,
             nodes=[],
-            tensor_values=dict(self._original.tensor_values),
-            sym_int_values=dict(self._original.sym_int_values),
-            sym_float_values=dict(self._original.sym_float_values),
-            sym_bool_values=dict(self._original.sym_bool_values),
+            tensor_values=dict(self.original.tensor_values),
+            sym_int_values=dict(self.original.sym_int_values),
+            sym_float_values=dict(self.original.sym_float_values),
+            sym_bool_values=dict(self.original.sym_bool_values),
         )
         self._placed: dict[int, _Placed] = {}
-        for position, node in enumerate(map(copy.copy, self._original.nodes)):
+        for position, node in enumerate(map(replace, self.original.nodes)):
             self._placed[id(node)] = _Placed((position, math.inf), node)
         self._clock = itertools.count()
         self._inner: dict[str, GraphEditor] = {}
@@ -133,7 +134,7 @@ class GraphEditor:
 
     def insert(self, node: Node, *, before: Node | None) -> None:
         """Add `node` just before another, or else at the end."""
-        last = (len(self._original.nodes), math.inf)
+        last = (len(self.original.nodes), math.inf)
         *stem, _ = last if before is None else self._placed[id(before)].rank
         self._placed[id(node)] = _Placed((*stem, next(self._clock), math.inf), node)
         self._producers.update(dict.fromkeys(names_made(node), node))
@@ -238,7 +239,7 @@ class GraphEditor:
     @cached_property
     def _pinned(self) -> set[str]:
         args = list(self.graph.outputs)
-        if self._original is self._checked.graph:
+        if self.original is self._checked.graph:
             for entry in self._checked.model.program.graph_module.module_call_graph:
                 if entry.signature is not None:
                     args += [*entry.signature.inputs, *entry.signature.outputs]
@@ -246,7 +247,7 @@ class GraphEditor:
 
     @cached_property
     def _names(self) -> Names:
-        return Names(names_in(self._original) | {given.name for given in self._checked.inputs})
+        return Names(names_in(self.original) | {given.name for given in self._checked.inputs})
 
 
 def _renamed(leaf: Argument, name: str) -> Argument:

@@ -8,27 +8,35 @@ from __future__ import annotations
 from pt2kit.checks import Checked
 from pt2kit.checks.editing import GraphEditor
 from pt2kit.checks.effects import Flow
-from pt2kit.schema.arguments import names_made, names_used
+from pt2kit.schema.arguments import names_made, names_taken, names_used
 from pt2kit.schema.program import Graph
 
 
 def without_unused_nodes(checked: Checked) -> Checked:
     """Return a copy without them, or `checked` itself if it has none."""
     flow = Flow({})  # So that a live program and its archive lose the same nodes.
-    if not any(_has_unused_node(graph, flow) for graph in checked.graphs()):
+    unused = {id(graph): _unused_values(graph, flow) for graph in checked.graphs()}
+    if not any(unused.values()):
         return checked
     root = GraphEditor(checked)
     for editor in root.with_subgraphs():
-        for node in reversed(editor.nodes()):
-            is_used = any(map(editor.is_used, names_made(node)))
-            if not is_used and flow.effects(node, editor.graph).is_pure:
+        waiting = unused[id(editor.original)]
+        while waiting:
+            node = editor.producer(waiting.pop())
+            if node is None or any(map(editor.is_used, names_made(node))):
+                continue
+            if flow.effects(node, editor.graph).is_pure:
                 editor.remove(node)
+                waiting += names_taken(node)
     return root.finished()
 
 
-def _has_unused_node(graph: Graph, flow: Flow) -> bool:
+def _unused_values(graph: Graph, flow: Flow) -> list[str]:
+    """List the results of the nodes without effects that have no users."""
     used = names_used(graph)
-    return any(
-        node.outputs and used.isdisjoint(names_made(node)) and flow.effects(node, graph).is_pure
-        for node in graph.nodes
-    )
+    found = []
+    for node in graph.nodes:
+        results = names_made(node)
+        if results and used.isdisjoint(results) and flow.effects(node, graph).is_pure:
+            found += results
+    return found

@@ -46,7 +46,10 @@ SYMBOLIC_VARIANTS: Final = {
     "as_sym_bool": "as_bool",
 }
 #: The commonest variants that name no value.
-_NAMELESS: Final = frozenset({"as_none", "as_int", "as_ints", "as_float", "as_bool", "as_string"})
+_NAMELESS: Final = frozenset(
+    f"as_{kind}"
+    for kind in ("none", "int", "ints", "float", "bool", "scalar_type", "device", "layout")
+)
 OUR_VARIANTS: Final = frozenset(
     {
         "as_list",
