@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ from support import (
     Function,
     assert_round_trips,
     assert_same_program,
+    describe_trace,
     export,
     graph_json,
     members,
@@ -62,6 +64,7 @@ def test_the_graph_json_is_what_stock_writes(program):
     for document in (ours, theirs):
         for node in document["graph_module"]["graph"]["nodes"]:
             node.pop("name", None)  # Older releases do not write it.
+            node["metadata"]["stack_trace"] = describe_trace(node["metadata"]["stack_trace"])
     assert ours == theirs
 
 
@@ -73,7 +76,8 @@ def test_a_loaded_program_is_a_full_exported_program(program):
     loaded, x = assert_round_trips(program, stock_reads=True), torch.randn(7, 4)
     assert type(loaded) is torch.export.ExportedProgram
     loaded.validate()
-    assert str(loaded) == str(program)
+    folders = re.compile(r"(?<=# File: ).*[/\\]")  # A save keeps only those of the package.
+    assert folders.sub("", str(loaded)) == folders.sub("", str(program))
     again = torch.export.export(
         loaded.module(), (x,), dynamic_shapes=({0: Dim("n", max=64, min=3)},)
     )

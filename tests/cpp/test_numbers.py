@@ -10,8 +10,9 @@ from cpp.building import needs_cpp
 from hypothesis import given, settings
 from syntax.test_guards import GUARDS, LEAVES, parsed
 
-from pt2kit.plans import input_checks, lowering
+from pt2kit.plans import lowering
 from pt2kit.plans.encoding import Code, RoutineWriter
+from pt2kit.plans.guard_steps import add_guard
 from pt2kit.plans.schedule import first_registers
 from pt2kit.runtime.cpp_library import runner_class
 from pt2kit.syntax import guards
@@ -86,7 +87,7 @@ def test_every_function_of_a_graph_and_of_a_guard_has_its_builtin():
         count = 3 if "ite" in name else 2 if name.endswith(("max", "min", "Indicator")) else 1
         args = (1, 3, 2)[:count]
         tree = Expr("apply", (name, *(Expr("int", (arg,)) for arg in args)))
-        ours = compiled(0, lambda writer, _, tree=tree: input_checks._evaluate(writer, tree, {}))
+        ours = compiled(0, lambda writer, _, tree=tree: add_guard(writer, tree, {}))
         assert repr(ours()) == repr(function(*args)), name
 
 
@@ -94,7 +95,7 @@ def test_every_function_of_a_graph_and_of_a_guard_has_its_builtin():
 @given(GUARDS)
 def test_a_guard_means_what_python_takes_it_for(text):
     def make(writer, slots):
-        return input_checks._evaluate(writer, tree, dict(enumerate(slots)))
+        return add_guard(writer, tree, dict(enumerate(slots)))
 
     tree = parsed(text)
     assert repr(compiled(len(LEAVES), make)(*LEAVES)) == repr(guards.evaluate(tree, LEAVES))
@@ -102,4 +103,4 @@ def test_a_guard_means_what_python_takes_it_for(text):
 
 @pytest.mark.parametrize("text", ["1 or 1 // 0", "not (0 and 1 // 0)", "1 if 1 else 1 // 0"])
 def test_a_branch_that_is_not_taken_cannot_fail(text):
-    assert compiled(0, lambda writer, _: input_checks._evaluate(writer, parsed(text), {}))()
+    assert compiled(0, lambda writer, _: add_guard(writer, parsed(text), {}))()

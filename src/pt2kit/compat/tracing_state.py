@@ -42,12 +42,12 @@ def run_at_trace_time(function: F) -> F:
     return function
 
 
+@shortcut_for(lambda function: None)  # dynamo then breaks the graph at whatever it cannot trace.
 def leave_uncompiled(function: Callable[..., Any]) -> None:
-    """dynamo runs it as Python and compiles what it calls, unless it is tracing the caller."""
+    """Have dynamo run a function as Python and compile what it calls, unless it is tracing."""
     frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "_FrameExecStrategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,14 @@ import msgspec
 from msgspec.structs import replace
 
 from pt2kit.checks import Checked
-from pt2kit.schema.arguments import ATEN, arguments_of, graphs_in, tensors_among, value_name
+from pt2kit.schema.arguments import (
+    ATEN,
+    arguments_of,
+    graphs_in,
+    leaves_of,
+    tensors_among,
+    value_name,
+)
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME, DType
 from pt2kit.schema.program import (
     KEYWORD,
@@ -48,6 +55,8 @@ _INTEGRAL: Final = frozenset(
 )
 #: They make floats of integers, but not in the default dtype.
 _INDEPENDENT: Final = (f"{ATEN}float_power.", f"{ATEN}bincount.")
+#: Arguments that may give a result its dtype, and that the graph does not describe as tensors.
+_OWN_DTYPES: Final = ("as_scalar_type", "as_named_constant", "as_object", "as_value")
 #: Factories that may take tensors, whose dtypes they ignore.
 _SPACED: Final = (f"{ATEN}linspace.", f"{ATEN}logspace.")
 
@@ -104,7 +113,7 @@ def _uses_among(nodes: list[Node], graph: Graph) -> Iterator[DefaultUse]:
         if not node.target.startswith(ATEN) or node.target.startswith(_INDEPENDENT):
             continue
         args = arguments_of(node)
-        if any("as_scalar_type" in arg for arg in args):
+        if any(key in leaf for arg in args for leaf in leaves_of(arg) for key in _OWN_DTYPES):
             continue
         is_promotion = all(operand.dtype in _INTEGRAL for operand in tensors_among(args, graph))
         if is_promotion or node.target.startswith(_SPACED):
