@@ -95,6 +95,10 @@ def cut_after_tracing(module: ModuleState, session: SessionState, leaves: list[A
         changed = {key for key, value in values.items() if _is_foreign(_node_of(value))}
         call = _Call(module.runtime.where, module.weights(), leaves)
         _cut(session, values, changed, dict.fromkeys(values), call)
+        # Some releases of dynamo see that a buffer needs a gradient only once its table changes.
+        values = session.values()
+        session.replace({key: values[key].detach() for key in changed})
+        session.replace({key: values[key] for key in changed})
 
 
 def forget_cuts(values: Iterable[Any]) -> None:

@@ -18,6 +18,7 @@ from pt2kit.compat.tracing_state import (
     keeping_constants,
     leave_uncompiled,
     outside_jit_trace,
+    run_at_trace_time,
 )
 from pt2kit.errors import ModeError
 from pt2kit.gc_pause import paused_gc
@@ -234,6 +235,12 @@ def _traced(module: ProgramModule, args: Any, kwargs: Any) -> list[Any]:
         return own.runtime.traced(weights, leaves)
 
 
+@run_at_trace_time
+def _is_exporting() -> bool:
+    """Ask torch itself. Some releases of dynamo answer True in its place for any compile."""
+    return torch.compiler.is_exporting()
+
+
 def _compiled(module: ProgramModule, leaves: list[Any]) -> list[Any]:
     """The call as dynamo sees it."""
     own = module.__pt2kit_state__
@@ -243,14 +250,15 @@ def _compiled(module: ProgramModule, leaves: list[Any]) -> list[Any]:
         return torch.compiler.disable(call_flat, reason=reason)(module, leaves)
     weights = own.slots.read(module)
     results = own.runtime.traced(weights, leaves)
-    if own.session is None or torch.compiler.is_exporting():
+    if own.session is None or _is_exporting():
         return results
     state = [weights[slot] for slot in own.state_slots]
     tensors = [value for value in state if isinstance(value, torch.Tensor)]
     # The memory of a result is not known yet. The compiler drops a copy that is not needed.
     results = [one.clone() if isinstance(one, torch.Tensor) else one for one in results]
-    has_history = any(t.requires_grad and not isinstance(t, torch.nn.Parameter) for t in tensors)
-    if has_history and torch.is_grad_enabled():
+    buffers = [tensor for tensor in tensors if not isinstance(tensor, torch.nn.Parameter)]
+    # Some releases of dynamo see the history that a write has given a tensor only on a new one.
+    if torch.is_grad_enabled() and any(tensor.clone().requires_grad for tensor in buffers):
         from pt2kit.runtime.history import cut_after_tracing
 
         reason = "the autograd history of the state is cut here; for one graph, use no_grad"
