@@ -12,6 +12,8 @@ from typing import Any
 def _as_parameter(name: str, value: Any) -> str:
     if name == "limits":
         return f"limits=pt2kit.Limits({min(value)}=...)"
+    if name.startswith("no_"):  # For a remedy that names both values of a switch.
+        return f"{name.removeprefix('no_')}=False"
     if isinstance(value, dict):  # Whole, since it is there to be copied.
         return f"{name}={value!r}"
     if isinstance(value, set):

@@ -1,5 +1,6 @@
 """Archives that do not say whether their programs share state."""
 
+import copy
 import io
 import json
 
@@ -114,7 +115,7 @@ def test_only_an_open_question_raises_the_format_version(pair):
     assert manifest(merged(pair))["format_version"] == 3
     assert manifest(merged(pair, share_state=True))["format_version"] == 1
     assert manifest(merged({"a": counter(), "b": counter("other")}))["format_version"] == 1
-    assert counts(session(converted(merged(pair), models=["a"])), "a") == [1]
+    assert counts(session(converted(merged(pair), models=["a"], share_state=False)), "a") == [1]
 
 
 def test_what_an_archive_says_holds(pair):
@@ -225,7 +226,7 @@ def test_an_edited_program_no_longer_says(pair):
 
 
 def test_no_plan_is_made_on_a_guess(pair):
-    with pytest.raises(Pt2Error, match=ASKS):
+    with pytest.raises(Pt2Error, match="share the state.*convert --cpp and --share-state"):
         converted(by_stock(pair), cpp=True)
     assert "pt2kit/plan.msgpack" in members(merged(pair, cpp=True, share_state=True))
 
@@ -234,3 +235,66 @@ def test_the_answer_must_be_a_bool(pair):
     for call in (session, converted):
         with pytest.raises(TypeError, match="share_state must be"):
             call(saved(pair), share_state="no")
+
+
+def scaled_counter(scale=2.0, device="cpu"):
+    weight = torch.nn.Parameter(torch.full((4,), scale, device=device), requires_grad=False)
+    buffers = {"total": torch.zeros(4, device=device)}
+    return export(lambda m, x: m.total.add_(x * m.w) + 0, X.to(device), buffers=buffers, w=weight)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        by_stock,
+        merged,
+        lambda programs: converted(by_stock(programs), share_state=True),
+        lambda programs: merged(programs, share_state=True),
+    ],
+)
+def test_a_state_dict_reaches_all_the_models_that_are_said_to_share_state(write):
+    data = write({"a": scaled_counter(), "b": scaled_counter()})
+    modules = session(data, share_state=True)
+    modules["b"].load_state_dict({"w": X * 10}, strict=False)
+    assert counts(modules, "ab") == [10, 20]
+
+
+def test_models_with_different_weights_share_only_their_state():
+    modules = session(by_stock({"a": scaled_counter(1), "b": scaled_counter(2)}), share_state=True)
+    modules["b"].load_state_dict({"w": X * 10}, strict=False)
+    assert counts(modules, "ab") == [1, 11]
+
+
+@pytest.mark.filterwarnings("ignore:.*had no data when it was saved")
+def test_blanks_that_are_said_to_share_state_are_filled_together():
+    programs = {name: scaled_counter(device="meta") for name in "ab"}
+    pt2kit.package_pt2(file := io.BytesIO(), exported_programs=programs)
+    modules = session(file.getvalue(), share_state=True)
+    with pytest.raises(Pt2Error, match="the weight '(w|total)' is on meta"):
+        modules["a"](X)
+    modules["b"].to_empty(device="cpu").load_state_dict({"w": X * 10, "total": X * 0})
+    assert counts(modules, "ab") == [10, 20]
+
+
+@pytest.mark.parametrize("write", [by_stock, merged])
+def test_loading_and_saving_again_does_not_settle_it(write):
+    programs = pt2kit.load_pt2(io.BytesIO(write({"a": counter(), "b": counter()})))
+    pt2kit.package_pt2(file := io.BytesIO(), exported_programs=programs.exported_programs)
+    with pytest.raises(Pt2Error, match=f"{ASKS} if it is one state, and share_state=False"):
+        session(file.getvalue())
+    assert counts(session(file.getvalue(), share_state=True), "ab") == [1, 2]
+
+
+@pytest.mark.parametrize("share_state", [None, True])
+def test_a_conversion_does_not_part_state_unless_it_is_told_to(share_state):
+    data = merged({"a": counter(), "b": counter()}, share_state=share_state)
+    with pytest.raises(Pt2Error, match="may share state with .*'b'.*share_state=False"):
+        converted(data, models=["a"])
+    assert counts(session(converted(data, models=["a"], share_state=False)), "aa") == [1, 2]
+
+
+def test_a_session_that_is_copied_in_inference_mode_runs_outside_it():
+    modules = session(merged({"a": counter(), "b": counter()}, share_state=True))
+    with torch.inference_mode():
+        twin = copy.deepcopy(modules)
+    assert counts(twin, "ab") == [1, 2]

@@ -67,7 +67,7 @@ def foreign_files():
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_file_of_another_kind_stays(writer):
     name, *line = WRITERS[writer]
-    same_kind = dict.fromkeys(REWRITES, "archive") | {"get": "page", "npy": "array", "npz": "array"}
+    same_kind = dict.fromkeys(REWRITES, "archive") | {"get": "page", "npy": "array"}
     for kind, data in foreign_files().items():
         if kind != same_kind.get(writer):
             Path(name).write_bytes(data)

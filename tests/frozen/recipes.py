@@ -356,7 +356,21 @@ def recorded_examples():
     return torch.export.export(net, ([ramp(), Pair(ramp(), ramp()), "fast"],))
 
 
+@recipe(None, examples=[pt2kit.Example((ramp() + step,)) for step in range(2)])
+def examples_with_state():
+    net = Net(lambda m, x: (m.cache[8:12].add_(x), m.count.add_(1), x * 2)[2])
+    net.register_buffer("cache", torch.zeros(2048))
+    net.register_buffer("count", torch.zeros(2))
+    return torch.export.export(net, (ramp(),))
+
+
 # Plans for C++.
+
+
+@recipe(lambda program: ((ramp(6).view(2, 3),) * 2,), cpp=True)
+def plan_with_input_checks():
+    sample = ramp(6).view(2, 3)
+    return export(lambda m, x: x[0].view(6) * x[1].view(6) + torch.arange(6) / 2, (sample, sample))
 
 
 @recipe(lambda program: ((ramp(12).reshape(6, 2), 3, "fast"),), cpp=True, extra_files={"a": "b"})

@@ -172,3 +172,18 @@ def test_recorded_examples_still_pass_and_are_still_read():
     files = members(path_of("version_2/recorded_examples").read_bytes())
     files["pt2kit/examples/tensor_0"] = bytes(16)
     assert not pt2kit.check(rezipped(files))
+
+
+def test_recorded_state_is_still_compared():
+    report = pt2kit.check(path_of("examples_with_state"), tolerances=0)
+    assert report and len(report.state) == 4
+
+
+@needs_cmake
+def test_a_stored_plan_still_checks_layouts_and_inputs_that_were_one():
+    module = c_api.module_of(path_of("plan_with_input_checks"))
+    columns = torch.arange(6.0).view(3, 2).t()
+    expected = columns.flatten() ** 2 + torch.arange(6) / 2
+    assert torch.equal(module((columns, columns)), expected)
+    with pytest.raises(Exception, match="one tensor"):
+        module((columns, columns + 1))

@@ -257,7 +257,7 @@ def test_they_survive_convert_and_merge_but_not_strip(target):
 def test_calls_that_follow_those_of_a_dropped_model_go_with_it():
     f = file_of(stateful(), examples=conversation())
     with pytest.warns(pt2kit.Pt2Warning, match=r"examples of \['fill'\] are left out"):
-        pt2kit.convert(f, out := io.BytesIO(), models=["fill", "other"])
+        pt2kit.convert(f, out := io.BytesIO(), models=["fill", "other"], share_state=False)
     assert counts(out) == {"fill": 1, "other": 1} and pt2kit.check(out)
 
 

@@ -441,3 +441,10 @@ def test_a_weight_that_went_to_meta_after_the_trace_makes_up_no_answer(loader):
     module = loader(io.BytesIO(saved(program)))
     with pytest.raises(RuntimeError, match="meta"):  # Unless torch itself refuses.
         module(torch.ones(3, 4))
+
+
+def test_a_cast_that_fails_for_a_narrower_input_names_that_input():
+    mask = torch.ones(3, dtype=torch.int64)
+    module = module_of(export(lambda _, mask: mask.to(torch.float32), mask))
+    with pytest.raises(InputError, match="Pass args.* as torch.int64, or export"):
+        module(mask.int())

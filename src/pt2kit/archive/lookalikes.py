@@ -12,12 +12,15 @@ from typing import Final, NamedTuple
 
 from pt2kit.archive.paths import split_rank
 from pt2kit.archive.sharing import Builds, Programs, connected, state_of, stored_memory, tensors_of
+from pt2kit.container import same_bytes
 from pt2kit.errors import Pt2Error, Remedy, quote
 from pt2kit.schema.model import Model, Save
 from pt2kit.schema.values import ScriptObject, Storage, Tensor, Value, tensors_in
 
 _SAY_WHICH: Final = Remedy(
-    "Pass {share_state} if it is one state. If it is not, turn that option off.", share_state=True
+    "Pass {share_state} if it is one state, and {no_share_state} if it is not.",
+    share_state=True,
+    no_share_state=True,
 )
 
 
@@ -72,11 +75,14 @@ def open_question(
 
 
 def join_lookalikes(found: Sequence[Lookalikes], programs: Programs, builds: Builds) -> None:
-    """Make each group one state, with the values of its first model."""
+    """Make each group one state, with the values of its first model.
+
+    Models that prove to be methods of one module also get their weights in common.
+    """
     if not found:
         return
     links: list[tuple[Storage, ...]] = []
-    for group in (one.weights for one in found):
+    for group in [one.weights for one in found] + _common_weights(found, programs, builds):
         if all(_has_data(weight.value) for weight in group):
             parts = ([tensor.storage for tensor in tensors_in(one.value)] for one in group)
             links += zip(*parts, strict=True)
@@ -92,6 +98,38 @@ def join_lookalikes(found: Sequence[Lookalikes], programs: Programs, builds: Bui
         joined = storages.get(tensor.storage) if tensor.storage else None
         if joined is not None and tensor.extent <= joined.data.size:
             tensor.storage = joined
+
+
+def _common_weights(
+    found: Sequence[Lookalikes], programs: Programs, builds: Builds
+) -> list[list[Candidate]]:
+    """Group the weights of models that share state, if no two of one name differ.
+
+    A new state dict for one model then reaches the others, which fill the same cache.
+    """
+    state = {(weight.model, weight.name) for one in found for weight in one.weights}
+
+    def is_weight(one: Candidate) -> bool:
+        is_listed = one.model not in programs or one.name in programs[one.model].model.state
+        return is_listed and (one.model, one.name) not in state
+
+    alike = [list(filter(is_weight, group)) for group in _alike(programs, builds)]
+    common = []
+    for models in map(set, connected([one.models for one in found])):
+        parts = ([weight for weight in group if weight.model in models] for group in alike)
+        groups = [part for part in parts if len(part) > 1]
+        if all(_are_equal(group[0].value, one.value) for group in groups for one in group[1:]):
+            common += groups
+    return common
+
+
+def _are_equal(first: Value, other: Value) -> bool:
+    for a, b in zip(tensors_in(first), tensors_in(other), strict=True):
+        if a.storage is b.storage:
+            continue
+        if a.storage is None or b.storage is None or not same_bytes(a.storage.data, b.storage.data):
+            return False
+    return True
 
 
 def settle_lookalikes(programs: Programs, builds: Builds, *, share_state: bool) -> None:

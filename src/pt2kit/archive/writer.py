@@ -120,7 +120,12 @@ class Writer(Draft):
         from pt2kit.archive.plan import plan_for
 
         if self._lookalikes:
-            raise open_question("The plan for C++", self._lookalikes)
+            raise open_question(
+                "The plan for C++",
+                self._lookalikes,
+                "Write the archive without a plan. Then add that with pt2kit convert --cpp and "
+                "--share-state or --no-share-state.",
+            )
         self.add_file(paths.PLAN, plan_for(self.members()))
 
     def write(self, f: File, progress: Progress | None = None) -> None:

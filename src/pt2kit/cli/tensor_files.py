@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import numpy
 import torch
 
-from pt2kit.container import Buffer, File, atomic_output, read_all, whole_file
+from pt2kit.container import Buffer, File, Payload, Window, atomic_output, read_all, whole_file
 from pt2kit.container.opening import NUMPY_FILE, format_of
+from pt2kit.container.output import write_fully
 from pt2kit.container.replacing import refuse_replacing
 from pt2kit.errors import Pt2Error, UnsupportedError, quote
 from pt2kit.limits import Limits
@@ -30,6 +32,8 @@ from pt2kit.tools.weights.safetensors import (
 _WORDS = {"true": True, "false": False, "none": None}
 #: In the metadata of saved outputs, so that they are told from weights.
 _MARK = {"written by": "pt2kit run"}
+#: The same, at the end of a zip file.
+_COMMENT = b"written by pt2kit run"
 
 
 def read_inputs(name: str | None, f: File, limits: Limits) -> list[tuple[str | None, Any]]:
@@ -101,12 +105,22 @@ def write_outputs(f: File, outputs: Mapping[str, Any]) -> None:
         except TypeError:
             problem = f"NumPy has no {tensor.dtype}, which {name} is"
             raise UnsupportedError(f"{f}: {problem}.", "Use .safetensors instead.") from None
-    refuse_replacing(f, lambda old: format_of(old) == NUMPY_FILE, NUMPY_FILE)
+    data = io.BytesIO()
+    if f.endswith(".npy"):
+        refuse_replacing(f, lambda old: format_of(old) == NUMPY_FILE, NUMPY_FILE)
+        numpy.save(data, *arrays.values())
+    else:
+        refuse_replacing(f, _has_comment, "the outputs of a run")
+        numpy.savez(data, **arrays)
+        with zipfile.ZipFile(data, "a") as archive:
+            archive.comment = _COMMENT
     with atomic_output(f) as out:
-        if f.endswith(".npy"):
-            numpy.save(out, *arrays.values())
-        else:
-            numpy.savez(out, **arrays)
+        write_fully(out, data.getvalue())
+
+
+def _has_comment(file: Payload) -> bool:
+    start = file.size - len(_COMMENT)
+    return start >= 0 and read_all(Window(file, start, len(_COMMENT))) == _COMMENT
 
 
 def _tensor(name: str, value: Any) -> torch.Tensor:

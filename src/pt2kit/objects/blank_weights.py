@@ -52,8 +52,12 @@ class BlankWeights:
         # A graph that was traced on real devices may depend on the weight in any result.
         doubtful = [results[place] for place in self._results_on_meta] or results
         is_real = any(isinstance(one, torch.Tensor) and not one.is_meta for one in doubtful)
+        if is_real:
+            self.require_values(weights)
+
+    def require_values(self, weights: Mapping[str, Any]) -> None:
         for name, weight in weights.items():
-            if is_real and getattr(weight, "is_meta", False):
+            if getattr(weight, "is_meta", False):
                 raise InputError(
                     f"{self._where}: the weight {quote(name)} is on meta, so it has no values to "
                     "compute with.",

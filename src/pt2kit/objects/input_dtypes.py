@@ -42,6 +42,14 @@ class DtypeChecker:
             if found != dtype and (problem := self._problem(leaf, found)):
                 raise InputError(problem, f"Convert it as the model expects, or {_EXPORT_AGAIN}.")
 
+    def promoted(self, leaves: Sequence[Any]) -> list[str]:
+        """Name each input that has another dtype than the exported one, with that one."""
+        return [
+            f"{self._checked.user_inputs[leaf].label} as {dtype}"
+            for leaf, dtype in self._expected
+            if leaves[leaf].dtype != dtype
+        ]
+
     def check_cast(self, cast: Callable[[torch.dtype], torch.dtype]) -> None:
         """Refuse to give the parameters and buffers these dtypes in place of the exported ones."""
         for dtype, name in weight_of_each_dtype(self._checked).items():

@@ -10,7 +10,13 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
-from pt2kit.compat.eager import has_own_dispatch, is_fake, set_view_flags, storage_identity
+from pt2kit.compat.eager import (
+    has_own_dispatch,
+    is_fake,
+    ordinary_tensors,
+    set_view_flags,
+    storage_identity,
+)
 from pt2kit.schema.values import part_name
 
 K = TypeVar("K")
@@ -173,7 +179,12 @@ class _PickledView:
         self._storage = storage
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return View.on, (View.of(self._tensor), self._storage, Role.of(self._tensor))
+        return _ordinary_view, (View.of(self._tensor), self._storage, Role.of(self._tensor))
+
+
+def _ordinary_view(view: View, memory: torch.Tensor, role: Role) -> torch.Tensor:
+    with ordinary_tensors():  # A copy that is made in inference mode is also written outside it.
+        return view.on(memory, role)
 
 
 def pickled_views(copies: Mapping[K, Any]) -> dict[K, Any]:

@@ -259,7 +259,7 @@ class _Comparer:
         b = WatchedModel(self._players[1], other, self._advance)
         for model in (model for model in (a, b) if model.flow is None):
             self._notes.append(
-                f"{quote(model.name)} {model.hindrance}, so only its outputs are compared."
+                f"{quote(model.name)} {model.hindrance}, so only its outputs and state count."
             )
         return _Pairing(a, b)
 

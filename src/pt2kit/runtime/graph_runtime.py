@@ -104,9 +104,12 @@ class GraphRuntime(Runtime):
         except RuntimeError as error:
             if not str(error).startswith("Tensor dtype mismatch"):
                 raise
+            remedy = "Export the model in the dtype that its weights and inputs are to have."
+            if promoted := DtypeChecker(self._exported).promoted(leaves):
+                remedy = f"Pass {' and '.join(promoted)}, or export the model for these dtypes."
             raise InputError(
                 f"{self.where}: a cast in the graph holds only for the exported dtypes. {error}.",
-                "Export the model in the dtype that its weights and inputs are to have.",
+                remedy,
             ) from error
         if conformed is leaves:
             return results

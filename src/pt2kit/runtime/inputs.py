@@ -99,7 +99,7 @@ class InputChecker:
                 raise InputError(
                     f"The program takes {self.names}, but was given {len(args)} by position and "
                     f"{list(kwargs)} by keyword.",
-                    "Pass each of them once.",
+                    "Pass each of them once, and nothing else.",
                 )
             values += [kwargs[name] for name in rest]
         if self._is_flat:

@@ -201,6 +201,10 @@ def call_flat(
     guard = own.signature.guard
     if own.blanks is not None and own.still_blank:
         own.still_blank = own.blanks.still_blank(_blank_weights(own))
+        # A call with inputs on meta only works out shapes.
+        on_meta = [leaf.is_meta for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if on_meta and not any(on_meta):
+            own.blanks.require_values(_blank_weights(own))
     among_ranks: contextlib.AbstractContextManager[None] = _ALONE
     if guard is not None:
         among_ranks = guard.call(lambda: own.weights() + leaves, is_alone=watched is None)

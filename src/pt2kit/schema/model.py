@@ -41,7 +41,7 @@ class Model(msgspec.Struct):
     where: str = ""
     #: The weights that it writes to, if its archive records them.
     writes: list[str] | None = None
-    #: None for the models of a save that is under way.
+    #: None for the models of a save that is under way, unless they were loaded.
     save: Save | None = None
 
     def table(self, table: Table) -> dict[str, Value]:

@@ -21,6 +21,7 @@ from pt2kit.fx.decode.graph import GraphDecoder
 from pt2kit.fx.decode.metadata import Filler, MetadataDecoder
 from pt2kit.fx.decode.sample_inputs import decode_samples
 from pt2kit.fx.guard_code import guard_code
+from pt2kit.fx.origins import SAVES
 from pt2kit.fx.unlift.as_loaded import AsLoaded
 from pt2kit.fx.unlift.call_guard import CallGuard
 from pt2kit.fx.unlift.program import add_module_method
@@ -147,6 +148,7 @@ class _Decoder:
             "verifiers": self.verifiers,
         }
         program = assemble_program(self.graph.module, parts)
+        SAVES[program] = self.model.save
         set_guards(program, guards)
         add_module_method(program, self.as_loaded, self.guard)
         if any(verifier.dialect not in ("ATEN", "TRAINING") for verifier in self.verifiers):

@@ -22,6 +22,7 @@ from pt2kit.errors import UnsupportedError, quote
 from pt2kit.fx.encode.example_values import ExampleEncoder, stored_range
 from pt2kit.fx.encode.graph import Encoding, GraphEncoder
 from pt2kit.fx.encode.sample_inputs import encode_samples
+from pt2kit.fx.origins import SAVES
 from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.containers import TreeEncoder
 from pt2kit.objects.encode.values import ValueEncoder
@@ -85,6 +86,7 @@ class ProgramEncoder:
             if ranks := encoder.ranks(model, is_of_rank):
                 model.program.notes = model.program.notes or schema.ProgramNotes()
                 model.program.notes.ranks = ranks
+        model.save = SAVES.get(program)
         if strip:
             strip_model(model)
         schemas = {target.name: target.schema for target in encoder.encoding.targets.values()}

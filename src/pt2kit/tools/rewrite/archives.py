@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pt2kit.archive import paths
 from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.examples import renamed
-from pt2kit.archive.lookalikes import settle_lookalikes
+from pt2kit.archive.lookalikes import find_lookalikes, settle_lookalikes
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import check_share_state
 from pt2kit.container import File, atomic_output, same_bytes
@@ -64,7 +64,7 @@ def convert(
         drop_builds: Leave out the compiled builds, which cannot move to another device.
         cpp: Whether `dst` has the plan that lets C and C++ run it. By default, if `src` has one.
         share_state: Whether state that looks shared is, where `src` does not say. `dst` then
-            does. `load_modules` describes it.
+            does. `load_modules` describes it. False also lets `models` part shared state.
     """
     src, dst = bind_urls(src, dst, storage_options=storage_options)
     check_share_state(share_state)
@@ -72,6 +72,8 @@ def convert(
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
         refuse_replacing_other(dst, [src])
         contents = read_contents(reader, models, examples=not strip)
+        if models is not None and share_state is not False:
+            _refuse_parting(reader, contents)
         if drop_builds:
             _drop_builds(contents, reader.label)
         if device is not None:
@@ -138,6 +140,24 @@ def merge(
         _settle_state(merged, share_state)
         merged.has_plan = any(one.has_plan for one in read) if cpp is None else cpp
         write_contents(merged, out, target=target, strip=strip, progress=progress)
+
+
+def _refuse_parting(reader: Reader, contents: Contents) -> None:
+    """Refuse to keep only some of the models that share state, or that look as if they do."""
+    kept = {*contents.programs, *contents.builds}
+    groups = [*reader.sharing_groups()]
+    if not reader.records_all_sharing:
+        with suppress(Pt2Error):  # A fault in another model is no reason to refuse these.
+            found = find_lookalikes(*reader.joined(reader.select(None), {}))
+            groups += [one.models for one in found]
+    for group in groups:
+        taken = [name for name in group if name in kept]
+        if 0 < len(taken) < len(group):
+            left = [name for name in group if name not in kept]
+            raise Pt2Error(
+                f"{reader.label}: {quote(taken)} may share state with {quote(left, 400)}.",
+                Remedy("Keep them all, or pass {share_state} to part it.", share_state=False),
+            )
 
 
 def _settle_state(contents: Contents, share_state: bool | None) -> None:

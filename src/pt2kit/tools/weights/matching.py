@@ -147,7 +147,8 @@ def _remedy_for_blanks(names: list[str]) -> str:
         )
     return (
         "Make them real before the export, such as by building their module again outside of the "
-        "meta device or the fake mode. Or add them to the checkpoint."
+        "meta device or the fake mode. Export with fake tensors if meta then mixes with them. "
+        "Or add them to the checkpoint."
     )
 
 
