@@ -7,6 +7,7 @@ import msgspec
 import pytest
 import torch
 from compiled_models import needs_compiler, net_package
+from servers import web_server
 from support import mlp, saved
 
 import pt2kit
@@ -81,3 +82,9 @@ def test_the_device_of_an_inner_patch_replaces_an_outer_map_location(elsewhere):
         with pt2kit.patch_torch(device="cpu"):
             assert kinds_of(torch.export.load(io.BytesIO(elsewhere)).state_dict) == {"cpu"}
         assert kinds_of(torch.export.load(io.BytesIO(elsewhere)).state_dict) == {"meta"}
+
+
+@pytest.mark.parametrize("headers", [{"Authorization": None}, {"X-Count": 1}, [("A", "b")]])
+def test_headers_that_are_no_text_are_a_type_error(headers):
+    with web_server() as server, pytest.raises(TypeError, match="header"):
+        pt2kit.load(f"{server.address}/model.pt2", storage_options={"headers": headers})

@@ -64,3 +64,14 @@ def test_the_ranges_are_checked_by_name(program, is_stored, tmp_path):
         with pytest.raises((InputError, c_api.Failed), match=message):
             module(*args)
     assert pt2kit.verify(io.BytesIO(path.read_bytes()), strict=True)
+
+
+def test_a_broken_assumption_names_the_input():
+    from torch.fx.experimental import dynamic_spec as spec
+
+    rows = spec.ShapeVar("rows")
+    parameters = spec.ParamsSpec({"input": spec.TensorSpec([rows])})
+    shapes = spec.ShapesSpec(parameters, assumptions=[rows % 2 == 0])
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(4),), dynamic_shapes=shapes)
+    with pytest.raises(InputError, match=r"must satisfy .*input\.shape\[0\]"):
+        pt2kit.load_module(io.BytesIO(saved(program)))(torch.ones(3))

@@ -448,3 +448,18 @@ def test_a_cast_that_fails_for_a_narrower_input_names_that_input():
     module = module_of(export(lambda _, mask: mask.to(torch.float32), mask))
     with pytest.raises(InputError, match="Pass args.* as torch.int64, or export"):
         module(mask.int())
+
+
+def test_a_float_is_not_the_integer_that_was_exported():
+    module = module_of(export(lambda _, x, k: x * k, torch.arange(3), 2))
+    with pytest.raises(InputError, match="must be 2, not 2.0"):
+        module(torch.arange(3), 2.0)
+
+
+def test_the_fx_module_of_a_program_without_samples_checks_ranks():
+    rows = {0: Dim("rows")}
+    program = export(lambda _, x, y: x + y, torch.ones(4), torch.ones(4), dynamic=(rows, rows))
+    program.example_inputs = None
+    module = pt2kit.load(io.BytesIO(saved(program))).module()
+    with pytest.raises(RuntimeError, match="dimensions"):
+        module(torch.ones(3), torch.ones(3, 1))

@@ -30,6 +30,8 @@ class Stores:
         if storage_options is not None:
             urls = [url for url in map(_url_in, files) if url is not None]
             self._by_scheme = _keyed_by_scheme(storage_options, urls)
+            for scheme in self._by_scheme.keys() & {"http", "https"}:
+                _check_headers(self._by_scheme[scheme].get("headers") or {})
 
     def bind(self, f: Any) -> Any:
         """Return `f` as a `Url` if it is a URL, and otherwise as it is."""
@@ -85,6 +87,14 @@ def _keyed_by_scheme(options: object, urls: list[str]) -> dict[str, Mapping[str,
             f'which each option is for, as in {{"{stores[-1]}": {{...}}}}.'
         )
     return dict.fromkeys(stores, options)
+
+
+def _check_headers(headers: object) -> None:
+    if not isinstance(headers, Mapping):
+        raise TypeError(f"headers must be a dict, not {type(headers).__name__}")
+    for name, value in headers.items():
+        if not isinstance(value, str):
+            raise TypeError(f"The header {name!r} must be a str, not {type(value).__name__}")
 
 
 def _are_schemes(options: Mapping[str, Any]) -> bool:

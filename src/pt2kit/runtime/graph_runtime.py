@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from pt2kit.checks import Checked
 from pt2kit.compat.eager import is_fake
 from pt2kit.compat.tracing_state import run_at_trace_time
-from pt2kit.errors import InputError, UnsupportedError
+from pt2kit.errors import UnsupportedError
 from pt2kit.limits import Trust
 from pt2kit.objects.control_flow import with_effects
 from pt2kit.objects.decode.arguments import Operators
@@ -27,6 +27,7 @@ from pt2kit.objects.preconditions import preconditions_of
 from pt2kit.plans.default_dtype import exported_nodes, with_explicit_dtypes
 from pt2kit.plans.wiring import Wiring
 from pt2kit.runtime.base import Convert, Runtime
+from pt2kit.runtime.inputs import input_error_for
 from pt2kit.runtime.interpreter import NeedsGraphModule, Routine, Watch
 from pt2kit.schema.program import Graph, Node, TensorMeta
 
@@ -102,15 +103,9 @@ class GraphRuntime(Runtime):
             else:
                 results = self._compute(weights, conformed)
         except RuntimeError as error:
-            if not str(error).startswith("Tensor dtype mismatch"):
+            if (explained := input_error_for(error, self._exported, leaves)) is None:
                 raise
-            remedy = "Export the model in the dtype that its weights and inputs are to have."
-            if promoted := DtypeChecker(self._exported).promoted(leaves):
-                remedy = f"Pass {' and '.join(promoted)}, or export the model for these dtypes."
-            raise InputError(
-                f"{self.where}: a cast in the graph holds only for the exported dtypes. {error}.",
-                remedy,
-            ) from error
+            raise explained from error
         if conformed is leaves:
             return results
         return self._layouts.write_back(leaves, conformed, results)

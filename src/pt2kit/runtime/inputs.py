@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -130,6 +131,26 @@ class InputChecker:
         )
 
 
+def input_error_for(error: RuntimeError, checked: Checked, leaves: list[Any]) -> InputError | None:
+    """Word a failed assertion of the graph's in terms of the inputs, if they are at fault."""
+    where = checked.model.where
+    if str(error).startswith("Tensor dtype mismatch"):
+        remedy = "Export the model in the dtype that its weights and inputs are to have."
+        if promoted := DtypeChecker(checked).promoted(leaves):
+            remedy = f"Pass {' and '.join(promoted)}, or export the model for these dtypes."
+        problem = f"{where}: a cast in the graph holds only for the exported dtypes. {error}."
+        return InputError(problem, remedy)
+    # The assumptions of a ShapesSpec are assertions on symbols.
+    if failed := re.match(r"Runtime assertion failed for expression (.*) on node", str(error)):
+        sizes = reversed(Expectations(checked).dynamic)
+        labels = {s.line.symbol: s.label for s in sizes if s.line and s.line[1:] == (1, 0)}
+        condition = re.sub(r"\bu\d+\b", lambda found: labels.get(found[0], found[0]), failed[1])
+        if condition != failed[1]:
+            problem = f"{where}: the inputs must satisfy {condition}."
+            return InputError(problem, "Export the model for such sizes.")
+    return None
+
+
 def require_dtype(label: str, value: Any, dtype: torch.dtype) -> None:
     """Refuse any other dtype, for compiled code and files, which promote none."""
     if not isinstance(value, torch.Tensor) or value.dtype != dtype:
@@ -139,6 +160,8 @@ def require_dtype(label: str, value: Any, dtype: torch.dtype) -> None:
 def _same_constant(given: Any, constant: Any) -> bool:
     if isinstance(given, torch.Tensor):
         return False
+    if isinstance(given, float) and isinstance(constant, int):
+        return False  # The eager model would promote its integer tensors.
     return bool(given == constant) or (given != given and constant != constant)
 
 

@@ -60,7 +60,7 @@ class AsLoaded:
     def describing(self, program: Any, inputs: Sequence[fx.Node]) -> Checked:
         """The stored program. Raises `LeftToTorch` unless it is still true of `inputs`."""
         if self._checked is None or not all(map(self.is_unread, inputs)):
-            raise LeftToTorch("node.meta has been read")
+            raise LeftToTorch("node.meta has been read, by the caller or for an unusual input")
         are_same = [id(node.meta) for node in inputs] == list(map(id, self._inputs))
         expect(are_same, "the inputs have been edited")
         expect(guards_of(program) == self._guards, "the guards have been edited")

@@ -13,7 +13,7 @@ from pt2kit.checks import Checked, Input
 from pt2kit.compat.pytrees import flat_inputs, input_tree, pytree
 from pt2kit.compat.tracing_state import is_traced
 from pt2kit.compat.unlifting import ModuleHook, wrap_conversions
-from pt2kit.errors import UnsupportedError
+from pt2kit.errors import InputError, UnsupportedError
 from pt2kit.objects.blank_weights import BlankWeights, marking_unset
 from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.input_dtypes import DtypeChecker, weight_of_each_dtype
@@ -49,6 +49,8 @@ class CallGuard(ModuleHook):
         self._layouts = InputLayouts(checked, operators)
         #: ``to(dtype)`` casts all the weights of a dtype, so one stands for the others.
         self._cast_weights = weight_of_each_dtype(checked)
+        #: torch then checks ranks, but not once `decode_samples` has made placeholders.
+        self._checks_ranks = checked.model.samples is None
 
     def install(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         """Add the hooks. `examples` are the inputs' values, or None where they are unread."""
@@ -75,6 +77,8 @@ class CallGuard(ModuleHook):
         leaves = flat_inputs(module, args, kwargs)
         if not self._dtypes.has_tensors(leaves):
             return None  # The module's own guards say what is wrong.
+        if self._checks_ranks:
+            _check_ranks(self._checked, leaves)
         self._dtypes.check_inputs(leaves)
         require_same_inputs(self._checked, leaves)
         conformed = self._layouts.conformed(leaves)
@@ -129,6 +133,16 @@ class _BlankWatch(ModuleHook):
 
     def _weights(self, module: fx.GraphModule) -> dict[str, Any]:
         return {name: _weight(module, name) for name in self._names}
+
+
+def _check_ranks(checked: Checked, leaves: Sequence[Any]) -> None:
+    for given, leaf in zip(checked.user_inputs, leaves, strict=True):
+        meta = given.description
+        if isinstance(meta, TensorMeta) and leaf.dim() != len(meta.sizes):
+            raise InputError(
+                f"{given.label} must have {len(meta.sizes)} dimensions, not {leaf.dim()}.",
+                "Reshape it, or export the model for such inputs.",
+            )
 
 
 def _weight(module: fx.GraphModule, name: str) -> Any:

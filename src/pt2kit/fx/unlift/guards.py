@@ -104,7 +104,7 @@ def plain_expectations(checked: Checked) -> Expectations:
     expected = Expectations(checked)
     for size in expected.dynamic:
         is_linear = size.line is not None and not is_unbacked(size.line.symbol)
-        expect(is_linear, f"{size.label} is not linear in one Dim")
+        expect(is_linear, f"{size.label} is from a ShapesSpec, or is not linear in one Dim")
     if expected.dynamic:
         are_linear = all(linear_form(bounds.size) for bounds in checked.ranges)
         expect(are_linear, "a range is not linear in one Dim")
