@@ -103,7 +103,8 @@ def _uses_among(nodes: list[Node], graph: Graph) -> Iterator[DefaultUse]:
     metas = graph.tensor_values
     for node in nodes:
         # Nearly every node starts with a float tensor, and each load passes through here.
-        first = node.inputs[0].arg.get("as_tensor") if node.inputs else None
+        arg = node.inputs[0].arg if node.inputs else {}
+        first = arg.get("as_tensor") or next(iter(arg.get("as_tensors", ())), None)
         meta = None if first is None else metas.get(first.name)
         if meta is not None and meta.dtype not in _INTEGRAL and not node.target.startswith(_SPACED):
             continue
