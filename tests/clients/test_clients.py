@@ -6,7 +6,6 @@ from same_module import is_ours
 from support import import_or_skip, stock_saved
 
 import pt2kit
-from pt2kit.versions.releases import has_known_module
 
 X = torch.randn(5, 3, 8, 8)
 
@@ -76,6 +75,6 @@ def test_mlflow_saves_and_loads_through_the_patch(saver, tmp_path):
         flavour.save_model(net(), tmp_path / "m", serialization_format="pt2", **options)
     with pt2kit.patch_torch(mmap=True):
         module = flavour.load_model(tmp_path / "m")
-    assert is_ours(module) == has_known_module(torch.__version__)
+    assert is_ours(module)
     for loaded in (module, flavour.load_model(tmp_path / "m")):
         torch.testing.assert_close(loaded(X[:3]), net()(X[:3]))
