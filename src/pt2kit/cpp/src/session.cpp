@@ -115,7 +115,8 @@ void make_true_views(Values& inputs, const std::vector<size_t>& places) {
     const at::Tensor first = inputs[group[0]].toTensor();
     const bool are_views = std::all_of(group.begin(), group.end(), [&](size_t at) {
       const at::Tensor& one = inputs[at].toTensor();
-      return can_have_history(one) && one.dtype() == first.dtype() && !one.is_conj() && !one.is_neg();
+      return can_have_history(one) && one.dtype() == first.dtype() && !one.is_conj() &&
+             !one.is_neg();
     });
     if (group.size() < 2 || !are_views) continue;
     const at::Tensor base = first.detach();  // It counts writes together with that tensor.
@@ -128,7 +129,8 @@ void make_true_views(Values& inputs, const std::vector<size_t>& places) {
   }
 }
 
-// Leaves no history on the storages of `changed`. `given` has the call's inputs that need gradients.
+// Leaves no history on the storages of `changed`. `given` has the call's inputs that need
+// gradients.
 void end_history(State& state, const Tensors& changed, const Tensors& given) {
   if (changed.empty()) return;
   Tensors ends;
@@ -140,7 +142,8 @@ void end_history(State& state, const Tensors& changed, const Tensors& given) {
   Tensors sources = given;
   sources.insert(sources.end(), state.first_inputs.begin(), state.first_inputs.end());
   for (const auto& [number, weight] : state.contents->weights) {
-    if (weight.isTensor() && weight.toTensor().requires_grad()) sources.push_back(weight.toTensor());
+    if (weight.isTensor() && weight.toTensor().requires_grad())
+      sources.push_back(weight.toTensor());
   }
   cut(std::move(ends), std::move(sources));
 }
@@ -177,7 +180,8 @@ Values run_on_state(State& state, size_t program, Values inputs) {
   try {
     outputs = linked.code(std::move(inputs));
     for (IValue& output : outputs) {
-      if (output.isTensor() && is_among(output.toTensor(), used)) output = output.toTensor().clone();
+      if (output.isTensor() && is_among(output.toTensor(), used))
+        output = output.toTensor().clone();
     }
   } catch (...) {
     finish();
