@@ -91,7 +91,8 @@ def narrow_llama(layers=20):
     module = _Plain(
         transformers.LlamaForCausalLM(config), ("input_ids",), "logits", use_cache=False
     )
-    return _case(module, (_ids(16),), ({0: Dim("batch", max=64), 1: Dim("seq", max=512)},))
+    # torch 2.10 to 2.12 cannot prove a guard on the length, which a named Dim requires.
+    return _case(module, (_ids(16),), ({0: Dim("batch", max=64), 1: Dim.DYNAMIC(max=512)},))
 
 
 def distilgpt2_pair():

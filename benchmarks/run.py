@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import compileall
+import os
 import tempfile
 from pathlib import Path
 
@@ -42,6 +43,8 @@ def main() -> None:
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)}")
     compileall.compile_dir(Path(pt2kit.__file__).parent, quiet=1)  # As an installation does.
+    # Some installers compile nothing, and torch's lazy imports would then count against it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, wall time")
     for name in options.suites or SUITES:
