@@ -336,7 +336,7 @@ def test_the_running_process_has_no_say_in_the_default_dtype(
         call = torch.rand(5), torch.arange(5)
         program = export(by_default, *call, dynamic=[{0: Dim.AUTO}] * 2)
         program = program.run_decompositions() if is_decomposed else program
-        want = program.module()(*call)
+        want = program.module(check_guards=False)(*call)  # torch 2.9 cannot run these guards.
     with default_dtype(running):
         assert_close(load(program)(*call), want, rtol=0, atol=0)
 

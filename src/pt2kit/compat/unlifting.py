@@ -156,17 +156,22 @@ class ModuleHook:
         )
 
 
+@needs_private
+def spare_hooks(*hooks: Callable[..., Any]) -> None:
+    """Let dynamo inline these, as it does torch's hook, but never compile one as its own frame."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    for hook in hooks:
+        frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 class CallCheck(ModuleHook):
     """The pre-hook. It passes a call that torch's would, and leaves any other to that."""
 
-    @needs_private
     def __init__(self, fits: Callable[[Any, list[Any]], bool] | None) -> None:
         """`fits` says of a module without guards and of flat inputs that they are surely right."""
         self._fits = fits
-        # As for torch's hook: dynamo may inline it, but must not compile it as a frame of its own.
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(self.__call__.__code__, frames._FrameExecStrategy(skip, skip))
+        spare_hooks(self.__call__)
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_dynamo_compiling() or not self._passes(module, args, kwargs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
@@ -10,9 +11,10 @@ import torch
 from torch import fx
 
 from pt2kit.checks import Checked, Input
+from pt2kit.compat.capabilities import TorchChangedError
 from pt2kit.compat.pytrees import flat_inputs, input_tree, pytree
 from pt2kit.compat.tracing_state import is_traced
-from pt2kit.compat.unlifting import ModuleHook, wrap_conversions
+from pt2kit.compat.unlifting import ModuleHook, spare_hooks, wrap_conversions
 from pt2kit.errors import InputError, UnsupportedError
 from pt2kit.objects.blank_weights import BlankWeights, marking_unset
 from pt2kit.objects.devices import torch_dtype
@@ -54,6 +56,9 @@ class CallGuard(ModuleHook):
 
     def install(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         """Add the hooks. `examples` are the inputs' values, or None where they are unread."""
+        with contextlib.suppress(TorchChangedError):  # `unlift` has warned of it.
+            spare_hooks(self._require_preconditions, self._before, self._after)
+            spare_hooks(_BlankWatch._before, _BlankWatch._after)
         if self._preconditions is not None:  # The groups may be made later, or in another process.
             module.register_forward_pre_hook(self._require_preconditions, with_kwargs=True)
         if self._blanks is not None:
