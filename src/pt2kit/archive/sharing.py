@@ -5,7 +5,7 @@ State is whatever some program or build writes to, through any alias or view.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -164,3 +164,13 @@ def stored_memory(value: Value) -> dict[object, int]:
         not sizes and isinstance(value, Tensor | Object)
     )
     return {value: sum(sizes.values())} if is_object else sizes
+
+
+def parted_groups(
+    groups: Iterable[list[str]], names: Collection[str]
+) -> Iterator[tuple[list[str], list[str]]]:
+    """Yield each group of models that `names` splits, as those taken and those left."""
+    for group in groups:
+        taken = [name for name in group if name in names]
+        if 0 < len(taken) < len(group):
+            yield taken, [name for name in group if name not in names]

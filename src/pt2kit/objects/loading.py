@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from pt2kit.archive.reader import Reader
-from pt2kit.archive.sharing import Builds, Programs
+from pt2kit.archive.sharing import Builds, Programs, parted_groups
 from pt2kit.checks import Checked
 from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File
@@ -208,12 +208,8 @@ class Loading:
 
     def _parted(self, names: Collection[str]) -> Iterator[tuple[list[str], list[str]]]:
         """Yield each group that shares state and that `names` splits, as its two parts."""
-        if set(self.reader.select(None)).issubset(names):
-            return
-        for group in self.reader.sharing_groups():
-            taken = [name for name in group if name in names]
-            if 0 < len(taken) < len(group):
-                yield taken, [name for name in group if name not in names]
+        if not set(self.reader.select(None)).issubset(names):
+            yield from parted_groups(self.reader.sharing_groups(), names)
 
     def _lookalikes(self, programs: Programs, builds: Builds) -> list[Lookalikes]:
         """Find the state that looks shared, and in which one of these models has a part."""

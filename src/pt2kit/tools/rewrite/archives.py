@@ -13,7 +13,7 @@ from pt2kit.archive.destination import refuse_replacing_other
 from pt2kit.archive.examples import renamed
 from pt2kit.archive.lookalikes import find_lookalikes, settle_lookalikes
 from pt2kit.archive.reader import Reader
-from pt2kit.archive.sharing import check_share_state
+from pt2kit.archive.sharing import check_share_state, parted_groups
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
 from pt2kit.container.urls import StorageOptions, bind_urls
@@ -150,14 +150,11 @@ def _refuse_parting(reader: Reader, contents: Contents) -> None:
         with suppress(Pt2Error):  # A fault in another model is no reason to refuse these.
             found = find_lookalikes(*reader.joined(reader.select(None), {}))
             groups += [one.models for one in found]
-    for group in groups:
-        taken = [name for name in group if name in kept]
-        if 0 < len(taken) < len(group):
-            left = [name for name in group if name not in kept]
-            raise Pt2Error(
-                f"{reader.label}: {quote(taken)} may share state with {quote(left, 400)}.",
-                Remedy("Keep them all, or pass {share_state} to part it.", share_state=False),
-            )
+    for taken, left in parted_groups(groups, kept):
+        raise Pt2Error(
+            f"{reader.label}: {quote(taken)} may share state with {quote(left, 400)}.",
+            Remedy("Keep them all, or pass {share_state} to part it.", share_state=False),
+        )
 
 
 def _settle_state(contents: Contents, share_state: bool | None) -> None:
