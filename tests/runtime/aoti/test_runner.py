@@ -22,6 +22,7 @@ from support import TORCH
 
 import pt2kit
 from pt2kit.errors import InputError
+from pt2kit.runtime.aoti.constant_inputs import ConstantInputs
 
 pytestmark = needs_compiler
 
@@ -195,3 +196,13 @@ def test_a_full_update_names_what_is_missing(runner):
     del state["scale"]
     with pytest.raises(InputError, match=r"\['scale'\] were not given"):
         runner.load_constants(state, check_full_update=True)
+
+
+@pytest.mark.parametrize("flag", [True, "fast"])
+def test_a_flag_that_the_code_cannot_confirm_is_refused_unless_trusted(flag):
+    with pytest.raises(InputError, match="compiled with for .*'mode'.*unchecked_calls"):
+        ConstantInputs(None, "here", trusts_caller=False).check([flag], ["mode"])
+    trusted = ConstantInputs(None, "here", trusts_caller=True)
+    trusted.check([flag], ["mode"])
+    with pytest.raises(InputError, match="as in the first call"):
+        trusted.check([not flag], ["mode"])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pt2kit.errors import InputError, Remedy, quote, warn
+from pt2kit.errors import InputError, Remedy, quote
 from pt2kit.runtime.aoti.baked_weights import literals_in
 from pt2kit.runtime.aoti.cache import Library
 
@@ -55,11 +55,8 @@ class ConstantInputs:
             problem = f"{label} is {values[label]}, and the compiled code has no such number"
             raise InputError(f"{self._where}: {problem}.", PACKAGE_OR_TRUST)
         if flags := [label for label, value in values.items() if isinstance(value, bool | str)]:
-            warn(
-                f"{self._where}: does not record what it was compiled with for {quote(flags)}, so "
-                "the values of this first call are taken to be those.",
-                "Package it together with its exported program.",
-            )
+            problem = f"does not record what it was compiled with for {quote(flags)}"
+            raise InputError(f"{self._where}: {problem}.", PACKAGE_OR_TRUST)
 
 
 def number_not_in(library: Library, values: Mapping[str, Any]) -> str | None:
