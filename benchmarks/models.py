@@ -76,6 +76,26 @@ def resnet50():
     return _case(module, (_randn(2, 3, 224, 224),), ({0: Dim("batch", max=64)},))
 
 
+def bert_base():
+    model = transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased")
+    return _text(_Plain(model, ("input_ids", "attention_mask"), "last_hidden_state"))
+
+
+def vit_base():
+    name = "google/vit-base-patch16-224"
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    module = _Plain(model, ("pixel_values",), "logits")
+    return _case(module, (_randn(2, 3, 224, 224),), ({0: Dim("batch", max=64)},))
+
+
+def mlp():
+    """So small that a call is all overhead."""
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)
+    return nn.Sequential(*layers).eval(), (_randn(2, 32),), ({0: Dim("batch")},)
+
+
 def narrow_llama(layers=20):
     """The benchmark's graph: many nodes, few weights, no download."""
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ import pytest
 from cpp.building import CACHE, needs_cpp
 from support import mlp, run_python, saved
 
-from pt2kit.runtime.cpp_library import runner_class
+from pt2kit.runtime.cpp_library import native_classes
 
 pytestmark = needs_cpp
 LOAD = """
@@ -24,7 +24,7 @@ LOAD = """
 
 @pytest.fixture
 def archive(tmp_path, monkeypatch):
-    runner_class()
+    native_classes()
     monkeypatch.setenv("PT2KIT_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.pt2").write_bytes(saved(mlp()))
     return tmp_path / "a.pt2"

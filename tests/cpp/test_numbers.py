@@ -14,7 +14,7 @@ from pt2kit.plans import lowering
 from pt2kit.plans.encoding import Code, RoutineWriter
 from pt2kit.plans.guard_steps import add_guard
 from pt2kit.plans.schedule import first_registers
-from pt2kit.runtime.cpp_library import runner_class
+from pt2kit.runtime.cpp_library import native_classes
 from pt2kit.syntax import guards
 from pt2kit.syntax.expressions import Expr
 
@@ -38,7 +38,7 @@ FUNCTIONS = {
 def compiled(count, make):
     writer = RoutineWriter(Code(), count)
     writer.close((make(writer, first_registers(count)),))
-    run = runner_class()(writer.code.encoded(), [], 100).run
+    run = native_classes().Runner(writer.code.encoded(), [], 100).run
     return lambda *args: run(list(args))[0][0]
 
 

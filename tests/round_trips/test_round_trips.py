@@ -15,7 +15,7 @@ from cpp.building import HAS_CMAKE, HAS_COMPILER, built
 from round_trips.isolation import FORKS, Worker, in_fresh_process
 from round_trips.trips import CASES, failures_of
 
-from pt2kit.runtime.cpp_library import runner_class
+from pt2kit.runtime.cpp_library import native_classes
 
 NAMES = sorted(path.stem for path in CASES.glob("*.py"))
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -60,7 +60,7 @@ def test_no_case_is_missing():
 @pytest.fixture(scope="module")
 def worker():
     if HAS_COMPILER:  # Before any case, which would run out of time.
-        runner_class()
+        native_classes()
     if HAS_CMAKE:
         built()
     with closing(Worker()) as worker:

@@ -66,7 +66,7 @@ class GraphEditor:
     """
 
     def __init__(self, checked: Checked, subgraph: Graph | None = None) -> None:
-        self._checked = checked
+        self.checked = checked
         #: The graph as it was, which is never changed.
         self.original = subgraph or checked.graph
         #: Its inputs, outputs and descriptions. For the nodes, see `nodes`.
@@ -99,6 +99,12 @@ class GraphEditor:
         """List the nodes that take a value, in order."""
         return [placed.node for placed in sorted(self._placed[key] for key in self._users[name])]
 
+    def only_user(self, name: str) -> Node | None:
+        """Find the one node that takes a value, if nothing else has a use for it."""
+        keys = self._users[name]
+        is_alone = len(keys) == 1 and name not in self._pinned
+        return self._placed[next(iter(keys))].node if is_alone else None
+
     def is_used(self, name: str) -> bool:
         """Tell whether a node takes a value, the graph returns it, or a signature names it."""
         return bool(self._users[name]) or name in self._pinned
@@ -113,7 +119,7 @@ class GraphEditor:
         editors = []
         for subgraph in subgraphs_of(node):
             if subgraph.name not in self._inner:
-                self._inner[subgraph.name] = GraphEditor(self._checked, subgraph.graph)
+                self._inner[subgraph.name] = GraphEditor(self.checked, subgraph.graph)
             editors.append(self._inner[subgraph.name])
         return editors
 
@@ -150,7 +156,7 @@ class GraphEditor:
     def replace_uses(self, old: str, new: str) -> None:
         """Have each node that takes `old` take `new`, but for the node that makes `new`.
 
-        What the graph returns keeps its name, so `change` the node that makes that.
+        For what the graph returns, see `replace_result`.
         """
 
         def renamed(leaf: Argument) -> Argument:
@@ -160,6 +166,23 @@ class GraphEditor:
             if node is not self.producer(new):
                 inputs = [replace(one, arg=with_leaves(one.arg, renamed)) for one in node.inputs]
                 self.change(node, inputs)
+
+    def replace_result(self, old: str, new: str) -> None:
+        """Have the graph return `new` where it returns `old`. Its stored signature stays."""
+
+        def renamed(leaf: Argument) -> Argument:
+            return _renamed(leaf, new) if value_name(leaf) == old else leaf
+
+        if old in self._pinned:
+            self.graph.outputs = [with_leaves(arg, renamed) for arg in self.graph.outputs]
+            del self._pinned
+
+    def keep_first_result(self, node: Node) -> None:
+        """Drop a node's other results, once `change` has given it an operator that has one."""
+        for name in names_made(node)[1:]:
+            del self._producers[name]
+            self.graph.tensor_values.pop(name, None)
+        node.outputs = node.outputs[:1]
 
     def remove(self, node: Node) -> None:
         """Take out a node, none of whose results may be in use."""
@@ -176,14 +199,17 @@ class GraphEditor:
 
     def finished(self) -> Checked:
         """End the editing, and return the program. Its `usage` keeps what removed nodes needed."""
-        checked = self._checked
+        checked = self.checked
         context = Context(checked.model, checked.limits, is_saving=checked.schemas is not None)
         context.usage = copy.deepcopy(checked.usage)
         context.sizes = dict(checked.sizes)
         program = checked.model.program
         module = replace(program.graph_module, graph=self._finished_graph(context))
         model = replace(checked.model, program=replace(program, graph_module=module))
-        return replace(checked, model=model, usage=context.usage, sizes=context.sizes)
+        outputs = [replace(one, arg=self.graph.outputs[one.position]) for one in checked.outputs]
+        return replace(
+            checked, model=model, usage=context.usage, sizes=context.sizes, outputs=outputs
+        )
 
     def _finished_graph(self, context: Context) -> Graph:
         graphs = {name: inner._finished_graph(context) for name, inner in self._inner.items()}
@@ -239,15 +265,15 @@ class GraphEditor:
     @cached_property
     def _pinned(self) -> set[str]:
         args = list(self.graph.outputs)
-        if self.original is self._checked.graph:
-            for entry in self._checked.model.program.graph_module.module_call_graph:
+        if self.original is self.checked.graph:
+            for entry in self.checked.model.program.graph_module.module_call_graph:
                 if entry.signature is not None:
                     args += [*entry.signature.inputs, *entry.signature.outputs]
         return set(value_names(args))
 
     @cached_property
     def _names(self) -> Names:
-        return Names(names_in(self.original) | {given.name for given in self._checked.inputs})
+        return Names(names_in(self.original) | {given.name for given in self.checked.inputs})
 
 
 def _renamed(leaf: Argument, name: str) -> Argument:

@@ -215,3 +215,18 @@ def overrides_functions(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or type(value) is torch.Tensor:
         return False
     return type(value).__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a strided tensor of no special class, without a tangent or a lazy sign."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return False
+    if value.is_nested or value.is_conj() or value.is_neg():
+        return False
+    return torch.autograd.forward_ad.unpack_dual(value).tangent is None
+
+
+@needs_private
+def is_under_a_mode() -> bool:
+    """Whether autocast or a dispatch mode is on in this thread."""
+    return torch._C._is_any_autocast_enabled() or _has_dispatch_modes()

@@ -103,24 +103,30 @@ def lower_program(checked: Checked, devices: DeviceMap, layouts: Sequence[Layout
     It brings the leaves to these `layouts` first, and leaves out the nodes that nothing needs.
     """
     graph = without_unused_nodes(checked).graph
-    return _lower(checked, graph, devices, layouts, Code())
+    return lower_graph(checked, graph, devices, layouts, Code())
 
 
 def lower_as_traced(checked: Checked, devices: DeviceMap) -> bytes:
     """Make the code byte for byte as the first stored plans have it, for `verify`."""
     droppable = [f"aten::{name}" for name in _DROPPED_FROM_FIRST_PLANS.split()]
-    return _lower(checked, checked.graph, devices, (), Code(droppable))
+    return lower_graph(checked, checked.graph, devices, (), Code(droppable))
 
 
-def _lower(
-    checked: Checked, graph: Graph, devices: DeviceMap, layouts: Sequence[Layout], code: Code
+def lower_graph(
+    checked: Checked,
+    graph: Graph,
+    devices: DeviceMap,
+    layouts: Sequence[Layout],
+    code: Code,
+    writer: type[GraphWriter] | None = None,
 ) -> bytes:
+    """Make the code of a program from `graph`, which computes what its own does."""
     refuse_process_indices(checked)
     weights = list(checked.weight_inputs)
     inline = inline_objects(checked)
     slots = first_registers(len(weights) + len(inline) + len(checked.user_inputs))
     objects = dict(zip(inline, slots[len(weights) :], strict=False))
-    main = GraphWriter(code, len(slots), checked, devices, objects)
+    main = (writer or GraphWriter)(code, len(slots), checked, devices, objects)
     wiring = Wiring(checked, weights)
     for output in wiring.returned:
         with refusing(checked.model.where, output.label):
@@ -283,7 +289,7 @@ class GraphWriter(OperatorWriter, GraphSchedule):
     def _body(self, subgraph: Subgraph) -> int:
         if subgraph.name not in self._bodies:
             count = len(subgraph.graph.inputs)
-            inner = GraphWriter(self.code, count, self._checked, self._devices, {})
+            inner = type(self)(self.code, count, self._checked, self._devices, {})
             result = inner.add_graph(subgraph.graph, first_registers(count))
             self._bodies[subgraph.name] = inner.close(result)
         return self._bodies[subgraph.name]

@@ -71,6 +71,9 @@ class Runtime(ABC):
     def check_memory_format(self, convert: Convert) -> None:  # noqa: B027
         """Refuse a change of the weights' strides that it could not follow."""
 
+    def adopt(self, weights: list[Any]) -> None:  # noqa: B027
+        """See newly loaded weights, before anyone else has them."""
+
     def follow(self, weights: list[Any]) -> None:  # noqa: B027
         """Take changed weights, and let go of the old ones now rather than at the next call."""
 

@@ -12,7 +12,7 @@ from pt2kit.compat.eager import has_script_class, overrides_functions
 from pt2kit.errors import UnsupportedError, quote
 from pt2kit.plans.lowering import inline_objects, lower_program
 from pt2kit.runtime.base import RUN_IN_PYTHON
-from pt2kit.runtime.cpp_library import runner_class
+from pt2kit.runtime.cpp_library import native_classes
 from pt2kit.runtime.graph_runtime import GraphRuntime
 
 #: The checks have held the program to the caller's limit, and lowering it to Python's stack.
@@ -26,12 +26,16 @@ class CppRuntime(GraphRuntime):
 
     @classmethod
     def load_library(cls) -> None:
-        runner_class()
+        native_classes()
 
     def _prepare(self) -> Callable[..., Any]:
+        code = lower_program(self._checked, self._operators.decoder.placement.map)
+        self._find_inputs()
+        return self._link(native_classes().Runner, code).run
+
+    def _find_inputs(self) -> None:
         checked = self._checked
-        inline = inline_objects(self._checked)
-        code = lower_program(checked, self._operators.decoder.placement.map)
+        inline = inline_objects(checked)
         slots = {name: slot for slot, name in enumerate(self._weights)}
         self._taken = [slots[name] for name in checked.weight_inputs]
         self._objects = [checked.model.table(table)[name] for table, name in inline]
@@ -45,10 +49,11 @@ class CppRuntime(GraphRuntime):
         for given in checked.inputs:
             if (found := given.arg.get("as_custom_obj")) and not has_script_class(found.class_fqn):
                 self._refuse_object(given.label)
-        trusted = [trust_name(target) for target in checked.usage.targets]  # The checks passed.
-        make = runner_class()
+
+    def _link(self, runner_class: Any, code: bytes) -> Any:
+        trusted = [trust_name(name) for name in self._checked.usage.targets]  # The checks passed.
         try:
-            return make(code, trusted, _NESTING).run
+            return runner_class(code, trusted, _NESTING)
         except RuntimeError as error:
             raise UnsupportedError(f"{self.where}: {error}", RUN_IN_PYTHON) from None
 

@@ -12,11 +12,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final
 
 import torch
 
+from pt2kit.container.threads import usable_cores
 from pt2kit.errors import Remedy, UnsupportedError
 from pt2kit.locks import ForkSafeLock
 from pt2kit.runtime.base import RUN_IN_PYTHON
@@ -24,7 +26,11 @@ from pt2kit.runtime.cache_entries import Lease, trim
 from pt2kit.runtime.code_cache import in_cache
 
 _HOME: Final = Path(__file__).parents[1] / "cpp"
-_UNITS: Final = ("values", "linking", "executor", "numbers", "builtins", "python")
+#: The sources, in the groups that are compiled as one, and side by side.
+_UNITS: Final = (
+    ("values", "linking", "executor", "numbers", "builtins", "python"),
+    ("fast", "fused", "narrow", "pool", "kernels/kernels"),
+)
 _LOCK: Final = ForkSafeLock()
 _INSTALL: Final = Remedy(
     "Install g++ 12 or clang 14, or later (apt install g++, xcode-select --install, or conda "
@@ -33,7 +39,8 @@ _INSTALL: Final = Remedy(
 )
 
 
-def runner_class() -> Any:
+def native_classes() -> Any:
+    """Return the namespace of the classes that ``cpp/src/python.cpp`` defines."""
     with _LOCK():
         return _loaded()
 
@@ -51,7 +58,7 @@ def _loaded() -> Any:
             f"{path}: the C++ runtime cannot be loaded ({error.__cause__ or error}).",
             "Delete that file to have it built again, with a compiler that suits this torch.",
         ) from error
-    return torch.classes.pt2kit.Runner
+    return torch.classes.pt2kit
 
 
 def _library_in(folder: Path) -> Lease:
@@ -87,21 +94,29 @@ def _compiled(output: Path, folder: Path) -> Path:
     )
     # conda keeps torch's headers and libraries in the environment's own folders.
     homes = Path(torch.__file__).parent, Path(sys.prefix)
-    command = [found, *named[1:], "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC"]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-    command += [f"-I{_HOME / 'include'}", f"-I{_HOME / 'src'}"]
-    command += [f"-isystem{home / 'include'}" for home in homes if (home / "include/c10").exists()]
-    command += ["-x", "c++", "-", "-o", str(output), *(f"-L{home / 'lib'}" for home in homes)]
-    unit = "".join(f'#include "{name}.cpp"\n' for name in _UNITS)
+    compiler = [found, *named[1:]]
+    flags = ["-std=c++20", "-O2", "-ffp-contract=fast", "-DNDEBUG", "-fPIC"]
+    flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    flags += [f"-I{_HOME / 'include'}", f"-I{_HOME / 'src'}"]
+    flags += [f"-isystem{home / 'include'}" for home in homes if (home / "include/c10").exists()]
+
+    def compiled(names: tuple[str, ...]) -> str:
+        path = str(output.with_name(f"{names[0]}.o"))
+        unit = "".join(f'#include "{name}.cpp"\n' for name in names)
+        _run([*compiler, *flags, "-c", "-x", "c++", "-", "-o", path], unit)
+        return path
+
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        objects = list(threads.map(compiled, _UNITS))
+    folders = [f"-L{home / 'lib'}" for home in homes]
+    _run([*compiler, "-shared", *objects, "-o", str(output), *folders, "-ltorch_cpu", "-lc10"])
+    return output
+
+
+def _run(command: list[str], source: str = "") -> None:
     result = subprocess.run(
-        [*command, "-ltorch_cpu", "-lc10"],
-        input=unit,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
+        command, input=source, capture_output=True, text=True, errors="replace", check=False
     )
     if result.returncode:
-        problem = f"{found} cannot build the C++ runtime:\n{result.stderr[:2000].rstrip()}\n"
+        problem = f"{command[0]} cannot build the C++ runtime:\n{result.stderr[:2000].rstrip()}\n"
         raise UnsupportedError(problem, _INSTALL)
-    return output

@@ -203,6 +203,7 @@ class _Loader:
             runtime = kind(live, [w.name for w in slots.weights], self.loading.placement, trust)
         signature = ModuleSignature(bare, trust)
         values = self._values(model, slots.weights, self.decoder, runtime.is_differentiable)
+        runtime.adopt(values)
         module = new_module(ProgramModule, signature, runtime, slots, values, self.family)
         if any(getattr(value, "is_meta", False) for value in values):
             from pt2kit.objects.blank_weights import blank_weights

@@ -33,6 +33,7 @@ class RuntimeChoice(msgspec.Struct, frozen=True, kw_only=True):
 RUNTIMES: Final = {
     "python": RuntimeChoice(runs="program"),
     "cpp": RuntimeChoice(runs="program", graph_runtime="cpp.CppRuntime"),
+    "fast": RuntimeChoice(runs="program", graph_runtime="fast.FastRuntime"),
     "aoti": RuntimeChoice(runs="build"),
     "native": RuntimeChoice(runs="program", graph_runtime="cpp.CppRuntime"),
     "auto": RuntimeChoice(runs="either"),

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <deque>
+#include <unordered_map>
 
 #include "values.hpp"
 
@@ -26,6 +27,7 @@ struct Builtin {
 
 c10::ArrayRef<Builtin> number_builtins();
 c10::ArrayRef<Builtin> other_builtins();
+c10::ArrayRef<Builtin> fused_builtins();
 bool truth_of(const IValue& value);
 
 struct Operand {
@@ -44,6 +46,15 @@ struct Step {
   std::vector<const Routine*> bodies;
   std::vector<uint64_t> dead;  // The slots to clear afterwards.
   std::string node;
+};
+
+// While it lasts, the steps that this thread runs add their seconds to it, by their node.
+class Timings {
+ public:
+  Timings();
+  ~Timings();
+
+  std::unordered_map<std::string, double> seconds;
 };
 
 // Its inputs fill the first slots, and each step fills the next. Calls share no state.

@@ -1,8 +1,12 @@
 // The loop that runs a routine.
+#include <chrono>
+
 #include "code.hpp"
 
 namespace pt2kit::detail {
 namespace {
+
+thread_local Timings* running_timings = nullptr;
 
 IValue cloned(const IValue& value) {
   if (value.isTensor()) return value.toTensor().clone();
@@ -47,12 +51,18 @@ void push(const Operand& operand, Values& slots, Values& stack) {
 
 }  // namespace
 
+Timings::Timings() { running_timings = this; }
+Timings::~Timings() { running_timings = nullptr; }
+
 IValue Routine::operator()(Values slots) const {
   TORCH_CHECK(slots.size() == input_count, "a graph takes ", input_count, " inputs, not ",
               slots.size());
   slots.reserve(input_count + steps.size());
   Values stack;
+  Timings* const timings = running_timings;
+  using Clock = std::chrono::steady_clock;
   for (const Step& step : steps) {
+    const Clock::time_point start = timings ? Clock::now() : Clock::time_point();
     try {
       for (const Operand& operand : step.operands) push(operand, slots, stack);
       slots.push_back(call(step, stack));
@@ -62,6 +72,10 @@ IValue Routine::operator()(Values slots) const {
     }
     stack.clear();
     for (const uint64_t slot : step.dead) slots[slot] = IValue();
+    if (timings && step.bodies.empty()) {
+      const std::chrono::duration<double> taken = Clock::now() - start;
+      timings->seconds[step.node] += taken.count();
+    }
   }
   return result.slot < 0 ? result.constant : slots[result.slot];
 }

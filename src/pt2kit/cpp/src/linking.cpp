@@ -50,7 +50,7 @@ struct Function {
 };
 
 const Builtin& find_builtin(std::string_view name) {
-  for (const auto table : {number_builtins(), other_builtins()}) {
+  for (const auto table : {number_builtins(), other_builtins(), fused_builtins()}) {
     for (const Builtin& builtin : table) {
       if (builtin.name == name) return builtin;
     }

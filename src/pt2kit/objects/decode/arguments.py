@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,15 +22,21 @@ _TAKE_TUPLES = (f"{HIGHER_ORDER}while_loop", f"{HIGHER_ORDER}while_loop_stack_ou
 
 
 class Operators:
-    """A program's operators, and how each pattern of inputs binds to them."""
+    """A program's operators, and how each pattern of inputs binds to them.
 
-    def __init__(self, checked: Checked, decoder: ValueDecoder) -> None:
+    `own` has the functions for any targets that a runtime has put into the graph.
+    """
+
+    def __init__(
+        self, checked: Checked, decoder: ValueDecoder, own: Mapping[str, Any] | None = None
+    ) -> None:
         refuse_process_indices(checked)
         self.model, self.decoder = checked.model, decoder
-        self.operators = {
-            name: find_operator(name, decoder.trust, f"{checked.model.where}: {place}")
-            for name, place in checked.usage.targets.items()
-        }
+        self.operators = dict(own or {})
+        for name, place in checked.usage.targets.items():
+            if name not in self.operators:
+                where = f"{checked.model.where}: {place}"
+                self.operators[name] = find_operator(name, decoder.trust, where)
         self._bindings: dict[tuple[Any, ...], Binding] = {}
 
     def binding(self, node: Node) -> Binding:

@@ -1,0 +1,357 @@
+// The fused steps of the fast runtime: from a plan's values to the arguments of a kernel.
+// runtime/fused.py says in torch's operators what each computes.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/Version.h>
+
+#include <numeric>
+
+#include "fast.hpp"
+#include "kernels/kernels.hpp"
+#include "narrow.hpp"
+
+namespace pt2kit::detail {
+namespace {
+
+using kernels::Size;
+
+// torch has asked the CPU, and heeds ATEN_CPU_CAPABILITY.
+const kernels::Form* chosen_form() {
+  using Set = kernels::InstructionSet;
+  static const kernels::Form* const form = [] {
+    const std::string name = at::get_cpu_capability();
+    return kernels::form_for(name == "AVX512" ? Set::avx512 : name == "AVX2" ? Set::avx2 : Set::portable);
+  }();
+  return form;
+}
+
+const kernels::Form& form() {
+  TORCH_CHECK(chosen_form(), "this library was built without the kernels of the fast runtime");
+  return *chosen_form();
+}
+
+at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype = at::kFloat) {
+  constexpr c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+  return at::detail::empty_generic(sizes, pooled_allocator(), keys, dtype, std::nullopt);
+}
+
+// Gives the sizes and the strides of a tensor that nobody else has yet a new order.
+at::Tensor reordered(at::Tensor tensor, std::initializer_list<int64_t> order) {
+  c10::DimVector sizes, strides;
+  for (const int64_t dim : order) {
+    sizes.push_back(tensor.size(dim));
+    strides.push_back(tensor.stride(dim));
+  }
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+// One call of a kernel. It holds the scratch memory, and any copies of the arguments.
+class KernelCall final : public kernels::Host {
+ public:
+  Size threads() const override { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+  // at::parallel_for is inline, and serial unless it is compiled with the very OpenMP that libtorch
+  // has. An iterator over the workers' numbers reaches the same pool from inside libtorch.
+  void run(Size workers, const std::function<void(Size)>& work) override {
+    static thread_local std::unordered_map<Size, at::TensorIterator> iterators;
+    if (!iterators.count(workers)) {
+      const at::Tensor numbers = at::detail::empty_cpu({workers}, at::kLong);
+      std::iota(numbers.data_ptr<int64_t>(), numbers.data_ptr<int64_t>() + workers, 0);
+      iterators.emplace(workers, at::TensorIteratorConfig().add_owned_const_input(numbers).build());
+    }
+    const auto loop = [&](char** data, const int64_t*, int64_t count, int64_t) {
+      for (int64_t at = 0; at < count; ++at) work(reinterpret_cast<const int64_t*>(data[0])[at]);
+    };
+    iterators.at(workers).for_each(at::TensorIteratorBase::loop2d_t(loop), 1);
+  }
+
+  float* scratch(Size count) override {
+    memory_.push_back(pooled_allocator()->allocate(count * sizeof(float)));
+    return static_cast<float*>(memory_.back().get());
+  }
+
+  // The tensor, or else a contiguous copy of it.
+  const at::Tensor& contiguous(const at::Tensor& tensor) {
+    return tensor.is_contiguous() ? tensor : hold(new_tensor(tensor.sizes(), tensor.scalar_type()).copy_(tensor));
+  }
+
+  const at::Tensor& hold(at::Tensor tensor) { return copies_.emplace_back(std::move(tensor)); }
+
+  const at::Tensor& floats(const IValue& value) {
+    const at::Tensor& tensor = value.toTensor();
+    TORCH_CHECK(tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.layout() == at::kStrided,
+                "expected float32 on the CPU, as the graph says, but got ", tensor.toString());
+    return tensor.is_neg() ? hold(tensor.resolve_neg()) : tensor;
+  }
+
+  // The elements of a tensor that has `count` of them. Null for None.
+  const float* vector(const IValue& value, Size count) {
+    if (value.isNone()) return nullptr;
+    const at::Tensor& tensor = contiguous(floats(value));
+    TORCH_CHECK(tensor.numel() == count, "expected ", count, " numbers, but got ", tensor.sizes());
+    return tensor.const_data_ptr<float>();
+  }
+
+  // The elements of a tensor, or of a copy, that lies as `model` does. Null for None.
+  const float* laid_out_as(const at::Tensor& model, const IValue& value) {
+    if (value.isNone()) return nullptr;
+    const at::Tensor& tensor = floats(value);
+    TORCH_CHECK(tensor.sizes() == model.sizes(), "expected the sizes ", model.sizes(), ", but got ", tensor.sizes());
+    return laid_out(tensor, model.strides());
+  }
+
+  const float* laid_out(const at::Tensor& tensor, at::IntArrayRef strides) {
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+      if (tensor.size(dim) == 1 || tensor.stride(dim) == strides[dim]) continue;
+      const at::Tensor& copy = hold(new_tensor(tensor.numel()).as_strided(tensor.sizes(), strides));
+      return copy.copy_(tensor).const_data_ptr<float>();
+    }
+    return tensor.const_data_ptr<float>();
+  }
+
+  // A tensor as it is broadcast to `sizes`, which are [batch, head, position, feature] or the last
+  // of those.
+  template <typename Element>
+  kernels::Heads<const Element> heads(const at::Tensor& given, at::IntArrayRef sizes) {
+    TORCH_CHECK(at::is_expandable_to(given.sizes(), sizes), "cannot broadcast ", given.sizes(), " to ", sizes);
+    const bool is_full = given.dim() && given.size(-1) == sizes.back() && given.stride(-1) == 1;
+    const auto with_features = [&] {
+      c10::DimVector own(given.sizes().begin(), given.sizes().end() - (given.dim() > 0));
+      own.push_back(sizes.back());
+      return new_tensor(own, given.scalar_type()).copy_(given);
+    };
+    const at::Tensor& tensor = is_full ? given : hold(with_features());
+    const auto step = [&](int64_t dim) { return tensor.dim() < -dim || tensor.size(dim) == 1 ? 0 : tensor.stride(dim); };
+    return {tensor.const_data_ptr<Element>(), step(-4), step(-3), step(-2)};
+  }
+
+ private:
+  c10::SmallVector<c10::DataPtr, 2> memory_;
+  std::list<at::Tensor> copies_;
+};
+
+kernels::Activation activation_named(std::string_view name) {
+  using kernels::Activation;
+  constexpr std::pair<std::string_view, Activation> names[] = {
+      {"none", Activation::none},   {"clamp", Activation::clamp},         {"leaky", Activation::leaky},
+      {"silu", Activation::silu}, {"hardswish", Activation::hardswish}, {"gelu", Activation::gelu},
+      {"gelu_tanh", Activation::gelu_tanh}};
+  for (const auto& [known, activation] : names) {
+    if (known == name) return activation;
+  }
+  TORCH_CHECK(false, "there is no activation ", quote(name));
+}
+
+// The scale, the shift, the addend, the factor, the activation, and its two numbers.
+kernels::Epilogue epilogue_of(KernelCall& call, Args a, const at::Tensor& result, Size channels) {
+  return {.scale = call.vector(a[0], channels),
+          .shift = call.vector(a[1], channels),
+          .addend = call.laid_out_as(result, a[2]),
+          .factor = call.laid_out_as(result, a[3]),
+          .activation = activation_named(a[4].toStringRef()),
+          .first = static_cast<float>(a[5].toDouble()),
+          .second = static_cast<float>(a[6].toDouble())};
+}
+
+// The input, the weight, and an epilogue.
+IValue fused_linear(Args a, Bodies) {
+  KernelCall call;
+  const at::Tensor& x = call.contiguous(call.floats(a[0]));
+  const at::Tensor& given = call.floats(a[1]);
+  TORCH_CHECK(x.dim() && given.dim() == 2 && given.numel() && x.size(-1) == given.size(1),
+              "cannot apply a weight of the sizes ", given.sizes(), " to ", x.sizes());
+  const at::Tensor& weight = given.stride(0) == 1 || given.stride(1) == 1 ? given : call.contiguous(given);
+  const Size outputs = weight.size(0), inputs = weight.size(1), rows = x.numel() / inputs;
+  c10::DimVector sizes(x.sizes());
+  sizes.back() = outputs;
+  at::Tensor y = new_tensor(sizes);
+  if (!rows) return y;
+  const auto narrow = rows <= kernels::few_rows ? narrow_copy(weight) : nullptr;
+  form().linear({.x = x.const_data_ptr<float>(),
+                 .x_step = inputs,
+                 .rows = rows,
+                 .weight = {.data = weight.const_data_ptr<float>(),
+                            .outputs = outputs,
+                            .inputs = inputs,
+                            .output_step = weight.stride(0),
+                            .input_step = inputs == 1 ? 1 : weight.stride(1)},
+                 .bfloat16 = narrow.get(),
+                 .epilogue = epilogue_of(call, a.slice(2), y, outputs),
+                 .y = y.data_ptr<float>()},
+                call);
+  return y;
+}
+
+// `window` has the taps, the stride, the padding before and after, and the dilation.
+kernels::Axis axis_of(Size input, const IValue& window) {
+  const Args numbers = items_of(window);
+  for (const IValue& number : numbers) TORCH_CHECK(number.toInt() >= 0 && number.toInt() < 1 << 20);
+  const Size taps = numbers.at(0).toInt(), stride = numbers.at(1).toInt();
+  const Size before = numbers.at(2).toInt(), after = numbers.at(3).toInt();
+  const Size dilation = numbers.at(4).toInt(), span = (taps - 1) * dilation + 1;
+  TORCH_CHECK(taps && stride && dilation && input && input + before + after >= span, "a window of ", span,
+              " does not fit an input of ", input, " with its padding");
+  return {input, (input + before + after - span) / stride + 1, taps, stride, before, dilation};
+}
+
+// A batch of images, or of sequences as images of one line. There is a window for each axis.
+kernels::Images images_of(KernelCall& call, const at::Tensor& x, Args windows) {
+  const bool has_height = windows.size() == 2;
+  TORCH_CHECK(x.dim() == 3 + has_height && windows.size() == 1u + has_height,
+              "expected a batch with ", windows.size(), " axes, but got ", x.sizes());
+  const kernels::Axis height = has_height ? axis_of(x.size(2), windows[0]) : kernels::Axis{};
+  const kernels::Axis width = axis_of(x.size(-1), windows.back());
+  const Size channels = x.size(1), line = width.input * channels;
+  c10::DimVector strides{height.input * line, 1, line, channels};
+  if (!has_height) strides.erase(strides.begin() + 2);
+  return {call.laid_out(x, strides), x.size(0), channels, height, width};
+}
+
+at::Tensor new_images(const kernels::Images& x, Size channels, int64_t rank) {
+  if (rank == 3) return reordered(new_tensor({x.count, x.width.output, channels}), {0, 2, 1});
+  return reordered(new_tensor({x.count, x.height.output, x.width.output, channels}), {0, 3, 1, 2});
+}
+
+// The input, the weight, the windows, the count of groups, and an epilogue.
+IValue fused_convolution(Args a, Bodies) {
+  KernelCall call;
+  const kernels::Images x = images_of(call, call.floats(a[0]), items_of(a[2]));
+  const at::Tensor& given = call.floats(a[1]);
+  const Size groups = a[3].toInt(), taps = x.height.taps * x.width.taps;
+  TORCH_CHECK(given.dim() == a[0].toTensor().dim() && given.numel() && groups > 0 && groups <= x.channels &&
+                  given.size(0) % groups == 0 && given.size(1) * groups == x.channels &&
+                  given.numel() == given.size(0) * given.size(1) * taps,
+              "cannot apply a weight of the sizes ", given.sizes(), " to ", a[0].toTensor().sizes());
+  const Size outputs = given.size(0), inputs = given.size(1);
+  const bool is_channels_last = !given.is_contiguous() && given.is_contiguous(at::MemoryFormat::ChannelsLast);
+  const at::Tensor& weight = is_channels_last ? given : call.contiguous(given);
+  at::Tensor y = new_images(x, outputs, given.dim());
+  if (!x.count) return y;
+  form().convolution({.x = x,
+                      .weight = {.data = weight.const_data_ptr<float>(),
+                                 .outputs = outputs,
+                                 .inputs = inputs,
+                                 .taps = taps,
+                                 .output_step = inputs * taps,
+                                 .input_step = is_channels_last ? 1 : taps,
+                                 .tap_step = is_channels_last ? inputs : 1},
+                      .groups = groups,
+                      .epilogue = epilogue_of(call, a.slice(4), y, outputs),
+                      .y = y.data_ptr<float>()},
+                     call);
+  return y;
+}
+
+// The input and the windows.
+IValue fused_max_pool(Args a, Bodies) {
+  KernelCall call;
+  const kernels::Images x = images_of(call, call.floats(a[0]), items_of(a[1]));
+  at::Tensor y = new_images(x, x.channels, a[0].toTensor().dim());
+  if (y.numel()) form().max_pool(x, y.data_ptr<float>(), call);
+  return y;
+}
+
+Size size_or_one(const at::Tensor& tensor, int64_t dim) { return tensor.dim() < -dim ? 1 : tensor.size(dim); }
+
+// The query, key, value and mask, the scale, whether it is causal, what fills masked scores or
+// None, and whether masked rows are zero.
+IValue fused_attention(Args a, Bodies) {
+  KernelCall call;
+  const at::Tensor &query = call.floats(a[0]), &key = call.floats(a[1]), &value = call.floats(a[2]);
+  TORCH_CHECK((query.dim() == 3 || query.dim() == 4) && key.dim() == query.dim() && value.dim() == query.dim());
+  const Size batch = size_or_one(query, -4), heads = query.size(-3), queries = query.size(-2);
+  const Size key_heads = key.size(-3), keys = key.size(-2);
+  const Size features = query.size(-1), value_features = value.size(-1);
+  // The heads of one position lie together, as the next layer wants them.
+  at::Tensor y = query.dim() == 3 ? new_tensor({heads, queries, value_features})
+                                  : reordered(new_tensor({batch, queries, heads, value_features}), {0, 2, 1, 3});
+  if (!y.numel()) return y;
+  TORCH_CHECK(features && key_heads && heads % key_heads == 0, "the keys ", key.sizes(), " do not fit the queries ", query.sizes());
+  kernels::Attention attention{
+      .query = call.heads<float>(query, query.sizes()),
+      .key = call.heads<float>(key, {batch, key_heads, keys, features}),
+      .value = call.heads<float>(value, {batch, key_heads, keys, value_features}),
+      .bias = {},
+      .allowed = {},
+      .y = {y.data_ptr<float>(), y.dim() == 4 ? y.stride(0) : 0, y.stride(-3), y.stride(-2)},
+      .batch = batch,
+      .heads = heads,
+      .key_heads = key_heads,
+      .queries = queries,
+      .keys = keys,
+      .features = features,
+      .value_features = value_features,
+      .scale = static_cast<float>(a[4].toDouble()),
+      .is_causal = a[5].toBool(),
+      .fills = !a[6].isNone(),
+      .fill = a[6].isNone() ? 0 : static_cast<float>(a[6].toDouble()),
+      .zeroes_masked_rows = a[7].toBool()};
+  if (!a[3].isNone() && keys) {
+    const c10::DimVector sizes{batch, heads, queries, keys};
+    if (const at::Tensor& mask = a[3].toTensor(); mask.scalar_type() == at::kBool && mask.is_cpu()) {
+      attention.allowed = call.heads<bool>(mask, sizes);
+    } else {
+      attention.bias = call.heads<float>(call.floats(a[3]), sizes);
+    }
+  }
+  form().attention(attention, call);
+  return y;
+}
+
+// The input, the count of numbers in a row, the weight, the bias, epsilon, and whether it centers.
+IValue fused_norm(Args a, Bodies) {
+  KernelCall call;
+  const at::Tensor& x = call.contiguous(call.floats(a[0]));
+  const Size width = a[1].toInt();
+  TORCH_CHECK(width > 0 && x.numel() % width == 0, "cannot make rows of ", width, " from ", x.sizes());
+  at::Tensor y = new_tensor(x.sizes());
+  form().norm({.x = x.const_data_ptr<float>(),
+               .rows = x.numel() / width,
+               .width = width,
+               .weight = call.vector(a[2], width),
+               .bias = call.vector(a[3], width),
+               .epsilon = static_cast<float>(a[4].toDouble()),
+               .centers = a[5].toBool(),
+               .y = y.data_ptr<float>()},
+              call);
+  return y;
+}
+
+// The input, the cosines and the sines.
+IValue fused_rotary(Args a, Bodies) {
+  KernelCall call;
+  const at::Tensor& x = call.floats(a[0]);
+  TORCH_CHECK(x.dim() >= 1 && x.dim() <= 4 && x.size(-1) % 2 == 0, "cannot rotate ", x.sizes());
+  at::Tensor y = new_tensor(x.sizes());
+  if (!y.numel()) return y;
+  form().rotary({.x = call.heads<float>(x, x.sizes()),
+                 .cos = call.heads<float>(call.floats(a[1]), x.sizes()),
+                 .sin = call.heads<float>(call.floats(a[2]), x.sizes()),
+                 .batch = size_or_one(x, -4),
+                 .heads = size_or_one(x, -3),
+                 .positions = size_or_one(x, -2),
+                 .features = x.size(-1),
+                 .y = y.data_ptr<float>()},
+                call);
+  return y;
+}
+
+const Builtin fused_table[] = {
+    {"fused.linear", 9, 9, fused_linear},
+    {"fused.convolution", 11, 11, fused_convolution},
+    {"fused.max_pool", 2, 2, fused_max_pool},
+    {"fused.attention", 8, 8, fused_attention},
+    {"fused.norm", 6, 6, fused_norm},
+    {"fused.rotary", 3, 3, fused_rotary},
+    {"fused.kept", 0, Builtin::any, FastCode::kept, 1},
+};
+
+}  // namespace
+
+c10::ArrayRef<Builtin> fused_builtins() { return fused_table; }
+bool has_kernels() { return chosen_form(); }
+
+}  // namespace pt2kit::detail

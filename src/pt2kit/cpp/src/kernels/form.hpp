@@ -1,0 +1,17 @@
+// One form of the kernels. It is included in a namespace that has `lanes` and `registers`, once for
+// each instruction set, so these files have no guards. Each builds on those before it.
+
+// clang-format off
+#include "vectors.hpp"
+#include "workers.hpp"
+#include "epilogue.hpp"
+#include "tile.hpp"
+#include "product.hpp"
+#include "linear.hpp"
+#include "winograd.hpp"
+#include "convolution.hpp"
+#include "attention.hpp"
+#include "rows.hpp"
+// clang-format on
+
+constexpr Form form{linear, convolution, max_pool, attention, norm, rotary};

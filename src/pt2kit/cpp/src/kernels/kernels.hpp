@@ -1,0 +1,150 @@
+// The float32 kernels of the fast runtime, which know nothing of torch.
+//
+// They read each weight where it lies, and pack it block by block in the cache as they go. So a
+// weight is in memory once, processes share a mapped one, and any change to it takes effect.
+// docs/fast.md has the measurement that justifies each kernel.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace pt2kit::kernels {
+
+using Size = int64_t;
+
+// The threads and the memory that a kernel may use.
+class Host {
+ public:
+  virtual Size threads() const = 0;
+  // Calls `work` with each number below `workers`, on as many threads.
+  virtual void run(Size workers, const std::function<void(Size)>& work) = 0;
+  // Memory that starts on a cache line, and lasts as long as this host. No worker may ask for it.
+  virtual float* scratch(Size count) = 0;
+
+ protected:
+  ~Host() = default;
+};
+
+// `clamp` is to [first, second]. `leaky` has the slope `first`.
+enum class Activation { none, clamp, leaky, silu, hardswish, gelu, gelu_tanh };
+
+// Makes a sum of products into activation(sum * scale + shift + addend) * factor.
+struct Epilogue {
+  const float* scale = nullptr;  // These two have a number for each column.
+  const float* shift = nullptr;
+  const float* addend = nullptr;  // These two lie as the result does.
+  const float* factor = nullptr;
+  Activation activation = Activation::none;
+  float first = 0;
+  float second = 0;
+};
+
+// The elements of one output's inputs are adjacent, or else those of one input's outputs.
+struct Weight {
+  const float* data = nullptr;
+  Size outputs = 0;
+  Size inputs = 0;
+  Size taps = 1;
+  Size output_step = 0;
+  Size input_step = 0;
+  Size tap_step = 0;
+};
+
+struct Linear {
+  const float* x;
+  Size x_step;  // From one row to the next.
+  Size rows;
+  Weight weight;
+  const uint16_t* bfloat16;  // Null, or the same numbers at the same places in half the bytes.
+  Epilogue epilogue;
+  float* y;
+};
+// Up to here, a layer takes as long as reading its weight does.
+constexpr Size few_rows = 6;
+
+// How a window slides along the height or the width of an image.
+struct Axis {
+  Size input = 1;
+  Size output = 1;
+  Size taps = 1;
+  Size stride = 1;
+  Size padding = 0;  // Before the image. What comes after it follows from `output`.
+  Size dilation = 1;
+
+  Size source(Size place, Size tap) const { return place * stride - padding + tap * dilation; }
+  bool holds(Size place) const { return place >= 0 && place < input; }
+};
+
+// Contiguous, with the channels last.
+struct Images {
+  const float* data;
+  Size count;
+  Size channels;
+  Axis height;
+  Axis width;
+};
+
+struct Convolution {
+  Images x;
+  Weight weight;  // With the outputs of all groups, and the inputs of one.
+  Size groups;
+  Epilogue epilogue;
+  float* y;
+};
+
+// A view as [batch, head, position, feature]. A step is 0 along what is broadcast.
+template <typename Element>
+struct Heads {
+  Element* data = nullptr;
+  Size batch_step = 0;
+  Size head_step = 0;
+  Size position_step = 0;
+
+  Element* at(Size batch, Size head, Size position) const {
+    return data + batch * batch_step + head * head_step + position * position_step;
+  }
+};
+
+struct Attention {
+  Heads<const float> query, key, value;
+  Heads<const float> bias;    // Added to the scores.
+  Heads<const bool> allowed;  // Where it is false, -inf is added.
+  Heads<float> y;
+  Size batch, heads, key_heads, queries, keys, features, value_features;
+  float scale;
+  bool is_causal;
+  bool fills;  // Whether `fill` takes the place of a score that is not allowed.
+  float fill;
+  bool zeroes_masked_rows;  // A plain softmax makes NaN of them.
+};
+
+struct Norm {
+  const float* x;
+  Size rows, width;
+  const float *weight, *bias;
+  float epsilon;
+  bool centers;  // LayerNorm does, and RMSNorm does not.
+  float* y;
+};
+
+struct Rotary {
+  Heads<const float> x, cos, sin;
+  Size batch, heads, positions, features;
+  float* y;
+};
+
+// The kernels for one instruction set.
+struct Form {
+  void (*linear)(const Linear&, Host&);
+  void (*convolution)(const Convolution&, Host&);
+  void (*max_pool)(const Images&, float* y, Host&);
+  void (*attention)(const Attention&, Host&);
+  void (*norm)(const Norm&, Host&);
+  void (*rotary)(const Rotary&, Host&);
+};
+
+enum class InstructionSet { portable, avx2, avx512 };
+// The best form up to `most`, which the CPU must have. Null if the compiler has no vector types.
+const Form* form_for(InstructionSet most);
+
+}  // namespace pt2kit::kernels

@@ -1,0 +1,169 @@
+// A linear layer. With few rows, packing its weight would cost more than the products.
+
+// One core reads memory fastest as several long streams, and without being told what to fetch. So
+// the outputs that are made together lie far apart.
+constexpr Size streams = 4;
+
+// Makes the outputs `first`, `first + gap` and so on, as far as they come before `end`.
+template <Size rows, typename Element>
+void dot_products(const Linear& layer, const Element* weight, Size row, Size first, Size gap, Size end) {
+  const Size inputs = layer.weight.inputs, x_step = layer.x_step;
+  const float* x = layer.x + row * x_step;
+  const Element* columns[streams];
+  PT2KIT_UNROLL
+  for (Size at = 0; at < streams; ++at) {
+    columns[at] = weight + std::min(first + at * gap, end - 1) * layer.weight.output_step;
+  }
+  Vector sums[rows][streams] = {};
+  const Size rest = inputs % lanes, whole = inputs - rest;
+  for (Size input = 0; input < whole; input += lanes) {
+    PT2KIT_UNROLL
+    for (Size at = 0; at < streams; ++at) {
+      const Vector column = load(columns[at] + input);
+      PT2KIT_UNROLL
+      for (Size own = 0; own < rows; ++own) sums[own][at] += load(x + own * x_step + input) * column;
+    }
+  }
+  PT2KIT_UNROLL
+  for (Size at = 0; at < streams; ++at) {
+    PT2KIT_UNROLL
+    for (Size own = 0; own < rows; ++own) {
+      Vector sum = sums[own][at];
+      if (rest) sum += load(x + own * x_step + whole, rest) * load(columns[at] + whole, rest);
+      const Size output = first + at * gap;
+      if (output < end) layer.y[(row + own) * layer.weight.outputs + output] = sum_of(sum);
+    }
+  }
+}
+
+template <typename Element>
+void multiply_by_dots(const Linear& layer, const Element* weight, Range outputs) {
+  const Size gap = blocks_in(outputs.size(), streams);
+  for (Size first = outputs.begin; first < outputs.begin + gap; ++first) {
+    for (Size row = 0; row < layer.rows; row += 3) {
+      switch (layer.rows - row) {
+        case 1: dot_products<1>(layer, weight, row, first, gap, outputs.end); break;
+        case 2: dot_products<2>(layer, weight, row, first, gap, outputs.end); break;
+        default: dot_products<3>(layer, weight, row, first, gap, outputs.end);
+      }
+    }
+  }
+}
+
+// For a weight that lies as [input][output]: adds the part of `count` inputs, which are `gap` apart.
+template <Size count>
+void add_inputs(const Linear& layer, Size first, Size gap, Range outputs) {
+  const Size step = gap * layer.weight.input_step;
+  const float* weight = layer.weight.data + first * layer.weight.input_step;
+  for (Size row = 0; row < layer.rows; ++row) {
+    float* y = layer.y + row * layer.weight.outputs;
+    Vector x[count];
+    PT2KIT_UNROLL
+    for (Size at = 0; at < count; ++at) x[at] = splat(layer.x[row * layer.x_step + first + at * gap]);
+    for (Size output = outputs.begin; output < outputs.end; output += lanes) {
+      const Size left = outputs.end - output;
+      Vector sum{};
+      PT2KIT_UNROLL
+      for (Size at = 0; at < count; ++at) sum += x[at] * load(weight + at * step + output, left);
+      store(y + output, first ? sum + load(y + output, left) : sum, left);
+    }
+  }
+}
+
+inline void multiply_few_rows(const Linear& layer, Host& host) {
+  const Weight& weight = layer.weight;
+  // Reading a weight from memory takes as long as eight products with it.
+  const Size work = (8 + layer.rows) * weight.outputs * weight.inputs;
+  const Size workers = workers_for(host, blocks_in(weight.outputs, 16), work);
+  with_workers(host, workers, 0, [&](Size worker, float*) {
+    const Range outputs = share_of(weight.outputs, worker, workers, 16);
+    if (weight.input_step != 1) {
+      const Size gap = weight.inputs / streams;
+      for (Size input = 0; input < gap; ++input) add_inputs<streams>(layer, input, gap, outputs);
+      for (Size input = gap * streams; input < weight.inputs; ++input) add_inputs<1>(layer, input, 0, outputs);
+    } else if (layer.bfloat16) {
+      multiply_by_dots(layer, layer.bfloat16, outputs);
+    } else {
+      multiply_by_dots(layer, weight.data, outputs);
+    }
+    finish(layer.epilogue, {layer.y, weight.outputs, {0, layer.rows}, outputs});
+  });
+}
+
+// The outputs that are made before they are turned into rows. Every height of tile divides it.
+constexpr Size outputs_per_turn = 48;
+// The packed rows that one pass over the weight serves stay in the second-level cache.
+constexpr Size turned_floats = 100 << 10;
+
+// Multiplies the weight, as it lies, by the rows' `panels`, and transposes the sums.
+inline void multiply_turn(const Linear& layer, Range rows, Range outputs, const float* panels,
+                          float* sums) {
+  const Weight& weight = layer.weight;
+  const Size panel_count = blocks_in(rows.size(), panel_width);
+  const Size width = panel_count * panel_width;
+  const Size height = 2 * rows.size() <= panel_width ? narrow_tile_rows : tile_rows;
+  // The fetching stays one tile ahead.
+  const Range next = Range{0, weight.outputs}.block_at(outputs.begin + height, outputs.size());
+  const Size steps = blocks_in(outputs.size(), height) * panel_count * weight.inputs;
+  Prefetcher ahead = weight_prefetcher(weight, next, {0, weight.inputs}, steps);
+  // A tile's part of the weight meets all panels while it is in the cache.
+  const Size group = panel_count == 1 ? outputs_per_turn : tile_rows;
+  for (Size output = outputs.begin; output < outputs.end; output += group) {
+    const Size count = std::min(group, outputs.end - output);
+    for (Size row = 0; row < rows.size(); row += panel_width) {
+      multiply({.left = weight.data + output * weight.output_step,
+                .left_row_step = weight.output_step,
+                .left_step = 1,
+                .panel = panels + row * weight.inputs,
+                .depth = weight.inputs,
+                .sums = sums + (output - outputs.begin) * width + row,
+                .sums_step = width,
+                .columns = std::min(panel_width, round_up(rows.size() - row, lanes)),
+                .adds = false,
+                .ahead = &ahead},
+               count);
+    }
+  }
+  const Size step = weight.outputs;
+  for (Size output = outputs.begin; output < outputs.end; output += lanes) {
+    const Size count = outputs.end - output;
+    float* to = layer.y + rows.begin * step + output;
+    transpose(sums + (output - outputs.begin) * width, width, count, rows.size(),
+              [=](Size row, Vector vector) { store(to + row * step, vector, count); });
+  }
+  finish(layer.epilogue, {layer.y, step, rows, outputs});
+}
+
+// Packs the rows in place of the weight, which is then read once, straight from memory.
+inline void multiply_transposed(const Linear& layer, Host& host) {
+  const Weight& weight = layer.weight;
+  const Size row_block = even_block(layer.rows, std::max<Size>(32, turned_floats / weight.inputs), panel_width);
+  const Size work = layer.rows * weight.outputs * weight.inputs;
+  const Size workers = workers_for(host, blocks_in(weight.outputs, outputs_per_turn), work);
+  const Size room = row_block * (weight.inputs + outputs_per_turn);
+  with_workers(host, workers, room, [&](Size worker, float* panels) {
+    const Range outputs = share_of(weight.outputs, worker, workers, 16);
+    for (Size row = 0; row < layer.rows; row += row_block) {
+      const Range rows = Range{0, layer.rows}.block_at(row, row_block);
+      pack_transposed(layer.x + row * layer.x_step, layer.x_step, rows.size(), weight.inputs, panels);
+      for (Size output = outputs.begin; output < outputs.end; output += outputs_per_turn) {
+        multiply_turn(layer, rows, outputs.block_at(output, outputs_per_turn), panels,
+                      panels + row_block * weight.inputs);
+      }
+    }
+  });
+}
+
+inline void linear(const Linear& layer, Host& host) {
+  const Weight& weight = layer.weight;
+  if (layer.rows <= few_rows) return multiply_few_rows(layer, host);
+  // Both costs are in products for each weight. A transposed number costs about four.
+  const double padded = round_up(layer.rows, lanes);
+  const double transposed = padded * (1 + 4. / weight.inputs + 4. / weight.outputs);
+  if (weight.input_step == 1 && transposed < layer.rows + rows_per_packing) {
+    return multiply_transposed(layer, host);
+  }
+  multiply_in_blocks(
+      {layer.x, layer.x_step, nullptr, layer.rows, weight, layer.epilogue, layer.y, weight.outputs},
+      host);
+}

@@ -1,0 +1,206 @@
+// Many rows times a weight, of which one block at a time is packed into panels.
+
+// A block of a weight takes this many floats, so that it and the next fit the second-level cache.
+// CPUs with more registers have more of that too.
+constexpr Size block_floats = 2304 * registers;
+// A tile's rows are this long at most, so that they stay in the first-level cache.
+constexpr Size block_depth = 384;
+
+struct Product {
+  const float* x;
+  Size x_step;
+  const Images* images;  // If it is there, each row is a window of these, in the channels from `x`.
+  Size rows;
+  Weight weight;
+  Epilogue epilogue;
+  float* y;
+  Size y_step;
+};
+
+// Makes panels of a block, whose rows go through all its inputs for each tap in turn.
+inline void pack_weight(const Weight& weight, Range outputs, Range inputs, float* panels) {
+  const Size count = inputs.size(), depth = count * weight.taps;
+  const float* first =
+      weight.data + outputs.begin * weight.output_step + inputs.begin * weight.input_step;
+  if (weight.taps == 1 && weight.input_step != 1) {
+    for (Size input = 0; input < count; ++input) {
+      const float* from = first + input * weight.input_step;
+      for (Size output = 0; output < outputs.size(); output += lanes) {
+        float* to = panels + (output / panel_width * depth + input) * panel_width;
+        store(to + output % panel_width, load(from + output, outputs.size() - output));
+      }
+    }
+    return;
+  }
+  for (Size output = 0; output < outputs.size(); output += lanes) {
+    const float* from = first + output * weight.output_step;
+    float* panel = panels + output / panel_width * depth * panel_width + output % panel_width;
+    const Size rows = outputs.size() - output, tap_floats = count * panel_width;
+    if (weight.input_step == 1) {
+      for (Size tap = 0; tap < weight.taps; ++tap) {
+        float* to = panel + tap * tap_floats;
+        transpose(from + tap * weight.tap_step, weight.output_step, rows, count,
+                  [to](Size at, Vector vector) { store(to + at * panel_width, vector); });
+      }
+    } else {
+      const Size end = depth * panel_width;
+      transpose(from, weight.output_step, rows, depth, [=, place = Size{0}](Size, Vector v) mutable {
+        store(panel + place, v);
+        place += tap_floats;
+        if (place >= end) place += panel_width - end;
+      });
+    }
+  }
+}
+
+inline Prefetcher weight_prefetcher(const Weight& weight, Range outputs, Range inputs, Size steps) {
+  if (outputs.size() <= 0) return {};
+  const float* first =
+      weight.data + outputs.begin * weight.output_step + inputs.begin * weight.input_step;
+  if (weight.taps == 1 && weight.input_step != 1) {
+    return {first, inputs.size(), weight.input_step, outputs.size(), steps};
+  }
+  if (weight.taps > 1 && weight.input_step == 1) {
+    return {first, outputs.size() * weight.taps, weight.tap_step, inputs.size(), steps};
+  }
+  return {first, outputs.size(), weight.output_step, inputs.size() * weight.taps, steps};
+}
+
+// Copies what each of `rows` sees in its window, in the order of `pack_weight`.
+inline void gather_windows(const Product& product, Range rows, Range inputs, float* to) {
+  const Axis height = product.images->height, width = product.images->width;
+  const Size count = inputs.size(), step = product.x_step;
+  Size column = rows.begin % width.output;
+  Size line = rows.begin / width.output % height.output;
+  Size image = rows.begin / width.output / height.output;
+  for (Size row = rows.begin; row < rows.end; ++row) {
+    const Size left = width.source(column, 0), right = width.source(column, width.taps - 1);
+    const bool is_one_run = count == step && width.dilation == 1 && left >= 0 && width.holds(right);
+    const Size taps_at_once = is_one_run ? width.taps : 1, run = taps_at_once * count;
+    for (Size down = 0; down < height.taps; ++down) {
+      const Size y = height.source(line, down);
+      for (Size across = 0; across < width.taps; across += taps_at_once, to += run) {
+        const Size x = width.source(column, across);
+        // Whole vectors are written. What follows overwrites the excess.
+        if (height.holds(y) && width.holds(x)) {
+          const Size pixel = (image * height.input + y) * width.input + x;
+          const float* from = product.x + pixel * step + inputs.begin;
+          for (Size at = 0; at < run; at += lanes) store(to + at, load(from + at, run - at));
+        } else {
+          for (Size at = 0; at < run; at += lanes) store(to + at, Vector{});
+        }
+      }
+    }
+    if (++column < width.output) continue;
+    column = 0;
+    if (++line < height.output) continue;
+    line = 0;
+    ++image;
+  }
+}
+
+// Adds the products of `rows` and a packed block to the result, and finishes it after the last.
+inline void multiply_block(const Product& product, Range rows, Range outputs, Range inputs,
+                           const float* panels, float* windows, Prefetcher ahead) {
+  const Size depth = inputs.size() * product.weight.taps;
+  Tile tile{.left = windows,
+            .left_row_step = product.images ? depth : product.x_step,
+            .left_step = 1,
+            .panel = nullptr,
+            .depth = depth,
+            .sums = nullptr,
+            .sums_step = product.y_step,
+            .columns = 0,
+            .adds = inputs.begin > 0,
+            .ahead = &ahead};
+  for (Size row = rows.begin, count; row < rows.end; row += count) {
+    count = next_tile_rows(rows.end - row);
+    if (product.images) {
+      gather_windows(product, {row, row + count}, inputs, windows);
+    } else {
+      tile.left = product.x + row * product.x_step + inputs.begin;
+    }
+    for (Size output = outputs.begin; output < outputs.end; output += panel_width) {
+      tile.panel = panels + (output - outputs.begin) * depth;
+      tile.sums = product.y + row * product.y_step + output;
+      tile.columns = std::min(panel_width, outputs.end - output);
+      multiply_rows(tile, count);
+    }
+    if (inputs.end == product.weight.inputs) {
+      finish(product.epilogue, {product.y, product.y_step, {row, row + count}, outputs});
+    }
+  }
+}
+
+struct Blocking {
+  explicit Blocking(const Product& product) {
+    const Weight& weight = product.weight;
+    // Where reading an [input][output] weight takes much of the time, its runs must be long.
+    const bool needs_long_runs = weight.taps == 1 && weight.input_step != 1 && product.rows <= 96;
+    const Size most_depth = needs_long_runs ? 64 : block_depth;
+    inputs = even_block(weight.inputs, std::max(lanes, most_depth / weight.taps), lanes);
+    depth = std::min(inputs, weight.inputs) * weight.taps;
+    most_outputs = std::max(panel_width, block_floats / depth / panel_width * panel_width);
+  }
+
+  Size panel_floats() const { return depth * most_outputs; }
+  Size window_floats() const { return depth * tile_rows + lanes; }
+
+  Size inputs, depth, most_outputs;
+};
+
+inline void multiply_share(const Product& product, Range all_rows, Range all_outputs, float* room) {
+  const Weight& weight = product.weight;
+  const Blocking blocking(product);
+  const Range all_inputs{0, weight.inputs};
+  const Size output_block = even_block(all_outputs.size(), blocking.most_outputs, panel_width);
+  // Packing again for more rows costs less than fetching their sums from memory.
+  const Size row_block = even_block(all_rows.size(), 1100, tile_rows);
+  for (Size row = all_rows.begin; row < all_rows.end; row += row_block) {
+    const Range rows = all_rows.block_at(row, row_block);
+    for (Size output = all_outputs.begin; output < all_outputs.end; output += output_block) {
+      const Range outputs = all_outputs.block_at(output, output_block);
+      for (Size input = 0; input < weight.inputs; input += blocking.inputs) {
+        const Range inputs = all_inputs.block_at(input, blocking.inputs);
+        pack_weight(weight, outputs, inputs, room);
+        const bool is_last = inputs.end == weight.inputs;
+        const Size tiles = blocks_in(rows.size(), tile_rows) * blocks_in(outputs.size(), panel_width);
+        const Prefetcher ahead = weight_prefetcher(
+            weight, is_last ? all_outputs.block_at(outputs.end, output_block) : outputs,
+            all_inputs.block_at(is_last ? 0 : inputs.end, blocking.inputs),
+            tiles * inputs.size() * weight.taps);
+        multiply_block(product, rows, outputs, inputs, room, room + blocking.panel_floats(), ahead);
+      }
+    }
+  }
+}
+
+// Into how many parts to divide the outputs, so that the rows' parts make up `workers` tasks.
+inline Size output_parts(Size workers, Size rows, Size outputs, Size packing_in_rows) {
+  Size best = 1, least = INT64_MAX;
+  for (Size parts = 1; parts <= workers; ++parts) {
+    if (workers % parts) continue;
+    const Size own_outputs = round_up(blocks_in(outputs, parts), panel_width);
+    const Size cost = (blocks_in(rows, workers / parts) + packing_in_rows) * (own_outputs + 4);
+    if (cost < least) best = parts;
+    least = std::min(least, cost);
+  }
+  return best;
+}
+
+// Packing a block of a weight takes as long as multiplying it by this many rows.
+constexpr Size rows_per_packing = 6;
+
+inline void multiply_in_blocks(const Product& product, Host& host) {
+  const Weight& weight = product.weight;
+  const Size tasks = blocks_in(product.rows, tile_rows) * blocks_in(weight.outputs, panel_width);
+  const Size work = product.rows * weight.outputs * weight.inputs * weight.taps;
+  const Size workers = workers_for(host, tasks, work);
+  const Size parts = output_parts(workers, product.rows, weight.outputs, rows_per_packing);
+  const Blocking blocking(product);
+  const Size room = blocking.panel_floats() + blocking.window_floats();
+  with_workers(host, workers, room, [&](Size worker, float* scratch) {
+    multiply_share(product, share_of(product.rows, worker / parts, workers / parts),
+                   share_of(weight.outputs, worker % parts, parts, panel_width), scratch);
+  });
+}

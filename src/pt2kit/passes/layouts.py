@@ -1,0 +1,79 @@
+"""Frees the layout of every value that does not need the one that it was traced with.
+
+The later passes put channels last and heads side by side, and drop copies. A value needs its layout
+if it is returned or written to, or if a node relies on its strides or draws random numbers in their
+order. A new tensor that lay contiguous is then made so again. Any other such value is pinned, and
+passes the need on to what it is made of. Every other ``view`` becomes a ``reshape``.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from pt2kit.checks.effects import reliance_of
+from pt2kit.passes.rewriter import Call, Rewriter, Value
+from pt2kit.schema.arguments import names_taken, value_names
+from pt2kit.schema.dtypes import MEMORY_FORMATS
+from pt2kit.schema.program import Argument, TensorMeta, traced_values
+from pt2kit.schema.values import is_contiguous
+
+_FORMAT_CODES: Final = {name: code for code, name in MEMORY_FORMATS.items()}
+#: These are right with any strides, though others of their kind are not.
+_TAKE_ANY_LAYOUT: Final = frozenset(
+    {
+        *("view", "_unsafe_view", "_softmax", "_safe_softmax", "_log_softmax"),
+        *("native_layer_norm", "_native_batch_norm_legit_no_training", "_adaptive_avg_pool2d"),
+    }
+)
+
+
+def free_layouts(graph: Rewriter) -> None:
+    calls = graph.all_calls()
+    needed = set(value_names(graph.editor.graph.outputs))
+    following = None
+    for call in reversed(calls):  # So that each value has heard from all its users.
+        if _needs_layouts(call):
+            needed.update(names_taken(call.node))
+        for value in call.results:
+            meta = graph.meta(value)
+            if meta is None or not (value in needed or graph.is_written(value)):
+                continue
+            layout = None if call.effects.returns or not call.op else _format_of(meta)
+            if layout is None:
+                graph.pinned.update(call.results)
+                needed.update(value_names(call.effects.returns) or names_taken(call.node))
+            else:
+                _restore(graph, value, layout, following)
+        following = call
+    for call in graph.calls("view", "_unsafe_view"):
+        graph.rewrite(call, "reshape.default", self=call.args["self"], shape=call.args["size"])
+
+
+def _needs_layouts(call: Call) -> bool:
+    if call.effects.is_random or not call.op:
+        return True
+    return call.op not in _TAKE_ANY_LAYOUT and bool(reliance_of(call.node))
+
+
+def _format_of(meta: TensorMeta) -> str | None:
+    sizes = traced_values(meta.sizes)
+    strides = traced_values(meta.strides)
+    if sizes is None or strides is None or meta.storage_offset.as_int != 0:
+        return None
+    if is_contiguous(sizes, strides):
+        return "contiguous_format"
+    order = (0, 2, 3, 1)
+    if len(sizes) == 4 and is_contiguous([sizes[d] for d in order], [strides[d] for d in order]):
+        return "channels_last"
+    return None
+
+
+def _restore(graph: Rewriter, value: Value, layout: str, before: Call | None) -> None:
+    args = {"self": value, "memory_format": memory_format(layout)}
+    restored = graph.emit(before, "contiguous.default", graph.tensor(value), **args)
+    graph.replace(value, restored)
+    graph.pinned.add(restored)
+
+
+def memory_format(name: str) -> Argument:
+    return {"as_memory_format": _FORMAT_CODES[name]}
