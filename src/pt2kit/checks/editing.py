@@ -78,18 +78,22 @@ class GraphEditor:
             sym_float_values=dict(self.original.sym_float_values),
             sym_bool_values=dict(self.original.sym_bool_values),
         )
+        self._tables = list(value_tables(self.graph).values())
         self._placed: dict[int, _Placed] = {}
         for position, node in enumerate(map(replace, self.original.nodes)):
             self._placed[id(node)] = _Placed((position, math.inf), node)
         self._clock = itertools.count()
         self._inner: dict[str, GraphEditor] = {}
-        self._changed: list[Node] = []
+        self._changed: set[int] = set()
         self._added: list[str] = []
         self._has_removed = False
 
     def nodes(self) -> list[Node]:
         """List the nodes in the order in which they run."""
         return [placed.node for placed in sorted(self._placed.values())]
+
+    def in_order(self, nodes: list[Node]) -> list[Node]:
+        return sorted(nodes, key=lambda node: self._placed[id(node)].rank)
 
     def producer(self, name: str) -> Node | None:
         """Find the node that makes a value. An input has none."""
@@ -98,6 +102,10 @@ class GraphEditor:
     def users(self, name: str) -> list[Node]:
         """List the nodes that take a value, in order."""
         return [placed.node for placed in sorted(self._placed[key] for key in self._users[name])]
+
+    def taken_by(self, node: Node) -> list[str]:
+        """List the values that a node takes."""
+        return self._taken[id(node)]
 
     def only_user(self, name: str) -> Node | None:
         """Find the one node that takes a value, if nothing else has a use for it."""
@@ -111,8 +119,7 @@ class GraphEditor:
 
     def description(self, name: str) -> Description | None:
         """Find the dtype, sizes and strides of a tensor, or the expression of a number."""
-        tables = value_tables(self.graph).values()
-        return next((table[name] for table in tables if name in table), None)
+        return next((table[name] for table in self._tables if name in table), None)
 
     def subgraphs(self, node: Node) -> list[GraphEditor]:
         """List the editors of the graphs that `node` runs. Those of one name share theirs."""
@@ -164,7 +171,12 @@ class GraphEditor:
 
         for node in self.users(old):
             if node is not self.producer(new):
-                inputs = [replace(one, arg=with_leaves(one.arg, renamed)) for one in node.inputs]
+                inputs = [
+                    replace(one, arg=with_leaves(one.arg, renamed))
+                    if old in value_names([one.arg])
+                    else one
+                    for one in node.inputs
+                ]
                 self.change(node, inputs)
 
     def replace_result(self, old: str, new: str) -> None:
@@ -192,9 +204,10 @@ class GraphEditor:
         self._forget_inputs(node)
         for name in results:
             del self._producers[name]
-            for table in value_tables(self.graph).values():
+            for table in self._tables:
                 table.pop(name, None)
         del self._placed[id(node)]
+        del self._taken[id(node)]
         self._has_removed = True
 
     def finished(self) -> Checked:
@@ -224,7 +237,7 @@ class GraphEditor:
                 node.inputs = [
                     replace(one, arg=with_leaves(one.arg, edited)) for one in node.inputs
                 ]
-        for node in self._changed:
+        for node in (one for one in nodes if id(one) in self._changed):
             place = label_of_node(node)
             context.usage.targets.setdefault(node.target, place)
             for named in node.inputs:
@@ -242,21 +255,26 @@ class GraphEditor:
         return replace(self.graph, nodes=nodes, notes=notes)
 
     def _note_inputs(self, node: Node) -> None:
-        self._changed.append(node)
-        for name in names_taken(node):
+        self._changed.add(id(node))
+        self._taken[id(node)] = names_taken(node)
+        for name in self._taken[id(node)]:
             self._users[name].add(id(node))
 
     def _forget_inputs(self, node: Node) -> None:
-        for name in names_taken(node):
+        for name in self.taken_by(node):
             self._users[name].discard(id(node))
 
     @cached_property
     def _users(self) -> defaultdict[str, set[int]]:
         users = defaultdict[str, set[int]](set)
-        for key, placed in self._placed.items():
-            for name in names_taken(placed.node):
+        for key, names in self._taken.items():
+            for name in names:
                 users[name].add(key)
         return users
+
+    @cached_property
+    def _taken(self) -> dict[int, list[str]]:
+        return {key: names_taken(placed.node) for key, placed in self._placed.items()}
 
     @cached_property
     def _producers(self) -> dict[str, Node]:
@@ -286,6 +304,8 @@ def _renamed(leaf: Argument, name: str) -> Argument:
 def _note_usage(context: Context, arg: Argument, place: str) -> None:
     key, value = variant(arg)
     context.usage.variants.setdefault(key, place)
+    if key in ("as_tensor", "as_none", "as_int", "as_float", "as_string"):
+        return
     if key == "as_scalar_type":
         context.dtype(value, place)
     elif key == "as_device":

@@ -7,6 +7,7 @@ effect cannot be ruled out, the answer is that the node has it.
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -192,9 +193,7 @@ class Flow:
         name = aten_name(node.target)
         graphs = [] if name else [subgraph.graph for subgraph in subgraphs_of(node)]
         inner = [self.effects(one, subgraph) for subgraph in graphs for one in subgraph.nodes]
-        refuses = is_assertion(node.target) or bool(
-            re.fullmatch(_CHECK_ELEMENTS, name.removesuffix("_"))
-        )
+        refuses = _may_refuse(node.target)
         return Effects(
             reads=[] if is_measure(node.target) else arguments_of(node),
             writes=access.writes,
@@ -319,6 +318,12 @@ class Flow:
         if target not in self._declarations:
             self._declarations[target] = _declaration(target, self._schemas.get(target))
         return self._declarations[target]
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_refuse(target: str) -> bool:
+    name = aten_name(target).removesuffix("_")
+    return is_assertion(target) or re.fullmatch(_CHECK_ELEMENTS, name) is not None
 
 
 def _declaration(target: str, schema: Any) -> Aliasing | None:

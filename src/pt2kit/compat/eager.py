@@ -179,7 +179,8 @@ def submodules_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def weight_table(kind: str) -> str:
     """The name of the dict in which a module holds a weight of this kind."""
-    return {"parameter": "_parameters", "buffer": "_buffers"}.get(kind, "__dict__")
+    tables = {"parameter": "_parameters", "buffer": "_buffers", "module": "_modules"}
+    return tables.get(kind, "__dict__")
 
 
 @needs_private
@@ -230,3 +231,12 @@ def is_plain_tensor(value: Any) -> bool:
 def is_under_a_mode() -> bool:
     """Whether autocast or a dispatch mode is on in this thread."""
     return torch._C._is_any_autocast_enabled() or _has_dispatch_modes()
+
+
+@shortcut_for(lambda: None)
+def tensor_entry_points() -> tuple[int, str] | None:
+    """Find the C++ function that makes a tensor's Python object, and the attribute that undoes it."""
+    import ctypes
+
+    wrap = ctypes.PyDLL(torch._C.__file__)["_Z16THPVariable_WrapRKN2at10TensorBaseE"]
+    return ctypes.cast(wrap, ctypes.c_void_p).value or 0, torch.Tensor._cdata.__name__

@@ -28,9 +28,16 @@ else()
   target_link_options(pt2kit::libtorch INTERFACE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
 endif()
 
-set(_pt2kit_sources archive builtins c_api crc executor linking numbers plan session values zip)
+set(_pt2kit_sources archive builtins c_api crc executor fast fused linking narrow numbers plan pool
+  session values zip)
 list(TRANSFORM _pt2kit_sources REPLACE ".+" "${CMAKE_CURRENT_LIST_DIR}/src/\\0.cpp")
-add_library(pt2kit ${_pt2kit_sources})
+# The kernels are optimized in any kind of build, since they are of no use otherwise.
+set(_pt2kit_kernels "${CMAKE_CURRENT_LIST_DIR}/src/kernels/kernels.cpp")
+set_source_files_properties("${_pt2kit_kernels}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(NOT MSVC)
+  set_source_files_properties("${_pt2kit_kernels}" PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
+endif()
+add_library(pt2kit ${_pt2kit_sources} "${_pt2kit_kernels}")
 add_library(pt2kit::pt2kit ALIAS pt2kit)
 target_include_directories(pt2kit PUBLIC "${CMAKE_CURRENT_LIST_DIR}/include")
 target_compile_features(pt2kit PUBLIC cxx_std_20)

@@ -39,7 +39,7 @@ class InputLayouts:
             if isinstance(given.description, TensorMeta) and given.description.layout == STRIDED
         }
         self._tensors = list(metas)
-        self._has_plain_samples = all(map(_is_plain, metas.values()))
+        self.has_plain_samples = all(map(_is_plain, metas.values()))
         self._updates_inputs = checked.updates_inputs
         #: A list, which a tracer sees filled once `prepare` has run outside the trace.
         self._needs: list[_Needs] = []
@@ -61,7 +61,7 @@ class InputLayouts:
     def conformed(self, leaves: list[Any]) -> list[Any]:
         """Return `leaves` itself if the graph can take them, or else a list with copies in it."""
         result = leaves
-        if not (self._has_plain_samples and self._are_plain(leaves)):
+        if not (self.has_plain_samples and self._are_plain(leaves)):
             self.prepare()
             result = self.with_copies(leaves)
         if self._updates_inputs or result is not leaves:

@@ -30,6 +30,7 @@ class _Attention(msgspec.Struct, kw_only=True):
     is_causal: bool = False
     fill: float | None = None
     zeroes_masked_rows: bool = False
+    joins_heads: bool = False
 
 
 def fuse_attention(graph: Rewriter) -> None:
@@ -190,4 +191,6 @@ def _ungrouped(graph: Rewriter, heads: Value) -> Value:
     own = graph.sizes(insert.args["self"])
     wide = graph.sizes(expand.result)
     is_repeat = len(own) == 4 and (*wide[:2], *wide[3:]) == own
-    return insert.args["self"] if is_repeat and (own[0], *own[2:]) == (sizes[0], *sizes[2:]) else heads
+    return (
+        insert.args["self"] if is_repeat and (own[0], *own[2:]) == (sizes[0], *sizes[2:]) else heads
+    )

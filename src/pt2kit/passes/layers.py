@@ -42,14 +42,16 @@ def fuse_layers(graph: Rewriter) -> None:
         if len(sizes) < 2 or not all(isinstance(size, int) and size > 0 for size in sizes):
             continue
         is_linear = call.op == "linear"
-        args = {"x": call.args["input"], "weight": weight}
+        args = {"x": call.args["input"], "weight": weight, "head_size": 0}
         if bias is not None and graph.sizes(bias) != sizes[:1]:
             continue
         if (found := args if is_linear else convolution_arguments(graph, call)) is not None:
             layer = _Layer(graph, call, channel_dim=-1 if is_linear else 1 - len(sizes))
             layer.absorb_users()
             target = FUSED + ("linear" if is_linear else "convolution")
-            fused = graph.rewrite(layer.last, target, **found, **msgspec.structs.asdict(layer.epilogue))
+            fused = graph.rewrite(
+                layer.last, target, **found, **msgspec.structs.asdict(layer.epilogue)
+            )
             fused.node.metadata = call.node.metadata  # So that it counts for the layer's module.
 
 
@@ -169,7 +171,11 @@ class _Layer:
             wanted[self._channel_dim] = int(channels)
         if list(sizes) != wanted or channels not in sizes:
             return None
-        return operand if len(sizes) == 1 else self._emit(user, "reshape.default", self=operand, shape=[-1])
+        return (
+            operand
+            if len(sizes) == 1
+            else self._emit(user, "reshape.default", self=operand, shape=[-1])
+        )
 
     def _scale_by(self, user: Call, vector: Value) -> None:
         epilogue = self.epilogue

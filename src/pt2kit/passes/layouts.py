@@ -12,7 +12,7 @@ from typing import Final
 
 from pt2kit.checks.effects import reliance_of
 from pt2kit.passes.rewriter import Call, Rewriter, Value
-from pt2kit.schema.arguments import names_taken, value_names
+from pt2kit.schema.arguments import value_names
 from pt2kit.schema.dtypes import MEMORY_FORMATS
 from pt2kit.schema.program import Argument, TensorMeta, traced_values
 from pt2kit.schema.values import is_contiguous
@@ -33,7 +33,7 @@ def free_layouts(graph: Rewriter) -> None:
     following = None
     for call in reversed(calls):  # So that each value has heard from all its users.
         if _needs_layouts(call):
-            needed.update(names_taken(call.node))
+            needed.update(graph.editor.taken_by(call.node))
         for value in call.results:
             meta = graph.meta(value)
             if meta is None or not (value in needed or graph.is_written(value)):
@@ -41,7 +41,7 @@ def free_layouts(graph: Rewriter) -> None:
             layout = None if call.effects.returns or not call.op else _format_of(meta)
             if layout is None:
                 graph.pinned.update(call.results)
-                needed.update(value_names(call.effects.returns) or names_taken(call.node))
+                needed.update(value_names(call.effects.returns) or graph.editor.taken_by(call.node))
             else:
                 _restore(graph, value, layout, following)
         following = call

@@ -10,7 +10,7 @@ import math
 from typing import Final
 
 from pt2kit.passes.rewriter import Rewriter
-from pt2kit.schema.arguments import ATEN, names_taken, value_names
+from pt2kit.schema.arguments import ATEN, value_names
 
 _WRITERS: Final = frozenset(
     f"{name}_"
@@ -27,7 +27,7 @@ def drop_needless_writes(graph: Rewriter) -> None:
         return
     last_use: dict[str, float] = {}
     for place, call in enumerate(calls):
-        last_use |= dict.fromkeys(names_taken(call.node), place)
+        last_use |= dict.fromkeys(graph.editor.taken_by(call.node), place)
     last_use |= dict.fromkeys(value_names(graph.editor.graph.outputs), math.inf)
     #: For each group, the last use of the values that it has so far.
     group_use = {"": math.inf}

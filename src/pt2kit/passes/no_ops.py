@@ -56,7 +56,9 @@ def drop_leftovers(graph: Rewriter) -> None:
     """Make one reshape of several, whose shapes patterns needed, and trust fused steps' layouts."""
     for call in graph.calls("contiguous", even_pinned=True):
         step = graph.source(call.args["self"], f"{FUSED}linear", f"{FUSED}norm")
-        if step is not None and call.args.get("memory_format") == memory_format("contiguous_format"):
+        if step is not None and call.args.get("memory_format") == memory_format(
+            "contiguous_format"
+        ):
             graph.replace(call.result, step.result)
     for call in graph.calls("reshape"):
         if (earlier := graph.source(call.args["self"], *RESHAPES)) is None:

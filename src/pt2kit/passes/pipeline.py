@@ -14,11 +14,12 @@ from pt2kit.checks.editing import GraphEditor
 from pt2kit.checks.subgraphs import subgraph_call
 from pt2kit.passes.activations import recognise_activations
 from pt2kit.passes.attention import fuse_attention
+from pt2kit.passes.heads import fuse_head_views
 from pt2kit.passes.in_place import work_in_place
 from pt2kit.passes.layers import fuse_layers
 from pt2kit.passes.layouts import free_layouts
 from pt2kit.passes.needless_writes import drop_needless_writes
-from pt2kit.passes.no_ops import drop_no_ops, drop_leftovers
+from pt2kit.passes.no_ops import drop_leftovers, drop_no_ops
 from pt2kit.passes.norms import fuse_norms
 from pt2kit.passes.products import recognise_products
 from pt2kit.passes.regions import inline_regions, is_idle
@@ -48,6 +49,7 @@ PASSES: Final[tuple[Pass, ...]] = (
     fuse_pooling,
     fuse_layers,
     drop_leftovers,
+    fuse_head_views,
     keep_tables,
     work_in_place,
 )

@@ -10,7 +10,6 @@ from __future__ import annotations
 import msgspec
 
 from pt2kit.passes.rewriter import Call, Rewriter, Value
-from pt2kit.schema.arguments import names_taken
 from pt2kit.schema.program import SymInt
 
 
@@ -27,7 +26,9 @@ def drop_repeats(graph: Rewriter) -> None:
             continue
         if any(graph.is_exposed(name) or name in graph.pinned for name in call.results):
             continue
-        segment = call.segment if any(map(graph.is_written, names_taken(call.node))) else None
+        segment = (
+            call.segment if any(map(graph.is_written, graph.editor.taken_by(call.node))) else None
+        )
         key = call.node.target, segment, msgspec.msgpack.encode(call.node.inputs)
         first = seen.setdefault(key, call)
         if first is call or len(first.results) != len(call.results):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, Final
 
 from msgspec.structs import replace
@@ -25,7 +24,6 @@ from pt2kit.schema.arguments import (
     items_of,
     json_float,
     names_made,
-    names_taken,
     pack_list,
     value_name,
     value_names,
@@ -49,6 +47,9 @@ FUSED: Final = "fused."
 FLOAT32: Final = DTYPE_BY_NAME["float32"].code
 RESHAPES: Final = ("reshape", "view", "_unsafe_view", "flatten", "unflatten")
 PERMUTES: Final = ("permute", "transpose", "t")
+#: The commonest operators whose effects do not depend on their arguments.
+_ALWAYS_PURE: Final = ("add", "mul", "neg", "pow", "rsqrt", "mean", "cat", "linear", "mm", "addmm")
+_NO_EFFECTS: Final = Effects([], [], [], is_random=False, refuses=False, is_opaque=False)
 #: A number, or the text of an expression.
 Size = int | str
 
@@ -69,14 +70,10 @@ class Call:
         #: The nodes of the program that it stands for. It makes the first result of the last.
         self.sources = sources
         self.results = [Value(name) for name in names_made(node)]
+        self.args = _plain_arguments(node)
         self.op = node.target if node.target.startswith(FUSED) else aten_name(node.target)
         if self.op in ("add", "sub", "div", "view", "addmm") and self._has_rare_argument():
             self.op = ""
-
-    @cached_property
-    def args(self) -> dict[str, Any]:
-        given = (named for named in self.node.inputs if "as_none" not in named.arg)
-        return {named.name: _plain(named.arg) for named in given}
 
     @property
     def result(self) -> Value:
@@ -86,7 +83,9 @@ class Call:
     def is_foreign(self) -> bool:
         """Whether it is an operator that may do anything, as a custom one may."""
         target = self.node.target
-        return self.effects.is_opaque and target.startswith("torch.ops.") and not is_assertion(target)
+        return (
+            self.effects.is_opaque and target.startswith("torch.ops.") and not is_assertion(target)
+        )
 
     def either_way(self) -> list[tuple[Any, Any]]:
         """List the operands of a sum or a product in both orders."""
@@ -107,6 +106,7 @@ class Rewriter:
         self.pinned: set[str] = set()
         self.has_kernels = has_kernels
         self._flow = Flow({})
+        self._pure: set[str] = set()
         self._calls = {
             id(node): self._call(node, 0, [original])
             for node, original in zip(editor.nodes(), editor.original.nodes, strict=True)
@@ -151,7 +151,8 @@ class Rewriter:
 
     def calls(self, *ops: str, even_pinned: bool = False) -> Iterator[Call]:
         """Yield the calls of these operators. `source` then stays in the segment of each."""
-        for node in self.editor.nodes():
+        found = [call.node for call in self._calls.values() if call.op in ops]
+        for node in self.editor.in_order(found):
             call = self._calls.get(id(node))
             if call is not None and call.op in ops and (even_pinned or self._is_free(call)):
                 self._segment = call.segment
@@ -194,7 +195,9 @@ class Rewriter:
         metas = map(self.meta, values)
         return all(one and one.dtype == FLOAT32 and self.has_kernels(one.device) for one in metas)
 
-    def emit(self, before: Call | None, target: str, meta: TensorMeta | SymInt, /, **args: Any) -> Value:
+    def emit(
+        self, before: Call | None, target: str, meta: TensorMeta | SymInt, /, **args: Any
+    ) -> Value:
         """Add a call of an ATen operator before another or at the end, and return its result."""
         result = self.editor.new_value(target.partition(".")[0], meta)
         node = Node(ATEN + target, self._inputs(args, KEYWORD), [result], {})
@@ -212,7 +215,7 @@ class Rewriter:
     def rewrite(self, call: Call, target: str, /, **args: Any) -> Call:
         """Have a node make its first result with another ATen operator, or with a fused step."""
         node = call.node
-        taken = names_taken(node)
+        taken = self.editor.taken_by(node)
         is_fused = target.startswith(FUSED)
         inputs = self._inputs(args, POSITIONAL if is_fused else KEYWORD)
         self.editor.change(node, inputs, target if is_fused else ATEN + target)
@@ -228,7 +231,7 @@ class Rewriter:
         self.editor.replace_uses(old, str(new))
         self.editor.replace_result(old, str(new))
         for call in users:
-            vars(call).pop("args", None)
+            call.args = _plain_arguments(call.node)
             if call.effects.returns or call.effects.writes:
                 call.effects = self._effects(call.node)
         self.release([old])
@@ -240,15 +243,16 @@ class Rewriter:
         while waiting:
             call = self.producer(waiting.pop())
             if call and call.effects.is_pure and not any(map(self.editor.is_used, call.results)):
-                waiting += names_taken(call.node)
+                waiting += self.editor.taken_by(call.node)
                 self._forget(call)
                 gone.append(call)
         return gone[::-1]
 
     def remove(self, call: Call) -> None:
         """Remove a call whose effects the caller has accounted for."""
+        taken = self.editor.taken_by(call.node)
         self._forget(call)
-        self.release(names_taken(call.node))
+        self.release(taken)
 
     def order_of(self, call: Call) -> list[int]:
         """List the dimensions of its operand that one of the `PERMUTES` gives in turn."""
@@ -299,17 +303,23 @@ class Rewriter:
         return Call(node, self._effects(node), segment, sources)
 
     def _effects(self, node: Node) -> Effects:
-        if node.target.startswith(FUSED):
-            return Effects([], [], [], is_random=False, refuses=False, is_opaque=False)
+        if node.target in self._pure or node.target.startswith(FUSED):
+            return _NO_EFFECTS
         effects = self._flow.effects(node, self.editor.graph)
         if effects.refuses and aten_name(node.target) == "div":  # Only integers refuse a zero.
             effects.refuses = self.tensor(names_made(node)[0]).dtype != FLOAT32
+        if effects.is_pure and not effects.returns and aten_name(node.target) in _ALWAYS_PURE:
+            self._pure.add(node.target)
         return effects
 
     def _join(self, call: Call) -> None:
+        if not call.effects.returns:
+            return
         shared = value_names(call.effects.returns)
-        tensors = (name for name in shared + call.results if name in self.editor.graph.tensor_values)
-        groups = list(dict.fromkeys(map(self.group, tensors))) if shared else []
+        tensors = (
+            name for name in shared + call.results if name in self.editor.graph.tensor_values
+        )
+        groups = list(dict.fromkeys(map(self.group, tensors)))
         for group in groups:
             if group != (root := "" if "" in groups else groups[0]):
                 self._parents[group] = root
@@ -318,7 +328,9 @@ class Rewriter:
         """Tell whether a pass may make its first result in another way, which is its only one."""
         if not call.results:
             return True
-        return call.result not in self.pinned and not any(map(self.editor.is_used, call.results[1:]))
+        return call.result not in self.pinned and not any(
+            map(self.editor.is_used, call.results[1:])
+        )
 
     def _forget(self, call: Call) -> None:
         self.editor.remove(call.node)
@@ -326,6 +338,10 @@ class Rewriter:
 
 
 _CONSTANTS: Final = {bool: "as_bool", int: "as_int", str: "as_string"}
+
+
+def _plain_arguments(node: Node) -> dict[str, Any]:
+    return {named.name: _plain(named.arg) for named in node.inputs if "as_none" not in named.arg}
 
 
 def _plain(arg: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from pt2kit.passes.rewriter import FUSED, Call, Rewriter, Value
-from pt2kit.schema.arguments import argument, names_taken, value_name
+from pt2kit.schema.arguments import argument, value_name
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import POSITIONAL, NamedArgument, Node, Subgraph, SymInt, TensorMeta
 
@@ -32,7 +32,10 @@ def keep_tables(graph: Rewriter) -> None:
         elif _can_be_kept(graph, call):
             # What has run before the first write cannot have seen a weight change.
             usable = weights if call.segment == 0 or not graph.is_written("") else ()
-            if all(name in keys or name in known or name in usable for name in names_taken(call.node)):
+            if all(
+                name in keys or name in known or name in usable
+                for name in graph.editor.taken_by(call.node)
+            ):
                 known |= dict.fromkeys(call.results, call)
     tables = [name for name, call in known.items() if _is_table(graph, Value(name), known)]
     if tables:
@@ -81,12 +84,14 @@ def _is_table(graph: Rewriter, value: Value, known: dict[str, Call]) -> bool:
     return any(not user.results or known.get(user.result) is not user for user in users)
 
 
-def _keep(graph: Rewriter, tables: list[str], known: dict[str, Call], keys: dict[str, Call]) -> None:
+def _keep(
+    graph: Rewriter, tables: list[str], known: dict[str, Call], keys: dict[str, Call]
+) -> None:
     needed = set(tables)
     calls = []
     for call in reversed(dict.fromkeys(known.values())):
         if not needed.isdisjoint(call.results):
-            needed.update(names_taken(call.node))
+            needed.update(graph.editor.taken_by(call.node))
             calls.append(call)
     calls.reverse()
     first = next(call for call in calls if graph.meta(call.result) is not None)
@@ -97,7 +102,9 @@ def _keep(graph: Rewriter, tables: list[str], known: dict[str, Call], keys: dict
         inputs=[graph.argument(name) for name in taken],
         outputs=[graph.argument(Value(name)) for name in tables],
         nodes=[replace(call.node) for call in calls],
-        tensor_values={name: meta for name in (*taken, *known) if (meta := graph.meta(Value(name)))},
+        tensor_values={
+            name: meta for name in (*taken, *known) if (meta := graph.meta(Value(name)))
+        },
         sym_int_values=dict(editor.graph.sym_int_values),
         is_single_tensor_return=False,
         notes=None,
@@ -110,7 +117,9 @@ def _keep(graph: Rewriter, tables: list[str], known: dict[str, Call], keys: dict
         operands.append(graph.argument(name))
     results = [editor.new_value(str(name), graph.tensor(name)) for name in tables]
     outputs = [argument("as_tensors", [result["as_tensor"] for result in results])]
-    node = Node(KEPT, [NamedArgument("", arg, POSITIONAL) for arg in operands], outputs, {}, name="kept")
+    node = Node(
+        KEPT, [NamedArgument("", arg, POSITIONAL) for arg in operands], outputs, {}, name="kept"
+    )
     graph.insert(node, first, sources=[])
     for name, result in zip(tables, results, strict=True):
         graph.replace(Value(name), Value(value_name(result)))

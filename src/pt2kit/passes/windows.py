@@ -71,7 +71,12 @@ def _windows(axes: int, taps: Any, stride: Any, args: dict[str, Any]) -> list[Wi
     padding = args.get("padding", 0)
     is_same = padding == "same"
     settings = []
-    for given in (taps, stride, 0 if padding in ("same", "valid") else padding, args.get("dilation", 1)):
+    for given in (
+        taps,
+        stride,
+        0 if padding in ("same", "valid") else padding,
+        args.get("dilation", 1),
+    ):
         numbers = given if isinstance(given, list) else [given]
         if not all(type(number) is int and 0 <= number < 1 << 16 for number in numbers):
             return None

@@ -45,7 +45,9 @@ def lower_fast(
     graph = optimized.checked.graph
     code = lower_graph(checked, graph, devices, layouts, Code(), _FastWriter)
     places = _places(checked)
-    written = [checked.weight_inputs[name].name for name in checked.written & checked.weight_inputs.keys()]
+    written = [
+        checked.weight_inputs[name].name for name in checked.written & checked.weight_inputs.keys()
+    ]
     written += [checked.user_inputs[leaf].name for leaf in checked.written_leaves]
     return encode(
         [
@@ -58,7 +60,9 @@ def lower_fast(
     )
 
 
-def expected_tensors(checked: Checked, optimized: Optimized, devices: DeviceMap) -> list[ExpectedTensor]:
+def expected_tensors(
+    checked: Checked, optimized: Optimized, devices: DeviceMap
+) -> list[ExpectedTensor]:
     places = _places(checked)
     expected = []
     for given in checked.inputs:

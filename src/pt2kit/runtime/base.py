@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from pt2kit.errors import Remedy, UnsupportedError
+from pt2kit.runtime.weight_slots import WeightSlots
 
 RUN_IN_PYTHON = Remedy("Run it with {runtime}.", runtime="python")
 _ANY_TIME = contextlib.nullcontext()
@@ -32,6 +33,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]: ...
+
+    def try_directly(self, slots: WeightSlots, module: torch.nn.Module, leaves: list[Any]) -> Any:
+        """Make a whole call of a module without state, if there is a short way. Else return False."""
+        return False
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
         """What a call holds from reading the weights until it has its results."""

@@ -28,7 +28,7 @@ from pt2kit.runtime.code_cache import in_cache
 _HOME: Final = Path(__file__).parents[1] / "cpp"
 #: The sources, in the groups that are compiled as one, and side by side.
 _UNITS: Final = (
-    ("values", "linking", "executor", "numbers", "builtins", "python"),
+    ("values", "linking", "executor", "numbers", "builtins", "python", "direct"),
     ("fast", "fused", "narrow", "pool", "kernels/kernels"),
 )
 _LOCK: Final = ForkSafeLock()
@@ -109,7 +109,10 @@ def _compiled(output: Path, folder: Path) -> Path:
     with ThreadPoolExecutor(usable_cores()) as threads:
         objects = list(threads.map(compiled, _UNITS))
     folders = [f"-L{home / 'lib'}" for home in homes]
-    _run([*compiler, "-shared", *objects, "-o", str(output), *folders, "-ltorch_cpu", "-lc10"])
+    libraries = [*folders, "-ltorch_cpu", "-lc10"]
+    if sys.platform == "darwin":  # Python's own functions are found when it is loaded.
+        libraries += ["-undefined", "dynamic_lookup"]
+    _run([*compiler, "-shared", *objects, "-o", str(output), *libraries])
     return output
 
 

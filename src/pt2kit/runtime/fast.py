@@ -21,8 +21,10 @@ from pt2kit.plans.lowering import inline_objects
 from pt2kit.plans.schedule import first_registers
 from pt2kit.runtime.cpp import CppRuntime
 from pt2kit.runtime.cpp_library import native_classes
+from pt2kit.runtime.direct import DirectCall, direct_call
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.interpreter import NeedsGraphModule, Routine, Watch
+from pt2kit.runtime.weight_slots import WeightSlots
 from pt2kit.schema.program import Node
 
 _LOG: Final = logging.getLogger("pt2kit")
@@ -35,7 +37,9 @@ def _has_library() -> bool:
     try:
         native_classes()
     except UnsupportedError as error:
-        _LOG.warning("pt2kit: The fast runtime runs on torch's operators, without its kernels. %s", error)
+        _LOG.warning(
+            "pt2kit: The fast runtime runs on torch's operators, without its kernels. %s", error
+        )
         return False
     return bool(native_classes().FastRunner.has_kernels())
 
@@ -53,12 +57,15 @@ class FastRuntime(CppRuntime):
         self.is_differentiable = False
         self.optimized = optimize(self._checked, self._operators.decoder.placement.map)
         self._runner: Any = None
+        self._direct: DirectCall | None = None
         self._ordinary: GraphRuntime | None = None
         self._attempt: _Attempt = self._attempt_in_cpp
         if _has_library():
             try:
                 self._find_inputs()
-                code = lower_fast(self._checked, self.optimized, self._operators.decoder.placement.map)
+                code = lower_fast(
+                    self._checked, self.optimized, self._operators.decoder.placement.map
+                )
                 self._runner = self._link(native_classes().FastRunner, code)
                 return self._runner.run
             except UnsupportedError as error:
@@ -70,6 +77,21 @@ class FastRuntime(CppRuntime):
         if self._runner is not None:
             taken = [weights[slot] for slot in self._taken]
             self._runner.narrow([one if is_plain_tensor(one) else None for one in taken])
+
+    def try_directly(self, slots: WeightSlots, module: torch.nn.Module, leaves: list[Any]) -> Any:
+        if self._direct is None:
+            is_possible = self._runner is not None and self._can_run_twice()
+            direct = direct_call(self._runner, slots, self._taken) if is_possible else None
+            self._direct = direct or (lambda module, leaves: False)
+        return self._direct(module, leaves)
+
+    def _can_run_twice(self) -> bool:
+        """Tell whether it maps tensors to tensors and does no more, so a failed call can be repeated."""
+        checked = self._checked
+        args = [one.arg for one in (*checked.inputs, *checked.outputs)]
+        is_plain = self.optimized.is_plain_aten and self._layouts.has_plain_samples
+        writes = checked.written or checked.written_leaves
+        return is_plain and not writes and all("as_tensor" in arg for arg in args)
 
     @property
     def can_be_watched(self) -> bool:
@@ -127,7 +149,9 @@ class FastRuntime(CppRuntime):
             steps |= {name: _kernel(name) for name in steps if name != f"{FUSED}kept"}
         checked = self.optimized.checked
         try:
-            routine = Routine(checked.graph, Operators(checked, self._operators.decoder, steps), watch)
+            routine = Routine(
+                checked.graph, Operators(checked, self._operators.decoder, steps), watch
+            )
         except NeedsGraphModule:
             return lambda weights, leaves: None
         devices = self._operators.decoder.placement.map

@@ -36,10 +36,12 @@ def fused_steps() -> dict[str, Callable[..., Any]]:
     return {FUSED + name: step for name, step in steps.items()}
 
 
-def linear(x: Tensor, weight: Tensor, scale: Any, shift: Any, *rest: Any) -> Tensor:
+def linear(x: Tensor, weight: Tensor, head_size: int, scale: Any, shift: Any, *rest: Any) -> Tensor:
     if scale is None:
-        return _finish(functional.linear(x, weight, shift), (-1,), None, None, *rest)
-    return _finish(functional.linear(x, weight), (-1,), scale, shift, *rest)
+        y = _finish(functional.linear(x, weight, shift), (-1,), None, None, *rest)
+    else:
+        y = _finish(functional.linear(x, weight), (-1,), scale, shift, *rest)
+    return y.unflatten(-1, (-1, head_size)).transpose(1, 2) if head_size else y
 
 
 def convolution(x: Tensor, weight: Tensor, windows: Any, groups: int, *epilogue: Any) -> Tensor:
@@ -82,7 +84,13 @@ def max_pool(x: Tensor, windows: Any) -> Tensor:
     return functional.max_pool2d(x, taps, stride, padding, dilation)
 
 
-def attention(
+def attention(*args: Any) -> Tensor:
+    *operands, joins_heads = args
+    y = _attend(*operands)
+    return y.transpose(1, 2).flatten(2) if joins_heads else y
+
+
+def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -150,8 +158,12 @@ class _Tables:
             return results
 
     def _bytes(self) -> int:
-        return sum(one.untyped_storage().nbytes() for entry in self._entries.values() for one in entry)
+        return sum(
+            one.untyped_storage().nbytes() for entry in self._entries.values() for one in entry
+        )
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a.reshape(-1).contiguous().view(torch.uint8), b.reshape(-1).view(torch.uint8))
+    return torch.equal(
+        a.reshape(-1).contiguous().view(torch.uint8), b.reshape(-1).view(torch.uint8)
+    )

@@ -199,6 +199,10 @@ def call_flat(
     """
     own = module.__pt2kit_state__
     guard = own.signature.guard
+    if own.session is None and guard is None and watched is None and not own.still_blank:
+        results: list[Any] = own.runtime.try_directly(own.slots, module, leaves)
+        if results:
+            return results
     if own.blanks is not None and own.still_blank:
         own.still_blank = own.blanks.still_blank(_blank_weights(own))
         # A call with inputs on meta only works out shapes.

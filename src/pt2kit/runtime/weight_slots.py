@@ -91,6 +91,11 @@ class WeightSlots:
             names.append(name)
         return names[::-1]
 
+    def way_to(self, slot: int) -> list[tuple[str, str]]:
+        """List the tables that lead from the root to a weight, each with its key there."""
+        number, table, name = self._slots[slot]
+        return [*((weight_table("module"), part) for part in self._names_to(number)), (table, name)]
+
     def held(self, root: torch.nn.Module, slot: int) -> Any:
         """One weight, or None if it was deleted or is now computed from another."""
         number, table, name = self._slots[slot]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import re
@@ -48,7 +49,10 @@ SYMBOLIC_VARIANTS: Final = {
 #: The commonest variants that name no value.
 _NAMELESS: Final = frozenset(
     f"as_{kind}"
-    for kind in ("none", "int", "ints", "float", "bool", "scalar_type", "device", "layout")
+    for kind in (
+        *("none", "int", "ints", "float", "bool", "string"),
+        *("scalar_type", "device", "layout", "memory_format"),
+    )
 )
 OUR_VARIANTS: Final = frozenset(
     {
@@ -141,6 +145,8 @@ def value_names(args: Iterable[Argument]) -> list[str]:
     for arg in args:
         if "as_tensor" in arg:  # Most are, and loads come through here.
             names.append(arg["as_tensor"].name)
+        elif "as_sym_ints" in arg:
+            names += [item["as_name"] for item in arg["as_sym_ints"] if "as_name" in item]
         elif _NAMELESS.isdisjoint(arg):
             names.extend(filter(None, map(value_name, leaves_of(arg))))
     return names
@@ -151,7 +157,7 @@ def arguments_of(node: Node) -> list[Argument]:
 
 
 def names_taken(node: Node) -> list[str]:
-    return value_names(arguments_of(node))
+    return value_names([named.arg for named in node.inputs])
 
 
 def names_made(node: Node) -> list[str]:
@@ -164,6 +170,7 @@ def names_used(graph: Graph) -> set[str]:
     return set(value_names(args + graph.outputs))
 
 
+@functools.lru_cache(maxsize=1024)
 def aten_name(target: str) -> str:
     """Return the name of an ATen operator without its overload, and "" for any other target."""
     return target.removeprefix(ATEN).partition(".")[0] if target.startswith(ATEN) else ""

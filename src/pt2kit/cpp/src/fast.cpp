@@ -122,9 +122,12 @@ bool FastCode::accepts(Args inputs) const {
     if (has_any_index ? device.type() != expected.device.type() : device != expected.device) {
       return false;
     }
-    const auto fits = [](int64_t wanted, int64_t size) { return wanted < 0 ? size >= ~wanted : size == wanted; };
+    const auto fits = [](int64_t wanted, int64_t size) {
+      return wanted < 0 ? size >= ~wanted : size == wanted;
+    };
     const at::IntArrayRef sizes = tensor.sizes();
-    if (!std::equal(expected.sizes.begin(), expected.sizes.end(), sizes.begin(), sizes.end(), fits)) {
+    if (!std::equal(expected.sizes.begin(), expected.sizes.end(), sizes.begin(), sizes.end(),
+                    fits)) {
       return false;
     }
   }
@@ -150,7 +153,8 @@ Values FastCode::operator()(Values inputs) const {
 void FastCode::narrow(Args weights) const {
   std::vector<at::Tensor> chosen;
   for (const uint64_t place : narrowable_) {
-    if (place < weights.size() && weights[place].isTensor() && is_ordinary(weights[place].toTensor())) {
+    if (place < weights.size() && weights[place].isTensor() &&
+        is_ordinary(weights[place].toTensor())) {
       chosen.push_back(weights[place].toTensor());
     }
   }

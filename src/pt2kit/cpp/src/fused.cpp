@@ -22,7 +22,9 @@ const kernels::Form* chosen_form() {
   using Set = kernels::InstructionSet;
   static const kernels::Form* const form = [] {
     const std::string name = at::get_cpu_capability();
-    return kernels::form_for(name == "AVX512" ? Set::avx512 : name == "AVX2" ? Set::avx2 : Set::portable);
+    return kernels::form_for(name == "AVX512" ? Set::avx512
+                             : name == "AVX2" ? Set::avx2
+                                              : Set::portable);
   }();
   return form;
 }
@@ -75,15 +77,18 @@ class KernelCall final : public kernels::Host {
 
   // The tensor, or else a contiguous copy of it.
   const at::Tensor& contiguous(const at::Tensor& tensor) {
-    return tensor.is_contiguous() ? tensor : hold(new_tensor(tensor.sizes(), tensor.scalar_type()).copy_(tensor));
+    return tensor.is_contiguous()
+               ? tensor
+               : hold(new_tensor(tensor.sizes(), tensor.scalar_type()).copy_(tensor));
   }
 
   const at::Tensor& hold(at::Tensor tensor) { return copies_.emplace_back(std::move(tensor)); }
 
   const at::Tensor& floats(const IValue& value) {
     const at::Tensor& tensor = value.toTensor();
-    TORCH_CHECK(tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.layout() == at::kStrided,
-                "expected float32 on the CPU, as the graph says, but got ", tensor.toString());
+    TORCH_CHECK(
+        tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.layout() == at::kStrided,
+        "expected float32 on the CPU, as the graph says, but got ", tensor.toString());
     return tensor.is_neg() ? hold(tensor.resolve_neg()) : tensor;
   }
 
@@ -99,8 +104,8 @@ class KernelCall final : public kernels::Host {
   const float* laid_out_as(const at::Tensor& model, const IValue& value) {
     if (value.isNone()) return nullptr;
     const at::Tensor& tensor = floats(value);
-    TORCH_CHECK(tensor.sizes() == model.sizes(), "expected the sizes ", model.sizes(), ", but got ", tensor.sizes());
-    return laid_out(tensor, model.strides());
+    return laid_out(tensor.sizes() == model.sizes() ? tensor : tensor.expand(model.sizes()),
+                    model.strides());
   }
 
   const float* laid_out(const at::Tensor& tensor, at::IntArrayRef strides) {
@@ -116,7 +121,8 @@ class KernelCall final : public kernels::Host {
   // of those.
   template <typename Element>
   kernels::Heads<const Element> heads(const at::Tensor& given, at::IntArrayRef sizes) {
-    TORCH_CHECK(at::is_expandable_to(given.sizes(), sizes), "cannot broadcast ", given.sizes(), " to ", sizes);
+    TORCH_CHECK(at::is_expandable_to(given.sizes(), sizes), "cannot broadcast ", given.sizes(),
+                " to ", sizes);
     const bool is_full = given.dim() && given.size(-1) == sizes.back() && given.stride(-1) == 1;
     const auto with_features = [&] {
       c10::DimVector own(given.sizes().begin(), given.sizes().end() - (given.dim() > 0));
@@ -124,7 +130,9 @@ class KernelCall final : public kernels::Host {
       return new_tensor(own, given.scalar_type()).copy_(given);
     };
     const at::Tensor& tensor = is_full ? given : hold(with_features());
-    const auto step = [&](int64_t dim) { return tensor.dim() < -dim || tensor.size(dim) == 1 ? 0 : tensor.stride(dim); };
+    const auto step = [&](int64_t dim) {
+      return tensor.dim() < -dim || tensor.size(dim) == 1 ? 0 : tensor.stride(dim);
+    };
     return {tensor.const_data_ptr<Element>(), step(-4), step(-3), step(-2)};
   }
 
@@ -136,8 +144,9 @@ class KernelCall final : public kernels::Host {
 kernels::Activation activation_named(std::string_view name) {
   using kernels::Activation;
   constexpr std::pair<std::string_view, Activation> names[] = {
-      {"none", Activation::none},   {"clamp", Activation::clamp},         {"leaky", Activation::leaky},
-      {"silu", Activation::silu}, {"hardswish", Activation::hardswish}, {"gelu", Activation::gelu},
+      {"none", Activation::none},           {"clamp", Activation::clamp},
+      {"leaky", Activation::leaky},         {"silu", Activation::silu},
+      {"hardswish", Activation::hardswish}, {"gelu", Activation::gelu},
       {"gelu_tanh", Activation::gelu_tanh}};
   for (const auto& [known, activation] : names) {
     if (known == name) return activation;
@@ -156,32 +165,39 @@ kernels::Epilogue epilogue_of(KernelCall& call, Args a, const at::Tensor& result
           .second = static_cast<float>(a[6].toDouble())};
 }
 
-// The input, the weight, and an epilogue.
+// The input, the weight, the size of the heads that the result is parted into or 0, and an
+// epilogue.
 IValue fused_linear(Args a, Bodies) {
   KernelCall call;
   const at::Tensor& x = call.contiguous(call.floats(a[0]));
   const at::Tensor& given = call.floats(a[1]);
   TORCH_CHECK(x.dim() && given.dim() == 2 && given.numel() && x.size(-1) == given.size(1),
               "cannot apply a weight of the sizes ", given.sizes(), " to ", x.sizes());
-  const at::Tensor& weight = given.stride(0) == 1 || given.stride(1) == 1 ? given : call.contiguous(given);
+  const at::Tensor& weight =
+      given.stride(0) == 1 || given.stride(1) == 1 ? given : call.contiguous(given);
   const Size outputs = weight.size(0), inputs = weight.size(1), rows = x.numel() / inputs;
   c10::DimVector sizes(x.sizes());
   sizes.back() = outputs;
   at::Tensor y = new_tensor(sizes);
-  if (!rows) return y;
   const auto narrow = rows <= kernels::few_rows ? narrow_copy(weight) : nullptr;
-  form().linear({.x = x.const_data_ptr<float>(),
-                 .x_step = inputs,
-                 .rows = rows,
-                 .weight = {.data = weight.const_data_ptr<float>(),
-                            .outputs = outputs,
-                            .inputs = inputs,
-                            .output_step = weight.stride(0),
-                            .input_step = inputs == 1 ? 1 : weight.stride(1)},
-                 .bfloat16 = narrow.get(),
-                 .epilogue = epilogue_of(call, a.slice(2), y, outputs),
-                 .y = y.data_ptr<float>()},
-                call);
+  const kernels::Linear layer{.x = x.const_data_ptr<float>(),
+                              .x_step = inputs,
+                              .rows = rows,
+                              .weight = {.data = weight.const_data_ptr<float>(),
+                                         .outputs = outputs,
+                                         .inputs = inputs,
+                                         .output_step = weight.stride(0),
+                                         .input_step = inputs == 1 ? 1 : weight.stride(1)},
+                              .bfloat16 = narrow.get(),
+                              .epilogue = epilogue_of(call, a.slice(3), y, outputs),
+                              .y = y.data_ptr<float>()};
+  if (rows) form().linear(layer, call);
+  if (const Size head_size = a[2].toInt()) {
+    TORCH_CHECK(y.dim() == 3 && head_size > 0 && outputs % head_size == 0);
+    const int64_t parted[] = {sizes[0], outputs / head_size, sizes[1], head_size};
+    const int64_t strides[] = {sizes[1] * outputs, head_size, outputs, 1};
+    y.unsafeGetTensorImpl()->set_sizes_and_strides(parted, strides);
+  }
   return y;
 }
 
@@ -192,8 +208,8 @@ kernels::Axis axis_of(Size input, const IValue& window) {
   const Size taps = numbers.at(0).toInt(), stride = numbers.at(1).toInt();
   const Size before = numbers.at(2).toInt(), after = numbers.at(3).toInt();
   const Size dilation = numbers.at(4).toInt(), span = (taps - 1) * dilation + 1;
-  TORCH_CHECK(taps && stride && dilation && input && input + before + after >= span, "a window of ", span,
-              " does not fit an input of ", input, " with its padding");
+  TORCH_CHECK(taps && stride && dilation && input && input + before + after >= span, "a window of ",
+              span, " does not fit an input of ", input, " with its padding");
   return {input, (input + before + after - span) / stride + 1, taps, stride, before, dilation};
 }
 
@@ -221,12 +237,14 @@ IValue fused_convolution(Args a, Bodies) {
   const kernels::Images x = images_of(call, call.floats(a[0]), items_of(a[2]));
   const at::Tensor& given = call.floats(a[1]);
   const Size groups = a[3].toInt(), taps = x.height.taps * x.width.taps;
-  TORCH_CHECK(given.dim() == a[0].toTensor().dim() && given.numel() && groups > 0 && groups <= x.channels &&
-                  given.size(0) % groups == 0 && given.size(1) * groups == x.channels &&
-                  given.numel() == given.size(0) * given.size(1) * taps,
-              "cannot apply a weight of the sizes ", given.sizes(), " to ", a[0].toTensor().sizes());
+  TORCH_CHECK(
+      given.dim() == a[0].toTensor().dim() && given.numel() && groups > 0 && groups <= x.channels &&
+          given.size(0) % groups == 0 && given.size(1) * groups == x.channels &&
+          given.numel() == given.size(0) * given.size(1) * taps,
+      "cannot apply a weight of the sizes ", given.sizes(), " to ", a[0].toTensor().sizes());
   const Size outputs = given.size(0), inputs = given.size(1);
-  const bool is_channels_last = !given.is_contiguous() && given.is_contiguous(at::MemoryFormat::ChannelsLast);
+  const bool is_channels_last =
+      !given.is_contiguous() && given.is_contiguous(at::MemoryFormat::ChannelsLast);
   const at::Tensor& weight = is_channels_last ? given : call.contiguous(given);
   at::Tensor y = new_images(x, outputs, given.dim());
   if (!x.count) return y;
@@ -254,29 +272,38 @@ IValue fused_max_pool(Args a, Bodies) {
   return y;
 }
 
-Size size_or_one(const at::Tensor& tensor, int64_t dim) { return tensor.dim() < -dim ? 1 : tensor.size(dim); }
+Size size_or_one(const at::Tensor& tensor, int64_t dim) {
+  return tensor.dim() < -dim ? 1 : tensor.size(dim);
+}
 
 // The query, key, value and mask, the scale, whether it is causal, what fills masked scores or
-// None, and whether masked rows are zero.
+// None, whether masked rows are zero, and whether the result has its heads joined.
 IValue fused_attention(Args a, Bodies) {
   KernelCall call;
   const at::Tensor &query = call.floats(a[0]), &key = call.floats(a[1]), &value = call.floats(a[2]);
-  TORCH_CHECK((query.dim() == 3 || query.dim() == 4) && key.dim() == query.dim() && value.dim() == query.dim());
+  TORCH_CHECK((query.dim() == 3 || query.dim() == 4) && key.dim() == query.dim() &&
+              value.dim() == query.dim());
   const Size batch = size_or_one(query, -4), heads = query.size(-3), queries = query.size(-2);
   const Size key_heads = key.size(-3), keys = key.size(-2);
   const Size features = query.size(-1), value_features = value.size(-1);
   // The heads of one position lie together, as the next layer wants them.
+  const Size width = heads * value_features;
   at::Tensor y = query.dim() == 3 ? new_tensor({heads, queries, value_features})
-                                  : reordered(new_tensor({batch, queries, heads, value_features}), {0, 2, 1, 3});
+                 : a[8].toBool()
+                     ? new_tensor({batch, queries, width})
+                     : reordered(new_tensor({batch, queries, heads, value_features}), {0, 2, 1, 3});
   if (!y.numel()) return y;
-  TORCH_CHECK(features && key_heads && heads % key_heads == 0, "the keys ", key.sizes(), " do not fit the queries ", query.sizes());
+  kernels::Heads<float> result{y.data_ptr<float>(), queries * width, value_features, width};
+  if (query.dim() == 3) result = {result.data, 0, queries * value_features, value_features};
+  TORCH_CHECK(features && key_heads && heads % key_heads == 0, "the keys ", key.sizes(),
+              " do not fit the queries ", query.sizes());
   kernels::Attention attention{
       .query = call.heads<float>(query, query.sizes()),
       .key = call.heads<float>(key, {batch, key_heads, keys, features}),
       .value = call.heads<float>(value, {batch, key_heads, keys, value_features}),
       .bias = {},
       .allowed = {},
-      .y = {y.data_ptr<float>(), y.dim() == 4 ? y.stride(0) : 0, y.stride(-3), y.stride(-2)},
+      .y = result,
       .batch = batch,
       .heads = heads,
       .key_heads = key_heads,
@@ -291,7 +318,8 @@ IValue fused_attention(Args a, Bodies) {
       .zeroes_masked_rows = a[7].toBool()};
   if (!a[3].isNone() && keys) {
     const c10::DimVector sizes{batch, heads, queries, keys};
-    if (const at::Tensor& mask = a[3].toTensor(); mask.scalar_type() == at::kBool && mask.is_cpu()) {
+    if (const at::Tensor& mask = a[3].toTensor();
+        mask.scalar_type() == at::kBool && mask.is_cpu()) {
       attention.allowed = call.heads<bool>(mask, sizes);
     } else {
       attention.bias = call.heads<float>(call.floats(a[3]), sizes);
@@ -306,7 +334,8 @@ IValue fused_norm(Args a, Bodies) {
   KernelCall call;
   const at::Tensor& x = call.contiguous(call.floats(a[0]));
   const Size width = a[1].toInt();
-  TORCH_CHECK(width > 0 && x.numel() % width == 0, "cannot make rows of ", width, " from ", x.sizes());
+  TORCH_CHECK(width > 0 && x.numel() % width == 0, "cannot make rows of ", width, " from ",
+              x.sizes());
   at::Tensor y = new_tensor(x.sizes());
   form().norm({.x = x.const_data_ptr<float>(),
                .rows = x.numel() / width,
@@ -340,10 +369,10 @@ IValue fused_rotary(Args a, Bodies) {
 }
 
 const Builtin fused_table[] = {
-    {"fused.linear", 9, 9, fused_linear},
+    {"fused.linear", 10, 10, fused_linear},
     {"fused.convolution", 11, 11, fused_convolution},
     {"fused.max_pool", 2, 2, fused_max_pool},
-    {"fused.attention", 8, 8, fused_attention},
+    {"fused.attention", 9, 9, fused_attention},
     {"fused.norm", 6, 6, fused_norm},
     {"fused.rotary", 3, 3, fused_rotary},
     {"fused.kept", 0, Builtin::any, FastCode::kept, 1},

@@ -107,7 +107,8 @@ bool is_whole_storage(const at::Tensor& weight) {
 
 bool looks_exact(const at::Tensor& weight) {
   return weight.is_cpu() && weight.scalar_type() == at::kFloat && is_whole_storage(weight) &&
-         weight.nbytes() >= least_narrowed_bytes && split_halves(weight.const_data_ptr(), 256, nullptr);
+         weight.nbytes() >= least_narrowed_bytes &&
+         split_halves(weight.const_data_ptr(), 256, nullptr);
 }
 
 }  // namespace
@@ -122,8 +123,8 @@ void allow_narrow_copies(const std::vector<at::Tensor>& weights) {
     total += weight.nbytes();
   }
   // A weight that was read from its file takes private memory already, where a mapped one takes
-  // none. Copies of those may add a fifth.
-  size_t allowed = total * 2 / 5;
+  // none. Copies of those may add a seventh.
+  size_t allowed = total * 2 / 7;
   for (c10::StorageImpl* storage : storages) {
     const c10::DataPtr& data = storage->data_ptr();
     if (c10::impl::cow::is_cow_data_ptr(data)) continue;

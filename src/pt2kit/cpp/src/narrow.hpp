@@ -2,8 +2,8 @@
 //
 // A layer with few rows takes as long as reading its weight does, so such a copy halves its time.
 // The weight's storage is marked copy-on-write, with no other owner. torch takes that mark off, and
-// moves nothing, before it lets anyone write, whether through `data`, NumPy or a raw pointer. A copy
-// is used only while the mark is there.
+// moves nothing, before it lets anyone write, whether through `data`, NumPy or a raw pointer. A
+// copy is used only while the mark is there.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -78,7 +78,9 @@ class PooledAllocator : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
-  static void give_back(void* data) { lent_pool ? lent_pool->give_back(data) : Pool::release(data); }
+  static void give_back(void* data) {
+    lent_pool ? lent_pool->give_back(data) : Pool::release(data);
+  }
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "direct.hpp"
 #include "fast.hpp"
 
 namespace pt2kit::detail {
@@ -48,6 +49,10 @@ struct FastRunner : torch::CustomClassHolder {
 
   void narrow(List weights) const { code.narrow(weights.vec()); }
 
+  std::tuple<int64_t, int64_t> addresses() const {
+    return {reinterpret_cast<intptr_t>(&call_directly), reinterpret_cast<intptr_t>(&code)};
+  }
+
   FastCode code;
 };
 
@@ -73,6 +78,7 @@ TORCH_LIBRARY(pt2kit, library) {
       .def(from_code)
       .def("run", &FastRunner::run)
       .def("narrow", &FastRunner::narrow)
+      .def("addresses", &FastRunner::addresses)
       .def_static("has_kernels", &has_kernels);
   library.class_<Stopwatch>("Stopwatch").def(torch::init<>()).def("stop", &Stopwatch::stop);
 }

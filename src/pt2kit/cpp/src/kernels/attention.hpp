@@ -1,7 +1,7 @@
 // Attention, with one query in each lane, so that keys and values are read as they lie.
 //
-// The queries of all heads that share a key head are the columns of panels: for each position, those
-// of each head. The softmax is kept up to date as blocks of keys go by.
+// The queries of all heads that share a key head are the columns of panels: for each position,
+// those of each head. The softmax is kept up to date as blocks of keys go by.
 
 constexpr Size key_block = 192;
 
@@ -12,17 +12,19 @@ struct PanelMask {
 };
 
 // Whether no product with these numbers can be NaN or infinite.
-inline bool is_moderate(const float* first, Size step, Range rows, Size count) {
-  Vector squares[2] = {};
-  for (Size row = rows.begin; row < rows.end; ++row) {
+inline bool is_moderate(const float* first, Size step, Size rows, Size count) {
+  Vector squares[streams] = {};
+  const Size gap = blocks_in(rows, streams);
+  for (Size row = 0; row < gap; ++row) {
     for (Size at = 0; at < count; at += lanes) {
-      const Vector x = load(first + row * step + at, count - at);
-      const Vector sum = squares[0] + x * x;
-      squares[0] = squares[1];
-      squares[1] = sum;
+      PT2KIT_UNROLL
+      for (Size part = 0; part < streams; ++part) {
+        const Vector x = load(first + std::min(row + part * gap, rows - 1) * step + at, count - at);
+        squares[part] += x * x;
+      }
     }
   }
-  return sum_of(squares[0] + squares[1]) < 1e30f;
+  return sum_of(squares[0] + squares[1] + squares[2] + squares[3]) < 1e30f;
 }
 
 class Attender {
@@ -45,7 +47,8 @@ class Attender {
       float* biases = host.scratch(masks_.size() * each);
       const Size cost = 16 * a_.keys * std::min(columns_, panel_width);
       in_parallel(host, masks_.size(), cost, 0, [&](Range tasks, float*) {
-        for (Size at = tasks.begin; at < tasks.end; ++at) masks_[at] = make_mask(at, biases + at * each);
+        for (Size at = tasks.begin; at < tasks.end; ++at)
+          masks_[at] = make_mask(at, biases + at * each);
       });
     }
     const Size features = a_.features + a_.value_features;
@@ -53,14 +56,16 @@ class Attender {
     const Size copied = panels_ > 2 ? a_.keys * features : 0;
     const Size own = (features + key_block) * panel_width;
     const Size tasks = a_.batch * a_.key_heads * panels_;
-    in_parallel(host, tasks, a_.keys * features * panel_width, own + copied, [&](Range range, float* room) {
-      for (Size task = range.begin; task < range.end;) {
-        Head head = head_at(task / panels_, copied ? room + own : nullptr);
-        for (const Size end = std::min(range.end, round_up(task + 1, panels_)); task < end; ++task) {
-          attend(head, task % panels_, room);
-        }
-      }
-    });
+    in_parallel(host, tasks, a_.keys * features * panel_width, own + copied,
+                [&](Range range, float* room) {
+                  for (Size task = range.begin; task < range.end;) {
+                    Head head = head_at(task / panels_, copied ? room + own : nullptr);
+                    for (const Size end = std::min(range.end, round_up(task + 1, panels_));
+                         task < end; ++task) {
+                      attend(head, task % panels_, room);
+                    }
+                  }
+                });
   }
 
  private:
@@ -78,12 +83,15 @@ class Attender {
     float* value_copies = copies + a_.keys * a_.features;
     for (Size key = 0; key < a_.keys; ++key) {
       copy(keys + key * a_.key.position_step, a_.features, copies + key * a_.features);
-      copy(values + key * a_.value.position_step, a_.value_features, value_copies + key * a_.value_features);
+      copy(values + key * a_.value.position_step, a_.value_features,
+           value_copies + key * a_.value_features);
     }
     return {batch, number, copies, value_copies, a_.features, a_.value_features};
   }
 
-  Range columns_of(Size panel) const { return Range{0, columns_}.block_at(panel * panel_width, panel_width); }
+  Range columns_of(Size panel) const {
+    return Range{0, columns_}.block_at(panel * panel_width, panel_width);
+  }
 
   template <typename Element>
   Element* row_of(const Heads<Element>& heads, Size batch, Size key_head, Size column) const {
@@ -106,7 +114,8 @@ class Attender {
       constexpr float added[] = {-INFINITY, 0};
       float* to = bias + first;
       if (a_.bias.data) {
-        transpose(biases, keys, [to](Size key, Vector vector) { store(to + key * panel_width, vector); });
+        transpose(biases, keys,
+                  [to](Size key, Vector vector) { store(to + key * panel_width, vector); });
         continue;
       }
       for (Size key = 0; key < keys; ++key, to += panel_width) {
@@ -141,15 +150,17 @@ class Attender {
     const Range columns = columns_of(panel);
     if (a_.is_causal) mask.keys.end = std::min(a_.keys, (columns.end - 1) / group_ + 1);
     if (!masks_.empty()) {
-      mask = masks_[(head.batch % mask_batches_ * mask_heads_ + head.number % mask_heads_) * panels_ + panel];
+      mask =
+          masks_[(head.batch % mask_batches_ * mask_heads_ + head.number % mask_heads_) * panels_ +
+                 panel];
     }
     if (mask.keys.size() == a_.keys) return mask;
     if (head.is_moderate < 0) {
-      head.is_moderate = is_moderate(head.keys, head.key_step, {0, a_.keys}, a_.features) &&
-                         is_moderate(head.values, head.value_step, {0, a_.keys}, a_.value_features);
+      head.is_moderate = is_moderate(head.keys, head.key_step, a_.keys, a_.features) &&
+                         is_moderate(head.values, head.value_step, a_.keys, a_.value_features);
     }
     const Size width = round_up(columns.size(), lanes);
-    if (!head.is_moderate || !is_moderate(queries, panel_width, {0, a_.features}, width)) {
+    if (!head.is_moderate || !is_moderate(queries, panel_width, a_.features, width)) {
       mask.keys = {0, a_.keys};
     }
     return mask;
@@ -191,9 +202,10 @@ class Attender {
         rows[lane] = row_of(a_.query, head.batch, head.number, column);
         positions[first / lanes][lane] = column / group_;
       }
-      transpose(rows, a_.features, [to = queries + first, scale = a_.scale](Size at, Vector vector) {
-        store(to + at * panel_width, vector * scale);
-      });
+      transpose(rows, a_.features,
+                [to = queries + first, scale = a_.scale](Size at, Vector vector) {
+                  store(to + at * panel_width, vector * scale);
+                });
       most[first / lanes] = splat(-INFINITY);
     }
     std::fill_n(sums, value_features * panel_width, 0.f);
@@ -207,7 +219,8 @@ class Attender {
                keys.size());
       for (Size at = 0; at < width / lanes; ++at) {
         const float* bias = mask.bias ? mask.bias + at * lanes : nullptr;
-        const Vector largest = larger(most[at], apply_mask(scores + at * lanes, keys, bias, positions[at]));
+        const Vector largest =
+            larger(most[at], apply_mask(scores + at * lanes, keys, bias, positions[at]));
         const Vector base = largest == -INFINITY ? Vector{} : largest;
         const Vector shrink = exp2_of((most[at] - base) * log2_e);
         Vector added{};
@@ -230,7 +243,8 @@ class Attender {
     write_results(head, columns, sums, total);
   }
 
-  void write_results(const Head& head, Range columns, const float* sums, const Vector* total) const {
+  void write_results(const Head& head, Range columns, const float* sums,
+                     const Vector* total) const {
     float* rows[panel_width];
     float shares[panel_width];
     for (Size at = 0; at < columns.size(); ++at) {
@@ -240,8 +254,9 @@ class Attender {
     }
     for (Size feature = 0; feature < a_.value_features; feature += lanes) {
       const Size count = a_.value_features - feature;
-      transpose(sums + feature * panel_width, panel_width, count, columns.size(),
-                [&](Size at, Vector vector) { store(rows[at] + feature, vector * shares[at], count); });
+      transpose(
+          sums + feature * panel_width, panel_width, count, columns.size(),
+          [&](Size at, Vector vector) { store(rows[at] + feature, vector * shares[at], count); });
     }
   }
 

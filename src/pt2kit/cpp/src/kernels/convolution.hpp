@@ -30,7 +30,8 @@ template <Size count, typename Reduction>
 void reduce_windows(const Images& x, Reduction reduction, Size line, Size column, Range down,
                     Range across, float* y) {
   const Size channels = x.channels, padded = round_up(channels, lanes);
-  const Size top = line / x.height.output * x.height.input + x.height.source(line % x.height.output, 0);
+  const Size top =
+      line / x.height.output * x.height.input + x.height.source(line % x.height.output, 0);
   const Size corner = (top * x.width.input + x.width.source(column, 0)) * channels;
   const Size down_step = x.height.dilation * x.width.input * channels;
   const Size across_step = x.width.dilation * channels, window_step = x.width.stride * channels;
@@ -55,7 +56,8 @@ void reduce_windows(const Images& x, Reduction reduction, Size line, Size column
 }
 
 template <typename Reduction>
-void slide_window(const Images& x, Reduction reduction, const Epilogue& epilogue, float* y, Host& host) {
+void slide_window(const Images& x, Reduction reduction, const Epilogue& epilogue, float* y,
+                  Host& host) {
   const Size width = x.width.output, cost = 4 * width * x.channels * x.height.taps * x.width.taps;
   in_parallel(host, x.count * x.height.output, cost, 0, [&](Range lines, float*) {
     for (Size line = lines.begin; line < lines.end; ++line) {
@@ -64,7 +66,8 @@ void slide_window(const Images& x, Reduction reduction, const Epilogue& epilogue
         const Range across = taps_inside(x.width, column);
         const auto fits = [&](Size windows) {
           const Size last = column + windows - 1;
-          return !across.begin && last < width && x.width.holds(x.width.source(last, x.width.taps - 1));
+          return !across.begin && last < width &&
+                 x.width.holds(x.width.source(last, x.width.taps - 1));
         };
         count = fits(8) ? 8 : fits(4) ? 4 : 1;
         const auto reduce = count == 8   ? reduce_windows<8, Reduction>
@@ -78,14 +81,17 @@ void slide_window(const Images& x, Reduction reduction, const Epilogue& epilogue
   });
 }
 
-inline void max_pool(const Images& x, float* y, Host& host) { slide_window(x, Maximum{}, {}, y, host); }
+inline void max_pool(const Images& x, float* y, Host& host) {
+  slide_window(x, Maximum{}, {}, y, host);
+}
 
 inline void convolve_depthwise(const Convolution& layer, Host& host) {
   const Weight& weight = layer.weight;
   const Size padded = round_up(weight.outputs, lanes);
   float* taps = host.scratch(weight.taps * padded);
   for (Size channel = 0; channel < weight.outputs; channel += lanes) {
-    transpose(weight.data + channel * weight.taps, weight.taps, weight.outputs - channel, weight.taps,
+    transpose(weight.data + channel * weight.taps, weight.taps, weight.outputs - channel,
+              weight.taps,
               [=](Size tap, Vector vector) { store(taps + tap * padded + channel, vector); });
   }
   slide_window(layer.x, WeightedSum{taps}, layer.epilogue, layer.y, host);
@@ -109,10 +115,12 @@ inline void convolution(const Convolution& layer, Host& host) {
     weight.data += first * weight.output_step;
     weight.outputs /= layer.groups;
     Epilogue epilogue = layer.epilogue;
-    for (const float** part : {&epilogue.scale, &epilogue.shift, &epilogue.addend, &epilogue.factor}) {
+    for (const float** part :
+         {&epilogue.scale, &epilogue.shift, &epilogue.addend, &epilogue.factor}) {
       if (*part) *part += first;
     }
     const float* channels = x.data + group * weight.inputs;
-    multiply_in_blocks({channels, x.channels, &x, rows, weight, epilogue, layer.y + first, outputs}, host);
+    multiply_in_blocks({channels, x.channels, &x, rows, weight, epilogue, layer.y + first, outputs},
+                       host);
   }
 }

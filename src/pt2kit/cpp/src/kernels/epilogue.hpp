@@ -5,8 +5,13 @@ PT2KIT_INLINE Vector times_sigmoid(Vector x, Vector of) { return x / (1 + exp2_o
 PT2KIT_INLINE Vector gelu(Vector x) {
   // A minimax fit of log2 of the normal distribution's tail, which leaves an error of 2e-7 in the
   // result. Past 14.5 it would turn upward, and there the tail is 0 in float32.
-  constexpr float fit[] = {2.38616084e-5f, -6.89341078e-4f, 7.82350237e-3f, -5.30276615e-2f,
-                           -0.45904152f,   -1.15112184f,    -1};
+  constexpr float fit[] = {2.38616084e-5f,
+                           -6.89341078e-4f,
+                           7.82350237e-3f,
+                           -5.30276615e-2f,
+                           -0.45904152f,
+                           -1.15112184f,
+                           -1};
   const Vector tail = exp2_of(polynomial(smaller(splat(14.5f), magnitude(x)), fit));
   return x * (x < 0 ? tail : 1 - tail);
 }

@@ -6,7 +6,8 @@ constexpr Size streams = 4;
 
 // Makes the outputs `first`, `first + gap` and so on, as far as they come before `end`.
 template <Size rows, typename Element>
-void dot_products(const Linear& layer, const Element* weight, Size row, Size first, Size gap, Size end) {
+void dot_products(const Linear& layer, const Element* weight, Size row, Size first, Size gap,
+                  Size end) {
   const Size inputs = layer.weight.inputs, x_step = layer.x_step;
   const float* x = layer.x + row * x_step;
   const Element* columns[streams];
@@ -21,7 +22,8 @@ void dot_products(const Linear& layer, const Element* weight, Size row, Size fir
     for (Size at = 0; at < streams; ++at) {
       const Vector column = load(columns[at] + input);
       PT2KIT_UNROLL
-      for (Size own = 0; own < rows; ++own) sums[own][at] += load(x + own * x_step + input) * column;
+      for (Size own = 0; own < rows; ++own)
+        sums[own][at] += load(x + own * x_step + input) * column;
     }
   }
   PT2KIT_UNROLL
@@ -50,24 +52,44 @@ void multiply_by_dots(const Linear& layer, const Element* weight, Range outputs)
   }
 }
 
-// For a weight that lies as [input][output]: adds the part of `count` inputs, which are `gap` apart.
+// Adds to `sums` what `count` inputs give, which are `gap` apart.
 template <Size count>
-void add_inputs(const Linear& layer, Size first, Size gap, Range outputs) {
-  const Size step = gap * layer.weight.input_step;
+void add_inputs(const Linear& layer, Size first, Size gap, float* sums) {
+  const Size outputs = layer.weight.outputs, step = gap * layer.weight.input_step;
   const float* weight = layer.weight.data + first * layer.weight.input_step;
-  for (Size row = 0; row < layer.rows; ++row) {
-    float* y = layer.y + row * layer.weight.outputs;
+  for (Size row = 0; row < layer.rows; ++row, sums += outputs) {
     Vector x[count];
     PT2KIT_UNROLL
-    for (Size at = 0; at < count; ++at) x[at] = splat(layer.x[row * layer.x_step + first + at * gap]);
-    for (Size output = outputs.begin; output < outputs.end; output += lanes) {
-      const Size left = outputs.end - output;
+    for (Size at = 0; at < count; ++at)
+      x[at] = splat(layer.x[row * layer.x_step + first + at * gap]);
+    for (Size output = 0; output < outputs; output += lanes) {
+      const Size left = outputs - output;
       Vector sum{};
       PT2KIT_UNROLL
       for (Size at = 0; at < count; ++at) sum += x[at] * load(weight + at * step + output, left);
-      store(y + output, first ? sum + load(y + output, left) : sum, left);
+      store(sums + output, sum + load(sums + output, left), left);
     }
   }
+}
+
+// For a weight that lies as [input][output]. Each worker takes some of the inputs.
+inline void multiply_by_inputs(const Linear& layer, Host& host, Size workers) {
+  const Size count = layer.rows * layer.weight.outputs, room = round_up(count, 32);
+  float* parts = host.scratch(workers * room);
+  with_workers(host, workers, 0, [&](Size worker, float*) {
+    const Range inputs = share_of(layer.weight.inputs, worker, workers, streams);
+    float* sums = worker ? parts + worker * room : layer.y;
+    std::fill_n(sums, count, 0.f);
+    const Size gap = inputs.size() / streams;
+    for (Size at = 0; at < gap; ++at) add_inputs<streams>(layer, inputs.begin + at, gap, sums);
+    for (Size at = inputs.begin + gap * streams; at < inputs.end; ++at)
+      add_inputs<1>(layer, at, 0, sums);
+  });
+  for (Size worker = 1; worker < workers; ++worker) {
+    finish({.addend = parts + worker * room}, {layer.y, 0, {0, 1}, {0, count}});
+  }
+  finish(layer.epilogue,
+         {layer.y, layer.weight.outputs, {0, layer.rows}, {0, layer.weight.outputs}});
 }
 
 inline void multiply_few_rows(const Linear& layer, Host& host) {
@@ -75,13 +97,10 @@ inline void multiply_few_rows(const Linear& layer, Host& host) {
   // Reading a weight from memory takes as long as eight products with it.
   const Size work = (8 + layer.rows) * weight.outputs * weight.inputs;
   const Size workers = workers_for(host, blocks_in(weight.outputs, 16), work);
+  if (weight.input_step != 1) return multiply_by_inputs(layer, host, workers);
   with_workers(host, workers, 0, [&](Size worker, float*) {
     const Range outputs = share_of(weight.outputs, worker, workers, 16);
-    if (weight.input_step != 1) {
-      const Size gap = weight.inputs / streams;
-      for (Size input = 0; input < gap; ++input) add_inputs<streams>(layer, input, gap, outputs);
-      for (Size input = gap * streams; input < weight.inputs; ++input) add_inputs<1>(layer, input, 0, outputs);
-    } else if (layer.bfloat16) {
+    if (layer.bfloat16) {
       multiply_by_dots(layer, layer.bfloat16, outputs);
     } else {
       multiply_by_dots(layer, weight.data, outputs);
@@ -137,7 +156,8 @@ inline void multiply_turn(const Linear& layer, Range rows, Range outputs, const 
 // Packs the rows in place of the weight, which is then read once, straight from memory.
 inline void multiply_transposed(const Linear& layer, Host& host) {
   const Weight& weight = layer.weight;
-  const Size row_block = even_block(layer.rows, std::max<Size>(32, turned_floats / weight.inputs), panel_width);
+  const Size row_block =
+      even_block(layer.rows, std::max<Size>(32, turned_floats / weight.inputs), panel_width);
   const Size work = layer.rows * weight.outputs * weight.inputs;
   const Size workers = workers_for(host, blocks_in(weight.outputs, outputs_per_turn), work);
   const Size room = row_block * (weight.inputs + outputs_per_turn);
@@ -145,7 +165,8 @@ inline void multiply_transposed(const Linear& layer, Host& host) {
     const Range outputs = share_of(weight.outputs, worker, workers, 16);
     for (Size row = 0; row < layer.rows; row += row_block) {
       const Range rows = Range{0, layer.rows}.block_at(row, row_block);
-      pack_transposed(layer.x + row * layer.x_step, layer.x_step, rows.size(), weight.inputs, panels);
+      pack_transposed(layer.x + row * layer.x_step, layer.x_step, rows.size(), weight.inputs,
+                      panels);
       for (Size output = outputs.begin; output < outputs.end; output += outputs_per_turn) {
         multiply_turn(layer, rows, outputs.block_at(output, outputs_per_turn), panels,
                       panels + row_block * weight.inputs);

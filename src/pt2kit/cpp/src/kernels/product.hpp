@@ -44,11 +44,12 @@ inline void pack_weight(const Weight& weight, Range outputs, Range inputs, float
       }
     } else {
       const Size end = depth * panel_width;
-      transpose(from, weight.output_step, rows, depth, [=, place = Size{0}](Size, Vector v) mutable {
-        store(panel + place, v);
-        place += tap_floats;
-        if (place >= end) place += panel_width - end;
-      });
+      transpose(from, weight.output_step, rows, depth,
+                [=, place = Size{0}](Size, Vector v) mutable {
+                  store(panel + place, v);
+                  place += tap_floats;
+                  if (place >= end) place += panel_width - end;
+                });
     }
   }
 }
@@ -164,7 +165,8 @@ inline void multiply_share(const Product& product, Range all_rows, Range all_out
         const Range inputs = all_inputs.block_at(input, blocking.inputs);
         pack_weight(weight, outputs, inputs, room);
         const bool is_last = inputs.end == weight.inputs;
-        const Size tiles = blocks_in(rows.size(), tile_rows) * blocks_in(outputs.size(), panel_width);
+        const Size tiles =
+            blocks_in(rows.size(), tile_rows) * blocks_in(outputs.size(), panel_width);
         const Prefetcher ahead = weight_prefetcher(
             weight, is_last ? all_outputs.block_at(outputs.end, output_block) : outputs,
             all_inputs.block_at(is_last ? 0 : inputs.end, blocking.inputs),

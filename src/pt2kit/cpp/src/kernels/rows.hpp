@@ -1,6 +1,7 @@
 // Kernels that work on each row by itself: norms and rotary embeddings.
 
-// The sum of (x - center), or of its square. Several sums round less than one, and run side by side.
+// The sum of (x - center), or of its square. Several sums round less than one, and run side by
+// side.
 template <bool squares>
 PT2KIT_INLINE float moment(const float* x, Size width, float center) {
   Vector sums[4] = {};
@@ -54,7 +55,8 @@ inline void rotary(const Rotary& given, Host& host) {
           const Size count = half - low;
           const Vector first = load(x + low, count), second = load(x + high, count);
           store(y + low, first * load(cos + low, count) - second * load(sin + low, count), count);
-          store(y + high, second * load(cos + high, count) + first * load(sin + high, count), count);
+          store(y + high, second * load(cos + high, count) + first * load(sin + high, count),
+                count);
         }
       }
     }

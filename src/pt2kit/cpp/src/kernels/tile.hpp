@@ -120,7 +120,8 @@ PT2KIT_INLINE Size next_tile_rows(Size left) {
 inline void multiply(Tile tile, Size rows) {
   const bool is_narrow = 2 * tile.columns <= panel_width;
   while (true) {
-    const Size now = is_narrow && rows >= narrow_tile_rows ? narrow_tile_rows : next_tile_rows(rows);
+    const Size now =
+        is_narrow && rows >= narrow_tile_rows ? narrow_tile_rows : next_tile_rows(rows);
     multiply_rows(tile, now);
     if ((rows -= now) == 0) return;
     tile.left += now * tile.left_row_step;

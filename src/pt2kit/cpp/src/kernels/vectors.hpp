@@ -139,7 +139,8 @@ PT2KIT_INLINE auto load_quads(const float* const* rows, Size column) {
 template <size_t run, size_t first, size_t... lane>
 PT2KIT_INLINE Vector interleave(Vector a, Vector b, std::index_sequence<lane...>) {
   return __builtin_shufflevector(
-      a, b, lane / 4 * 4 + first + (run == 1 ? lane % 4 / 2 : lane % 2) + lane / run % 2 * lanes...);
+      a, b,
+      lane / 4 * 4 + first + (run == 1 ? lane % 4 / 2 : lane % 2) + lane / run % 2 * lanes...);
 }
 
 // Calls `put` with each column in turn, and the vector of that column of `lanes` rows.

@@ -159,7 +159,8 @@ class Winograd {
       if (place % panel_width >= outputs.size()) continue;
       Vector v[points];
       PT2KIT_UNROLL
-      for (Size tap = 0; tap < 9; ++tap) v[tap / 3 * 6 + tap % 3] = load(room + tap * tap_step + place);
+      for (Size tap = 0; tap < 9; ++tap)
+        v[tap / 3 * 6 + tap % 3] = load(room + tap * tap_step + place);
       PT2KIT_UNROLL
       for (Size across = 0; across < 3; ++across) evaluate_taps<6>(v + across);
       PT2KIT_UNROLL
@@ -198,7 +199,8 @@ class Winograd {
         for (Size line = 0; line < 4; ++line) {
           if (line >= lines || column >= columns) continue;
           zeros += v[6 * line + column] * 0;
-          store(to + (line * width + column) * channels, v[6 * line + column], outputs.end - output);
+          store(to + (line * width + column) * channels, v[6 * line + column],
+                outputs.end - output);
         }
       }
     }
@@ -226,7 +228,8 @@ inline bool suits_winograd(const Convolution& layer) {
   }
   const Size pixels = layer.x.count * layer.x.height.output * layer.x.width.output;
   const bool is_cheaper = points * (patches_in(layer.x) + patches_per_evaluation) < 8 * pixels;
-  return is_cheaper && layer.groups == 1 && std::min(layer.weight.inputs, layer.weight.outputs) >= 16;
+  return is_cheaper && layer.groups == 1 &&
+         std::min(layer.weight.inputs, layer.weight.outputs) >= 16;
 }
 
 // Returns false if the result must be made again by the direct method.
