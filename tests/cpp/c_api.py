@@ -21,6 +21,7 @@ class Options(ctypes.Structure):
         ("skip_crcs", c_int),
         ("programs", POINTER(c_char_p)),
         ("trust", POINTER(c_char_p)),
+        ("fast", c_int),
     ]
 
 
@@ -126,11 +127,13 @@ def from_value(value):
 
 
 class Archive:
-    def __init__(self, path, *, device=None, mmap=False, verify=True, programs=(), trust=()):
+    def __init__(
+        self, path, *, device=None, mmap=False, verify=True, programs=(), trust=(), fast=False
+    ):
         lists = (
             (c_char_p * (len(names) + 1))(*map(str.encode, names)) for names in (programs, trust)
         )
-        options = Options(device and device.encode(), mmap, not verify, *lists)
+        options = Options(device and device.encode(), mmap, not verify, *lists, fast)
         self.handle = make("open", str(path).encode(), byref(options), kind="archive")
         found = (program.contents for program in listed("program", self.handle))
         self.programs = {program.name.decode(): program for program in found}

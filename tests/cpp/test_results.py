@@ -30,14 +30,26 @@ def from_python(case, path):
     return pt2kit.load_module(case.path, "cpp", model=case.model)
 
 
-def through_c(case, path):
+def through_c(case, path, **options):
     pt2kit.convert(case.path, path, cpp=True)
-    assert pt2kit.verify(path).warnings == ()
-    return c_api.module_of(path, case.model)
+    assert options or pt2kit.verify(path).warnings == ()
+    return c_api.module_of(path, case.model, **options)
+
+
+def fast_from_python(case, path):
+    return pt2kit.load_module(case.path, "fast", model=case.model)
+
+
+def fast_through_c(case, path):
+    return through_c(case, path, fast=True)
 
 
 @pytest.mark.parametrize(
-    "load", [pytest.param(from_python, marks=needs_cpp), pytest.param(through_c, marks=needs_cmake)]
+    "load",
+    [
+        *(pytest.param(load, marks=needs_cpp) for load in (from_python, fast_from_python)),
+        *(pytest.param(load, marks=needs_cmake) for load in (through_c, fast_through_c)),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::pt2kit.errors.Pt2Warning")
 def test_the_corpus_gives_its_recorded_results_or_is_refused_when_planned(load, tmp_path):
@@ -58,6 +70,7 @@ def test_the_corpus_gives_its_recorded_results_or_is_refused_when_planned(load, 
         right.append(case)
     print(f"{len(right)} are right, and {len(refused)} refused", *refused, sep="\n")
     assert len(right) > 750 and len(refused) <= 0.03 * len(right)
+    assert not refused or load is not fast_from_python
 
 
 @pytest.fixture(scope="module")

@@ -6,15 +6,20 @@ The default run takes a seeded slice. ``pytest -m slow -s`` on this file takes t
 import collections
 import copy
 import functools
+import io
 import random
 import traceback
 import warnings
 
 import pytest
 import torch
-from support import Function, assert_round_trips, assert_same_values, run
+from cpp.building import HAS_COMPILER
+from passes.running import assert_near, fast
+from support import Function, assert_round_trips, assert_same_values, run, saved
 from torch.export import Dim
 from torch.utils import _pytree as pytree
+
+import pt2kit
 
 SHARDS = 16
 
@@ -114,6 +119,16 @@ def is_repeatable(program, args, kwargs):
     return True
 
 
+def assert_right_on_fast(program, args, kwargs):
+    with torch.no_grad():
+        got = run(fast(program), args, kwargs)
+        want = run(pt2kit.load_module(io.BytesIO(saved(program))), args, kwargs)
+    try:
+        assert_same_values(got, want)
+    except AssertionError:
+        assert_near(got, want)
+
+
 def check_samples(samples):
     counts, failures = collections.Counter(), []
     for name, make in samples:
@@ -131,6 +146,8 @@ def check_samples(samples):
             counts["programs"] += 1
             try:
                 assert_round_trips(program, args, kwargs, compare_results=not is_unwritten)
+                if HAS_COMPILER and not is_unwritten:
+                    assert_right_on_fast(program, args, kwargs)
             except Exception:
                 failures.append(f"{name} ({label}): {traceback.format_exc(limit=-3)[-1500:]}")
     print(dict(counts), f"{len(failures)} failed")

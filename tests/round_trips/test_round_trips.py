@@ -1,4 +1,4 @@
-"""Small programs, many from public bug reports, saved by pt2kit and read in five ways.
+"""Small programs, many from public bug reports, saved by pt2kit and read in six ways.
 
 A case is a file in ``cases`` that defines
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from cpp import c_api
 from cpp.building import HAS_CMAKE, HAS_COMPILER
+from passes.running import assert_near
 from round_trips.comparison import assert_same, assert_same_state
 from round_trips.isolation import FORKS, in_copy_of_this_process
 from same_module import assert_same_module
@@ -36,8 +37,8 @@ NEEDS_THE_PROGRAM = {
 }
 #: Whether stock torch passes the `check_api` of these is a matter of timing.
 RACES_IN_STOCK = {"api_load_in_threads"}
-#: The C++ runtime called from Python, and a stored plan called through C.
-IN_CPP = ("cpp",) * HAS_COMPILER + ("plan",) * HAS_CMAKE
+#: The C++ runtime called from Python, without and with the passes, and a stored plan called through C.
+IN_CPP = ("cpp", "fast") * HAS_COMPILER + ("plan",) * HAS_CMAKE
 #: DLPack has no offset in a storage, no sparse layout, no meta device and no `Parameter`.
 NOT_THROUGH_C = {
     "after_decompose_offset_input",
@@ -122,6 +123,9 @@ APIS = {
     "cpp": types.SimpleNamespace(
         save=pt2kit.save, load=functools.partial(load_with_our_module, runtime="cpp")
     ),
+    "fast": types.SimpleNamespace(
+        save=pt2kit.save, load=functools.partial(load_with_our_module, runtime="fast")
+    ),
     "plan": types.SimpleNamespace(save=functools.partial(pt2kit.save, cpp=True), load=load_plan),
     "stock": types.SimpleNamespace(save=pt2kit.save, load=torch.export.load),
     "stock alone": torch.export,
@@ -169,11 +173,16 @@ class Trip:
         with stage("run"):
             got, got_inputs = call(loaded.module(), self.args, self.kwargs)
         with stage("outputs"):
-            assert_same("output", want, got)
+            try:
+                assert_same("output", want, got)
+            except AssertionError:
+                if reader != "fast":
+                    raise
+                assert_near(got, want)
             assert_same("input", want_inputs, got_inputs)
 
     def compare_programs(self, loaded, reader):
-        is_direct = reader in ("load_module", "cpp")
+        is_direct = reader in ("load_module", "cpp", "fast")
         if not is_direct:  # There the module ran on weights of its own, not on the program's.
             with stage("state"):
                 assert_same_state(self.original, loaded)
@@ -199,7 +208,7 @@ def failures_of(name, folder):
             return in_copy_of_this_process(trip.through, reader)
         return (trip if reader == "load" else Trip(name, case, folder)).through(reader)
 
-    readers = [reader for reader in IN_CPP if reader == "cpp" or name not in NOT_THROUGH_C]
+    readers = [reader for reader in IN_CPP if reader != "plan" or name not in NOT_THROUGH_C]
     failures = {reader: through(reader) for reader in ("load", "load_module", "stock", *readers)}
     if failures["stock"]:
         failures["stock alone"] = through("stock alone")

@@ -44,6 +44,7 @@ def without_build_of_prefill():
 FORMS = {
     "python": (lambda: io.BytesIO(programs_only()), "python", "python"),
     "cpp": (lambda: io.BytesIO(programs_only()), "cpp", "cpp"),
+    "fast": (lambda: io.BytesIO(programs_only()), "fast", "fast"),
     "aoti": (package, "aoti", "aoti"),
     "aoti, shared weights": (shared_package, "aoti", "aoti"),
     "python, in a package": (package, "python", "python"),
@@ -52,13 +53,13 @@ FORMS = {
 
 
 def _marks(name):
-    return {"python": (), "cpp": needs_cpp}.get(name, needs_compiler)
+    return {"python": (), "cpp": needs_cpp, "fast": needs_cpp}.get(name, needs_compiler)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=_marks(name)) for name in FORMS])
 def load(request):
     file, runtime, expected = FORMS[request.param]
-    if runtime == "cpp":
+    if runtime in ("cpp", "fast"):
         request.getfixturevalue("shared_cache")
 
     def load(function=pt2kit.load_modules, **options):
@@ -271,7 +272,8 @@ def test_it_differentiates_or_says_that_it_cannot(modules, is_compiled):
     torch._dynamo.reset()
     decode = torch.compile(modules["decode"], backend="eager") if is_compiled else modules["decode"]
     loss = decode(TOKENS[:1], scale).sum() + scale.sum()
-    if modules["decode"].runtime not in ("python", "cpp"):
+    runtime = modules["decode"].runtime
+    if runtime == "aoti" or (runtime == "fast" and not is_compiled):  # The compiler gets the graph.
         with pytest.raises(UnsupportedError, match="cannot compute gradients.*python"):
             loss.backward()
         modules.reset()  # The cache now depends on `scale`.
@@ -305,7 +307,7 @@ def test_it_is_traced_or_says_that_it_cannot(modules):
     module, args = modules["decode"], (TOKENS[:1], SCALE)
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(module, backend="eager")(*args), Decoder()(*args))
-    if module.runtime in ("python", "cpp"):
+    if module.runtime in ("python", "cpp", "fast"):
         return
     for trace in (
         lambda: torch.export.export(module, args),

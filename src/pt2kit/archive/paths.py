@@ -36,6 +36,8 @@ HIDDEN_WEIGHTS: Final = "pt2kit/weights/"
 #: Stock torch fails on a file under ``extra/`` that is not UTF-8.
 BINARY_EXTRA: Final = "pt2kit/extra/"
 PLAN: Final = "pt2kit/plan.msgpack"
+#: Its name starts as that of the plan does, so an older pt2kit does not carry a stale one over.
+FAST_PLAN: Final = "pt2kit/plan.msgpack.fast"
 EXAMPLES: Final = "pt2kit/examples.json"
 EXAMPLE_TENSORS: Final = "pt2kit/examples/"
 EXAMPLE_STATE: Final = "pt2kit/examples/state.json"

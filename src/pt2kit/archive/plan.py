@@ -14,10 +14,12 @@ from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import state_of
 from pt2kit.checks import Checked
 from pt2kit.container import Entry, Member, Zip
+from pt2kit.container.crc import crc32
 from pt2kit.container.payloads import crc_of
 from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import TRUST_ALL, UNLIMITED
+from pt2kit.passes.pipeline import optimize
 from pt2kit.plans.default_dtype import with_explicit_dtypes
 from pt2kit.plans.encoding import (
     CHOSEN_LATER,
@@ -29,6 +31,7 @@ from pt2kit.plans.encoding import (
     tag,
 )
 from pt2kit.plans.expectations import Expectations
+from pt2kit.plans.fast_code import FAST_PLAN_VERSION, lower_fast
 from pt2kit.plans.input_checks import constant_text, lower_checks
 from pt2kit.plans.layouts import required_layouts
 from pt2kit.plans.lowering import inline_objects, lower_as_traced, lower_program, refusing
@@ -47,13 +50,14 @@ _SOURCES: Final = (
 _INTEGERS: Final = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 
 
-def plan_for(entries: Sequence[Entry]) -> bytes:
-    """The plan of an archive that is yet to be written, as a loader would read that archive."""
+def plans_for(entries: Sequence[Entry]) -> dict[str, bytes]:
+    """Make the plans of an archive that is yet to be written, as a loader would read it."""
     payloads = dict(entries)
     preview = Zip(entries).preview("The archive")
     with Reader(preview, UNLIMITED, TRUST_ALL, verify=False, warn=lambda *_: None) as reader:
         try:
-            return plan_of(reader, lambda member: crc_of(payloads[member.name]))
+            plan = plan_of(reader, lambda member: crc_of(payloads[member.name]))
+            return {paths.PLAN: plan, paths.FAST_PLAN: fast_plan_of(reader, plan)}
         except UnsupportedError as error:
             remedy = Remedy("Pass {cpp}, and run it from Python.", cpp=False)
             raise UnsupportedError(error.problem, remedy) from None
@@ -82,6 +86,22 @@ def plan_of(
     ]
     extra = paths.FLAT_EXTRA if directory.is_flat else paths.EXTRA, paths.BINARY_EXTRA
     return encode([PLAN_VERSION, sources, extra, weights.storages, weights.weights, entries])
+
+
+def fast_plan_of(reader: Reader, plan: bytes) -> bytes:
+    """Make the code of each program for the option ``fast``. It belongs to that very `plan`."""
+    programs = {name: reader.program(name, samples=False) for name in sorted(reader.program_names)}
+    devices = DeviceMap(CHOSEN_LATER)
+    devices.used.update(*(checked.usage.devices for checked in programs.values()))
+    entries = []
+    with paused_gc():
+        for name, checked in programs.items():
+            explicit = with_explicit_dtypes(checked)
+            optimized = optimize(explicit, DeviceMap())
+            entries.append(
+                (name, lower_fast(explicit, optimized, devices, required_layouts(checked)))
+            )
+    return encode([FAST_PLAN_VERSION, crc32(plan, 0), entries])
 
 
 def _entry(

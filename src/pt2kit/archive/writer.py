@@ -117,7 +117,7 @@ class Writer(Draft):
 
     def add_plan(self) -> None:
         """Add the plan for C++, once the models have been added."""
-        from pt2kit.archive.plan import plan_for
+        from pt2kit.archive.plan import plans_for
 
         if self._lookalikes:
             raise open_question(
@@ -126,7 +126,8 @@ class Writer(Draft):
                 "Write the archive without a plan. Then add that with pt2kit convert --cpp and "
                 "--share-state or --no-share-state.",
             )
-        self.add_file(paths.PLAN, plan_for(self.members()))
+        for name, plan in plans_for(self.members()).items():
+            self.add_file(name, plan)
 
     def write(self, f: File, progress: Progress | None = None) -> None:
         write_zip(f, self.members(), progress)

@@ -84,7 +84,7 @@ class GraphEditor:
             self._placed[id(node)] = _Placed((position, math.inf), node)
         self._clock = itertools.count()
         self._inner: dict[str, GraphEditor] = {}
-        self._changed: set[int] = set()
+        self._changed: dict[int, Node] = {}
         self._added: list[str] = []
         self._has_removed = False
 
@@ -237,7 +237,7 @@ class GraphEditor:
                 node.inputs = [
                     replace(one, arg=with_leaves(one.arg, edited)) for one in node.inputs
                 ]
-        for node in (one for one in nodes if id(one) in self._changed):
+        for node in self._changed.values():  # One that was removed may be in a new subgraph.
             place = label_of_node(node)
             context.usage.targets.setdefault(node.target, place)
             for named in node.inputs:
@@ -255,7 +255,7 @@ class GraphEditor:
         return replace(self.graph, nodes=nodes, notes=notes)
 
     def _note_inputs(self, node: Node) -> None:
-        self._changed.add(id(node))
+        self._changed[id(node)] = node
         self._taken[id(node)] = names_taken(node)
         for name in self._taken[id(node)]:
             self._users[name].add(id(node))

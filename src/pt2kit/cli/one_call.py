@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +25,7 @@ from pt2kit.syntax.treespec import Tree
 
 if TYPE_CHECKING:
     from pt2kit.replay.examples import Example
+    from pt2kit.runtime.profiling import Profile
 
 #: Each value with the name of its input. One without a name takes the next input that is free.
 Given = Sequence[tuple[str | None, Any]]
@@ -38,6 +39,7 @@ def run_once(
     runtime: str,
     ignore_machine: bool,
     seed: int | None,
+    on_profile: Callable[[Profile], object] | None = None,
     **load_options: Any,
 ) -> dict[str, Any]:
     """Load a model, call it with the given values, and return its outputs by name."""
@@ -47,9 +49,16 @@ def run_once(
         args, kwargs = _arguments(loading, name, given)
         options = RunnerOptions(ignore_machine=ignore_machine)
         module = modules_of(loading, [name], runtime, options)[name]
-    if seed is not None:
-        torch.manual_seed(seed)
     try:
+        if on_profile is not None:
+            from pt2kit.runtime.profiling import profile
+            from pt2kit.runtime.session import first_session
+
+            session = first_session({name: module})
+            module = session[name]
+            on_profile(profile(session, name, args, kwargs))
+        if seed is not None:
+            torch.manual_seed(seed)
         with torch.no_grad():
             result = module(*args, **kwargs)
     except Pt2Error:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from pt2kit.cli import options, running
+from pt2kit.cli.profile import say_profile
 from pt2kit.cli.terminal import Styled, progress_bar, say, say_json
 from pt2kit.limits import Limits
 
@@ -21,6 +22,9 @@ from pt2kit.limits import Limits
 @click.option(
     "--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", help="Seed torch's random numbers."
 )
+@click.option(
+    "--profile", is_flag=True, help="List the time by module and by operator, and what was fused."
+)
 @running.imports
 @options.model
 @options.pin
@@ -32,19 +36,23 @@ def run(
     inputs: tuple[str, ...],
     output: str | None,
     imports: tuple[str, ...],
+    profile: bool,
     as_json: bool,
     limits: Limits,
     **settings: Any,
 ) -> None:
     """Run a program on its sample inputs or on yours, and print or save the outputs."""
-    if as_json and output == options.STANDARD:
-        raise click.UsageError("--json and the outputs cannot both go to standard output.")
+    if (as_json or profile) and output == options.STANDARD:
+        flag = "--json" if as_json else "--profile"
+        raise click.UsageError(f"{flag} and the outputs cannot both go to standard output.")
     if output not in (None, options.STANDARD) and not output.endswith(
         (".safetensors", ".npz", ".npy")
     ):
         raise click.UsageError(f"{output!r} must end in .safetensors, .npz or .npy.")
     target = None if output is None else options.destination(output)
     settings = options.with_signature(settings)
+    profiles: list[Any] = []
+    settings["on_profile"] = profiles.append if profile else None
     with running.torch_with(imports):
         from pt2kit.cli import one_call, tensor_files
         from pt2kit.container.identity import refuse_overwriting
@@ -62,10 +70,12 @@ def run(
         for name, value in outputs.items()
     ]
     if as_json:
-        say_json({"outputs": described})
+        say_json({"outputs": described} | {"profile": one for one in profiles})
     elif output != options.STANDARD:
         for entry, value in zip(described, outputs.values(), strict=True):
             say(Styled(entry["name"], "bold"), "  ", Styled(entry["type"], "cyan"))
             if target is None:
                 for line in one_call.preview(value):
                     say(line)
+        for one in profiles:
+            say_profile(one)

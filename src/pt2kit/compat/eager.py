@@ -233,7 +233,11 @@ def is_under_a_mode() -> bool:
     return torch._C._is_any_autocast_enabled() or _has_dispatch_modes()
 
 
-@shortcut_for(lambda: None)
+def _no_entry_points() -> tuple[int, str] | None:
+    return None
+
+
+@shortcut_for(_no_entry_points)
 def tensor_entry_points() -> tuple[int, str] | None:
     """Find the C++ function that makes a tensor's Python object, and the attribute that undoes it."""
     import ctypes

@@ -47,6 +47,7 @@ def fuse_attention(graph: Rewriter) -> None:
             found.key = key
             found.value = value
         graph.rewrite(call, f"{FUSED}attention", **msgspec.structs.asdict(found))
+    graph.sweep()  # A match may have added nodes, and then done without them.
 
 
 def _called(graph: Rewriter, call: Call) -> _Attention | None:

@@ -15,14 +15,16 @@ _SWAP: Final = [0, 2, 1, 3]
 
 def fuse_head_views(graph: Rewriter) -> None:
     for call in graph.calls(f"{FUSED}linear"):
-        reshape = graph.only_user(call)
-        permute = reshape and reshape.op in RESHAPES and graph.only_user(reshape)
-        if reshape and permute and _swaps(graph, permute) and _has_heads(graph, reshape, call):
+        if (reshape := graph.only_user(call)) is None or reshape.op not in RESHAPES:
+            continue
+        permute = graph.only_user(reshape)
+        if permute and _swaps(graph, permute) and _has_heads(graph, reshape, call):
             _extend(graph, call, permute, head_size=graph.sizes(permute.result)[-1])
     for call in graph.calls(f"{FUSED}attention"):
-        permute = graph.only_user(call)
-        reshape = permute and _swaps(graph, permute) and graph.only_user(permute)
-        if permute and reshape and reshape.op in RESHAPES and _has_heads(graph, permute, reshape):
+        if (permute := graph.only_user(call)) is None or not _swaps(graph, permute):
+            continue
+        reshape = graph.only_user(permute)
+        if reshape and reshape.op in RESHAPES and _has_heads(graph, permute, reshape):
             _extend(graph, call, reshape, joins_heads=True)
 
 

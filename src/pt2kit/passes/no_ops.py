@@ -18,6 +18,11 @@ _ALIASES: Final = ("alias", "detach")
 _DROPOUTS: Final = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _CASTS: Final = ("to", "type_as", "_to_copy")
 _COPIES: Final = ("clone", "contiguous", "lift_fresh_copy")
+_ARITHMETIC: Final = ("mul", "div", "add")
+_SUSPECTS: Final = (
+    *(*_ALIASES, *_DROPOUTS, *_CASTS, *_COPIES, *_ARITHMETIC, *RESHAPES, *PERMUTES),
+    *("expand", "slice", "_assert_tensor_metadata"),
+)
 _HALVES: Final = frozenset(DTYPE_BY_NAME[name].code for name in ("float16", "bfloat16"))
 
 
@@ -31,10 +36,8 @@ def drop_no_ops(graph: Rewriter) -> None:
         is_foreign = producer is not None and producer.is_foreign
         return not is_foreign and graph.tensor(value).dtype not in doubtful
 
-    ops = (*_ALIASES, *_DROPOUTS, *_CASTS, *_COPIES, *RESHAPES, *PERMUTES)
-    ops += ("expand", "slice", "mul", "div", "add", "_assert_tensor_metadata")
-    for call in graph.calls(*ops, even_pinned=True):
-        operand = call.args.get("self") or call.args.get("input") or call.args.get("a")
+    for call in graph.calls(*_SUSPECTS, even_pinned=True):
+        operand: Any = call.args.get("self") or call.args.get("input") or call.args.get("a")
         if graph.meta(operand) is None or not is_known(operand):
             continue
         if call.op == "_assert_tensor_metadata":
@@ -45,7 +48,7 @@ def drop_no_ops(graph: Rewriter) -> None:
         elif call.result in graph.pinned:
             continue
         elif _has_same_elements(graph, call, operand):
-            is_view = call.op not in (*_CASTS, *_COPIES, "mul", "div", "add")
+            is_view = call.op not in (*_CASTS, *_COPIES, *_ARITHMETIC)
             if is_view or not (graph.is_written(operand) or graph.is_exposed(call.result)):
                 graph.replace(call.result, operand)
         elif call.op in PERMUTES:

@@ -26,7 +26,7 @@ def inline_regions(graph: Rewriter) -> None:
             has_changed = True
     if has_changed:
         graph.analyse()
-        graph.release([name for call in graph.all_calls() for name in call.results])
+        graph.sweep()
 
 
 def is_idle(region: SubgraphCall) -> bool:
@@ -64,7 +64,9 @@ def _inline(graph: Rewriter, call: Call, region: SubgraphCall) -> list[Call]:
     for node in inner.nodes:
         inputs = [replace(named, arg=with_leaves(named.arg, moved)) for named in node.inputs]
         outputs = [with_leaves(arg, moved) for arg in node.outputs]
-        added.append(graph.insert(replace(node, inputs=inputs, outputs=outputs), call, [node]))
+        added.append(
+            graph.insert(replace(node, inputs=inputs, outputs=outputs, name=None), call, [node])
+        )
     call.effects.is_opaque = True  # So that it stays until all its results are replaced.
     for result, arg in zip(call.results, inner.outputs, strict=True):
         graph.replace(result, Value(value_name(moved(arg))))

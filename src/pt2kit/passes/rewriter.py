@@ -46,7 +46,7 @@ from pt2kit.schema.program import (
 FUSED: Final = "fused."
 FLOAT32: Final = DTYPE_BY_NAME["float32"].code
 RESHAPES: Final = ("reshape", "view", "_unsafe_view", "flatten", "unflatten")
-PERMUTES: Final = ("permute", "transpose", "t")
+PERMUTES: Final = ("permute", "transpose", "t", "mT", "numpy_T")
 #: The commonest operators whose effects do not depend on their arguments.
 _ALWAYS_PURE: Final = ("add", "mul", "neg", "pow", "rsqrt", "mean", "cat", "linear", "mm", "addmm")
 _NO_EFFECTS: Final = Effects([], [], [], is_random=False, refuses=False, is_opaque=False)
@@ -113,7 +113,7 @@ class Rewriter:
         }
         self._segment = 0
         self.analyse()
-        self.release([name for call in self._calls.values() for name in call.results])
+        self.sweep()
 
     def analyse(self) -> None:
         """Find the groups and the segments, as is needed after writes were added or taken away."""
@@ -248,6 +248,10 @@ class Rewriter:
                 gone.append(call)
         return gone[::-1]
 
+    def sweep(self) -> None:
+        """Remove every node that has neither an effect nor a use."""
+        self.release([name for call in self._calls.values() for name in call.results])
+
     def remove(self, call: Call) -> None:
         """Remove a call whose effects the caller has accounted for."""
         taken = self.editor.taken_by(call.node)
@@ -260,9 +264,11 @@ class Rewriter:
         if call.op == "permute":
             return [dim % rank for dim in call.args["dims"]]
         order = list(range(rank))
+        if call.op == "numpy_T":
+            return order[::-1]
         if rank > 1:
-            first = call.args.get("dim0", 0)
-            second = call.args.get("dim1", 1)
+            first = call.args.get("dim0", -2)
+            second = call.args.get("dim1", -1)
             order[first], order[second] = order[second], order[first]
         return order
 

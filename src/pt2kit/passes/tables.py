@@ -121,8 +121,8 @@ def _keep(
         KEPT, [NamedArgument("", arg, POSITIONAL) for arg in operands], outputs, {}, name="kept"
     )
     graph.insert(node, first, sources=[])
-    for name, result in zip(tables, results, strict=True):
-        graph.replace(Value(name), Value(value_name(result)))
+    for table, result in zip(tables, results, strict=True):
+        graph.replace(Value(table), Value(value_name(result)))
     for call in reversed(calls):  # The step refuses whatever these would.
         if graph.producer(call.result) is call and not any(map(editor.is_used, call.results)):
             graph.remove(call)

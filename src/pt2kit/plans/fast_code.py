@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from pt2kit.checks import Checked
 from pt2kit.passes.pipeline import Optimized
@@ -16,6 +16,9 @@ from pt2kit.schema.arguments import ATEN, arguments_of, value_name, value_names
 from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import Node, TensorMeta
+
+#: It changes with any change to what the passes make. C++ and `verify` pass over another one's.
+FAST_PLAN_VERSION: Final = 1
 
 
 class ExpectedTensor(NamedTuple):

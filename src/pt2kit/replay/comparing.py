@@ -237,6 +237,8 @@ class _Comparer:
             self._problems.append("The calls have no output that could be compared.")
         if first is not None:
             self._notes += _lone_inputs(first)
+            a, b = turn.pairing.models
+            self._notes += filter(None, (a.fusion_note(first.a), b.fusion_note(first.b)))
         comparison = Comparison(
             a=self._players[0].reader.label,
             b=self._players[1].reader.label,

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 
 from pt2kit.checks.effects import is_in_place
+from pt2kit.passes.rewriter import FUSED
 from pt2kit.replay.distance import Distance, Tolerances, distance, has_nan
 from pt2kit.replay.plain_values import is_measurable
 from pt2kit.replay.player import Answer, Player
 from pt2kit.replay.randomness import Generators
 from pt2kit.runtime.graph_runtime import GraphRuntime
-from pt2kit.schema.arguments import ATEN, result_items, result_of, value_name
+from pt2kit.schema.arguments import ATEN, names_made, result_items, result_of, value_name
 from pt2kit.schema.examples import RecordedCall
 from pt2kit.schema.program import Argument, Node
 from pt2kit.tools.diff.counterparts import (
@@ -58,6 +59,18 @@ class WatchedModel:
             self.flow = Dataflow(player.reader.program(name, samples=False))
         #: Of the last call.
         self.first_nan: Point | None = None
+
+    def fusion_note(self, point: Point) -> str | None:
+        """Say which nodes the step that makes `point` stands for, if it is a fused one."""
+        runtime = self.player.states[self.name].runtime
+        if not isinstance(runtime, GraphRuntime):
+            return None
+        for node, sources in runtime.steps():
+            is_fused = bool(sources) and node.target.startswith(FUSED)
+            if is_fused and point.ref.name in names_made(sources[-1]):
+                names = ", ".join(names_made(source)[0] for source in sources)
+                return f"{point.ref.name} comes from the step {node.target}, which does {names}."
+        return None
 
     def play(self, call: RecordedCall, visit: _Visit = lambda _, tensor: tensor) -> Answer:
         """Make a call, in which `visit` gets each tensor the first time that its node runs."""

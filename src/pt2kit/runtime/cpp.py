@@ -23,6 +23,7 @@ class CppRuntime(GraphRuntime):
     """Runs the graph in C++. torch's tracers see it as FX, as with the Python runtime."""
 
     name = "cpp"
+    runs_in_cpp = True
 
     @classmethod
     def load_library(cls) -> None:

@@ -59,7 +59,8 @@ class FastRuntime(CppRuntime):
         self._runner: Any = None
         self._direct: DirectCall | None = None
         self._ordinary: GraphRuntime | None = None
-        self._attempt: _Attempt = self._attempt_in_cpp
+        #: None where it runs in C++.
+        self._attempt: _Attempt | None = None
         if _has_library():
             try:
                 self._find_inputs()
@@ -70,6 +71,7 @@ class FastRuntime(CppRuntime):
                 return self._runner.run
             except UnsupportedError as error:
                 _LOG.info("pt2kit: The fast runtime steps through it in Python. %s", error.problem)
+        self.runs_in_cpp = False
         self._attempt = self._in_python(watch=None)
         return self._attempt
 
@@ -88,7 +90,7 @@ class FastRuntime(CppRuntime):
     def _can_run_twice(self) -> bool:
         """Tell whether it maps tensors to tensors and does no more, so a failed call can be repeated."""
         checked = self._checked
-        args = [one.arg for one in (*checked.inputs, *checked.outputs)]
+        args = checked.graph.inputs + checked.graph.outputs
         is_plain = self.optimized.is_plain_aten and self._layouts.has_plain_samples
         writes = checked.written or checked.written_leaves
         return is_plain and not writes and all("as_tensor" in arg for arg in args)
@@ -102,7 +104,7 @@ class FastRuntime(CppRuntime):
         return True
 
     def watched(self, watch: Watch) -> GraphRuntime:
-        exported = self.exported_sources()
+        exported = {id(node): sources for node, sources in self.steps()}
 
         def watch_step(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
             if not (sources := exported.get(id(node))):
@@ -113,22 +115,26 @@ class FastRuntime(CppRuntime):
             whole = watch(sources[-1], lambda *args, **kwargs: (function(*args, **kwargs), *unused))
             return lambda *args, **kwargs: whole(*args, **kwargs)[0]
 
+        return self.with_watched_steps(watch_step)
+
+    def steps(self) -> list[tuple[Node, list[Node]]]:
+        exported = exported_nodes(self._checked.graph, self._exported.graph)
+        steps = []
+        for node in (node for graph in self.optimized.checked.graphs() for node in graph.nodes):
+            sources = self.optimized.sources.get(id(node), [])
+            is_exported = bool(sources) and id(sources[-1]) in exported
+            found = [exported[id(one)] for one in sources if is_exported and id(one) in exported]
+            steps.append((node, found))
+        return steps
+
+    def with_watched_steps(self, watch: Watch) -> GraphRuntime:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._attempt = self._in_python(watch_step)
+        twin._attempt = self._in_python(watch)
         return twin
 
-    def exported_sources(self) -> dict[int, list[Node]]:
-        """By the id of each step, the exported nodes that it stands for, the last of which it makes."""
-        exported = exported_nodes(self._checked.graph, self._exported.graph)
-        return {
-            key: [exported[id(node)] for node in sources if id(node) in exported]
-            for key, sources in self.optimized.sources.items()
-            if sources and id(sources[-1]) in exported
-        }
-
     def _compute(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
-        results = self._attempt(weights, leaves)
+        results = (self._attempt or super()._compute)(weights, leaves)
         if results is not None:
             return results
         if self._ordinary is None:
@@ -137,9 +143,6 @@ class FastRuntime(CppRuntime):
             self._ordinary = kind(self._exported, self._weights, self._placement, self._trust)
         with torch.no_grad():
             return self._ordinary(weights, leaves)
-
-    def _attempt_in_cpp(self, weights: list[Any], leaves: list[Any]) -> list[Any] | None:
-        return super()._compute(weights, leaves)
 
     def _in_python(self, watch: Watch | None) -> _Attempt:
         from pt2kit.runtime.fused import fused_steps

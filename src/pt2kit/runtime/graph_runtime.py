@@ -39,6 +39,7 @@ class GraphRuntime(Runtime):
     """
 
     name = "python"
+    runs_in_cpp = False
 
     @classmethod
     def load_library(cls) -> None:
@@ -89,9 +90,21 @@ class GraphRuntime(Runtime):
         def watch_exported(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
             return watch(exported[id(node)], function) if id(node) in exported else function
 
+        return self.with_watched_steps(watch_exported)
+
+    @property
+    def can_be_timed(self) -> bool:
+        return self.runs_in_cpp or self.can_be_watched
+
+    def steps(self) -> list[tuple[Node, list[Node]]]:
+        """List the nodes that it runs, each with the exported ones that it stands for."""
+        return [(node, [node]) for graph in self._checked.graphs() for node in graph.nodes]
+
+    def with_watched_steps(self, watch: Watch) -> GraphRuntime:
+        """The same, with each of the `steps` called through `watch`."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._run = Routine(self._checked.graph, self._operators, watch_exported)
+        twin._run = Routine(self._checked.graph, self._operators, watch)
         return twin
 
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]:

@@ -8,6 +8,9 @@ from typing import Final
 
 StackEntry = tuple[str, str, str]
 
+#: The paths of the model itself, and of nodes that a pass of torch's has added.
+NO_MODULE: Final = ("", "_empty_nn_module_stack_from_metadata_hook")
+
 _SEPARATORS: Final = re.compile(r"[,;()\[\]]")
 _NO_SEPARATORS: Final = bytes(set(range(256)) - set(b",;()[]"))
 _CLASS_AT_END: Final = re.compile(r",([^\W\d][\w.<>\[\]]*|)(?:;|\Z)")

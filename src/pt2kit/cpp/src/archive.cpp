@@ -1,4 +1,5 @@
 // Opening an archive, and loading what all its sessions share.
+#include <ATen/core/grad_mode.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@ namespace detail {
 namespace {
 
 constexpr std::string_view plan_member = "pt2kit/plan.msgpack";
+constexpr int64_t fast_plan_version = 1;
 constexpr uint64_t free_inflation = 64 << 20;
 constexpr const char* add_plan = " with: pt2kit convert --cpp FILE FILE";
 constexpr const char* export_it =
@@ -38,17 +40,28 @@ std::string root_of(ZipFile& zip) {
 
 }  // namespace
 
-Linked::Linked(const Plan::Entry& planned, const Options& options)
+Linked::Linked(const Plan::Entry& planned, std::string_view fast_code, const Options& options)
     : entry(planned), checks(planned.checks, options), code(planned.code, options) {
   const size_t inputs = entry.program.inputs.size();
   if (checks.input_count() != inputs || code.input_count() != entry.weights.size() + inputs) {
     Reader::malformed();
   }
+  if (!fast_code.empty()) fast.emplace(fast_code, options);
+}
+
+Values Linked::run(Values inputs) const {
+  const auto records_gradient = [](const IValue& input) {
+    return input.isTensor() && input.toTensor().requires_grad() && at::GradMode::is_enabled();
+  };
+  const bool is_fast =
+      fast && fast->accepts(inputs) && std::none_of(inputs.begin(), inputs.end(), records_gradient);
+  return is_fast ? (*fast)(std::move(inputs)) : code(std::move(inputs));
 }
 
 Contents::Contents(std::string name, std::unique_ptr<ZipFile> zip, Options given)
     : label(std::move(name)), options(std::move(given)), zip_(std::move(zip)) {
   read_plan();
+  if (options.fast && (!options.device || options.device->is_cpu())) read_fast_plan();
   choose_programs();
   for (const std::string_view folder : plan->extra_folders) {
     const std::string start = root_ + std::string(folder);
@@ -75,6 +88,31 @@ void Contents::read_plan() {
            " was changed after it was made. Make it again", add_plan);
     }
   }
+}
+
+// The ordinary code gives the same results, so whatever stands in the way is only warned of.
+void Contents::read_fast_plan() {
+  if (!has_kernels()) {
+    TORCH_WARN("The option fast does nothing, since its kernels need GCC 12 or Clang.");
+    return;
+  }
+  const std::string name = root_ + std::string(plan_member);
+  if (const auto found = zip_->members().find(name + ".fast"); found != zip_->members().end()) {
+    enforce("json_bytes", options.limits.json_bytes, found->second.size, "the fast plan");
+    Reader in(fast_plan_bytes_ = zip_->text(found->second));
+    const size_t fields = in.array();
+    if (in.integer() == fast_plan_version && in.index() == zip_->member(name).crc) {
+      if (fields != 3) Reader::malformed();
+      for (size_t count = in.array(); count; --count) {
+        in.record(2);
+        const std::string_view program = in.text();
+        fast_codes_[program] = in.bytes();
+      }
+      return in.finish();
+    }
+  }
+  TORCH_WARN(label, ": has no fast plan of this pt2kit, so the option fast does nothing. Add one",
+             add_plan);
 }
 
 void Contents::choose_programs() {
@@ -112,7 +150,8 @@ void Contents::refuse_parted_state() const {
       if (chosen.count(first) != chosen.count(&entry)) {
         fail(Kind::input, "The programs ", quote(first->program.name), " and ",
              quote(entry.program.name), " share the state ", quote(use.name),
-             ". Name both in the option programs, or take one out with: pt2kit convert --model");
+             ". Name both in the option programs, or take one out with: "
+             "pt2kit convert --no-share-state --model");
       }
     }
   }
@@ -142,7 +181,7 @@ void Contents::load() {
   linked.clear();
   for (const Plan::Entry* entry : chosen_) {  // Before any weight is read.
     naming([&] { return "program " + quote(entry->program.name); },
-           [&] { linked.emplace_back(*entry, options); });
+           [&] { linked.emplace_back(*entry, fast_codes_[entry->program.name], options); });
   }
   std::set<uint64_t> seen;
   for (const Plan::Entry* entry : chosen_) {
@@ -153,6 +192,14 @@ void Contents::load() {
       if (!plan->weights[use.weight].is_state) weights[use.weight] = std::move(made);
     }
   }
+  for (const Linked& program : linked) {
+    if (!program.fast) continue;
+    Values own;
+    for (const Plan::Use& use : program.entry.weights) {
+      own.push_back(weights.count(use.weight) ? weights[use.weight] : IValue());
+    }
+    program.fast->narrow(own);
+  }
   is_loaded_ = true;
 }
 
@@ -162,6 +209,7 @@ IValue Contents::make_weight(const Plan::Use& use, const FindStorage& find) cons
                   Reader reader(plan->weights[use.weight].value);
                   IValue made = read_value(reader, options, find);
                   reader.finish();
+                  if (options.fast && made.isTensor()) made.toTensor().set_requires_grad(false);
                   return made;
                 });
 }

@@ -91,6 +91,7 @@ pt2kit::Options options_of(const pt2kit_options& from) {
   pt2kit::Options options;
   if (from.device) options.device = c10::Device(from.device);
   options.mmap = from.mmap;
+  options.fast = from.fast;
   options.verify = !from.skip_crcs;
   options.programs = texts_of(from.programs);
   options.trust = texts_of(from.trust);

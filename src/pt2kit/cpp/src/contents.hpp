@@ -3,17 +3,20 @@
 
 #include <mutex>
 
-#include "code.hpp"
+#include "fast.hpp"
 #include "plan.hpp"
 #include "zip.hpp"
 
 namespace pt2kit::detail {
 
 struct Linked {
-  Linked(const Plan::Entry& entry, const Options& options);
+  Linked(const Plan::Entry& entry, std::string_view fast_code, const Options& options);
+  // Takes the weights and then the checked inputs.
+  Values run(Values inputs) const;
 
   const Plan::Entry& entry;
   Code checks, code;
+  std::optional<FastCode> fast;
 };
 
 class Contents {
@@ -41,13 +44,15 @@ class Contents {
 
  private:
   void read_plan();
+  void read_fast_plan();
   void choose_programs();
   void refuse_parted_state() const;
   at::Tensor read_storage(uint64_t number);
 
   std::unique_ptr<ZipFile> zip_;
   std::mutex mutex_;
-  std::string root_, plan_bytes_;
+  std::string root_, plan_bytes_, fast_plan_bytes_;
+  std::map<std::string_view, std::string_view> fast_codes_;  // By program.
   std::vector<const Plan::Entry*> chosen_;
   std::map<std::string, std::string> extra_members_;
   std::map<uint64_t, at::Tensor> storages_;

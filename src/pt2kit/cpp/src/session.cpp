@@ -178,7 +178,7 @@ Values run_on_state(State& state, size_t program, Values inputs) {
   };
   Values outputs;
   try {
-    outputs = linked.code(std::move(inputs));
+    outputs = linked.run(std::move(inputs));
     for (IValue& output : outputs) {
       if (output.isTensor() && is_among(output.toTensor(), used))
         output = output.toTensor().clone();
@@ -275,7 +275,7 @@ std::vector<c10::IValue> Session::run(std::vector<c10::IValue> inputs,
       outputs = detail::run_on_state(*state_, at, std::move(inputs));
     } else {
       inputs.insert(inputs.begin(), state_->weights[at].begin(), state_->weights[at].end());
-      outputs = linked.code(std::move(inputs));
+      outputs = linked.run(std::move(inputs));
     }
   } catch (c10::Error& error) {
     detail::blame_dtypes(linked.entry.program, dtypes, error);

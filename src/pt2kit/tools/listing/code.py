@@ -7,13 +7,10 @@ from collections.abc import Iterator
 from pt2kit.checks import Checked
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.tagged import from_tagged
-from pt2kit.syntax.module_stack import StackEntry, awkward_paths, read_stack
+from pt2kit.syntax.module_stack import NO_MODULE, StackEntry, awkward_paths, read_stack
 from pt2kit.tools.display import printable
 from pt2kit.tools.listing.graph import Body, Ref, Step, listing, subgraphs, term_text
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
-
-#: The root, and torch's filler for nodes that its passes add.
-_NO_MODULE = ("", "_empty_nn_module_stack_from_metadata_hook")
 
 
 class ModuleStacks:
@@ -34,11 +31,11 @@ class ModuleStacks:
     def of(self, step: Step) -> list[StackEntry]:
         if (tagged := self._exact.get(id(step.node))) is not None:
             exact = from_tagged(tagged, self._checked.limits, self._checked.model.where)
-            return [entry for entry in _entries(exact) if entry[1] not in _NO_MODULE]
+            return [entry for entry in _entries(exact) if entry[1] not in NO_MODULE]
         text = step.node.metadata.get("nn_module_stack", "")
         if text not in self._known:
             entries = read_stack(text, self._awkward)
-            self._known[text] = [entry for entry in entries if entry[1] not in _NO_MODULE]
+            self._known[text] = [entry for entry in entries if entry[1] not in NO_MODULE]
         return self._known[text]
 
 

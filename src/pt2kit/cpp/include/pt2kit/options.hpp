@@ -48,6 +48,8 @@ struct Options {
   bool mmap = false;
   // Check the CRC of everything that is read.
   bool verify = true;
+  // Run the programs as runtime="fast" does in Python. Parameters then need no gradients.
+  bool fast = false;
   // The programs to load. By default, all.
   std::vector<std::string> programs;
   // Operators to allow that read files, use the network or the like, such as "aten::from_file".

@@ -42,6 +42,7 @@ typedef struct pt2kit_options {
   int skip_crcs;
   const char* const* programs;
   const char* const* trust;
+  int fast; /* Run the programs as runtime="fast" does in Python. */
 } pt2kit_options;
 
 typedef struct pt2kit_port {
