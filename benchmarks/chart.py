@@ -1,4 +1,4 @@
-"""A bar chart of how many times faster than stock torch each row is."""
+"""A bar chart of how many times faster than its peer each row is."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from html import escape
 from measure import Row
 
 _LABELS, _BARS, _VALUES, _LINE = 310, 330, 200, 24
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
 def chart(rows: Sequence[Row], title: str) -> str:
@@ -25,7 +29,8 @@ def chart(rows: Sequence[Row], title: str) -> str:
             f'<text x="{_LABELS - 8}" y="{y}" text-anchor="end">{escape(row.name)}</text>',
             f'<rect x="{_LABELS}" y="{y - 13}" width="{ratio * scale:.1f}" height="17" '
             'fill="#2f6fb3"/>',
-            f'<text x="{_LABELS + ratio * scale + 6:.1f}" y="{y}">{ratio:.1f}x '
-            f'<tspan fill="#666">({row.peer:,.0f} to {row.ours:,.0f} ms)</tspan></text>',
+            f'<text x="{_LABELS + ratio * scale + 6:.1f}" y="{y}">{ratio:.{1 if ratio > 5 else 2}f}x '
+            f'<tspan fill="#666">({_figure(row.peer)} to {_figure(row.ours)} ms)</tspan>',
+            "</text>",
         ]
     return "\n".join([*parts, "</svg>\n"])

@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import inspect
 import json
+import math
+import statistics
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from measure import cost_of
+from measure import cost_of, status_mib
 
 
 def _pt2kit() -> Any:
@@ -65,6 +69,47 @@ def first_answer(how: str, path: str, inputs: str) -> dict[str, float]:
     args = torch.load(inputs)[0]
     with torch.no_grad():
         return cost_of(lambda: MODULES[how](path)(*args))
+
+
+def first_inference(path: str, inputs: str) -> dict[str, float]:
+    """The fast runtime's first answer, or ONNX Runtime's, with the import of either."""
+    args = torch.load(inputs)
+
+    def ours() -> object:
+        module = _pt2kit().load_module(path, "fast")
+        return module, module(*args)
+
+    def theirs() -> object:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 3
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        names = [given.name for given in session.get_inputs()]
+        return session, session.run(None, {n: a.numpy() for n, a in zip(names, args, strict=True)})
+
+    return cost_of(theirs if path.endswith(".onnx") else ours)
+
+
+def many_lengths(path: str) -> dict[str, float]:
+    """Call it with 1,000 sizes. The models take 512 tokens at most, so batches add the rest."""
+    module = _pt2kit().load_module(path, "fast")
+    count = len(inspect.signature(module.forward).parameters)
+    sizes = [(batch, length) for batch in range(1, 9) for length in range(1, 512 // batch + 1)]
+    sizes = sorted(sizes, key=math.prod)[:1000]
+    module(*[torch.ones(1, 1, dtype=torch.int64)] * count)
+    before = status_mib("RssAnon")
+    ratios = []
+    for size in sizes:
+        args = [torch.ones(size, dtype=torch.int64)] * count
+        times = []
+        for _ in range(2 if size[0] == 1 and size[1] <= 64 else 1):
+            start = time.perf_counter()
+            module(*args)
+            times.append(time.perf_counter() - start)
+        ratios += [times[0] / again for again in times[1:]]
+    return {"private": status_mib("RssAnon") - before, "new": statistics.median(ratios)}
 
 
 def later_call(how: str, path: str, inputs: str) -> dict[str, float]:

@@ -11,6 +11,7 @@ using namespace pt2kit::detail;
 pt2kit::Options small_options() {
   pt2kit::Options options;
   options.verify = false;  // Or no change would get past its CRC.
+  options.fast = true;
   options.limits.tensor_bytes = 1 << 20;
   return options;
 }
@@ -19,7 +20,7 @@ void read_plan(std::string_view bytes) {
   const pt2kit::Options options = small_options();
   const Plan plan(bytes);
   for (const Plan::Entry& entry : plan.entries) {
-    const Linked linked(entry, options);
+    const Linked linked(entry, "", options);
   }
   for (const Plan::Weight& weight : plan.weights) {
     Reader reader(weight.value);

@@ -43,7 +43,8 @@ def seeds() -> Iterator[bytes]:
 
 def build(program: Path) -> None:
     home = Path(torch.__file__).parent
-    units = [path for path in sorted(SOURCES.glob("src/*.cpp")) if path.stem != "python"]
+    sources = sorted(SOURCES.glob("src/**/*.cpp"))
+    units = [path for path in sources if path.stem not in ("python", "direct")]
     text = "".join(f'#include "{path}"\n' for path in (*units, ROOT / "fuzz" / "plan.cpp"))
     command = [
         "clang++",

@@ -191,7 +191,9 @@ void check_attention(const Form& form) {
   a.batch = any({1, 2}), a.key_heads = any({1, 2}), a.heads = a.key_heads * any({1, 3});
   a.queries = any({1, 2, 9, 16, 35, 70}),
   a.keys = a.queries < 10 ? any({1, 13, 200, 450}) : any({1, 7, 40});
-  a.features = any({1, 8, 21}), a.value_features = any({a.features, 5, 32});
+  if (generator() % 40 == 0) a.batch = a.key_heads = a.heads = 1, a.queries = 600, a.keys = 2000;
+  a.features = a.keys > 1000 ? 1 : any({1, 8, 21}),
+  a.value_features = a.keys > 1000 ? 1 : any({a.features, 5, 32});
   a.scale = 0.7f, a.zeroes_masked_rows = any({0, 1});
   const Size kind = any({0, 1, 2, 3, 4}), mask_heads = any({1, a.heads}),
              mask_rows = any({1, a.queries});
@@ -201,7 +203,7 @@ void check_attention(const Form& form) {
   if (any({0, 0, 0, 1})) v.back() = NAN;
   Floats bias = numbers(mask_heads * mask_rows * a.keys),
          y(a.batch * a.heads * a.queries * a.value_features, 1e9);
-  const auto allowed = std::make_unique<bool[]>(bias.size());
+  const auto allowed = std::make_unique<uint8_t[]>(bias.size());
   const Size first = any({0, 0, a.keys / 3}), end = any({a.keys, a.keys / 2 + 1, 1});
   for (size_t at = 0; at < bias.size(); ++at) {
     const Size key = at % a.keys;

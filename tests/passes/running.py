@@ -33,7 +33,7 @@ def steps_of(module):
 
 
 def assert_near(got, want, tolerance=1e-5):
-    """Within a share of the largest finite value, and with NaN and infinities in the same places."""
+    """Within a share of the largest finite value, with NaN and infinities in the same places."""
     got_leaves, got_spec = pytree.tree_flatten(got)
     want_leaves, want_spec = pytree.tree_flatten(want)
     assert got_spec == want_spec

@@ -37,7 +37,7 @@ NEEDS_THE_PROGRAM = {
 }
 #: Whether stock torch passes the `check_api` of these is a matter of timing.
 RACES_IN_STOCK = {"api_load_in_threads"}
-#: The C++ runtime called from Python, without and with the passes, and a stored plan called through C.
+#: The C++ runtime called from Python, without and with the passes, and a stored plan through C.
 IN_CPP = ("cpp", "fast") * HAS_COMPILER + ("plan",) * HAS_CMAKE
 #: DLPack has no offset in a storage, no sparse layout, no meta device and no `Parameter`.
 NOT_THROUGH_C = {

@@ -18,7 +18,7 @@ from cpp import c_api
 from cpp.building import needs_cmake, needs_cpp
 from passes.running import assert_like_eager, assert_near, steps_of
 from runtime.decoder import Decoder, generate, programs_of
-from support import members, rezipped, run_python, saved
+from support import export, members, rezipped, run_python, saved
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -322,6 +322,19 @@ def test_c_runs_the_ordinary_plan_when_it_has_no_use_for_the_fast_one(archive, t
     assert pt2kit.verify(path)
 
 
+@needs_cmake
+def test_a_plan_from_before_fast_ones_refuses_a_layout_that_it_would_misread(tmp_path):
+    x = torch.arange(6.0).view(2, 3)
+    program = export(lambda m, x: x.as_strided((2,), (1,)) + 0, x)
+    (path := tmp_path / "a.pt2").write_bytes(saved(program, cpp=True))
+    turned = x.T.contiguous().T
+    assert c_api.module_of(path)(turned).tolist() == [0, 1]
+    module = c_api.module_of(with_fast_plan(path, tmp_path / "old.pt2", lambda plan: None))
+    assert module(x).tolist() == [0, 1]
+    with pytest.raises(c_api.Failed, match="must be contiguous.*'as_strided'.*convert --cpp"):
+        module(turned)
+
+
 def test_verify_refuses_a_fast_plan_that_computes_something_else(archive, tmp_path):
     assert pt2kit.verify(archive).warnings == ()
 
@@ -341,4 +354,4 @@ def test_the_fast_plans_version_follows_what_the_passes_make():
     )
     _, _, programs = msgspec.msgpack.decode(members(planned.getvalue())[paths.FAST_PLAN])
     digest = hashlib.sha256(msgspec.msgpack.encode(programs)).hexdigest()
-    assert (FAST_PLAN_VERSION, digest[:16]) == (1, "")
+    assert (FAST_PLAN_VERSION, digest[:16]) == (1, "11781a5541784c00")

@@ -37,9 +37,7 @@ def say_profile(found: Profile) -> None:
     count = sum(len(step.fuses) for step in fused)
     gone = max(0, found.exported_nodes - count - len(others))
     say()
-    say(
-        f"Of {found.exported_nodes} nodes, {count} were fused, and {gone} dropped or kept in tables."
-    )
+    say(f"Of {found.exported_nodes} nodes, {count} were fused, and {gone} dropped or kept.")
 
 
 def _layer_of(step: StepTime) -> str:

@@ -70,7 +70,7 @@ def run(
         for name, value in outputs.items()
     ]
     if as_json:
-        say_json({"outputs": described} | {"profile": one for one in profiles})
+        say_json({"outputs": described} | ({"profile": profiles[0]} if profile else {}))
     elif output != options.STANDARD:
         for entry, value in zip(described, outputs.values(), strict=True):
             say(Styled(entry["name"], "bold"), "  ", Styled(entry["type"], "cyan"))

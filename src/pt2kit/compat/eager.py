@@ -239,7 +239,7 @@ def _no_entry_points() -> tuple[int, str] | None:
 
 @shortcut_for(_no_entry_points)
 def tensor_entry_points() -> tuple[int, str] | None:
-    """Find the C++ function that makes a tensor's Python object, and the attribute that undoes it."""
+    """Find the C++ function that gives a tensor to Python, and the attribute with its address."""
     import ctypes
 
     wrap = ctypes.PyDLL(torch._C.__file__)["_Z16THPVariable_WrapRKN2at10TensorBaseE"]

@@ -1,4 +1,4 @@
-"""Has fused steps part and join the heads of attention themselves, which saves a step for each view.
+"""Has fused steps part and join the heads of attention themselves, which saves the views.
 
 A linear layer whose only user views [batch, position, feature] as [batch, head, position, feature]
 makes that view, and attention whose only user does the reverse makes that.

@@ -1,4 +1,4 @@
-"""Makes one step of LayerNorm and RMSNorm over the last dimensions, also where they are spelled out.
+"""Makes one step of LayerNorm and RMSNorm over the last dimensions, even if spelled out.
 
 RMSNorm is ``x`` over the root of the mean of its squares plus a constant, and LayerNorm is the same
 of ``x`` less its mean. A following product and sum with vectors become the weight and the bias.

@@ -1,7 +1,7 @@
 """Gives convolutions and max pooling in one or two dimensions to kernels that put channels last.
 
 The input must have a batch dimension, and the window must be constant. Padding with zeros before a
-convolution becomes its own. Transposed convolutions and pooling with ``ceil_mode`` stay as they are.
+convolution becomes its own. Transposed convolutions and pooling with ``ceil_mode`` are left.
 """
 
 from __future__ import annotations

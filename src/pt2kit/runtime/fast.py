@@ -88,7 +88,7 @@ class FastRuntime(CppRuntime):
         return self._direct(module, leaves)
 
     def _can_run_twice(self) -> bool:
-        """Tell whether it maps tensors to tensors and does no more, so a failed call can be repeated."""
+        """Tell whether it only maps tensors to tensors, so that a failed call can be repeated."""
         checked = self._checked
         args = checked.graph.inputs + checked.graph.outputs
         is_plain = self.optimized.is_plain_aten and self._layouts.has_plain_samples

@@ -11,6 +11,7 @@ namespace detail {
 namespace {
 
 constexpr std::string_view plan_member = "pt2kit/plan.msgpack";
+constexpr std::string_view fast_plan_member = "pt2kit/plan.msgpack.fast";
 constexpr int64_t fast_plan_version = 1;
 constexpr uint64_t free_inflation = 64 << 20;
 constexpr const char* add_plan = " with: pt2kit convert --cpp FILE FILE";
@@ -96,12 +97,13 @@ void Contents::read_fast_plan() {
     TORCH_WARN("The option fast does nothing, since its kernels need GCC 12 or Clang.");
     return;
   }
-  const std::string name = root_ + std::string(plan_member);
-  if (const auto found = zip_->members().find(name + ".fast"); found != zip_->members().end()) {
+  const uint64_t plan_crc = zip_->member(root_ + std::string(plan_member)).crc;
+  const auto found = zip_->members().find(root_ + std::string(fast_plan_member));
+  if (found != zip_->members().end()) {
     enforce("json_bytes", options.limits.json_bytes, found->second.size, "the fast plan");
     Reader in(fast_plan_bytes_ = zip_->text(found->second));
     const size_t fields = in.array();
-    if (in.integer() == fast_plan_version && in.index() == zip_->member(name).crc) {
+    if (in.integer() == fast_plan_version && in.index() == plan_crc) {
       if (fields != 3) Reader::malformed();
       for (size_t count = in.array(); count; --count) {
         in.record(2);
@@ -182,6 +184,9 @@ void Contents::load() {
   for (const Plan::Entry* entry : chosen_) {  // Before any weight is read.
     naming([&] { return "program " + quote(entry->program.name); },
            [&] { linked.emplace_back(*entry, fast_codes_[entry->program.name], options); });
+  }
+  if (!zip_->members().count(root_ + std::string(fast_plan_member))) {  // All later ones have that.
+    for (Linked& program : linked) program.trusting_step = program.code.step_with_fixed_strides();
   }
   std::set<uint64_t> seen;
   for (const Plan::Entry* entry : chosen_) {

@@ -78,6 +78,8 @@ class Code {
   // The results of the last routine, which is the program.
   Values operator()(Values inputs) const;
   uint64_t input_count() const { return routines_.back().input_count; }
+  // A step that finds elements by strides which the graph holds, or null.
+  const Step* step_with_fixed_strides() const;
 
  private:
   std::deque<Routine> routines_;

@@ -17,6 +17,8 @@ struct Linked {
   const Plan::Entry& entry;
   Code checks, code;
   std::optional<FastCode> fast;
+  // In one of the first plans, which took its inputs' layouts on trust, a step that relies on them.
+  const Step* trusting_step = nullptr;
 };
 
 class Contents {

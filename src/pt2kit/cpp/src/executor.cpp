@@ -80,6 +80,17 @@ IValue Routine::operator()(Values slots) const {
   return result.slot < 0 ? result.constant : slots[result.slot];
 }
 
+const Step* Code::step_with_fixed_strides() const {
+  for (const Routine& routine : routines_) {
+    for (const Step& step : routine.steps) {
+      const std::string_view name = step.op ? std::string_view(step.op->schema().name()) : "";
+      if (name.starts_with("aten::as_strided") || name.starts_with("aten::_reshape_alias"))
+        return &step;
+    }
+  }
+  return nullptr;
+}
+
 Values Code::operator()(Values inputs) const {
   Values results = items_of(routines_.back()(std::move(inputs))).vec();
   for (IValue& result : results) {

@@ -133,7 +133,7 @@ class KernelCall final : public kernels::Host {
     const auto step = [&](int64_t dim) {
       return tensor.dim() < -dim || tensor.size(dim) == 1 ? 0 : tensor.stride(dim);
     };
-    return {tensor.const_data_ptr<Element>(), step(-4), step(-3), step(-2)};
+    return {static_cast<const Element*>(tensor.const_data_ptr()), step(-4), step(-3), step(-2)};
   }
 
  private:
@@ -320,7 +320,7 @@ IValue fused_attention(Args a, Bodies) {
     const c10::DimVector sizes{batch, heads, queries, keys};
     if (const at::Tensor& mask = a[3].toTensor();
         mask.scalar_type() == at::kBool && mask.is_cpu()) {
-      attention.allowed = call.heads<bool>(mask, sizes);
+      attention.allowed = call.heads<uint8_t>(mask, sizes);
     } else {
       attention.bias = call.heads<float>(call.floats(a[3]), sizes);
     }

@@ -226,6 +226,17 @@ void check_dtype(const Port& port, const IValue& input) {
   }
 }
 
+void check_layout(const Port& port, const IValue& input, const Step& trusting) {
+  if (!input.isTensor() || !input.toTensor().defined() || input.toTensor().layout() != at::kStrided)
+    return;
+  if (!input.toTensor().is_contiguous() || input.toTensor().storage_offset()) {
+    fail(Kind::input, printable(port.name),
+         " must be contiguous and first in its storage, since node '", trusting.node,
+         "' has fixed strides, and this old plan does not know the layout that they ",
+         "are for. Pass a copy, or make the plan again with: pt2kit convert --cpp FILE FILE");
+  }
+}
+
 void check_inputs(const Linked& linked, const Values& inputs) {
   const Program& program = linked.entry.program;
   if (inputs.size() != program.inputs.size()) {
@@ -235,7 +246,10 @@ void check_inputs(const Linked& linked, const Values& inputs) {
          "), but was given ", inputs.size(), " inputs. Pass each of them once, with the ",
          "tensors of a dict or a list one by one.");
   }
-  for (size_t at = 0; at < inputs.size(); ++at) check_dtype(program.inputs[at], inputs[at]);
+  for (size_t at = 0; at < inputs.size(); ++at) {
+    check_dtype(program.inputs[at], inputs[at]);
+    if (linked.trusting_step) check_layout(program.inputs[at], inputs[at], *linked.trusting_step);
+  }
   try {
     linked.checks(inputs);
   } catch (const c10::Error& error) {

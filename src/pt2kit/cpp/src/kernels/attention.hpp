@@ -41,31 +41,26 @@ class Attender {
   }
 
   void run(Host& host) {
-    masks_.resize(mask_batches_ * mask_heads_ * panels_);
-    if (!masks_.empty()) {
-      const Size each = a_.keys * panel_width;
-      float* biases = host.scratch(masks_.size() * each);
-      const Size cost = 16 * a_.keys * std::min(columns_, panel_width);
-      in_parallel(host, masks_.size(), cost, 0, [&](Range tasks, float*) {
-        for (Size at = tasks.begin; at < tasks.end; ++at)
-          masks_[at] = make_mask(at, biases + at * each);
-      });
-    }
-    const Size features = a_.features + a_.value_features;
+    const Size heads = a_.batch * a_.key_heads, features = a_.features + a_.value_features;
+    const Size workers =
+        workers_for(host, heads * panels_, heads * panels_ * panel_width * a_.keys * features);
     // Keys that several panels read are copied together, since strided ones crowd the cache.
     const Size copied = panels_ > 2 ? a_.keys * features : 0;
-    const Size own = (features + key_block) * panel_width;
-    const Size tasks = a_.batch * a_.key_heads * panels_;
-    in_parallel(host, tasks, a_.keys * features * panel_width, own + copied,
-                [&](Range range, float* room) {
-                  for (Size task = range.begin; task < range.end;) {
-                    Head head = head_at(task / panels_, copied ? room + own : nullptr);
-                    for (const Size end = std::min(range.end, round_up(task + 1, panels_));
-                         task < end; ++task) {
-                      attend(head, task % panels_, room);
-                    }
-                  }
-                });
+    const Size own = (features + key_block) * panel_width, room = round_up(own + copied, 32);
+    float* rooms = host.scratch(workers * room);
+    // The masks of a long sequence are made for some of its panels at a time.
+    const Size mask_floats = mask_batches_ * mask_heads_ * a_.keys * panel_width;
+    const Size chunk = even_block(panels_, std::max<Size>(8, (1 << 20) / (mask_floats + 1)), 1);
+    float* biases = host.scratch(chunk * mask_floats);
+    for (Size first = 0; first < panels_; first += chunk) {
+      chunk_ = Range{0, panels_}.block_at(first, chunk);
+      make_masks(host, biases);
+      with_workers(host, workers, 0, [&](Size worker, float*) {
+        float* own_room = rooms + worker * room;
+        attend_all(share_of(heads * chunk_.size(), worker, workers), own_room,
+                   copied ? own_room + own : nullptr);
+      });
+    }
   }
 
  private:
@@ -75,6 +70,26 @@ class Attender {
     Size key_step, value_step;
     int is_moderate = -1;  // Until it is known.
   };
+
+  void make_masks(Host& host, float* biases) {
+    masks_.resize(mask_batches_ * mask_heads_ * chunk_.size());
+    const Size cost = 16 * a_.keys * std::min(columns_, panel_width);
+    in_parallel(host, masks_.size(), cost, 0, [&](Range tasks, float*) {
+      for (Size at = tasks.begin; at < tasks.end; ++at) {
+        masks_[at] = make_mask(at, biases + at * a_.keys * panel_width);
+      }
+    });
+  }
+
+  // The tasks go through the panels of the chunk for each head in turn.
+  void attend_all(Range tasks, float* room, float* copies) const {
+    const Size panels = chunk_.size();
+    for (Size task = tasks.begin; task < tasks.end;) {
+      Head head = head_at(task / panels, copies);
+      const Size end = std::min(tasks.end, round_up(task + 1, panels));
+      for (; task < end; ++task) attend(head, chunk_.begin + task % panels, room);
+    }
+  }
 
   Head head_at(Size index, float* copies) const {
     const Size batch = index / a_.key_heads, number = index % a_.key_heads;
@@ -99,12 +114,13 @@ class Attender {
   }
 
   PanelMask make_mask(Size index, float* bias) const {
-    const Size batch = index / panels_ / mask_heads_, head = index / panels_ % mask_heads_;
-    const Range columns = columns_of(index % panels_);
+    const Size slice = index / chunk_.size(), batch = slice / mask_heads_,
+               head = slice % mask_heads_;
+    const Range columns = columns_of(chunk_.begin + index % chunk_.size());
     const Size keys = a_.keys, width = round_up(columns.size(), lanes);
     for (Size first = 0; first < width; first += lanes) {
       const float* biases[lanes];
-      const bool* allowed[lanes];
+      const uint8_t* allowed[lanes];
       for (Size lane = 0; lane < lanes; ++lane) {
         const Size column = std::min(columns.begin + first + lane, columns.end - 1);
         biases[lane] = a_.bias.data ? row_of(a_.bias, batch, head, column) : nullptr;
@@ -120,10 +136,10 @@ class Attender {
       }
       for (Size key = 0; key < keys; ++key, to += panel_width) {
         if (is_one_row) {
-          store(to, splat(added[allowed[0][key]]));
+          store(to, splat(added[allowed[0][key] != 0]));
         } else {
           PT2KIT_UNROLL
-          for (Size lane = 0; lane < lanes; ++lane) to[lane] = added[allowed[lane][key]];
+          for (Size lane = 0; lane < lanes; ++lane) to[lane] = added[allowed[lane][key] != 0];
         }
       }
     }
@@ -150,9 +166,8 @@ class Attender {
     const Range columns = columns_of(panel);
     if (a_.is_causal) mask.keys.end = std::min(a_.keys, (columns.end - 1) / group_ + 1);
     if (!masks_.empty()) {
-      mask =
-          masks_[(head.batch % mask_batches_ * mask_heads_ + head.number % mask_heads_) * panels_ +
-                 panel];
+      const Size slice = head.batch % mask_batches_ * mask_heads_ + head.number % mask_heads_;
+      mask = masks_[slice * chunk_.size() + panel - chunk_.begin];
     }
     if (mask.keys.size() == a_.keys) return mask;
     if (head.is_moderate < 0) {
@@ -263,6 +278,7 @@ class Attender {
   const Attention& a_;
   const Size group_, columns_, panels_;
   Size mask_batches_ = 0, mask_heads_ = 0;
+  Range chunk_{};  // The panels that `masks_` are of.
   std::vector<PanelMask> masks_;
 };
 

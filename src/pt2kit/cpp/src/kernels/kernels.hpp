@@ -107,8 +107,8 @@ struct Heads {
 
 struct Attention {
   Heads<const float> query, key, value;
-  Heads<const float> bias;    // Added to the scores.
-  Heads<const bool> allowed;  // Where it is false, -inf is added.
+  Heads<const float> bias;       // Added to the scores.
+  Heads<const uint8_t> allowed;  // Where it is 0, -inf is added.
   Heads<float> y;
   Size batch, heads, key_heads, queries, keys, features, value_features;
   float scale;

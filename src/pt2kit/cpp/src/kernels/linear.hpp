@@ -114,12 +114,26 @@ constexpr Size outputs_per_turn = 48;
 // The packed rows that one pass over the weight serves stay in the second-level cache.
 constexpr Size turned_floats = 100 << 10;
 
+inline Size panel_step_for(Range rows) {
+  return std::min(panel_width, round_up(rows.size(), lanes));
+}
+
+// Makes panels in which each of `rows` is a column.
+inline void pack_rows(const Linear& layer, Range rows, float* panels) {
+  const Size depth = layer.weight.inputs, step = panel_step_for(rows);
+  for (Size row = 0; row < rows.size(); row += lanes) {
+    float* to = panels + row / panel_width * depth * panel_width + row % panel_width;
+    transpose(layer.x + (rows.begin + row) * layer.x_step, layer.x_step, rows.size() - row, depth,
+              [=](Size at, Vector vector) { store(to + at * step, vector); });
+  }
+}
+
 // Multiplies the weight, as it lies, by the rows' `panels`, and transposes the sums.
 inline void multiply_turn(const Linear& layer, Range rows, Range outputs, const float* panels,
                           float* sums) {
   const Weight& weight = layer.weight;
   const Size panel_count = blocks_in(rows.size(), panel_width);
-  const Size width = panel_count * panel_width;
+  const Size width = round_up(rows.size(), lanes);
   const Size height = 2 * rows.size() <= panel_width ? narrow_tile_rows : tile_rows;
   // The fetching stays one tile ahead.
   const Range next = Range{0, weight.outputs}.block_at(outputs.begin + height, outputs.size());
@@ -139,7 +153,8 @@ inline void multiply_turn(const Linear& layer, Range rows, Range outputs, const 
                 .sums_step = width,
                 .columns = std::min(panel_width, round_up(rows.size() - row, lanes)),
                 .adds = false,
-                .ahead = &ahead},
+                .ahead = &ahead,
+                .panel_step = panel_step_for(rows)},
                count);
     }
   }
@@ -165,8 +180,7 @@ inline void multiply_transposed(const Linear& layer, Host& host) {
     const Range outputs = share_of(weight.outputs, worker, workers, 16);
     for (Size row = 0; row < layer.rows; row += row_block) {
       const Range rows = Range{0, layer.rows}.block_at(row, row_block);
-      pack_transposed(layer.x + row * layer.x_step, layer.x_step, rows.size(), weight.inputs,
-                      panels);
+      pack_rows(layer, rows, panels);
       for (Size output = outputs.begin; output < outputs.end; output += outputs_per_turn) {
         multiply_turn(layer, rows, outputs.block_at(output, outputs_per_turn), panels,
                       panels + row_block * weight.inputs);

@@ -57,13 +57,14 @@ struct Tile {
   Size columns;  // At most `panel_width`.
   bool adds;     // Whether the products are added to what `sums` holds.
   Prefetcher* ahead;
+  Size panel_step = panel_width;  // A lone panel may be narrower, and then takes less of the cache.
 };
 
 template <Size rows, Size vectors>
 void multiply_tile(const Tile& tile) {
   Vector sums[rows][vectors] = {};
   const float *left = tile.left, *panel = tile.panel;
-  const Size row_step = tile.left_row_step, step = tile.left_step;
+  const Size row_step = tile.left_row_step, step = tile.left_step, panel_step = tile.panel_step;
   for (Size done = 0; done < tile.depth; done += steps_per_fetch) {
     tile.ahead->fetch();
     for (Size count = std::min(steps_per_fetch, tile.depth - done); count; --count) {
@@ -77,7 +78,7 @@ void multiply_tile(const Tile& tile) {
         for (Size at = 0; at < vectors; ++at) sums[row][at] += number * right[at];
       }
       left += step;
-      panel += panel_width;
+      panel += panel_step;
     }
   }
   float* to = tile.sums;
@@ -126,14 +127,5 @@ inline void multiply(Tile tile, Size rows) {
     if ((rows -= now) == 0) return;
     tile.left += now * tile.left_row_step;
     tile.sums += now * tile.sums_step;
-  }
-}
-
-// Makes panels of `count` rows that are `step` apart, each of which becomes a column.
-inline void pack_transposed(const float* first, Size step, Size count, Size depth, float* panels) {
-  for (Size row = 0; row < count; row += lanes) {
-    float* to = panels + row / panel_width * depth * panel_width + row % panel_width;
-    transpose(first + row * step, step, count - row, depth,
-              [to](Size at, Vector vector) { store(to + at * panel_width, vector); });
   }
 }
