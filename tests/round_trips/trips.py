@@ -35,6 +35,8 @@ NEEDS_THE_PROGRAM = {
     "after_decompose_while_loop",
     "after_move_to_device",
 }
+#: The `check` of these computes gradients, which the fast runtime does not.
+NEEDS_GRADIENTS = {"after_backward", "weight_tied_gradient"}
 #: Whether stock torch passes the `check_api` of these is a matter of timing.
 RACES_IN_STOCK = {"api_load_in_threads"}
 #: The C++ runtime called from Python, without and with the passes, and a stored plan through C.
@@ -186,6 +188,8 @@ class Trip:
         if not is_direct:  # There the module ran on weights of its own, not on the program's.
             with stage("state"):
                 assert_same_state(self.original, loaded)
+        if reader == "fast" and self.name in NEEDS_GRADIENTS:
+            return
         if hasattr(self.case, "check") and not (is_direct and self.name in NEEDS_THE_PROGRAM):
             with stage("check"):
                 self.case.check(self.original, loaded)
