@@ -36,7 +36,7 @@ def node_adder(graph: torch.fx.Graph) -> NodeAdder:
 def _direct_node_adder(graph: torch.fx.Graph) -> NodeAdder:
     names = graph._graph_namespace._obj_to_name
     used = graph._graph_namespace._used_names
-    append = graph._root.prepend
+    append = _appender(graph._root)
     index = graph._find_nodes_lookup_table
 
     def add(
@@ -52,6 +52,23 @@ def _direct_node_adder(graph: torch.fx.Graph) -> NodeAdder:
         return node
 
     return add
+
+
+def _appender(root: torch.fx.Node) -> Callable[[torch.fx.Node], None]:
+    """Get what links a new node in last. torch's own is slow where it is written in Python."""
+    if hasattr(root, "_prepend"):
+        return root.prepend
+    put = object.__setattr__  # The node's own would look it up in the graph's index each time.
+
+    def append(node: torch.fx.Node) -> None:
+        last = root._prev
+        put(node, "_sort_key", (0,) if last is root else (last._sort_key[0] + 1,))
+        put(node, "_prev", last)
+        put(node, "_next", root)
+        put(last, "_next", node)
+        put(root, "_prev", node)
+
+    return append
 
 
 def _public_graph_module(attributes: dict[str, Any], graph: torch.fx.Graph) -> torch.fx.GraphModule:

@@ -5,9 +5,9 @@ Ours exist in memory and in our own members. `archive.stock_form` keeps them out
 A union is an object with one key, its variant. Unions that are met once per node are typed
 dicts, which cost least to build and to take apart. Those inside a `TensorMeta` are frozen
 structs, so that equal descriptions hash alike and are handled once.
-"""
 
-from __future__ import annotations
+Annotations here are not text, which msgspec would have to compile in each process.
+"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypedDict, cast
@@ -112,14 +112,14 @@ class Complex(Record):
 
 class Subgraph(Record):
     name: str
-    graph: Graph
+    graph: "Graph"
 
 
 class NodeReference(Record):
     """Ours: an FX node that torch's JSON cannot name, and an argument that equals it."""
 
     name: str
-    value: Argument
+    value: "Argument"
 
 
 class ObjectReference(Sparse):
@@ -187,12 +187,12 @@ class Argument(TypedDict, total=False):
     as_nested_tensors: list[list[Name]]
     as_int_lists: list[list[int]]
     as_float_lists: list[list[JsonFloat]]
-    as_string_to_argument: dict[str, _Nested]
+    as_string_to_argument: dict[str, "_Nested"]
     # Ours.
-    as_list: list[_Nested]
-    as_tuple: list[_Nested]
-    as_dict: list[tuple[_Nested, _Nested]]
-    as_slice: tuple[_Nested, _Nested, _Nested]
+    as_list: list["_Nested"]
+    as_tuple: list["_Nested"]
+    as_dict: list[tuple["_Nested", "_Nested"]]
+    as_slice: tuple["_Nested", "_Nested", "_Nested"]
     as_value: Tagged
     as_node: NodeReference
     as_object: ObjectReference
