@@ -29,6 +29,9 @@ LOADERS = {
 }
 if HAS_COMPILER:
     LOADERS["cpp"] = lambda data, **options: pt2kit.load_module(io.BytesIO(data), "cpp", **options)
+    LOADERS["fast"] = lambda data, **options: pt2kit.load_module(
+        io.BytesIO(data), "fast", **options
+    )
 by_loader = pytest.mark.parametrize("load", LOADERS.values(), ids=LOADERS)
 X = torch.linspace(-1, 1, 12).view(3, 4)
 

@@ -287,7 +287,8 @@ def run_in_threads():
 
 
 def run_in_cpp():
-    assert_runs_block(pt2kit.distributed.load_module("block.pt2", "cpp"))
+    for runtime in ("cpp", "fast"):
+        assert_runs_block(pt2kit.distributed.load_module("block.pt2", runtime))
 
 
 def run_compiled():

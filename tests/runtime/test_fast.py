@@ -355,3 +355,17 @@ def test_the_fast_plans_version_follows_what_the_passes_make():
     _, _, programs = msgspec.msgpack.decode(members(planned.getvalue())[paths.FAST_PLAN])
     digest = hashlib.sha256(msgspec.msgpack.encode(programs)).hexdigest()
     assert (FAST_PLAN_VERSION, digest[:16]) == (1, "11781a5541784c00")
+
+
+def test_a_tensor_whose_class_overrides_functions_sees_each_call(archive):
+    class Counted(torch.Tensor):
+        calls = 0
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            cls.calls += "linear" in str(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    found = pt2kit.load_module(archive, "fast")(X.as_subclass(Counted))
+    assert Counted.calls == 4
+    assert_near(found.as_subclass(torch.Tensor), Net()(X).detach())

@@ -21,6 +21,7 @@ WAYS = [
     "python",
     "fx",
     pytest.param("cpp", marks=needs_cpp),
+    pytest.param("fast", marks=needs_cpp),
     pytest.param("plan", marks=needs_cmake),
 ]
 
@@ -29,7 +30,7 @@ WAYS = [
 def load(request, tmp_path):
     """From a program to a function that runs it."""
     way = request.param
-    if way == "cpp":
+    if way in ("cpp", "fast"):
         request.getfixturevalue("shared_cache")
 
     def load(program):

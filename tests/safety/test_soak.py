@@ -51,6 +51,8 @@ CASES = {
     "python, mmap, session": ("program", second_session("python", mmap=True)),
     "cpp": ("program", one("cpp")),
     "cpp, mmap, session": ("program", second_session("cpp", mmap=True)),
+    "fast": ("program", one("fast")),
+    "fast, mmap, session": ("program", second_session("fast", mmap=True)),
     "aoti": ("default", one("aoti")),
     "aoti, mmap, session": ("default", second_session("aoti", mmap=True)),
     "aoti, shared": ("shared", one("aoti")),
@@ -121,7 +123,7 @@ def soak(case, path, cycles):
 
 
 def growth(case, cycles, folder, monkeypatch):
-    if "cpp" not in case:
+    if not case.startswith(("cpp", "fast")):
         monkeypatch.setenv("PT2KIT_CACHE", str(folder / "cache"))
     code = """
         import sys
@@ -138,7 +140,9 @@ def growth(case, cycles, folder, monkeypatch):
 
 
 def marked(cases):
-    compiles = {case for case in cases if CASES[case][0] != "program" or "cpp" in case}
+    compiles = {
+        case for case in cases if CASES[case][0] != "program" or not case.startswith("python")
+    }
     return [pytest.param(case, marks=[needs_compiler] * (case in compiles)) for case in cases]
 
 

@@ -45,10 +45,10 @@ def load_module(
 
     Args:
         runtime: ``"python"``; ``"cpp"`` for pt2kit's C++ interpreter, which is compiled on first
-            use; ``"aoti"`` for the archive's compiled code; ``"auto"`` for that where it can run
-            here, and otherwise the program, with a warning that says why; or ``"native"``,
-            which is another name for ``"cpp"``. The module's ``runtime`` attribute says which one
-            runs it.
+            use; ``"fast"`` for that with passes and kernels for inference; ``"aoti"`` for the
+            archive's compiled code; ``"auto"`` for that where it can run here, and otherwise the
+            program, with a warning that says why; or ``"native"``, which is another name for
+            ``"cpp"``. The module's ``runtime`` attribute says which one runs it.
         share_state: False loads a program that shares state with another, or looks as if it does,
             with a state of its own. Otherwise that is refused.
         ignore_machine: As in `aoti_load_package`.

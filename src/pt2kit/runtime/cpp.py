@@ -63,11 +63,20 @@ class CppRuntime(GraphRuntime):
         raise UnsupportedError(f"{self.where}: {problem}", RUN_IN_PYTHON)
 
     def _compute(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
+        values = self._values(weights, leaves)
+        if (label := self._overriding(values)) is not None:
+            self.refuse(f"call the __torch_function__ of {quote(label)}")
+        return self._run(values)[0]
+
+    def _values(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         values = [weights[slot] for slot in self._taken] + self._objects + leaves
         for place in self._constants:  # The code has their values, which may be of any class.
             values[place] = None
-        if torch.overrides.has_torch_function(values):
-            for label, value in zip(self._labels, values, strict=True):
-                if overrides_functions(value):
-                    self.refuse(f"call the __torch_function__ of {quote(label)}")
-        return self._run(values)[0]
+        return values
+
+    def _overriding(self, values: list[Any]) -> str | None:
+        """Name a value whose class wants to see each call from Python."""
+        if not torch.overrides.has_torch_function(values):
+            return None
+        pairs = zip(self._labels, values, strict=True)
+        return next((label for label, value in pairs if overrides_functions(value)), None)

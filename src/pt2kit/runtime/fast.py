@@ -58,7 +58,7 @@ class FastRuntime(CppRuntime):
         self.optimized = optimize(self._checked, self._operators.decoder.placement.map)
         self._runner: Any = None
         self._direct: DirectCall | None = None
-        self._ordinary: GraphRuntime | None = None
+        self._ordinary: dict[type, GraphRuntime] = {}
         #: None where it runs in C++.
         self._attempt: _Attempt | None = None
         if _has_library():
@@ -134,15 +134,20 @@ class FastRuntime(CppRuntime):
         return twin
 
     def _compute(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
-        results = (self._attempt or super()._compute)(weights, leaves)
+        kind = GraphRuntime
+        results = None
+        if self._attempt is not None:
+            results = self._attempt(weights, leaves)
+        elif self._overriding(values := self._values(weights, leaves)) is None:
+            kind = CppRuntime
+            results, _ = self._run(values)
         if results is not None:
             return results
-        if self._ordinary is None:
+        if kind not in self._ordinary:
             _LOG.info("pt2kit: %s: a call is not as exported, and runs without passes.", self.where)
-            kind = GraphRuntime if self._runner is None else CppRuntime
-            self._ordinary = kind(self._exported, self._weights, self._placement, self._trust)
+            self._ordinary[kind] = kind(self._exported, self._weights, self._placement, self._trust)
         with torch.no_grad():
-            return self._ordinary(weights, leaves)
+            return self._ordinary[kind](weights, leaves)
 
     def _in_python(self, watch: Watch | None) -> _Attempt:
         from pt2kit.runtime.fused import fused_steps

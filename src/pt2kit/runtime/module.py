@@ -41,7 +41,7 @@ class ProgramModule(WeightHolder):
 
     @property
     def runtime(self) -> str:
-        """The name of what runs it, such as ``python``, ``cpp`` or ``aoti``."""
+        """The name of what runs it, such as ``python``, ``fast`` or ``aoti``."""
         return self.__pt2kit_state__.runtime.name
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
