@@ -10,6 +10,7 @@ import pytest
 import torch
 from cpp import c_api
 from cpp.building import needs_cmake, needs_cpp
+from passes.running import load_fast
 from runtime.test_python_runtime import ALIVE, Strict, call, count_alive
 from support import assert_same_values, export, members, mlp, run, saved
 from torch.export import Dim
@@ -37,7 +38,7 @@ def through_c(case, path, **options):
 
 
 def fast_from_python(case, path):
-    return pt2kit.load_module(case.path, "fast", model=case.model)
+    return load_fast(case.path, model=case.model)
 
 
 def fast_through_c(case, path):

@@ -2,6 +2,7 @@
 
 import collections
 import io
+from unittest import mock
 
 import torch
 from support import Function, run, saved
@@ -12,7 +13,14 @@ from pt2kit.runtime.module import state_of_module
 
 
 def fast(program, **options):
-    return pt2kit.load_module(io.BytesIO(saved(program)), "fast", **options)
+    return load_fast(io.BytesIO(saved(program)), **options)
+
+
+def load_fast(file, **options):
+    """Load it, and fail if a pass did, which would otherwise only cost speed."""
+    with mock.patch("pt2kit.passes.pipeline._LOG") as log:
+        log.warning.side_effect = AssertionError("a pass failed")
+        return pt2kit.load_module(file, "fast", **options)
 
 
 def exported(function, *args, dynamic=None, decomposed=False, **attributes):

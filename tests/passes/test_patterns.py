@@ -6,9 +6,12 @@ import pytest
 import torch
 from cpp.building import needs_cpp
 from passes.running import assert_like_eager, exported, steps_of
+from support import members, mlp, rezipped, saved
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
+
+import pt2kit
 
 pytestmark = needs_cpp
 both_forms = pytest.mark.parametrize("decomposed", [False, True], ids=["exported", "decomposed"])
@@ -266,3 +269,20 @@ def test_a_read_never_moves_past_a_write():
     x = torch.randn(3, 4)
     eager, module = exported(function, x.clone(), x.clone(), layer=nn.Linear(4, 4))
     assert_like_eager(module, eager, x, x)
+
+
+def test_a_group_norm_after_a_convolution_keeps_its_precision():
+    def function(m, x):
+        return F.group_norm(m.conv(x) + 100, 2)
+
+    eager, module = exported(function, x := torch.randn(1, 4, 40, 40), conv=nn.Conv2d(4, 8, 1))
+    assert_like_eager(module, eager, x, tolerance=1e-4)
+
+
+def test_a_node_whose_arguments_do_not_fit_is_refused_by_its_name():
+    files = members(saved(mlp()))
+    files["models/model.json"] = files["models/model.json"].replace(
+        b'"name":"weight"', b'"name":"w"'
+    )
+    with pytest.raises(pt2kit.errors.UnsupportedError, match="node 'linear'.*do not fit"):
+        pt2kit.load_module(rezipped(files), "fast")

@@ -38,7 +38,7 @@ def fuse_attention(graph: Rewriter) -> None:
         if not graph.suits_kernels(call.result) or len(graph.sizes(call.result)) not in (3, 4):
             continue
         found = _spelled_out(graph, call) if call.op in _PRODUCTS else _called(graph, call)
-        if found is None:
+        if found is None or graph.sizes(call.result)[:-1] != graph.sizes(found.query)[:-1]:
             continue
         found.query = _unscaled(graph, found.query, found)
         key = _ungrouped(graph, found.key)
@@ -74,7 +74,7 @@ def _called(graph: Rewriter, call: Call) -> _Attention | None:
 
 
 def _spelled_out(graph: Rewriter, call: Call) -> _Attention | None:
-    weights, value = call.args.values()
+    weights, value = _operands(call)
     found = _Attention(value=value)
     guarded = _without_row_guard(graph, weights)
     softmax = graph.source(guarded or weights, "softmax", "_softmax", "_safe_softmax")
@@ -87,13 +87,17 @@ def _spelled_out(graph: Rewriter, call: Call) -> _Attention | None:
     product = graph.source(_unscaled(graph, _unmasked(graph, scores, found), found), *_PRODUCTS)
     if product is None or graph.sizes(product.result) != graph.sizes(scores):
         return None
-    found.query, turned = product.args.values()
+    found.query, turned = _operands(product)
     found.key = _unscaled(graph, turned, found)
     sizes = graph.sizes(found.key)
     if not _fits(graph, found, (*sizes[:-2], *sizes[:-3:-1]), is_grouped=False):
         return None
     found.key = _unscaled(graph, graph.transposed(call, found.key), found)
     return found
+
+
+def _operands(product: Call) -> tuple[Value, Value]:
+    return product.args["self"], product.args["mat2" if product.op == "bmm" else "other"]
 
 
 def _fits(graph: Rewriter, found: _Attention, key: tuple[Any, ...], *, is_grouped: bool) -> bool:

@@ -50,7 +50,10 @@ def free_layouts(graph: Rewriter) -> None:
 
 
 def _needs_layouts(call: Call) -> bool:
-    if call.effects.is_random or not call.op:
+    # With the channels last, torch's group norm takes the variance in a way that rounds far more.
+    if call.effects.is_random or call.op in ("", "group_norm"):
+        return True
+    if call.op == "_assert_tensor_metadata" and "stride" in call.args:
         return True
     return call.op not in _TAKE_ANY_LAYOUT and bool(reliance_of(call.node))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Final
@@ -33,6 +34,7 @@ from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import STRIDED
 from pt2kit.schema.program import Device, Graph, Node
 
+_LOG: Final = logging.getLogger("pt2kit")
 Pass = Callable[[Rewriter], None]
 #: In order. The first three make the facts on which the others rely.
 PASSES: Final[tuple[Pass, ...]] = (
@@ -76,9 +78,16 @@ class Optimized(msgspec.Struct):
 
 def optimize(checked: Checked, devices: DeviceMap, passes: Sequence[Pass] = PASSES) -> Optimized:
     """Rewrite a program that is to run on `devices`. One that is not understood stays as it is."""
-    if not _is_understood(checked):
-        return Optimized(checked, {id(n): [n] for graph in checked.graphs() for n in graph.nodes})
+    try:
+        if _is_understood(checked):
+            return _optimized(checked, devices, passes)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        # The checks do not hold an operator's arguments to its schema. Whatever runs it does.
+        _LOG.warning("pt2kit: %s: the passes failed on it.", checked.model.where, exc_info=True)
+    return Optimized(checked, {id(n): [n] for graph in checked.graphs() for n in graph.nodes})
 
+
+def _optimized(checked: Checked, devices: DeviceMap, passes: Sequence[Pass]) -> Optimized:
     def has_kernels(device: Device) -> bool:
         return devices(device).type == "cpu"
 

@@ -19,7 +19,7 @@ def inline_regions(graph: Rewriter) -> None:
     has_changed = False
     while waiting:
         call = waiting.pop()
-        region = subgraph_call(call.node)
+        region = subgraph_call(call.node) if graph.has(call) else None
         if region is not None and is_idle(region) and _has_only_values(call, region):
             added = _inline(graph, call, region)
             waiting += [one for one in added if one.node.target.startswith(HIGHER_ORDER)]

@@ -20,7 +20,7 @@ def drop_repeats(graph: Rewriter) -> None:
         effects = call.effects
         if not call.op or not call.results or effects.writes or effects.is_random:
             continue
-        if effects.is_opaque or graph.producer(call.result) is not call:
+        if effects.is_opaque or not graph.has(call):
             continue
         if call.op == "sym_size" and _reuse_size(graph, call, sizes):
             continue
@@ -31,11 +31,11 @@ def drop_repeats(graph: Rewriter) -> None:
         )
         key = call.node.target, segment, msgspec.msgpack.encode(call.node.inputs)
         first = seen.setdefault(key, call)
-        if first is call or len(first.results) != len(call.results):
+        if first is call or not graph.has(first) or len(first.results) != len(call.results):
             continue
         for old, new in zip(call.results, first.results, strict=True):
             graph.replace(old, new)
-        if graph.producer(call.result) is call:  # The first has refused whatever this one would.
+        if graph.has(call):  # The first has refused whatever this one would.
             graph.remove(call)
 
 

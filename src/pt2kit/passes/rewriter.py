@@ -158,6 +158,10 @@ class Rewriter:
                 self._segment = call.segment
                 yield call
 
+    def has(self, call: Call) -> bool:
+        """Tell whether a call is still in the graph as it was."""
+        return self._calls.get(id(call.node)) is call
+
     def call_of(self, node: Node) -> Call:
         return self._calls[id(node)]
 

@@ -124,5 +124,5 @@ def _keep(
     for table, result in zip(tables, results, strict=True):
         graph.replace(Value(table), Value(value_name(result)))
     for call in reversed(calls):  # The step refuses whatever these would.
-        if graph.producer(call.result) is call and not any(map(editor.is_used, call.results)):
+        if graph.has(call) and not any(map(editor.is_used, call.results)):
             graph.remove(call)
