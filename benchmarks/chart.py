@@ -29,7 +29,8 @@ def chart(rows: Sequence[Row], title: str) -> str:
             f'<text x="{_LABELS - 8}" y="{y}" text-anchor="end">{escape(row.name)}</text>',
             f'<rect x="{_LABELS}" y="{y - 13}" width="{ratio * scale:.1f}" height="17" '
             'fill="#2f6fb3"/>',
-            f'<text x="{_LABELS + ratio * scale + 6:.1f}" y="{y}">{ratio:.{1 if ratio > 5 else 2}f}x '
+            f'<text x="{_LABELS + ratio * scale + 6:.1f}" y="{y}">'
+            f"{ratio:.{1 if ratio > 5 else 2}f}x "
             f'<tspan fill="#666">({_figure(row.peer)} to {_figure(row.ours)} ms)</tspan>',
             "</text>",
         ]

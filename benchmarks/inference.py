@@ -90,8 +90,11 @@ def machine_limits() -> tuple[float, float]:
         "onednn": lambda: product(square, packed, None, "none", [], ""),
     }
     large = torch.from_numpy(numpy.ones((4, 16 << 20), "float32"))
-    reads = {"rows": large.sum, "streams": lambda: large.T.view(-1, 4096, 4).amax((1, 2))}
-    reads["product"] = lambda: large.view(-1, 1024) @ large[0, :1024]
+    reads = {
+        "rows": large.sum,
+        "streams": lambda: large.view(16, -1, 1024).sum((0, 2)),
+        "product": lambda: large.view(-1, 1024) @ large[0, :1024],
+    }
     flops = 2 * 1024**3 / min(least_times(products, 1).values())
     return flops, large.nbytes / min(least_times(reads, 1).values())
 
