@@ -125,6 +125,9 @@ def test_a_constant_input_that_is_not_recorded_is_held_to_the_first_call(tmp_pat
     for times in (2.5, 77):
         with pytest.raises(InputError, match=f"is {times}, and the compiled code has no such"):
             runner(*args, options=kwargs["options"] | {"times": times})
+    for times in (0, 1, 4, -2, -2.0):
+        with pytest.raises(InputError, match="does not record what it was compiled with"):
+            runner(*args, options=kwargs["options"] | {"times": times})
     torch.testing.assert_close(runner(*args, **kwargs)["y"], Net()(*args, **kwargs)["y"])
     for module in (runner, copy.deepcopy(runner)):
         with pytest.raises(InputError, match="must be 2 as in the first call, not 3"):

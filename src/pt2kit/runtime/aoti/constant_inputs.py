@@ -54,9 +54,20 @@ class ConstantInputs:
         if (label := number_not_in(self._library, values)) is not None:
             problem = f"{label} is {values[label]}, and the compiled code has no such number"
             raise InputError(f"{self._where}: {problem}.", PACKAGE_OR_TRUST)
-        if flags := [label for label, value in values.items() if isinstance(value, bool | str)]:
-            problem = f"does not record what it was compiled with for {quote(flags)}"
+        if unseen := [label for label, value in values.items() if not self._shows(value)]:
+            problem = f"does not record what it was compiled with for {quote(unseen)}"
             raise InputError(f"{self._where}: {problem}.", PACKAGE_OR_TRUST)
+
+    def _shows(self, value: Any) -> bool:
+        """Tell whether the code bears out a value that it does not contradict."""
+        if not isinstance(value, int | float):
+            return value is None
+        if abs(value) in (0, 1):  # Any code has these, and the compiler drops a product with 1.
+            return False
+        literals = literals_in(_model_code(self._library))
+        if _is_among(value, literals):
+            return True
+        return _leaves_a_trace(value) and value > 0 and not _is_among(-value, literals)
 
 
 def number_not_in(library: Library, values: Mapping[str, Any]) -> str | None:
@@ -64,9 +75,7 @@ def number_not_in(library: Library, values: Mapping[str, Any]) -> str | None:
     numbers = {label: value for label, value in values.items() if _leaves_a_trace(value)}
     if not numbers:
         return None
-    # Up to that function, the wrapper is much the same for every model.
-    bodies = (source.rpartition("::run_impl(")[2] for source in library.sources())
-    texts = [body.partition("// Compile cmd")[0] for body in bodies]
+    texts = _model_code(library)
     decimals = {abs(number) for number in literals_in(texts)}
     decimals.update(float(number) for text in texts for number in _DECIMAL.findall(text))
     whole = {int(number) for text in texts for number in _WHOLE_NUMBER.findall(text)}
@@ -75,6 +84,12 @@ def number_not_in(library: Library, values: Mapping[str, Any]) -> str | None:
         if not is_whole and not _is_among(abs(value), decimals):
             return label
     return None
+
+
+def _model_code(library: Library) -> list[str]:
+    # Up to that function, the wrapper is much the same for every model.
+    bodies = (source.rpartition("::run_impl(")[2] for source in library.sources())
+    return [body.partition("// Compile cmd")[0] for body in bodies]
 
 
 def _leaves_a_trace(value: Any) -> bool:
