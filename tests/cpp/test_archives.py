@@ -21,7 +21,7 @@ from support import assert_same_values, export, members, mlp, rezipped, saved
 
 import pt2kit
 from pt2kit.checks.allowed_operators import NEEDS_TRUST
-from pt2kit.plans.encoding import Call, Code, Function, RoutineWriter
+from pt2kit.plans.encoding import Code, EncodedCall, Function, RoutineWriter
 
 pytestmark = [needs_cmake, pytest.mark.filterwarnings("ignore:The models .* share state")]
 X = torch.linspace(-1, 1, 20).view(5, 4)
@@ -307,14 +307,18 @@ EDITS = {
     "unsupported: .*no dtype 'float3'": set_weight(0, "float3", [8, 4], [4, 1], 0),
     "damaged: .*asks for others": lambda plan: plan[3][0].__setitem__(1, 1),
     "damaged: .*is missing": lambda plan: plan[3][0].__setitem__(0, "nothing"),
-    "damaged: .*program 'model'.*malformed": set_code(Call(Function("neg")), 5),
-    "damaged: .*'model'.*does not have": set_code(Call(Function("invoke"), (0,))),
-    "damaged: .*node 'n'.*malformed": set_code(Call(Function("add"), (), "n"), 0),
-    "damaged: .*'model': the plan is malformed": set_code(Call(Function("list")), inputs=4),
-    "unsupported: .*no function 'eval'": set_code(Call(Function("eval"))),
-    "unsupported: .*'n'.*'my::op' is not registered": set_code(Call(Function("my::op"), (), "n")),
-    "unsupported: .*do not fit aten::relu": set_code(Call(Function("aten::relu", "", ("x",))), 0),
-    "unsupported: .*'prim::PythonOp' is not": set_code(Call(Function("prim::PythonOp"))),
+    "damaged: .*program 'model'.*malformed": set_code(EncodedCall(Function("neg")), 5),
+    "damaged: .*'model'.*does not have": set_code(EncodedCall(Function("invoke"), (0,))),
+    "damaged: .*node 'n'.*malformed": set_code(EncodedCall(Function("add"), (), "n"), 0),
+    "damaged: .*'model': the plan is malformed": set_code(EncodedCall(Function("list")), inputs=4),
+    "unsupported: .*no function 'eval'": set_code(EncodedCall(Function("eval"))),
+    "unsupported: .*'n'.*'my::op' is not registered": set_code(
+        EncodedCall(Function("my::op"), (), "n")
+    ),
+    "unsupported: .*do not fit aten::relu": set_code(
+        EncodedCall(Function("aten::relu", "", ("x",))), 0
+    ),
+    "unsupported: .*'prim::PythonOp' is not": set_code(EncodedCall(Function("prim::PythonOp"))),
 }
 
 
@@ -331,10 +335,10 @@ def test_the_operators_that_need_trust_are_the_python_loaders(planned, tmp_path)
     assert dict(re.findall(r'^    \{"(.+)", "(.+)"\},$', table, re.MULTILINE)) == operators
     for name in (name + "any" * name.endswith(":") for name in operators):
         with pytest.raises(Failed, match=f"^untrusted: .*'{name}'"):
-            Archive(with_plan(planned(mlp()), set_code(Call(Function(name))))).session()
+            Archive(with_plan(planned(mlp()), set_code(EncodedCall(Function(name))))).session()
     X.numpy().tofile(file := str(tmp_path / "numbers"))
     writer, read = RoutineWriter(Code(), 5), Function("aten::from_file", "", ("", "size"))
-    writer.close((writer.add_step(Call(read), (file, 20)),))
+    writer.close((writer.add_step(EncodedCall(read), (file, 20)),))
     path = with_plan(planned(mlp()), lambda plan: plan[5][0].__setitem__(5, writer.code.encoded()))
     assert_same_values(Archive(path, trust=["aten::from_file"]).session()(X), [X.view(-1)])
 
@@ -352,7 +356,7 @@ def test_storages_cannot_multiply_one_member(planned):
             plan[3].append(plan[3][0])
             plan[4].append([msgspec.msgpack.encode(form), False])
             plan[5][0][3].append(["w", "buffer", number])
-        set_code(Call(Function("list")), inputs=400)(plan)
+        set_code(EncodedCall(Function("list")), inputs=400)(plan)
 
     path = with_plan(planned(export(lambda m: m.w + 1, w=torch.ones(1 << 17))), multiply)
     with pytest.raises(Failed, match="^limit: .*inflation_ratio"):

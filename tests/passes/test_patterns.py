@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from cpp.building import needs_cpp
-from passes.running import assert_like_eager, exported, steps_of
+from passes.running import assert_like_eager, assert_near, exported, steps_of
 from support import members, mlp, rezipped, saved
 from torch import nn
 from torch.export import Dim
@@ -271,12 +271,42 @@ def test_a_read_never_moves_past_a_write():
     assert_like_eager(module, eager, x, x)
 
 
-def test_a_group_norm_after_a_convolution_keeps_its_precision():
-    def function(m, x):
-        return F.group_norm(m.conv(x) + 100, 2)
+NORMS = {
+    "group": lambda y: F.group_norm(y, 2),
+    "batch": lambda y: F.batch_norm(y, None, None, training=True),
+    "vector": lambda y: y.norm(dim=(2, 3)),
+    "distance": lambda y: F.pairwise_distance(y.flatten(2), y.flatten(2) / 2),
+}
 
-    eager, module = exported(function, x := torch.randn(1, 4, 40, 40), conv=nn.Conv2d(4, 8, 1))
-    assert_like_eager(module, eager, x, tolerance=1e-4)
+
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+def test_a_norm_after_a_convolution_keeps_its_precision(norm):
+    page = torch.ones(1, 4, 256, 256)
+    page[..., 9, :] = 0
+    eager, module = exported(lambda m, x: norm(m.conv(x)), page, conv=nn.Conv2d(4, 8, 1))
+    assert "fused.convolution" in steps_of(module)
+    assert_like_eager(module, eager, page)
+
+
+BY_LAYOUT = {
+    "write": lambda y: (y.flatten(1).mul_(2), y)[1],
+    "noise": lambda y: y + torch.randn_like(y),
+    "dropout": lambda y: F.dropout(y, 0.5, True),
+}
+
+
+@pytest.mark.parametrize("use", BY_LAYOUT.values(), ids=BY_LAYOUT)
+def test_values_that_depend_on_an_inputs_layout_are_eagers(use):
+    x = torch.randn(2, 4, 6, 5)
+    layouts = x, x.contiguous(memory_format=torch.channels_last)
+    for sample in layouts:
+        eager, module = exported(lambda m, x: use(m.conv(x)), sample, conv=nn.Conv2d(4, 8, 1))
+        for given in layouts:
+            answers = []
+            for one in (module, eager):
+                torch.manual_seed(1)
+                answers.append(torch.no_grad()(one)(given))
+            assert_near(*answers)
 
 
 def test_a_node_whose_arguments_do_not_fit_is_refused_by_its_name():

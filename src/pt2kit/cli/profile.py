@@ -33,7 +33,7 @@ def say_profile(found: Profile) -> None:
     fused = [step for step in found.steps if step.fuses]
     others = [step for step in found.steps if not step.fuses]
     _say_groups("Fused", fused, total, _pattern_of)
-    _say_groups("Not fused", others, total, lambda step: step.operator)
+    _say_groups("Not fused", others, total, _kind_of)
     count = sum(len(step.fuses) for step in fused)
     gone = max(0, found.exported_nodes - count - len(others))
     say()
@@ -48,6 +48,11 @@ def _layer_of(step: StepTime) -> str:
 def _pattern_of(step: StepTime) -> str:
     names = [name for name in dict.fromkeys(step.fuses) if name not in _VIEWS]
     return f"{step.operator.removeprefix('fused.')}: {' + '.join(names)}"
+
+
+def _kind_of(step: StepTime) -> str:
+    is_on_sizes = step.operator.startswith(("_operator.", "math.", "torch.", "sym_"))
+    return "(views and sizes)" if is_on_sizes or step.operator in _VIEWS else step.operator
 
 
 def _say_groups(

@@ -7,6 +7,7 @@ addend and the factor have the sizes of the result. Each node must be the only u
 
 from __future__ import annotations
 
+import math
 from typing import Any, Final
 
 import msgspec
@@ -41,6 +42,8 @@ def fuse_layers(graph: Rewriter) -> None:
         sizes = graph.sizes(weight)
         if len(sizes) < 2 or not all(isinstance(size, int) and size > 0 for size in sizes):
             continue
+        if sizes[0] <= 2 and math.prod(map(int, sizes[1:])) >= 128:
+            continue  # It would leave most of each vector idle, and torch's is twice as fast.
         is_linear = call.op == "linear"
         args = {"x": call.args["input"], "weight": weight, "head_size": 0}
         if bias is not None and graph.sizes(bias) != sizes[:1]:

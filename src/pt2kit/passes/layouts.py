@@ -1,7 +1,7 @@
 """Frees the layout of every value that does not need the one that it was traced with.
 
 The later passes put channels last and heads side by side, and drop copies. A value needs its layout
-if it is returned or written to, or if a node relies on its strides or draws random numbers in their
+if it is returned or written to, or if a node relies on its strides, or draws or sums in their
 order. A new tensor that lay contiguous is then made so again. Any other such value is pinned, and
 passes the need on to what it is made of. Every other ``view`` becomes a ``reshape``.
 """
@@ -25,6 +25,8 @@ _TAKE_ANY_LAYOUT: Final = frozenset(
         *("native_layer_norm", "_native_batch_norm_legit_no_training", "_adaptive_avg_pool2d"),
     }
 )
+#: Whether these return a view depends on the operand's layout.
+_MAY_COPY: Final = ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "to")
 
 
 def free_layouts(graph: Rewriter) -> None:
@@ -50,12 +52,36 @@ def free_layouts(graph: Rewriter) -> None:
 
 
 def _needs_layouts(call: Call) -> bool:
-    # With the channels last, torch's group norm takes the variance in a way that rounds far more.
-    if call.effects.is_random or call.op in ("", "group_norm"):
+    if call.effects.is_random or not call.op or _sums_by_layout(call):
         return True
     if call.op == "_assert_tensor_metadata" and "stride" in call.args:
         return True
     return call.op not in _TAKE_ANY_LAYOUT and bool(reliance_of(call.node))
+
+
+def _sums_by_layout(call: Call) -> bool:
+    """Tell whether it is one of torch's norms, which round far more with the channels last."""
+    if call.op == "batch_norm":
+        return call.args["training"] is not False
+    if call.op in (*_TAKE_ANY_LAYOUT, "layer_norm", "rms_norm"):
+        return False
+    return "norm" in call.op or call.op in ("cosine_similarity", "pairwise_distance")
+
+
+def answers_by_layout(graph: Rewriter) -> bool:
+    """Tell whether the values that the graph gives may depend on how its inputs lie."""
+    for call in graph.all_calls():
+        if call.effects.is_random and any(map(graph.meta, graph.editor.taken_by(call.node))):
+            return True
+        if call.op in _MAY_COPY and graph.group(call.result) and graph.is_written(call.result):
+            return True
+    return False
+
+
+def was_contiguous(meta: TensorMeta) -> bool:
+    sizes = traced_values(meta.sizes)
+    strides = traced_values(meta.strides)
+    return sizes is not None and strides is not None and is_contiguous(sizes, strides)
 
 
 def _format_of(meta: TensorMeta) -> str | None:

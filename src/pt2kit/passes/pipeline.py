@@ -18,7 +18,7 @@ from pt2kit.passes.attention import fuse_attention
 from pt2kit.passes.heads import fuse_head_views
 from pt2kit.passes.in_place import work_in_place
 from pt2kit.passes.layers import fuse_layers
-from pt2kit.passes.layouts import free_layouts
+from pt2kit.passes.layouts import answers_by_layout, free_layouts, was_contiguous
 from pt2kit.passes.needless_writes import drop_needless_writes
 from pt2kit.passes.no_ops import drop_leftovers, drop_no_ops
 from pt2kit.passes.norms import fuse_norms
@@ -32,7 +32,7 @@ from pt2kit.passes.windows import fuse_pooling
 from pt2kit.schema.arguments import ATEN, HIGHER_ORDER, names_made, value_names, value_tables
 from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import STRIDED
-from pt2kit.schema.program import Device, Graph, Node
+from pt2kit.schema.program import Device, Graph, Node, TensorMeta
 
 _LOG: Final = logging.getLogger("pt2kit")
 Pass = Callable[[Rewriter], None]
@@ -74,13 +74,19 @@ class Optimized(msgspec.Struct):
     least_size: int = 0
     #: Whether all that it runs is ATen's, so that nothing in it needs autograd.
     is_plain_aten: bool = False
+    #: Whether an input that was traced contiguous must be so, since its layout can show in values.
+    needs_layouts: bool = False
 
 
 def optimize(checked: Checked, devices: DeviceMap, passes: Sequence[Pass] = PASSES) -> Optimized:
     """Rewrite a program that is to run on `devices`. One that is not understood stays as it is."""
     try:
         if _is_understood(checked):
-            return _optimized(checked, devices, passes)
+            optimized = _optimized(checked, devices, passes)
+            given = (one.description for one in checked.user_inputs)
+            tensors = (meta for meta in given if isinstance(meta, TensorMeta))
+            if not optimized.needs_layouts or all(map(was_contiguous, tensors)):
+                return optimized
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         # The checks do not hold an operator's arguments to its schema. Whatever runs it does.
         _LOG.warning("pt2kit: %s: the passes failed on it.", checked.model.where, exc_info=True)
@@ -97,6 +103,8 @@ def _optimized(checked: Checked, devices: DeviceMap, passes: Sequence[Pass]) -> 
     for editor in waiting:
         graph = Rewriter(editor, has_kernels)
         for rewrite in passes:
+            if rewrite is free_layouts and answers_by_layout(graph):
+                optimized.needs_layouts = True
             if rewrite is drop_no_ops and any(_varies_below_two(graph)):
                 optimized.least_size = 2
             if editor is root or rewrite is not keep_tables:

@@ -13,7 +13,7 @@ from pt2kit.passes.rewriter import FUSED, Call, Rewriter
 CONVOLUTIONS: Final = ("conv1d", "conv2d", "convolution")
 
 
-class Window(NamedTuple):
+class Sliding(NamedTuple):
     """How a window slides along one axis."""
 
     taps: int
@@ -67,7 +67,7 @@ def _pads_with_zeros(pad: Call, axes: int) -> bool:
     return is_zero and is_small and len(amounts) <= 2 * axes
 
 
-def _windows(axes: int, taps: Any, stride: Any, args: dict[str, Any]) -> list[Window] | None:
+def _windows(axes: int, taps: Any, stride: Any, args: dict[str, Any]) -> list[Sliding] | None:
     padding = args.get("padding", 0)
     is_same = padding == "same"
     settings = []
@@ -86,5 +86,5 @@ def _windows(axes: int, taps: Any, stride: Any, args: dict[str, Any]) -> list[Wi
     windows = []
     for count, step, pad, dilation in zip(*settings, strict=True):
         total = dilation * (count - 1) if is_same else 2 * pad
-        windows.append(Window(count, step, total // 2, total - total // 2, dilation))
+        windows.append(Sliding(count, step, total // 2, total - total // 2, dilation))
     return windows

@@ -77,7 +77,7 @@ class Function(NamedTuple):
     is_functional: bool = False
 
 
-class Call(NamedTuple):
+class EncodedCall(NamedTuple):
     function: Function
     #: The numbers of the routines that it calls.
     bodies: tuple[int, ...] = ()
@@ -100,8 +100,8 @@ class Code:
 
 
 class RoutineWriter(Schedule):
-    getitem = Call(Function("getitem"))
-    packers = {kind: Call(Function(kind.__name__)) for kind in (list, tuple, dict)}
+    getitem = EncodedCall(Function("getitem"))
+    packers = {kind: EncodedCall(Function(kind.__name__)) for kind in (list, tuple, dict)}
 
     def __init__(self, code: Code, input_count: int) -> None:
         super().__init__(input_count)
@@ -114,7 +114,7 @@ class RoutineWriter(Schedule):
         return ~constants.setdefault(encode(constant_form(value)), len(constants))
 
     def builtin(self, name: str, *args: Any, bodies: tuple[int, ...] = ()) -> Register:
-        return self.add_step(Call(Function(name), bodies, self.node), args)
+        return self.add_step(EncodedCall(Function(name), bodies, self.node), args)
 
     def close(self, result: Any) -> int:
         """Add the routine to the code, and return its number."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from pt2kit.checks import Checked
+from pt2kit.passes.layouts import was_contiguous
 from pt2kit.passes.pipeline import Optimized
 from pt2kit.passes.rewriter import FUSED
 from pt2kit.plans.encoding import Code, device_fields, encode
@@ -29,6 +30,7 @@ class ExpectedTensor(NamedTuple):
     device: tuple[str, bool]
     #: For a dynamic size, minus one more than the least that it may be.
     sizes: list[int]
+    must_be_contiguous: bool
 
 
 class _FastWriter(GraphWriter):
@@ -75,7 +77,8 @@ def expected_tensors(
             sizes = [dynamic if size.as_int is None else size.as_int for size in meta.sizes]
             dtype = DTYPE_BY_CODE[meta.dtype].name
             device = device_fields(meta.device, devices)
-            expected.append(ExpectedTensor(places[given.name], dtype, device, sizes))
+            is_strict = optimized.needs_layouts and was_contiguous(meta)
+            expected.append(ExpectedTensor(places[given.name], dtype, device, sizes, is_strict))
     return expected
 
 

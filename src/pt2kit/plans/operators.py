@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 
 from pt2kit.checks.allowed_operators import SAFE_BUILTINS, split_operator, trust_name
 from pt2kit.errors import quote
-from pt2kit.plans.encoding import Call, Function, RoutineWriter, Unplannable, torch_constant
+from pt2kit.plans.encoding import EncodedCall, Function, RoutineWriter, Unplannable, torch_constant
 from pt2kit.plans.schedule import Register
 
 #: What TorchScript's interpreter has in place of operators, by name and count of arguments.
@@ -49,5 +49,5 @@ class OperatorWriter(RoutineWriter):
             raise Unplannable(f"does not have {quote(name)}")
         overload, names = "" if parts[2] == "default" else parts[2], (*[""] * len(args), *kwargs)
         return self.add_step(
-            Call(Function(name, overload, names, is_functional), (), self.node), operands
+            EncodedCall(Function(name, overload, names, is_functional), (), self.node), operands
         )

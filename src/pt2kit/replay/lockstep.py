@@ -66,7 +66,7 @@ class WatchedModel:
         if not isinstance(runtime, GraphRuntime):
             return None
         for node, sources in runtime.steps():
-            is_fused = bool(sources) and node.target.startswith(FUSED)
+            is_fused = len(sources) > 1 and node.target.startswith(FUSED)
             if is_fused and point.ref.name in names_made(sources[-1]):
                 names = ", ".join(names_made(source)[0] for source in sources)
                 return f"{point.ref.name} comes from the step {node.target}, which does {names}."

@@ -144,7 +144,12 @@ class FastRuntime(CppRuntime):
         if results is not None:
             return results
         if kind not in self._ordinary:
-            _LOG.info("pt2kit: %s: a call is not as exported, and runs without passes.", self.where)
+            _LOG.info(
+                "pt2kit: %s: a call runs without passes, since it is under a mode, has a dynamic "
+                "size below %d, or has a tensor of another kind or layout than was exported.",
+                self.where,
+                self.optimized.least_size,
+            )
             self._ordinary[kind] = kind(self._exported, self._weights, self._placement, self._trust)
         with torch.no_grad():
             return self._ordinary[kind](weights, leaves)
@@ -184,6 +189,8 @@ def _fits(value: Any, expected: ExpectedTensor) -> bool:
         return False
     device, _ = expected.device
     if device not in (value.device.type, str(value.device)) or value.dim() != len(expected.sizes):
+        return False
+    if expected.must_be_contiguous and not value.is_contiguous():
         return False
     sizes = zip(value.shape, expected.sizes, strict=True)
     return all(size == wanted if wanted >= 0 else size >= -1 - wanted for size, wanted in sizes)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pt2kit.passes.rewriter import FUSED
-from pt2kit.passes.windows import Window
+from pt2kit.passes.windows import Sliding
 
 _ACTIVATIONS: Final[dict[str, Callable[[Tensor, float, float], Tensor]]] = {
     "none": lambda x, *_: x,
@@ -24,7 +24,7 @@ _ACTIVATIONS: Final[dict[str, Callable[[Tensor, float, float], Tensor]]] = {
     "gelu": lambda x, *_: functional.gelu(x),
     "gelu_tanh": lambda x, *_: functional.gelu(x, approximate="tanh"),
 }
-_MOST_TABLE_BYTES: Final = 8 << 20
+_MOST_TABLE_BYTES: Final = 4 << 20
 _MOST_TABLES: Final = 64
 
 
@@ -45,7 +45,7 @@ def linear(x: Tensor, weight: Tensor, head_size: int, scale: Any, shift: Any, *r
 
 
 def convolution(x: Tensor, weight: Tensor, windows: Any, groups: int, *epilogue: Any) -> Tensor:
-    axes = [Window(*window) for window in windows]
+    axes = [Sliding(*window) for window in windows]
     if any(axis.before != axis.after for axis in axes):
         x = functional.pad(x, [pad for axis in axes[::-1] for pad in (axis.before, axis.after)])
         axes = [axis._replace(before=0) for axis in axes]

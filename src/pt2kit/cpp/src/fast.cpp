@@ -13,7 +13,7 @@ namespace pt2kit::detail {
 namespace {
 
 thread_local KeptTables* running_tables = nullptr;
-constexpr size_t most_table_bytes = 8 << 20;
+constexpr size_t most_table_bytes = 4 << 20;
 constexpr size_t most_tables = 64;
 
 bool has_same_bytes(const at::Tensor& given, const at::Tensor& copy) {
@@ -99,9 +99,9 @@ FastCode::FastCode(std::string_view bytes, const Options& options) {
   code_.emplace(in.bytes(), options);
   const auto place = [&] { return in.index(code_->input_count()); };
   expected_ = in.list([&] {
-    in.record(4);
+    in.record(5);
     return Expected{place(), dtype_named(in.text()), read_device(in, options),
-                    in.list([&] { return in.integer(); })};
+                    in.list([&] { return in.integer(); }), in.boolean()};
   });
   written_ = in.list(place);
   narrowable_ = in.list(place);
@@ -117,6 +117,7 @@ bool FastCode::accepts(Args inputs) const {
     if (!tensor.defined() || tensor.scalar_type() != expected.dtype || !is_ordinary(tensor)) {
       return false;
     }
+    if (expected.must_be_contiguous && !tensor.is_contiguous()) return false;
     const c10::Device device = tensor.device();
     const bool has_any_index = device.is_cpu() || !expected.device.has_index();
     if (has_any_index ? device.type() != expected.device.type() : device != expected.device) {

@@ -49,6 +49,7 @@ class FastCode {
     at::ScalarType dtype;
     c10::Device device;
     std::vector<int64_t> sizes;  // For a dynamic one, the complement of its least.
+    bool must_be_contiguous;
   };
 
   std::vector<Expected> expected_;
