@@ -21,6 +21,7 @@ from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
 from pt2kit.objects.ranks import settle_ranks
+from pt2kit.runtime.extra_files import ExtraFiles
 from pt2kit.runtime.family import Family, number_weights
 from pt2kit.runtime.module import ProgramModule, lock_compiled_calls, new_module, state_of_module
 from pt2kit.runtime.module_signature import ModuleSignature, without_values
@@ -144,11 +145,14 @@ class _Loader:
         self.decoder = loading.decoder(lambda _: torch.empty(0, device="meta"))
         self._decoders = {CPU: self.decoder}
         self._records: dict[object, Tensor] = {}
+        self._extra_files = ExtraFiles(reader, mmap=loading.options.mmap)
 
     def modules(self, names: list[str]) -> dict[str, ProgramModule]:
         """Make the modules. Those that share state must be made in one call."""
         modules = {name: self._module(name) for name in names}
         states = {name: state_of_module(module) for name, module in modules.items()}
+        for state in states.values():
+            state.extra_files = self._extra_files
         number_weights(states, self._numbers, is_alone=self._is_alone)
         if any(one.runtime.written or one.runtime.has_hidden_state for one in states.values()):
             from pt2kit.runtime.linking import link_states

@@ -44,6 +44,11 @@ class ProgramModule(WeightHolder):
         """The name of what runs it, such as ``python``, ``cpp`` or ``aoti``."""
         return self.__pt2kit_state__.runtime.name
 
+    @property
+    def extra_files(self) -> Mapping[str, Any]:
+        """The extra files of the archive as it was loaded: text, bytes or JSON values."""
+        return self.__pt2kit_state__.extra_files
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self.__pt2kit_state__.signature
         if is_traced():

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from pt2kit.compat.eager import is_autograd_view, ordinary_tensors
-from pt2kit.errors import quote
+from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.objects.views import Cloner, Role, View, is_ordinary, memory_of, whole_storage
+from pt2kit.runtime.base import Runtime
 from pt2kit.runtime.module import ProgramModule, copy_module, state_of_module
 from pt2kit.runtime.state import SessionState, StateKey, holding
 
@@ -21,26 +22,37 @@ class Session(Mapping[str, ProgramModule]):
     one session's state take turns.
     """
 
-    def __init__(self, saved: dict[str, ProgramModule]) -> None:
+    def __init__(self, saved: dict[str, ProgramModule], start: Session | None = None) -> None:
         #: These never run, so they keep the saved values. They follow ``to`` like the others.
         self._saved = saved
         self._modules: dict[str, ProgramModule] = {}
         #: By their saved state, the models whose runtime holds some of it.
         self._hidden: dict[SessionState | None, list[str]] = {}
         clone = Cloner()
-        states = {name: state_of_module(module) for name, module in saved.items()}
+        states = {name: state_of_module(module) for name, module in (start or saved).items()}
         twins = {one.session: one.session.twin() for one in states.values() if one.session}
         with holding(twins), ordinary_tensors():
             for name, state in states.items():
+                if start is not None:
+                    _refuse_unreachable_state(state.runtime)
                 values = {slot: clone(value) for slot, value in state.state_values().items()}
                 twin = state.session and twins[state.session]
                 self._modules[name] = copy_module(saved[name], values, state.runtime.fork(), twin)
                 if state.runtime.has_hidden_state:
-                    self._hidden.setdefault(state.session, []).append(name)
+                    self._hidden.setdefault(state_of_module(saved[name]).session, []).append(name)
+
+    @property
+    def extra_files(self) -> Mapping[str, Any]:
+        """The extra files of the archive as it was loaded: text, bytes or JSON values."""
+        return next(iter(self.values())).extra_files
 
     def new_session(self) -> Session:
         """The same weights with a state of their own, which starts from the saved values."""
         return Session(self._saved)
+
+    def fork(self) -> Session:
+        """The same weights with a copy of the current state, once any running call has ended."""
+        return Session(self._saved, self)
 
     def reset(self) -> None:
         """Give this session's state the saved values again, once any running call has ended."""
@@ -64,6 +76,15 @@ class Session(Mapping[str, ProgramModule]):
 
     def __repr__(self) -> str:
         return f"<pt2kit.Session { ({name: module.runtime for name, module in self.items()}) }>"
+
+
+def _refuse_unreachable_state(runtime: Runtime) -> None:
+    if runtime.hides_weights and getattr(runtime, "has_run", False):
+        raise UnsupportedError(
+            f"{runtime.where}: its code holds buffers or objects that its calls may have changed, "
+            "and that a fork cannot take over.",
+            Remedy("Load its program with {runtime}.", runtime="python"),
+        )
 
 
 def first_session(loaded: dict[str, ProgramModule]) -> Session:

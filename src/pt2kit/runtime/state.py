@@ -43,6 +43,7 @@ class ModuleState:
     signature: ModuleSignature
     runtime: Runtime
     slots: WeightSlots
+    extra_files: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     #: None if no call of this module or of another changes anything that it reads.
     session: SessionState | None = None
     #: The slots that hold state. Those with one key hold one object.
