@@ -14,6 +14,25 @@ from pt2kit.limits import Limits
 @click.command()
 @click.argument("file", type=options.PATH)
 @running.inputs
+@click.option(
+    "--text",
+    "texts",
+    multiple=True,
+    help="A text, for an archive of pt2kit export. May be repeated. A reranker takes the first as "
+    "the query and the others as documents.",
+)
+@click.option("--pair", help="A second text to classify with each --text.")
+@click.option(
+    "--image",
+    "images",
+    metavar="FILE",
+    type=options.PATH,
+    multiple=True,
+    help="A picture, for an archive of pt2kit export. May be repeated.",
+)
+@click.option(
+    "--max-tokens", type=click.IntRange(1), metavar="N", help="The longest reply. By default 256."
+)
 @options.output("Save the outputs as .safetensors, .npz or, if there is just one, .npy.")
 @running.runtime
 @running.device
@@ -30,13 +49,35 @@ from pt2kit.limits import Limits
 def run(
     file: str,
     inputs: tuple[str, ...],
+    texts: tuple[str, ...],
+    pair: str | None,
+    images: tuple[str, ...],
+    max_tokens: int | None,
     output: str | None,
     imports: tuple[str, ...],
     as_json: bool,
     limits: Limits,
     **settings: Any,
 ) -> None:
-    """Run a program on its sample inputs or on yours, and print or save the outputs."""
+    """Run a program on its sample inputs, or on your tensors, texts or pictures."""
+    if texts or images:
+        if inputs or output or settings.pop("model") or settings.pop("seed") is not None:
+            raise click.UsageError(
+                "--text and --image take no --input, --output, --model or --seed."
+            )
+        settings = options.with_signature(settings)
+        with running.torch_with(imports):
+            from pt2kit.api.load_module import load_modules
+            from pt2kit.cli.task_run import answer
+            from pt2kit.tasks.pipeline import Pipeline
+
+            with progress_bar("Loading") as progress:
+                f = options.source(file)
+                session = load_modules(f, limits=limits, progress=progress, **settings)
+            answer(Pipeline(session), texts, pair, images, max_tokens, as_json)
+        return
+    if pair is not None or max_tokens is not None:
+        raise click.UsageError("--pair and --max-tokens need --text.")
     if as_json and output == options.STANDARD:
         raise click.UsageError("--json and the outputs cannot both go to standard output.")
     if output not in (None, options.STANDARD) and not output.endswith(

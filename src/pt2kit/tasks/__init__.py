@@ -1,0 +1,1 @@
+"""Text and pictures for the archives that `pt2kit.export` writes, without transformers."""

@@ -1,0 +1,46 @@
+"""Pictures as tensors, with Pillow alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from pt2kit.errors import InputError
+from pt2kit.tasks.card import ImageSteps
+from pt2kit.tasks.optional import optional_module
+
+
+def open_picture(given: Any) -> Any:
+    """Make an upright RGB picture of a path, a binary file or one of Pillow's images."""
+    image = optional_module("PIL.Image", "pillow")
+    from PIL import ImageOps
+
+    try:
+        if isinstance(given, image.Image):
+            return ImageOps.exif_transpose(given).convert("RGB")
+        with image.open(given) as picture:
+            return ImageOps.exif_transpose(picture).convert("RGB")
+    except (OSError, image.DecompressionBombError) as error:
+        raise InputError(f"The picture cannot be read: {str(error).rstrip('.')}.") from error
+
+
+def pixels_of(picture: Any, steps: ImageSteps) -> torch.Tensor:
+    """Make a tensor of channels, height and width."""
+    if isinstance(steps.resize, int):
+        width, height = (int(steps.resize * edge / min(picture.size)) for edge in picture.size)
+    else:
+        height, width = steps.resize
+    most = optional_module("PIL.Image", "pillow").MAX_IMAGE_PIXELS
+    if most is not None and width * height > most:
+        raise InputError(
+            f"The picture would be resized to {width:,} by {height:,} pixels.", "Crop it first."
+        )
+    rounded: Any = round if steps.rounds_margin else int
+    top = rounded((height - steps.crop[0]) / 2)
+    left = rounded((width - steps.crop[1]) / 2)
+    resized = picture.resize((width, height), steps.resample)
+    cropped = resized.crop((left, top, left + steps.crop[1], top + steps.crop[0]))
+    values = np.asarray(cropped) * steps.scale + steps.shift
+    return torch.from_numpy(values).float().permute(2, 0, 1).contiguous()
