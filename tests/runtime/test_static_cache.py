@@ -1,7 +1,4 @@
-"""The example's model with transformers' static cache, at a size that needs no download."""
-
-import runpy
-from pathlib import Path
+"""A hand-written wrapper with transformers' static cache, at a size that needs no download."""
 
 import pytest
 import torch
@@ -15,6 +12,39 @@ pytestmark = pytest.mark.filterwarnings("ignore:The models .* share state")
 TOKENS = torch.tensor([[5, 6, 7, 8, 9]])
 
 
+class WithCache(torch.nn.Module):
+    """From new tokens to the logits of the next one. The cache counts the tokens so far."""
+
+    def __init__(self, model, context):
+        super().__init__()
+        self.model, config = model, model.config
+        self.cache = transformers.StaticCache(config=config, max_cache_len=context)
+        shape = 1, config.num_key_value_heads, config.head_dim
+        self.cache.early_initialization(*shape, model.dtype, model.device)
+        for number, layer in enumerate(self.cache.layers):
+            for name in ("keys", "values", "cumulative_length"):
+                self.register_buffer(f"{name}_{number}", getattr(layer, name), persistent=False)
+
+    def forward(self, tokens):
+        # The cache goes by position, since releases of transformers differ in its name.
+        output = self.model(tokens, None, None, self.cache, use_cache=True, logits_to_keep=1)
+        return output.logits[:, -1]
+
+
+def export(model, context):
+    """Two programs of one module, so they have the same weights and the same cache."""
+    module = WithCache(model, context).eval()
+    length = torch.export.Dim("length", min=1, max=context - 1)
+    prompt, token = torch.ones(1, 8, dtype=torch.int64), torch.ones(1, 1, dtype=torch.int64)
+    with torch.no_grad():
+        programs = {
+            "prefill": torch.export.export(module, (prompt,), dynamic_shapes=({1: length},)),
+            "decode": torch.export.export(module, (token,)),
+        }
+    module.cache.reset()  # Exporting has really advanced its count of tokens.
+    return programs
+
+
 @pytest.fixture(scope="module")
 def model():
     torch.manual_seed(0)
@@ -25,8 +55,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def programs(model):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
-    return example["export"](model, 16)
+    return export(model, 16)
 
 
 @pytest.fixture
