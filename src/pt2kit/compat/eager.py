@@ -233,9 +233,13 @@ def is_under_a_mode() -> bool:
     return torch._C._is_any_autocast_enabled() or _has_dispatch_modes()
 
 
-@shortcut_for(lambda: None)
+def _no_entry_points() -> tuple[int, str] | None:
+    return None
+
+
+@shortcut_for(_no_entry_points)
 def tensor_entry_points() -> tuple[int, str] | None:
-    """Find the C++ function that makes a tensor's Python object, and the attribute that undoes it."""
+    """Find the C++ function that gives a tensor to Python, and the attribute with its address."""
     import ctypes
 
     wrap = ctypes.PyDLL(torch._C.__file__)["_Z16THPVariable_WrapRKN2at10TensorBaseE"]

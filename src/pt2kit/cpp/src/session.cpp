@@ -178,7 +178,7 @@ Values run_on_state(State& state, size_t program, Values inputs) {
   };
   Values outputs;
   try {
-    outputs = linked.code(std::move(inputs));
+    outputs = linked.run(std::move(inputs));
     for (IValue& output : outputs) {
       if (output.isTensor() && is_among(output.toTensor(), used))
         output = output.toTensor().clone();
@@ -226,6 +226,17 @@ void check_dtype(const Port& port, const IValue& input) {
   }
 }
 
+void check_layout(const Port& port, const IValue& input, const Step& trusting) {
+  if (!input.isTensor() || !input.toTensor().defined() || input.toTensor().layout() != at::kStrided)
+    return;
+  if (!input.toTensor().is_contiguous() || input.toTensor().storage_offset()) {
+    fail(Kind::input, printable(port.name),
+         " must be contiguous and first in its storage, since node '", trusting.node,
+         "' has fixed strides, and this old plan does not know the layout that they ",
+         "are for. Pass a copy, or make the plan again with: pt2kit convert --cpp FILE FILE");
+  }
+}
+
 void check_inputs(const Linked& linked, const Values& inputs) {
   const Program& program = linked.entry.program;
   if (inputs.size() != program.inputs.size()) {
@@ -235,7 +246,10 @@ void check_inputs(const Linked& linked, const Values& inputs) {
          "), but was given ", inputs.size(), " inputs. Pass each of them once, with the ",
          "tensors of a dict or a list one by one.");
   }
-  for (size_t at = 0; at < inputs.size(); ++at) check_dtype(program.inputs[at], inputs[at]);
+  for (size_t at = 0; at < inputs.size(); ++at) {
+    check_dtype(program.inputs[at], inputs[at]);
+    if (linked.trusting_step) check_layout(program.inputs[at], inputs[at], *linked.trusting_step);
+  }
   try {
     linked.checks(inputs);
   } catch (const c10::Error& error) {
@@ -275,7 +289,7 @@ std::vector<c10::IValue> Session::run(std::vector<c10::IValue> inputs,
       outputs = detail::run_on_state(*state_, at, std::move(inputs));
     } else {
       inputs.insert(inputs.begin(), state_->weights[at].begin(), state_->weights[at].end());
-      outputs = linked.code(std::move(inputs));
+      outputs = linked.run(std::move(inputs));
     }
   } catch (c10::Error& error) {
     detail::blame_dtypes(linked.entry.program, dtypes, error);
