@@ -30,6 +30,7 @@ __all__ = [
     "NodeInfo",
     "OutputCheck",
     "PT2ArchiveContents",
+    "Pipeline",
     "ProgramInfo",
     "ProgramModule",
     "Pt2Error",
@@ -37,6 +38,7 @@ __all__ = [
     "RangeInfo",
     "RankInfo",
     "Replacement",
+    "Reply",
     "Report",
     "Requirement",
     "Session",
@@ -53,6 +55,7 @@ __all__ = [
     "convert",
     "diff",
     "draw",
+    "export",
     "export_for_training",
     "export_weights",
     "fingerprint",
@@ -79,6 +82,7 @@ __all__ = [
 _WITH_TORCH = {
     "api.answers": "check compare record",
     "api.aoti": "aoti_compile_and_package aoti_load_package load_package package_aoti",
+    "api.export": "export",
     "api.export_for_training": "export_for_training",
     "api.load": "PT2ArchiveContents load load_pt2",
     "api.load_module": "load_module load_modules",
@@ -92,6 +96,8 @@ _WITH_TORCH = {
     "runtime.aoti.runner": "CompiledModel",
     "runtime.module": "ProgramModule",
     "runtime.session": "Session",
+    "tasks.pipeline": "Pipeline",
+    "tasks.reply": "Reply",
 }
 _WITHOUT_TORCH = {
     "api.fingerprint": "canonical_form fingerprint",
@@ -145,6 +151,7 @@ if TYPE_CHECKING:
         load_package,
         package_aoti,
     )
+    from pt2kit.api.export import export
     from pt2kit.api.export_for_training import export_for_training
     from pt2kit.api.fingerprint import canonical_form, fingerprint
     from pt2kit.api.load import PT2ArchiveContents, load, load_pt2
@@ -161,6 +168,8 @@ if TYPE_CHECKING:
     from pt2kit.runtime.aoti.runner import CompiledModel
     from pt2kit.runtime.module import ProgramModule
     from pt2kit.runtime.session import Session
+    from pt2kit.tasks.pipeline import Pipeline
+    from pt2kit.tasks.reply import Reply
     from pt2kit.tools.diff.archives import diff
     from pt2kit.tools.diff.difference import Deviation, Difference
     from pt2kit.tools.draw.render import draw

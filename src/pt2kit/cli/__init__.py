@@ -13,7 +13,7 @@ from contextlib import suppress
 import click
 
 from pt2kit import __version__
-from pt2kit.cli import answers, inspect, rewrite, run, verify, weights
+from pt2kit.cli import answers, export, inspect, rewrite, run, verify, weights
 from pt2kit.cli.failures import ERROR, report_error, report_warning
 from pt2kit.errors import Pt2Warning
 
@@ -52,7 +52,7 @@ def _leave_closed_pipe() -> int:
 def command() -> None:
     """Look inside, compare, convert and run PyTorch PT2 archives.
 
-    Only `run`, `record`, `check` and `compare` need torch.
+    Only `export`, `run`, `record`, `check` and `compare` need torch.
 
     A FILE is a path, a URL such as s3://bucket/model.pt2, or - for standard input or output.
     The exit status is 0 for success, 1 for findings or differences, and 2 for an error.
@@ -81,7 +81,7 @@ def cmake_path() -> None:
 
 for _subcommand in (
     *(inspect.inspect, verify.verify, verify.diff),
-    *(run.run, answers.record, answers.check, answers.compare),
+    *(export.export, run.run, answers.record, answers.check, answers.compare),
     *(rewrite.graph, rewrite.convert, rewrite.merge, weights.weights, rewrite.extra),
 ):
     command.add_command(_subcommand)

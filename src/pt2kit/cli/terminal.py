@@ -20,6 +20,8 @@ from pt2kit.tools.display import columns_of, printable
 #: Work that ends sooner gets no progress bar, and does not pay for importing one.
 BAR_DELAY = 0.5
 _WIDEST_COLUMN = 72
+#: Line ends, tabs, fixed and wide spaces, and the joiners of scripts and emoji.
+_IN_PROSE = "\n\t\xa0\u202f\u3000\u200c\u200d"
 
 
 class Styled(NamedTuple):
@@ -33,9 +35,22 @@ Cell = str | Styled
 def say(*parts: Cell, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     has_colour = _has_colour(stream)
-    line = "".join(_rendered(part, has_colour) for part in parts)
+    _write(stream, "".join(_rendered(part, has_colour) for part in parts) + "\n")
+
+
+def say_pieces(pieces: Iterable[str]) -> None:
+    """Print a text of several lines as it comes, and end its line even if it fails."""
+    try:
+        for piece in pieces:
+            _write(sys.stdout, printable(piece, keep=_IN_PROSE))
+            sys.stdout.flush()
+    finally:
+        say()
+
+
+def _write(stream: Any, text: str) -> None:
     encoding = stream.encoding or "utf-8"
-    stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def say_table(rows: Iterable[Sequence[Cell]], right: Iterable[int] = (), indent: str = "") -> None:
