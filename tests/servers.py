@@ -48,7 +48,9 @@ class HttpServer(Traffic):
         self.files = {}
         self.ranges = True
         self.lengths = True
-        self.tags = False
+        self.tags = True
+        self.headers = {}  # Sent with every file.
+        self._tagged = {}
         self.status = None  # If set, the answer to every request.
         self.address = None
         self.requests = []  # The method, target and headers of each.
@@ -68,6 +70,10 @@ class HttpServer(Traffic):
 
     def get(self, name):
         return self.files[name]
+
+    def tag_of(self, data):
+        self._tagged[id(data)] = data  # So that no later content gets its id.
+        return f'"{id(data):x}"'
 
     def forget(self):
         self.downloads, self.requests, self.most_at_once = [], [], 0
@@ -126,7 +132,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(status, {"Content-Length": 0, **headers})
             return b""
         body, status = memoryview(data), 200
-        headers = {"ETag": f'"{id(data):x}"'} if state.tags else {}
+        headers = {"ETag": state.tag_of(data)} if state.tags else {}
+        headers |= state.headers
+        if self.headers.get("If-None-Match", "") == headers.get("ETag"):
+            self._answer(304, headers)
+            return b""
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and state.ranges:
             start = int(wanted[1])
@@ -169,7 +179,6 @@ def web_server():
 
 @pytest.fixture
 def http_server():
-    pytest.importorskip("aiohttp")
     with web_server() as server:
         yield server
 

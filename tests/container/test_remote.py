@@ -7,7 +7,6 @@ from servers import http_server, s3_server  # noqa: F401
 from pt2kit.container import atomic_output, open_container, write_zip
 from pt2kit.container.mapping import map_file
 from pt2kit.errors import (
-    CorruptArchiveError,
     FileAccessError,
     MissingFileError,
     NotAnArchiveError,
@@ -95,7 +94,7 @@ def test_a_server_without_ranges(http, lengths):
 def test_an_object_that_changes_while_open(http):
     members = open_container(http.put("a.pt2", DATA)).members
     http.put("a.pt2", flipped(DATA, 10 * MIB))
-    with pytest.raises(CorruptArchiveError, match="'big'.*CRC"):
+    with pytest.raises(FileAccessError, match="changed on the server"):
         filled([members["big"]])
     http.put("a.pt2", DATA[:MIB])
     with pytest.raises(FileAccessError, match="changed on the server"):
@@ -114,12 +113,11 @@ def test_other_file_systems_upload_beside_and_rename(monkeypatch, tmp_path):
     url = f"memory://{folder}/a.pt2"
     write_zip(url, entries(SMALL))
 
-    def break_off(self, local, path):
-        self.pipe_file(path, b"half")
+    def break_off(self, draft, path):
         raise ConnectionResetError("lost")
 
     monkeypatch.setattr("pt2kit.container.remote.failures.FIRST_WAIT", 0.001)
-    monkeypatch.setattr(type(fs), "put_file", break_off)
+    monkeypatch.setattr(type(fs), "mv", break_off)
     with pytest.raises(FileAccessError, match="lost"):
         write_zip(url, [])
     assert contents(url) == SMALL and fs.find(folder) == [f"{folder}/a.pt2"]

@@ -29,8 +29,6 @@ fsspec = pytest.importorskip("fsspec")
 FILES = {f"weight{i}": noise(3 * MIB, i) for i in range(7)}
 DATA = ours(FILES)
 SECRET = "hunter" + "2"
-#: With an option that only fsspec knows, its own client does the work.
-CLIENTS = {"ours": {}, "fsspec": {"client_kwargs": {"trust_env": False}}}
 
 
 @pytest.fixture
@@ -41,12 +39,6 @@ def http(request):
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(failures, "FIRST_WAIT", 0.001)
-
-
-@pytest.fixture(params=CLIENTS)
-def client(request, monkeypatch):
-    monkeypatch.setitem(fsspec.config.conf, "http", CLIENTS[request.param])
-    return request.param
 
 
 def in_bulk(url):
@@ -68,7 +60,7 @@ def half(out, body):
 
 @by_reader
 @pytest.mark.parametrize("mishap", [429, 500, 503, "reset", half])
-def test_a_failure_of_any_request_is_tried_again(http, client, read, mishap):
+def test_a_failure_of_any_request_is_tried_again(http, read, mishap):
     url = http.put("a.pt2", DATA)
     http.mishap = lambda number, _: mishap if number % 7 == 1 else None
     assert read(url) == FILES
@@ -135,7 +127,7 @@ def test_only_silence_ends_a_transfer(http, monkeypatch):
 
 @by_reader
 @pytest.mark.skipif(sys.platform == "win32", reason="needs pthread_kill")
-def test_ctrl_c_does_not_wait_for_the_server(http, client, read):
+def test_ctrl_c_does_not_wait_for_the_server(http, read):
     url, released, pressed = http.put("a.pt2", DATA), threading.Event(), threading.Lock()
 
     def stall(out, body):
@@ -166,15 +158,15 @@ def assert_notices_an_upload(put):
             file.read(500_000, 10)
 
 
-def test_an_upload_to_a_web_server_is_noticed(http, client):
+def test_an_upload_to_a_web_server_is_noticed(http):
     http.tags = True
     assert_notices_an_upload(lambda data: http.put("w", data))
 
 
-@pytest.mark.parametrize("client_options", [{}, {"verify": True}], ids=["signed", "s3fs"])
+@pytest.mark.parametrize("client_options", [{}, {"proxies": {}}], ids=["signed", "s3fs"])
 def test_an_upload_to_s3_is_noticed(request, client_options):
     s3 = request.getfixturevalue("s3_server")
-    fsspec.config.conf["s3"]["client_kwargs"] = client_options
+    fsspec.config.conf["s3"]["config_kwargs"] = client_options
     assert_notices_an_upload(lambda data: s3.put("w", data))
     assert any("X-Amz-Signature" in query for query in s3.queries) != bool(client_options)
 
@@ -206,7 +198,7 @@ def test_a_backend_with_one_handle_is_read_by_one_thread(read, tmp_path):
     assert read(f"tar://a.pt2::{(tmp_path / 'a.tar').as_uri()}") == FILES
 
 
-def test_a_signed_url_is_sent_as_it_is(http, client):
+def test_a_signed_url_is_sent_as_it_is(http):
     target = "/a%2db.pt2?sig=a%2fb%2Bc%7e=&list=[1]|2&x=%3A"
     http.put("a%2db.pt2", DATA)
     assert in_bulk(http.address + target) == FILES
@@ -214,7 +206,7 @@ def test_a_signed_url_is_sent_as_it_is(http, client):
     assert {sent for _, sent, _ in http.requests} == {target}
 
 
-def test_what_cannot_be_sent_is_escaped(http, client):
+def test_what_cannot_be_sent_is_escaped(http):
     http.put("a%20%C3%BC.pt2", DATA)
     assert in_bulk(http.url("a ü.pt2")) == FILES
 
@@ -225,7 +217,7 @@ def test_what_cannot_be_sent_is_escaped(http, client):
 @pytest.mark.parametrize(
     "form", ["http://{}/a.pt2?sig={}", "http://{1}@{0}/a.pt2", "http://me:{1}@{0}/a"]
 )
-def test_no_secret_is_in_a_traceback_or_a_log(http, client, mishap, form, caplog):
+def test_no_secret_is_in_a_traceback_or_a_log(http, mishap, form, caplog):
     url, http.mishap = form.format(http.address[7:], SECRET), lambda *_: mishap
     caplog.set_level(logging.DEBUG, "urllib3")
     with pytest.raises(pt2kit.Pt2Error) as caught:
@@ -251,7 +243,7 @@ def test_a_redirect_is_followed_once_until_it_expires_and_gets_no_credentials(ht
     assert len(store.requests) > 4 and SECRET not in repr(store.requests)
 
 
-def test_an_upload_has_a_length_and_is_tried_again(http, client):
+def test_an_upload_has_a_length_and_is_tried_again(http):
     http.mishap = lambda number, _: 503 if number < 3 else None
     write_zip(http.url("a.pt2"), entries(FILES))
     assert http.get("a.pt2") == DATA
@@ -276,7 +268,7 @@ def test_forks_of_an_open_file_do_not_disturb_each_other(http):
         assert reads_all() and os.waitpid(child, 0)[1] == 0
 
 
-def test_an_upload_that_is_sent_to_a_login_page_fails(http, client):
+def test_an_upload_that_is_sent_to_a_login_page_fails(http):
     http.mishap = lambda _, asked: None if "login" in asked.path else (302, {"Location": "/login"})
     with pytest.raises(FileAccessError, match="cannot write: the server answered 302"):
         write_zip(http.url("a.pt2"), entries({"a": b"new"}))
@@ -288,7 +280,7 @@ def test_slips_are_named_without_their_secrets(http):
     for f, options, problem in [
         (url, {"headers": {"Authorization": f"{SECRET}\n"}}, "Authorization has a line break"),
         (url.replace("://", f"://me:{SECRET}/{SECRET}@"), None, "write / as %2F"),
-        (url, {"header": {}}, "unexpected keyword argument 'header'"),
+        (url, {"header": {}}, "has no option 'header'"),
     ]:
         with pytest.raises(FileAccessError, match=problem) as caught:
             pt2kit.verify(f, storage_options=options)

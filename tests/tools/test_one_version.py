@@ -140,8 +140,9 @@ def swapping_at(server, request, files):
     server.mishap = mishap
 
 
-@pytest.mark.parametrize("options", [None, {"ssl": False}], ids=["ours", "fsspec"])
+@pytest.mark.parametrize("options", [None, {"ssl": False}])
 def test_a_server_without_versions_gives_one(options, large, http_server):  # noqa: F811
+    http_server.tags = False
     found = set()
     for request in range(1, 8):
         url = http_server.put("w.safetensors", save(weights(1)))
@@ -248,14 +249,14 @@ def test_a_broken_upload_to_a_store_leaves_no_old_shard(small, tmp_path, monkeyp
     store = fsspec.filesystem("memory")
     folder = f"memory://{tmp_path.name}/"
     pt2kit.export_weights(io.BytesIO(small[1]), folder, shard_bytes=1)
-    put_file = type(store).put_file
+    move = type(store).mv
 
-    def failing(self, local, path, **options):
+    def failing(self, draft, path):
         if "2-of" in path:
             raise PermissionError
-        put_file(self, local, path, **options)
+        move(self, draft, path)
 
-    monkeypatch.setattr(type(store), "put_file", failing)
+    monkeypatch.setattr(type(store), "mv", failing)
     with pytest.raises(pt2kit.Pt2Error):
         pt2kit.export_weights(io.BytesIO(small[2]), folder, shard_bytes=1)
     left = [load(store.cat_file(name)) for name in store.ls(folder, detail=False)]

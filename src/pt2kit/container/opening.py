@@ -87,12 +87,12 @@ def _open_zip(source: Source, position: int, limits: Limits, verify: bool) -> Co
     return container
 
 
-def _open_source(f: File, path: str | None, *, magic: bytes, one_version: bool = False) -> Source:
+def _open_source(f: File, path: str | None, *, magic: bytes, is_peek: bool = False) -> Source:
     """Open a path, a URL or a file object. A long stream without `magic` is cut short."""
     if path is not None and is_url(path):
-        from pt2kit.container.remote import open_url
+        from pt2kit.container.remote import Opening, open_url
 
-        return open_url(path, magic, one_version=one_version)
+        return open_url(path, Opening(magic, is_peek))
     try:
         return open_object(cast("IO[bytes]", f), magic) if path is None else open_path(path, magic)
     except Pt2Error:
@@ -184,7 +184,7 @@ def whole_file(f: File, *, one_version: bool = True) -> closing[Source]:
     It has no CRC to notice a change. So with `one_version` it is fetched whole, in one request,
     from a server that does not tell its versions apart.
     """
-    source = _open_source(f, path_of(f, "read"), magic=b"", one_version=one_version)
+    source = _open_source(f, path_of(f, "read"), magic=b"", is_peek=not one_version)
     if one_version and isinstance(source, WatchedFile):
         wait_for_next_tick(source.status)
     return closing(source)

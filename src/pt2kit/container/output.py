@@ -45,9 +45,9 @@ def atomic_output(f: File, sources: Iterable[File] = (), size: int = 0) -> Itera
     if path is None:
         output = _borrow(f)
     elif is_url(path):
-        from pt2kit.container import remote
+        from pt2kit.container.remote.uploads import upload
 
-        output = remote.upload(path)
+        output = upload(path)
     else:
         output = local_output(path, size)
     is_direct = path is None or not (is_url(path) or is_replaceable(path))

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
 from typing import IO, NamedTuple
 
 from pt2kit.container import zip_format as r
@@ -129,10 +131,19 @@ class Zip:
         yield Buffer(b"".join(_index_record(slot, 0) for slot in self._slots) + self._end)
 
     def write(self, out: IO[bytes], progress: Progress | None = None) -> None:
-        done = reported = 0
-        with read_ahead([self]), piece_writer(out, self.size) as write:
-            for chunk in self.chunks():
+        """Write the file as the whole content of `out`."""
+        if hasattr(out, "write_whole"):  # An upload that can stream only if it knows its length.
+            out.write_whole(self.size, partial(self._reported, progress))
+            return
+        with piece_writer(out, self.size) as write, closing(self._reported(progress)) as chunks:
+            for chunk in chunks:
                 write(chunk)
+
+    def _reported(self, progress: Progress | None) -> Generator[bytes | memoryview, None, None]:
+        done = reported = 0
+        with read_ahead([self]):
+            for chunk in self.chunks():
+                yield chunk
                 done += len(chunk)
                 if progress is not None and (done - reported >= _REPORT or done == self.size):
                     progress(done, self.size)

@@ -7,8 +7,8 @@ from pt2kit.container.remote.objects import (
     names_in,
     open_url,
     remove,
-    upload,
 )
+from pt2kit.container.remote.source import Opening
 
-__all__ = ["at_one_revision", "is_remote_folder", "location_of", "names_in", "open_url"]
-__all__ += ["remove", "upload"]
+__all__ = ["Opening", "at_one_revision", "is_remote_folder", "location_of", "names_in"]
+__all__ += ["open_url", "remove"]

@@ -1,30 +1,48 @@
-"""An object on a web server or behind a signed URL, with a connection for each thread.
+"""The one web client: an object on a web server or behind a signed URL.
 
 fsspec's backends receive on one event loop and hand over whole bodies, at half of this rate.
 """
 
 from __future__ import annotations
 
+import base64
 import io
 import os
 import re
-import string
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import IO, Any, NamedTuple, cast
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
+from typing import IO, Any, Final, NamedTuple, cast
+from urllib.parse import parse_qs, urljoin, urlsplit
 
 import urllib3
 
-from pt2kit.container.remote import failures
-from pt2kit.container.remote.failures import StatusError, changed
+from pt2kit.container.files import label_of
+from pt2kit.container.remote.failures import changed, log, refusal
+from pt2kit.container.remote.routes import Route, WebOptions, origin_of
+from pt2kit.container.sources import Source, spool
+from pt2kit.container.urls import options_of, schemes_of
 
-_CONNECTIONS = 64
-_MOST_REDIRECTS = 10
-_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
-_EXPIRED = (400, 401, 403, 410)
+#: Gives the pieces of an upload, afresh at each call.
+Body = Callable[[], Iterable[bytes | memoryview]]
+
+_MOST_REDIRECTS: Final = 10
+_RANGE: Final = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+_EXPIRED: Final = (400, 401, 403, 410)
+_PAST_THE_END: Final = 416
+_HEX_DIGESTS: Final = ("X-Linked-ETag", "X-Checksum-Sha256", "X-Amz-Meta-Sha256")
+
+
+class Version(NamedTuple):
+    """What tells one version of an object from the next."""
+
+    tag: str | None
+    #: Only if there is no tag.
+    date: str | None = None
+    size: int | None = None
+    #: Where the redirects ended. Tags and dates of two files may be equal.
+    path: str = ""
 
 
 class Head(NamedTuple):
@@ -34,188 +52,199 @@ class Head(NamedTuple):
     is_ranged: bool
 
 
-class _Place:
-    """The connections for one URL."""
-
-    def __init__(self, url: str, headers: Mapping[str, str], authorities: str | None) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("it does not lead to a web server")
-        if not re.fullmatch(r"(.*\]|[^:]*)(:\d*)?", host := parts.netloc.rpartition("@")[2]):
-            raise ValueError("its port is no number. In a password, write / as %2F")
-        for name in (name for name, value in headers.items() if re.search(r"[\r\n]", str(value))):
-            raise ValueError(f"the header {name} has a line break")  # Python's would quote it.
-        self.url = url
-        self.origin = (parts.scheme, parts.hostname, parts.port)
-        self.headers = urllib3.HTTPHeaderDict(headers)
-        if parts.username is not None:
-            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-            self.headers.update(urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"))
-        timeout = urllib3.Timeout(connect=failures.STALLED, read=failures.STALLED)
-        options: dict[str, Any] = {"maxsize": _CONNECTIONS, "timeout": timeout, "retries": False}
-        if parts.scheme == "https":
-            options["ssl_context"] = context = urllib3.util.create_urllib3_context()
-            if authorities:
-                context.load_verify_locations(authorities)
-            else:
-                context.load_default_certs()
-        self.pool = urllib3.connection_from_url(f"{parts.scheme}://{host}", **options)
-        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-        self.pool.ConnectionCls = _asking_for(self.pool.ConnectionCls, target)
-
-    def request(self, method: str, headers: Mapping[str, str], body: Any = None) -> Any:
-        headers = {**self.headers, "Accept-Encoding": "identity", **headers}
-        options = {"redirect": False, "preload_content": False, "decode_content": False}
-        return self.pool.urlopen(method, "/", body, headers, **options)
-
-
-def _asking_for(base: Any, target: str) -> Any:
-    """Make a connection class that sends `target` as it is, and keeps it out of the log."""
-    target = quote(target, safe=string.punctuation)
-
-    class Connection(base):
-        def putrequest(self, method: str, url: str, *args: Any, **options: Any) -> None:
-            super().putrequest(method, target, *args, **options)
-
-    return Connection
-
-
 class HttpObject:
     """An object on the web. `locate` gives its URL, and again when that has expired."""
 
     concurrent = True
 
-    def __init__(
-        self,
-        label: str,
-        locate: Callable[[], str],
-        headers: Mapping[str, str],
-        authorities: str | None = None,
-    ) -> None:
+    def __init__(self, label: str, locate: Callable[[], str], options: WebOptions) -> None:
         self.size = 0
-        #: Whether a change would be noticed.
-        self.has_version = False
+        #: None if a change might go unnoticed.
+        self.version: Version | None = None
+        #: What the server says that the digest is.
+        self.sha256: str | None = None
         self._label = label
         self._locate = locate
-        self._headers = headers
-        self._authorities = authorities
-        self._version: tuple[object, ...] = ()
+        self._options = options
+        self._marks: tuple[str | None, str | None] = (None, None)
         self._lock = threading.Lock()
         self._process = os.getpid()
-        self._place: _Place | None = None
-        self._places: list[_Place] = []
+        self._first: Route | None = None
+        self._last: Route | None = None
+        self._routes: list[Route] = []
         self._answers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._copying = threading.Lock()
+        self._copy: Source | None = None
 
     def start(self, size: int) -> Head:
         """The first request, which also learns the size and the version."""
-        answer = self._ask("GET", {"Range": f"bytes=0-{size - 1}"}, also=416)
-        if answer.status == 416:  # It is empty.
+        answer = self._ask("GET", {"Range": f"bytes=0-{size - 1}"})
+        if answer.status == _PAST_THE_END:  # It is empty.
             answer.close()
             return Head(io.BytesIO(), False)
         found = _RANGE.fullmatch(answer.headers.get("Content-Range", ""))
         if answer.status == 206 and (found is None or found[1] != "0"):
             answer.close()
             return self.whole()
-        if answer.status != 206 or found is None:
-            answer.decode_content = True
-            return Head(answer, False)
-        self.size = int(found[3])
-        self._version = _version_of(answer)
-        # A date counts whole seconds, so one that is not yet past may fit the next version too.
-        is_dated = answer.headers.get("Last-Modified") not in (None, answer.headers.get("Date"))
-        self.has_version = bool(answer.headers.get("ETag")) or is_dated
-        return Head(answer, True)
+        self._learn(answer)
+        answer.decode_content = answer.status != 206
+        return Head(answer, answer.status == 206)
 
     def whole(self) -> Head:
         answer = self._ask("GET", {})
+        self._learn(answer)
         answer.decode_content = True
         return Head(answer, False)
 
-    def open(self, start: int, stop: int) -> IO[bytes]:
-        answer = self._ask("GET", {"Range": f"bytes={start}-{stop - 1}"}, also=416)
-        found = _RANGE.fullmatch(answer.headers.get("Content-Range", ""))
-        if found and (int(found[1]), int(found[3])) == (start, self.size):
-            if _version_of(answer) == self._version:
-                return cast("IO[bytes]", answer)
-        elif answer.status == 200 and _version_of(answer) == self._version:
-            answer.close()
-            raise ConnectionError("the server sent the whole file where a range was asked for")
-        answer.close()
-        raise changed(self._label)
+    def is_at(self, version: Version) -> bool:
+        """Ask, in one request, whether the object is still of this version."""
+        if version.tag is None:  # If-Modified-Since would miss the return to an older file.
+            answer = self._ask("HEAD", {})
+        else:
+            answer = self._ask("GET", {"If-None-Match": version.tag, "Range": "bytes=0-0"})
+        with closing(answer):
+            self._learn(answer)
+        if answer.status == 304:
+            return self._path() == version.path
+        return self.version == version
 
-    def put(self, path: str) -> None:
-        with open(path, "rb") as file:
-            length = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
-            self._ask("PUT", length, file).close()
+    def open(self, start: int, stop: int) -> IO[bytes]:
+        """Ask for a range. The answer may end before `stop`."""
+        if self._copy is None:
+            answer = self._ask("GET", {"Range": f"bytes={start}-{stop - 1}"})
+            found = _RANGE.fullmatch(answer.headers.get("Content-Range", ""))
+            is_same = _marks_of(answer) == self._marks
+            if is_same and found and int(found[1]) <= start and int(found[3]) == self.size:
+                answer.read(start - int(found[1]))  # A cache may widen it to its blocks.
+                return cast("IO[bytes]", answer)
+            with closing(answer):
+                if is_same and answer.status == 200:
+                    self._keep_whole(answer)
+        if self._copy is None or self._copy.size != self.size:
+            raise changed(self._label)
+        return io.BytesIO(self._copy.read(start, stop - start))
+
+    def put(self, size: int, body: Body) -> None:
+        headers = {"Content-Length": str(size)}
+        if {"sv", "sig"} <= parse_qs(urlsplit(self._locate()).query).keys():  # Azure signed it.
+            headers["x-ms-blob-type"] = "BlockBlob"
+        self._ask("PUT", headers, body).close()
 
     def close(self) -> None:
         """Close the connections, and wake any thread that is waiting for a body."""
         with self._lock:
             # A fork must not shut its parent's connections down.
             answers = list(self._answers) if self._process == os.getpid() else []
-            places = self._places
-            self._place = None
-            self._places = []
+            routes = self._routes
+            self._last = None
+            self._routes = []
+            self._copy = None
         for answer in answers:
             with suppress(ValueError, RuntimeError, OSError):  # It has ended by itself.
                 answer.shutdown()
-        for place in places:
-            place.pool.close()
+        for route in routes:
+            route.pool.close()
 
-    def _ask(
-        self, method: str, headers: Mapping[str, str], body: IO[bytes] | None = None, also: int = 0
-    ) -> Any:
+    def _learn(self, answer: Any) -> None:
+        headers = answer.headers
+        found = _RANGE.fullmatch(headers.get("Content-Range", ""))
+        self.size = int(found[3] if found else headers.get("Content-Length", 0))
+        self._marks = _marks_of(answer)
+        date = self._marks[1]
+        self.version = None
+        # A date counts whole seconds, so one that is not yet past may fit the next version too.
+        if headers.get("ETag") or date not in (None, headers.get("Date")):
+            self.version = Version(headers.get("ETag"), date, self.size, self._path())
+
+    def _path(self) -> str:
+        return "" if self._last is None else urlsplit(self._last.url).path
+
+    def _keep_whole(self, answer: Any) -> None:
+        """Take the whole file in place of a range, once, rather than again for each range."""
+        with self._copying:
+            if self._copy is None:
+                log.warning("%s: the server ignored a range, so it is read whole.", self._label)
+                answer.decode_content = True
+                self._copy = spool(self._label, answer, b"")
+
+    def _ask(self, method: str, headers: Mapping[str, str], body: Body | None = None) -> Any:
         if self._process != os.getpid():  # A fork must not talk on its parent's connections.
             self._process = os.getpid()
-            self._place = None
+            self._last = None
             self._answers = weakref.WeakSet()
-        known = self._place
-        answer = None if known is None else self._follow(known, method, headers, body)
-        if answer is None or answer.status in _EXPIRED:
-            if answer is not None:
-                answer.close()
-            first = self._new_place(self._locate(), self._headers)
-            answer = self._follow(first, method, headers, body)
-        if answer.status >= 300 and answer.status != also:
-            answer.close()
-            raise StatusError(answer.status, _wait_asked_for(answer))
-        with self._lock:
-            self._answers.add(answer)
-        return answer
+        for may_ask_again in (True, False):
+            known = self._last
+            route = known
+            if route is None:
+                route = self._new_route(self._locate(), self._options.headers)
+                self._first = route
+            visited = [route]
+            try:
+                return self._follow(visited, method, headers, body)
+            except (OSError, urllib3.exceptions.HTTPError) as error:
+                # The first URL may know another target by now, or can be signed again.
+                has_expired = known is not None and getattr(error, "status", None) in _EXPIRED
+                if not (has_expired or visited[-1] is not self._first):
+                    raise
+                self._last = None
+                if not may_ask_again or body is not None:
+                    raise
 
     def _follow(
-        self, place: _Place, method: str, headers: Mapping[str, str], body: IO[bytes] | None
+        self, visited: list[Route], method: str, headers: Mapping[str, str], body: Body | None
     ) -> Any:
         """Send a request and follow its redirects. Later ones go straight to where they ended."""
         for _ in range(_MOST_REDIRECTS):
-            if body is not None:
-                body.seek(0)
-            answer = place.request(method, headers, body)
+            route = visited[-1]
+            answer = route.request(method, headers, body and body())
+            self.sha256 = _digest_in(answer.headers) or self.sha256
             location = answer.get_redirect_location()
             # Any other redirect of an upload leads to a page, such as that of a login.
             if not location or (body is not None and answer.status not in (307, 308)):
-                self._place = place if answer.status < 300 else self._place
-                return answer
+                break
             answer.close()
-            url = urljoin(place.url, location)
-            parts = urlsplit(url)
-            is_same_site = (parts.scheme, parts.hostname, parts.port) == place.origin
-            place = self._new_place(url, place.headers if is_same_site else {})
-        raise ValueError("it redirects without end")
-
-    def _new_place(self, url: str, headers: Mapping[str, str]) -> _Place:
-        place = _Place(url, headers, self._authorities)
+            url = urljoin(route.url, location)
+            is_same_origin = origin_of(url) == origin_of(route.url)
+            visited.append(self._new_route(url, route.headers if is_same_origin else {}))
+        else:
+            raise ValueError("it redirects without end")
+        is_unchanged = answer.status == 304 and "If-None-Match" in headers
+        is_empty = answer.status == _PAST_THE_END and "Range" in headers
+        if answer.status >= 300 and not (is_unchanged or is_empty):
+            with closing(answer):
+                raise refusal(answer, route.url, route.headers)
         with self._lock:
-            self._places.append(place)
-        return place
+            self._last = route
+            self._answers.add(answer)
+        return answer
+
+    def _new_route(self, url: str, headers: Mapping[str, str]) -> Route:
+        route = Route(url, headers, self._options)
+        with self._lock:
+            self._routes.append(route)
+        return route
 
 
-def _version_of(answer: Any) -> tuple[object, ...]:
+def web_object(url: str) -> HttpObject:
+    """Make the client for a web URL. Its options override those of fsspec's configuration."""
+    try:
+        from fsspec.config import conf
+    except ImportError:
+        conf = {}
+    given = options_of(url, schemes_of(url)[0])
+    options = WebOptions({**conf.get("http", {}), **conf.get("https", {}), **given})
+    return HttpObject(label_of(url), lambda: str(url), options)
+
+
+def _marks_of(answer: Any) -> tuple[str | None, str | None]:
+    """Return the tag or else the date, which every answer for one version has in common."""
     tag = answer.headers.get("ETag")
-    return (tag.removeprefix("W/"),) if tag else (None, answer.headers.get("Last-Modified"))
+    return (tag.removeprefix("W/"), None) if tag else (None, answer.headers.get("Last-Modified"))
 
 
-def _wait_asked_for(answer: Any) -> float | None:
-    with suppress(urllib3.exceptions.InvalidHeader):
-        return urllib3.Retry().get_retry_after(answer)
-    return None
+def _digest_in(headers: Mapping[str, str]) -> str | None:
+    standard = headers.get("Repr-Digest") or headers.get("Digest") or ""
+    if found := re.search(r"(?i)sha-256=:?([a-z0-9+/]{43}=)", standard):
+        return base64.b64decode(found[1]).hex()
+    values = (headers.get(name, "").strip('"').lower() for name in _HEX_DIGESTS)
+    return next((value for value in values if re.fullmatch(r"[0-9a-f]{64}", value)), None)

@@ -1,167 +1,142 @@
-"""Opening, uploading, listing and removing what a URL names."""
+"""Opening, listing and removing what a URL names."""
 
 from __future__ import annotations
 
+import errno
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import IO, Any
+from contextlib import closing
+from typing import Any
 
 from pt2kit.container.files import label_of
 from pt2kit.container.read_plan import GAP
 from pt2kit.container.remote.backends import (
+    BLOCK_CACHES,
+    FILE_CACHES,
     HTTP,
     BackendObject,
     file_system,
+    fresh_info,
     hub_commit,
+    is_s3,
     protocols_of,
-    s3_authorities,
-    s3_signer,
-    web_options,
+    signed_object,
+    without_caches,
 )
-from pt2kit.container.remote.failures import StatusError, explained, retrying
-from pt2kit.container.remote.http import HttpObject
-from pt2kit.container.remote.source import RemoteSource
-from pt2kit.container.sources import Source, spool
+from pt2kit.container.remote.failures import attempt, explained, is_unanswered, log, retrying
+from pt2kit.container.remote.http import Version, web_object
+from pt2kit.container.remote.source import Opening, RemoteSource, open_on_web
+from pt2kit.container.sources import FileSource, Source
 from pt2kit.container.urls import on_store_of, schemes_of
-from pt2kit.errors import FileAccessError, NotAnArchiveError
-
-# On these, an object appears only when its upload is complete. Others need a rename.
-_ATOMIC_UPLOADS = HTTP | {"s3", "gs", "gcs", "abfs", "az", "hf", "oci", "oss"}
+from pt2kit.errors import FileAccessError, NotAnArchiveError, Pt2Error
 
 
-def open_url(url: str, magic: bytes, *, one_version: bool = False) -> Source:
-    """Open a URL for reading. A long stream that does not begin with `magic` is cut short.
-
-    With `one_version`, an object whose version the server does not tell comes in one request.
-    """
-    if (on_web := _on_web(url)) is not None:
-        with explained(url, "read"):
-            return retrying(is_known_host=False)(_open_by_http, url, on_web, magic, one_version)
+def open_url(url: str, opening: Opening) -> Source:
+    """Open one version of what a URL names."""
+    if opening.is_peek:  # It is about to be replaced, or read in full.
+        url = without_caches(url)
+    elif BLOCK_CACHES & set(schemes_of(url)):
+        log.warning("%s: blockcache can mix two versions, so it is not used.", label_of(url))
+        url = without_caches(url, BLOCK_CACHES)
+    if schemes_of(url)[0] in HTTP:
+        return attempt(url, "read", lambda: open_on_web(url, web_object(url), opening))
     fs, path = file_system(url)
-    # What a signed URL cannot do, such as pass a customer's key, the backend does or explains.
-    with suppress(Exception):
-        if (sign := s3_signer(fs, path)) is not None:
-            signed = HttpObject(label_of(url), sign, {}, s3_authorities())
-            return retrying(is_known_host=False)(_open_by_http, url, signed, magic, one_version)
+    if schemes_of(url)[0] in FILE_CACHES:
+        return attempt(url, "read", _open_cached_file, url, fs, path)
+    if not is_s3(fs):
+        return attempt(url, "read", _open_by_backend, url, fs, path, opening)
     with explained(url, "read"):
-        return retrying(is_known_host=False)(_open_by_backend, url, fs, path, magic, one_version)
+        try:
+            signed = signed_object(url, fs, path)
+            return retrying(is_known_host=False)(open_on_web, url, signed, opening)
+        except Exception as error:
+            if isinstance(error, Pt2Error) or is_unanswered(error):
+                raise
+            reason = str(error) if isinstance(error, ValueError) else "a signed URL failed"
+    # What a signed URL cannot do, such as pass a customer's key, the backend does or explains.
+    source = attempt(url, "read", _open_by_backend, url, fs, path, opening)
+    log.warning("%s: s3fs reads it, which is slower, since %s.", label_of(url), reason)
+    return source
 
 
-def _on_web(url: str) -> HttpObject | None:
-    """Return our own client for a web URL, unless it has options that only fsspec's takes."""
-    scheme, *chain = schemes_of(url)
-    if chain or scheme not in HTTP or (options := web_options(url, scheme)).keys() - {"headers"}:
-        return None
-    return HttpObject(label_of(url), lambda: str(url), options.get("headers") or {})
+def _open_cached_file(url: str, fs: Any, path: str) -> Source:
+    """Read the cache's own copy, since the store's size and date may be of another version."""
+    with fs.open(path, "rb") as file:
+        return FileSource(label_of(url), os.dup(file.fileno()))
 
 
-def _open_by_http(url: str, stored: HttpObject, magic: bytes, one_version: bool) -> Source:
-    source: Source | None = None
-    try:
-        body, is_ranged = stored.start(GAP)
-        if is_ranged and one_version and stored.size > GAP and not stored.has_version:
-            body.close()
-            body, is_ranged = stored.whole()
-        with closing(body):
-            if not is_ranged:
-                return spool(label_of(url), body, magic)
-            source = RemoteSource(url, stored, body.read(GAP))
-            return source
-    finally:
-        if source is None:
-            stored.close()
-
-
-def _open_by_backend(url: str, fs: Any, path: str, magic: bytes, one_version: bool) -> Source:
+def _open_by_backend(url: str, fs: Any, path: str, opening: Opening) -> Source:
     stored = BackendObject(label_of(url), fs, path)
     if stored.info.get("type") == "directory":
         raise NotAnArchiveError(
             f"{label_of(url)}: this is a remote folder.", "Download it first, or name a file."
         )
-    if stored.size > GAP and (stored.has_version or not one_version) and stored.has_ranges():
+    if stored.size > GAP and (stored.version is not None or opening.is_peek):
         return RemoteSource(url, stored)
-    # It is small, or of unknown size, or on a server without ranges: fetch it once, whole.
     with stored.whole() as stream:
-        return spool(label_of(url), stream, magic)
+        return opening.read_whole(url, stream, stored)
+
+
+def is_current(url: str, version: Version) -> bool:
+    """Ask the store whether `url` still names this version."""
+    if len(schemes_of(url)) > 1:  # A reproducible tar file gives every version one date.
+        return False
+    if schemes_of(url)[0] in HTTP:
+        with explained(url, "read"):
+            stored = web_object(url)
+    else:
+        fs, path = file_system(url)
+        if not version.path:
+            return attempt(url, "read", BackendObject, label_of(url), fs, path).version == version
+        try:
+            stored = signed_object(url, fs, path)  # It was read through a signed URL.
+        except ValueError:
+            return False
+    try:
+        with closing(stored):
+            return attempt(url, "read", stored.is_at, version)
+    except FileAccessError as error:
+        if error.errno in (errno.EACCES, errno.EOPNOTSUPP):  # Of this request, but maybe no other.
+            return False
+        raise
 
 
 def is_remote_folder(url: str) -> bool:
     """Tell whether a URL names a folder. On a web server it must end in a slash."""
+    url = without_caches(url)
     if url.endswith("/") or schemes_of(url)[0] in HTTP:
         return url.partition("?")[0].endswith("/")
-    fs, path = file_system(url)
-    with explained(url, "read"):
-        fs.invalidate_cache(path)
-        return bool(fs.isdir(path))
+    try:
+        return attempt(url, "read", fresh_info, *file_system(url))["type"] == "directory"
+    except FileNotFoundError:
+        return False
+    except PermissionError:  # A bucket that cannot be listed says so of a folder.
+        return True
 
 
 def at_one_revision(url: str) -> str:
     """A URL whose neighbours are of the same upload, on the one store that knows of such."""
     if schemes_of(url) != ["hf"]:
         return url
-    with explained(url, "read"):
-        fixed = hub_commit(*file_system(url))
+    fixed = attempt(url, "read", hub_commit, *file_system(url))
     return url if fixed is None else on_store_of(url, f"hf://{fixed}")
-
-
-@contextmanager
-def upload(url: str) -> Iterator[IO[bytes]]:
-    """A local file that is sent once it is whole, since closing a remote file would commit it."""
-    on_web = _on_web(url)
-    if on_web is None and url.endswith("/"):
-        raise FileAccessError(f"{label_of(url)}: cannot write: it is a folder.", "Name a file.")
-    fs, path = file_system(url) if on_web is None else (None, "")
-    with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
-        local = os.path.join(folder, "upload")
-        with open(local, "wb") as out:
-            yield out
-        with explained(url, "write"):
-            if on_web is None:
-                retrying(is_known_host=False)(_send, fs, local, path)
-            else:
-                with closing(on_web):
-                    retrying(is_known_host=False)(on_web.put, local)
-
-
-def _send(fs: Any, local: str, path: str) -> None:
-    protocols = protocols_of(fs)
-    if protocols & HTTP:  # Without a length the body is sent in chunks, which stores refuse.
-        headers = {**fs.kwargs.get("headers", {}), "Content-Length": str(os.path.getsize(local))}
-        options = {"allow_redirects": False, "raise_for_status": _require_success}
-        fs.put_file(local, path, method="put", headers=headers, **options)
-    elif protocols & _ATOMIC_UPLOADS:
-        fs.put_file(local, path)
-    else:
-        draft = f"{path}.{os.urandom(8).hex()}.tmp"
-        try:
-            fs.put_file(local, draft)
-            fs.mv(draft, path)
-        except BaseException:
-            with suppress(Exception):
-                fs.rm_file(draft)
-            raise
-
-
-async def _require_success(answer: Any) -> None:
-    if answer.status >= 300:
-        answer.release()
-        raise StatusError(answer.status)
 
 
 def names_in(url: str) -> list[str] | None:
     """The files in a remote folder. None on a web server, which neither lists nor removes."""
+    url = without_caches(url)
     if schemes_of(url)[0] in HTTP:
         return None
     fs, path = file_system(url)
-    with explained(url, "list"):
+
+    def listed() -> list[str]:
         fs.invalidate_cache(path)
         return [name.rpartition("/")[2] for name in fs.ls(path, detail=False)]
 
+    return attempt(url, "list", listed)
+
 
 def remove(url: str) -> None:
-    fs, path = file_system(url)
+    fs, path = file_system(without_caches(url))
     with explained(url, "remove it"):
         fs.rm_file(path)
 

@@ -7,16 +7,17 @@ plan that is being read ahead. Any other is unplanned, and what it fetches is ke
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import IO, NamedTuple, Protocol
 
 from pt2kit.container.files import label_of
 from pt2kit.container.payloads import Span
 from pt2kit.container.read_plan import GAP, ReadAhead, fetch_spans
-from pt2kit.container.remote.failures import explained, retrying
+from pt2kit.container.remote.failures import explained, log, retrying
+from pt2kit.container.remote.http import HttpObject, Version
 from pt2kit.container.remote.kept import KeptRanges
-from pt2kit.container.sources import Source
+from pt2kit.container.sources import Source, spool
 
 _MOST_UNPLANNED = 128 << 20
 
@@ -24,6 +25,8 @@ _MOST_UNPLANNED = 128 << 20
 class RemoteObject(Protocol):
     size: int
     concurrent: bool
+    version: Version | None
+    sha256: str | None
 
     def open(self, start: int, stop: int) -> IO[bytes]:
         """One request. It fails if the object is no longer the version that was opened."""
@@ -32,12 +35,51 @@ class RemoteObject(Protocol):
     def close(self) -> None: ...
 
 
+class Opening(NamedTuple):
+    """How an object is to be opened."""
+
+    #: A long stream that does not begin with this is cut short.
+    magic: bytes = b""
+    #: For a look at its start, which is the same whatever follows it.
+    is_peek: bool = False
+    #: Takes the place of a temporary file, for an object that comes as one stream.
+    keep: Callable[[IO[bytes], RemoteObject], Source] | None = None
+
+    def read_whole(self, url: str, stream: IO[bytes], stored: RemoteObject) -> Source:
+        if stored.size > GAP:
+            lack = "no ETag or date" if stored.version is None else "no ranges"
+            log.warning("%s: the server gives %s, so it is read whole.", label_of(url), lack)
+        if self.keep is None:
+            return spool(label_of(url), stream, self.magic)
+        return self.keep(stream, stored)
+
+
+def open_on_web(url: str, stored: HttpObject, opening: Opening = Opening()) -> Source:  # noqa: B008
+    """Open an object for ranges, or read it in one request if they might be of two versions."""
+    source: Source | None = None
+    try:
+        body, is_ranged = stored.start(GAP)
+        if is_ranged:
+            with closing(body):
+                head = body.read(GAP)
+            if stored.version is not None or opening.is_peek or len(head) == stored.size:
+                source = RemoteSource(url, stored, head)
+                return source
+            body = stored.whole().body
+        with closing(body):
+            return opening.read_whole(url, body, stored)
+    finally:
+        if source is None:
+            stored.close()
+
+
 class RemoteSource(Source):
     step = 2 << 20  # In smaller pieces, the threads spend their time waiting for the GIL.
     remote = True
 
     def __init__(self, url: str, stored: RemoteObject, head: bytes = b"") -> None:
-        self._url, self._stored = url, stored
+        self._url = url
+        self.stored = stored
         super().__init__(label_of(url), stored.size)
         self.concurrent = stored.concurrent
         self.plans: list[ReadAhead] = []
@@ -90,7 +132,7 @@ class RemoteSource(Source):
     def close(self) -> None:
         super().close()
         self._closing.set()
-        self._stored.close()
+        self.stored.close()
         self._kept.close()
 
     def __del__(self) -> None:
@@ -171,8 +213,10 @@ class _Transfer:
     def _take(self, size: int) -> bytes:
         try:
             self._source._require(self.position, size)
-            if self._body is None:
-                self._body = self._source._stored.open(self.position, self.stop)
+            if self._body is not None and (piece := self._body.read(size)):
+                return piece
+            self.close()  # A server may send less of a range than it was asked for.
+            self._body = self._source.stored.open(self.position, self.stop)
             if not (piece := self._body.read(size)):
                 raise ConnectionError("the answer broke off")
             return piece

@@ -10,8 +10,8 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Final, NamedTuple, NoReturn
 
 import msgspec
@@ -27,7 +27,14 @@ from pt2kit.container.sources import Source, WatchedFile
 from pt2kit.container.stamps import changed_meanwhile
 from pt2kit.container.system import system_path
 from pt2kit.container.urls import on_store_of
-from pt2kit.errors import FileAccessError, MissingFileError, Pt2Error, UnsupportedError, quote
+from pt2kit.errors import (
+    FileAccessError,
+    FilePermissionError,
+    MissingFileError,
+    Pt2Error,
+    UnsupportedError,
+    quote,
+)
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.schema.dtypes import DTYPE_BY_NAME, DType
 from pt2kit.schema.values import Storage, Tensor, contiguous_strides
@@ -156,12 +163,26 @@ def _find_in_folder(path: str, limits: Limits, query: str = "") -> str:
     join = posixpath.join if is_url(path) else os.path.join
     single = on_store_of(path, join(path, SINGLE) + query)
     index = on_store_of(path, join(path, SINGLE + INDEX_SUFFIX) + query)
+    denials: list[FilePermissionError] = []
+
+    @contextmanager
+    def unless_absent() -> Iterator[None]:
+        try:
+            with suppress(MissingFileError):
+                yield
+        except FilePermissionError as error:
+            if not is_url(path):
+                raise
+            denials.append(error)  # A bucket that cannot be listed denies a key that it lacks.
+
     has_single = False
-    with suppress(MissingFileError), whole_file(single, one_version=False):
+    with unless_absent(), whole_file(single, one_version=False):
         has_single = True
     shards = None
-    with suppress(MissingFileError), whole_file(index) as file:
+    with unless_absent(), whole_file(index) as file:
         shards = set(_read_index(file, limits).weight_map.values()) if has_single else set()
+    if denials and shards is None and not has_single:
+        raise denials[0]
     if shards is not None and not has_single:
         return index
     if has_single and (shards is None or shards <= {SINGLE}):
