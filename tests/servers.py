@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import select
+import socket
 import sys
 import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -56,7 +59,7 @@ class HttpServer(Traffic):
         self.requests = []  # The method, target and headers of each.
         self.sent_to = Counter()  # Bytes, by target.
         #: Given a request's number and handler, it may return a status, that with a dict of
-        #: headers, "reset" for no answer, or a function that is to send the body.
+        #: headers and a body, "reset" for no answer, or a function that is to send the body.
         self.mishap = lambda number, handler: None
         self.delay, self.at_once, self.most_at_once = 0, 0, 0
         self.lock = threading.Lock()
@@ -104,11 +107,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return self._answer(411, {"Content-Length": 0})
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if len(body) < int(self.headers["Content-Length"]):
+            self.close_connection = True
+            return None
         status = self._mishap() or (403 if state.refuse_uploads else 201)
         if status == 201:
             state.files[self.path[1:].partition("?")[0]] = body
-        status, headers = status if isinstance(status, tuple) else (status, {})
-        self._answer(status, {"Content-Length": 0, **headers})
+        self._refuse(*(status if isinstance(status, tuple) else (status,)))
+
+    def _refuse(self, status, headers=(), body=b""):
+        self._answer(status, {"Content-Length": len(body), **dict(headers)})
+        self.wfile.write(body)
 
     def _mishap(self):
         state = self.server.state
@@ -128,8 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return b""
         if isinstance(mishap, int | tuple) or data is None:
-            status, headers = mishap if isinstance(mishap, tuple) else (mishap or 404, {})
-            self._answer(status, {"Content-Length": 0, **headers})
+            self._refuse(*(mishap if isinstance(mishap, tuple) else (mishap or 404,)))
             return b""
         body, status = memoryview(data), 200
         headers = {"ETag": state.tag_of(data)} if state.tags else {}
@@ -146,12 +154,14 @@ class _Handler(BaseHTTPRequestHandler):
                 status, headers["Content-Range"] = 416, f"bytes */{len(data)}"
         if state.lengths:
             headers["Content-Length"] = len(body)
-        self.close_connection = not state.lengths
+        self.close_connection |= not state.lengths
         self._answer(status, headers)
         return body
 
     def _answer(self, status, headers):
         self.send_response(status)
+        if self.close_connection:
+            self.send_header("Connection", "close")
         for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
@@ -170,11 +180,59 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def web_server():
+def web_server(tls=None):
+    """With `tls`, a server's `SSLContext` for ``localhost``, it speaks HTTPS."""
     server = _Server((HOST, 0), _Handler)
     server.state = HttpServer()
-    with _serving(server) as server.state.address:
+    if tls is not None:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+    with _serving(server) as address:
+        server.state.address = (
+            address.replace(f"http://{HOST}", "https://localhost") if tls else address
+        )
         yield server.state
+
+
+class _ProxyHandler(BaseHTTPRequestHandler):
+    """Relays a connection to a port of this machine, whatever host it is asked for."""
+
+    rbufsize = 0
+
+    def relay(self):
+        self.server.requests.append((self.command, self.path, dict(self.headers)))
+        if self.server.login not in (None, self.headers["Proxy-Authorization"]):
+            return self.send_error(407)
+        is_tunnel = self.command == "CONNECT"
+        url = urlsplit(f"//{self.path}" if is_tunnel else self.path)
+        with socket.create_connection((HOST, url.port)) as far:
+            if is_tunnel:
+                self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            else:
+                lines = [
+                    f"{k}: {v}"
+                    for k, v in self.headers.items()
+                    if not k.lower().startswith("proxy")
+                ]
+                target = self.path.removeprefix(f"http://{url.netloc}")
+                lines = [f"{self.command} {target} HTTP/1.1", *lines, "Connection: close", "", ""]
+                far.sendall("\r\n".join(lines).encode())
+            other = {far: self.connection, self.connection: far}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
+
+    do_GET = do_HEAD = do_PUT = do_CONNECT = relay
+
+    def log_message(self, *args):
+        pass
+
+
+@contextmanager
+def proxy_server():
+    server = _Server((HOST, 0), _ProxyHandler)
+    server.requests = []
+    server.login = None
+    with _serving(server) as server.address:
+        yield server
 
 
 @pytest.fixture
@@ -192,6 +250,7 @@ class S3Server(Traffic):
         self.bucket = f"bucket-{os.urandom(4).hex()}"
         self.fs = None
         self.queries, self.refuse_signed = [], False
+        self.on_request = lambda environ: None
 
     def url(self, name):
         return f"s3://{self.bucket}/{name}"
@@ -206,6 +265,7 @@ class S3Server(Traffic):
     def __call__(self, environ, start_response):
         method = environ["REQUEST_METHOD"]
         self.queries.append(environ["QUERY_STRING"])
+        self.on_request(environ)
         is_signed = "X-Amz-Signature" in environ["QUERY_STRING"]
         if (method == "PUT" and self.refuse_uploads) or (is_signed and self.refuse_signed):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))

@@ -10,6 +10,8 @@ import msgspec
 
 from pt2kit.errors import LimitError, Remedy, UntrustedError, quote
 
+#: The environment variable that stands in for a ``cache_dir`` argument.
+CACHE_VARIABLE = "PT2KIT_CACHE_DIR"
 #: Called with the bytes done so far and the total.
 Progress = Callable[[int, int], object]
 TrustArgument = bool | Collection[str]

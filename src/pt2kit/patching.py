@@ -55,8 +55,8 @@ def patch_torch(**load_options: Any) -> TorchPatch:
 
     Args:
         load_options: For every load: `model`, `device`, `map_location`, `mmap`, `prefetch`,
-            `verify`, `sha256`, `signature`, `trust`, `limits`, `progress`, `ignore_machine` and
-            `storage_options`.
+            `verify`, `sha256`, `signature`, `trust`, `limits`, `progress`, `ignore_machine`,
+            `storage_options` and `cache_dir`.
     """
     _check_options(load_options)
     patch = TorchPatch(load_options)

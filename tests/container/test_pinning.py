@@ -10,6 +10,7 @@ import zipfile
 import pytest
 import torch
 from cli.shell import command, error_of
+from servers import web_server
 from support import mlp, saved
 
 import pt2kit
@@ -148,6 +149,18 @@ def test_a_signature_holds_for_the_bytes_under_any_name(path, sign):
     for loader in LOADERS:
         with pytest.raises(WrongFileError, match="is not the file that .*signer.sig signs"):
             getattr(pt2kit, loader)(path, signature=signature)
+
+
+def test_a_signature_is_checked_on_the_caches_own_copy(path, sign, tmp_path):
+    bundle, key = sign(path)
+    options = {
+        "signature": SignatureBundle(bundle, public_key=key),
+        "cache_dir": tmp_path / "cache",
+    }
+    with web_server() as server:
+        assert pt2kit.load_module(server.put("a", GOOD), **options)(X).equal(answer(GOOD))
+        with pytest.raises(WrongFileError, match="is not the file that"):
+            pt2kit.load_module(server.put("a", EVIL), **options)
 
 
 def test_what_is_not_this_signers_signature_is_refused(path, sign):

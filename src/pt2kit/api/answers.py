@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pt2kit.container import File
 from pt2kit.container.pinning import SignatureBundle
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import with_parameter_renamed
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
@@ -29,6 +29,7 @@ def record(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> None:
     """Write `src` as `dst`, which may be the same path, with calls and their answers recorded.
 
@@ -44,7 +45,9 @@ def record(
     """
     from pt2kit.replay.recording import record_archive
 
-    src, dst, examples = bind_urls(src, dst, examples, storage_options=storage_options)
+    src, dst, examples = bind_urls(
+        src, dst, examples, storage_options=storage_options, cache_dir=cache_dir
+    )
     check_progress_argument(progress)
     with with_parameter_renamed("map_location", "device"):
         record_archive(
@@ -76,6 +79,7 @@ def check(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> CheckReport:
     """Replay the recorded examples. An archive that has none does not pass.
 
@@ -100,6 +104,7 @@ def check(
         trust=trust,
         limits=limits,
         storage_options=storage_options,
+        cache_dir=cache_dir,
     )
     with with_parameter_renamed("map_location", "device"):
         loading = Loading(f, options)
@@ -122,6 +127,7 @@ def compare(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> Comparison:
     """Run two archives, or `a` twice, on the same inputs, and find the first place where they part.
 
@@ -137,7 +143,9 @@ def compare(
     """
     allowed = Tolerances(tolerances)
     check_progress_argument(progress)
-    a, b, page, examples = bind_urls(a, b, page, examples, storage_options=storage_options)
+    a, b, page, examples = bind_urls(
+        a, b, page, examples, storage_options=storage_options, cache_dir=cache_dir
+    )
     with with_parameter_renamed("map_location", "device"):
         return compare_files(
             a,

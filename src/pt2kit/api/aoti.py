@@ -11,7 +11,7 @@ from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.archive.sharing import sharing_groups, state_of
 from pt2kit.container import File
 from pt2kit.container.files import path_of
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument, check_progress_argument
 from pt2kit.objects.devices import MapLocation
@@ -46,6 +46,7 @@ def aoti_compile_and_package(
     tolerances: TolerancesArgument = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> Any:
     """Compile a program, or several by name, and write one archive. Returns `package_path`.
 
@@ -78,7 +79,9 @@ def aoti_compile_and_package(
     # Compiling takes minutes, so a wrong argument should fail before it.
     if package_path is not None:
         path_of(package_path, "write")
-    output, examples = bind_urls(package_path, examples, storage_options=storage_options)
+    output, examples = bind_urls(
+        package_path, examples, storage_options=storage_options, cache_dir=cache_dir
+    )
     check_progress_argument(progress)
     writer = new_writer(target, extra_files)
     encoder = ProgramEncoder()
@@ -132,6 +135,7 @@ def package_aoti(
     examples: ExamplesArgument = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> F:
     """Write an archive of compiled code alone, as `package_pt2` does."""
     from pt2kit.api.save import package_pt2
@@ -144,6 +148,7 @@ def package_aoti(
         examples=examples,
         progress=progress,
         storage_options=storage_options,
+        cache_dir=cache_dir,
     )
 
 
@@ -167,6 +172,7 @@ def aoti_load_package(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> CompiledModel:
     """Load one compiled model, and nothing else. This runs native code from the archive.
 

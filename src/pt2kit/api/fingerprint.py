@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.tools.listing.canonical import key_of, text_for_key
@@ -24,9 +24,12 @@ def fingerprint(
     model: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> str:
     """A cache key: a version prefix, then the SHA-256 of the `canonical_form`."""
-    (program_or_file,) = bind_urls(program_or_file, storage_options=storage_options)
+    (program_or_file,) = bind_urls(
+        program_or_file, storage_options=storage_options, cache_dir=cache_dir
+    )
     return key_of(canonical_form(program_or_file, weights=weights, model=model, limits=limits))
 
 
@@ -37,6 +40,7 @@ def canonical_form(
     model: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> str:
     """The signature, ranges, guards, weight shapes and graph of a program, as text.
 
@@ -46,7 +50,9 @@ def canonical_form(
         weights: Also cover the values of the weights and constants, which reads them all.
         model: Which program, if the archive has several.
     """
-    (program_or_file,) = bind_urls(program_or_file, storage_options=storage_options)
+    (program_or_file,) = bind_urls(
+        program_or_file, storage_options=storage_options, cache_dir=cache_dir
+    )
     is_path = isinstance(program_or_file, (str, bytes, os.PathLike))
     if is_path or hasattr(program_or_file, "read"):
         with Reader(program_or_file, limits, TRUST_ALL) as reader:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.export import ExportedProgram
 
 from pt2kit.container import File
-from pt2kit.container.urls import StorageOptions
+from pt2kit.container.urls import CacheDir, StorageOptions
 from pt2kit.errors import quote
 from pt2kit.fx.decode.program import load_programs
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
@@ -50,6 +50,7 @@ def load(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> ExportedProgram:
     """Load one program, as ``torch.export.load`` does, from an archive of any torch release.
 
@@ -71,6 +72,8 @@ def load(
         progress: Called with the bytes of tensor data read so far and the total.
         storage_options: For the fsspec backend of a URL. With URLs of several kinds in one call,
             a dict of them by scheme.
+        cache_dir: A folder that keeps what is fetched, for all of this user's processes. By default
+            it is ``$PT2KIT_CACHE_DIR``. Without that, or with False, nothing is cached.
     """
     options = LoadOptions.among(locals())
     if extra_files is not None and not isinstance(extra_files, MutableMapping):
@@ -107,6 +110,7 @@ def load_pt2(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> PT2ArchiveContents:
     """Load all that an archive holds, or with `model` only that one.
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from pt2kit.container import File
-from pt2kit.container.urls import StorageOptions
+from pt2kit.container.urls import CacheDir, StorageOptions
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
 from pt2kit.objects.devices import MapLocation
 from pt2kit.objects.loading import Loading, LoadOptions, RunnerOptions
@@ -40,6 +40,7 @@ def load_module(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> ProgramModule:
     """A module that behaves like ``load(f).module()`` and is ready much sooner.
 
@@ -83,6 +84,7 @@ def load_modules(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> Session:
     """A module for each model, with the weights once and the state shared as it was when saved.
 

@@ -10,8 +10,8 @@ from torch.export import ExportedProgram
 
 from pt2kit.checks.portability import refuse_process_indices
 from pt2kit.checks.unused import may_be_blank
-from pt2kit.container import File
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container import File, write_zip
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import quote
 from pt2kit.fx.encode.program import ProgramEncoder
 from pt2kit.fx.saving import (
@@ -44,6 +44,7 @@ def save(
     strip: bool = False,
     examples: ExamplesArgument = None,
     cpp: bool = False,
+    digest: bool = False,
     weights: File | None = None,
     prefix: str = "",
     rename: RenameArgument = None,
@@ -53,6 +54,7 @@ def save(
     device: str | torch.device | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> None:
     """Save one program, as ``torch.export.save`` does. `package_pt2` describes the options."""
     if not isinstance(ep, ExportedProgram):
@@ -67,6 +69,7 @@ def save(
         strip=strip,
         examples=examples,
         cpp=cpp,
+        digest=digest,
         weights=weights,
         prefix=prefix,
         rename=rename,
@@ -76,6 +79,7 @@ def save(
         device=device,
         progress=progress,
         storage_options=storage_options,
+        cache_dir=cache_dir,
     )
 
 
@@ -93,6 +97,7 @@ def package_pt2(
     strip: bool = False,
     examples: ExamplesArgument = None,
     cpp: bool = False,
+    digest: bool = False,
     weights: File | None = None,
     prefix: str = "",
     rename: RenameArgument = None,
@@ -102,6 +107,7 @@ def package_pt2(
     device: str | torch.device | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> F:
     """Write an archive to `f`, a path, a binary file or an fsspec URL, and return `f`.
 
@@ -120,15 +126,20 @@ def package_pt2(
             a list of `Example`, tuples of arguments or dicts of keywords, which run in order.
             Or another archive, whose examples are taken with their answers.
         cpp: Add the plan that lets a C or C++ program run the archive without Python.
+        digest: End the file in its own SHA-256, so that a cache can fetch only what has changed
+            even if the reader gives no ``sha256``.
         weights: A safetensors checkpoint whose values are streamed into the archive, as for
             programs that were exported on ``meta``. `replace_weights` describes it and the six
             options that follow it.
         progress: Called with the bytes written so far and the total.
         storage_options: As for `load`.
+        cache_dir: As for `load`, for `weights` and `examples` that are URLs.
     """
     if all(part is None for part in (exported_programs, aoti_files, extra_files, executorch_files)):
         raise ValueError("Nothing to save: pass exported_programs, aoti_files or extra_files")
-    output, weights, examples = bind_urls(f, weights, examples, storage_options=storage_options)
+    output, weights, examples = bind_urls(
+        f, weights, examples, storage_options=storage_options, cache_dir=cache_dir
+    )
     programs = programs_by_name(exported_programs)
     check_opset_argument("opset_version", opset_version)
     if type(pickle_protocol) is not int or not -1 <= pickle_protocol <= 5:
@@ -194,5 +205,5 @@ def package_pt2(
             from pt2kit.replay.recording import add_examples
 
             add_examples(writer, examples, programs, builds)
-        writer.write(output, progress)
+        write_zip(output, writer.members(), progress, digest=digest)
     return f

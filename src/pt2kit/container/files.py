@@ -8,7 +8,14 @@ import os
 import re
 from typing import IO, Any, TypeAlias
 
-from pt2kit.errors import FileAccessError, FilePermissionError, MissingFileError, Pt2Error
+from pt2kit.errors import (
+    FileAccessError,
+    FilePermissionError,
+    MissingFileError,
+    Pt2Error,
+    Remedy,
+    WrongFileError,
+)
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -29,7 +36,9 @@ _REMEDIES = {
 }
 
 
-def access_error(label: str, action: str, cause: BaseException, remedy: str = "") -> Pt2Error:
+def access_error(
+    label: str, action: str, cause: BaseException, remedy: str | Remedy = ""
+) -> Pt2Error:
     """Turn `cause` into an error that is both a `Pt2Error` and an `OSError`."""
     kind: type[FileAccessError | MissingFileError] = FileAccessError
     code = getattr(cause, "errno", None)
@@ -45,6 +54,10 @@ def access_error(label: str, action: str, cause: BaseException, remedy: str = ""
     error = kind(f"{label}: cannot {action}: {reason.rstrip('.')}.", remedy)
     error.errno = code
     return error
+
+
+def wrong_digest(label: str, found: str, expected: str) -> Pt2Error:
+    return WrongFileError(f"{label}: its SHA-256 is {found}, not {expected}.")
 
 
 def is_url(path: str) -> bool:

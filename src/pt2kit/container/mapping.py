@@ -47,7 +47,7 @@ class FileMap:
             for guard, parts in crcs.items()
             for offset in parts
         ]
-        tasks += [partial(_check_by_reading, guard) for guard in guards if guard not in crcs]
+        tasks += [partial(check_by_reading, guard) for guard in guards if guard not in crcs]
         owed = sum(member.size for member in members)
 
         def report(count: int) -> None:
@@ -102,7 +102,7 @@ def _empty_parts(member: Member) -> dict[int, tuple[int, int]]:
     return dict.fromkeys(range(0, member.size, _PART), (0, 0))
 
 
-def _check_by_reading(member: Member) -> int:
+def check_by_reading(member: Member) -> int:
     member.check()
     return member.size
 

@@ -172,6 +172,8 @@ class Member:
         """The member whose CRC vouches for these bytes; None if there is nothing to check."""
         if self.crc is None or not self.container.verify:
             return None
+        if self.parent is None and self.source.has_sound_crcs:
+            return None
         # torch.save can be told to skip CRCs, and then writes zeros.
         if self.crc == 0 and self.size and self.parent is not None:
             return self.parent.guard()

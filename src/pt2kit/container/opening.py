@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Callable
 from contextlib import closing
-from typing import IO, cast
+from typing import IO, Protocol, cast
 
 from pt2kit.container.files import File, access_error, is_url, label_of, path_of, position_of
 from pt2kit.container.folders import is_folder, list_folder
@@ -14,9 +13,10 @@ from pt2kit.container.members import Container, Member
 from pt2kit.container.payloads import Payload, peek
 from pt2kit.container.sources import Source, WatchedFile, open_object, open_path
 from pt2kit.container.stamps import wait_for_next_tick
+from pt2kit.container.urls import Url, cache_folder
 from pt2kit.container.zip_index import find_index, read_index
 from pt2kit.errors import NotAnArchiveError, Pt2Error, WrongFileError
-from pt2kit.limits import DEFAULT_LIMITS, Limits
+from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 
 _HEAD = 512
 # torch.save's old format starts with a pickle of this number.
@@ -39,12 +39,19 @@ _FIRST_MEMBERS = {
 }
 
 
+class _Pin(Protocol):
+    sha256: str | None
+    progress: Progress | None
+
+    def __call__(self, source: Source) -> Source: ...
+
+
 def open_container(
     f: File | Source,
     *,
     limits: Limits = DEFAULT_LIMITS,
     verify: bool = True,
-    pin: Callable[[Source], Source] | None = None,
+    pin: _Pin | None = None,
 ) -> Container:
     """Open a zip file, a pipe, an unpacked folder or a URL, reading only its index.
 
@@ -65,7 +72,7 @@ def open_container(
             container.size += source.size
         return container
     position = (position_of(f) or 0) if path is None else 0
-    source = _open_source(f, path, magic=b"PK")
+    source = _open_source(f, path, magic=b"PK", limits=limits, pin=pin)
     return _open_zip(source if pin is None else pin(source), position, limits, verify)
 
 
@@ -87,9 +94,26 @@ def _open_zip(source: Source, position: int, limits: Limits, verify: bool) -> Co
     return container
 
 
-def _open_source(f: File, path: str | None, *, magic: bytes, is_peek: bool = False) -> Source:
+def _open_source(
+    f: File,
+    path: str | None,
+    *,
+    magic: bytes,
+    is_peek: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
+    pin: _Pin | None = None,
+) -> Source:
     """Open a path, a URL or a file object. A long stream without `magic` is cut short."""
     if path is not None and is_url(path):
+        url = path if isinstance(path, Url) else Url(path)
+        if not is_peek and (folder := cache_folder(url.cache_dir)) is not None:
+            from pt2kit.container.cache.fetching import Fetching
+
+            sha256 = None if pin is None else pin.sha256
+            progress = url.progress if pin is None else pin.progress
+            return Fetching(
+                url, folder, magic=magic, limits=limits, sha256=sha256, progress=progress
+            ).open()
         from pt2kit.container.remote import Opening, open_url
 
         return open_url(path, Opening(magic, is_peek))

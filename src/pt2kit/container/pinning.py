@@ -1,7 +1,8 @@
 """The arguments ``sha256`` and ``signature``: reading only the file that the caller meant.
 
 A file can change between a check and a read, even through one descriptor. So it is copied once to
-where no one else can reach it, and only that copy is checked and read.
+where no one else can reach it, and only that copy is checked and read. An entry of the cache is
+such a copy, which all of its user's processes share.
 """
 
 from __future__ import annotations
@@ -11,16 +12,18 @@ import hashlib
 import os
 import re
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
-from pt2kit.container.files import File, access_error, label_of, path_of
+from pt2kit.container.cache.folder import CachedFile
+from pt2kit.container.files import File, access_error, label_of, path_of, wrong_digest
 from pt2kit.container.opening import whole_file
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.sources import FileSource, MemorySource, Source, open_path
-from pt2kit.container.urls import Stores
+from pt2kit.container.sources import FileSource, MemorySource, Source, WatchedFile, open_path
+from pt2kit.container.urls import CacheDir, Stores, cache_folder
 from pt2kit.errors import Pt2Error, WrongFileError, quote
-from pt2kit.limits import Progress
+from pt2kit.limits import DEFAULT_LIMITS, Progress
 
 _DIGEST = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
 _LARGEST_BUNDLE = 64 << 20
@@ -55,19 +58,40 @@ class Pin:
     """Turns the source of a file into one whose bytes have passed the checks and cannot change."""
 
     def __init__(
-        self, sha256: str | None, signature: SignatureBundle | None, progress: Progress | None
+        self,
+        sha256: str | None,
+        signature: SignatureBundle | None,
+        progress: Progress | None,
+        cache_dir: CacheDir,
     ) -> None:
         if not isinstance(signature, SignatureBundle | None):
             raise TypeError(f"signature must be a pt2kit.SignatureBundle, not {quote(signature)}")
         match = _DIGEST.fullmatch(sha256.strip().lower()) if isinstance(sha256, str) else None
         if sha256 is not None and match is None:
             raise ValueError(f"sha256 must be 64 hexadecimal digits, not {quote(sha256)}")
-        self._sha256 = match and match[1]
+        self.sha256 = match and match[1]
         self._signature = signature
-        self._progress = progress
+        self.progress = progress
+        self._cache_dir = cache_folder(cache_dir)
 
     def __call__(self, source: Source) -> Source:
+        if self._cache_dir and self.sha256 and isinstance(source, WatchedFile) and source.path:
+            from pt2kit.container.cache.fetching import Fetching
 
+            with closing(source):
+                self._copy(source, None)  # An entry with this digest says nothing of this file.
+            source = Fetching(
+                source.path,
+                self._cache_dir,
+                magic=b"PK",
+                limits=DEFAULT_LIMITS,
+                sha256=self.sha256,
+                progress=None,
+            ).open()
+        if isinstance(source, CachedFile):  # It was opened by its digest, and has been checked.
+            if self._signature is not None:
+                _check_signature(source.label, source.path, self._signature)
+            return source
         if self._signature is None and isinstance(source, MemorySource):
             self._copy(source, None)
             return source
@@ -89,36 +113,41 @@ class Pin:
         done = 0
         with read_ahead([source]):
             for chunk in source.chunks():
-                if self._sha256:
+                if self.sha256:
                     digest.update(chunk)
                 if out is not None:
                     out.write(chunk)
                 done += len(chunk)
-                if self._progress is not None:
-                    self._progress(done, source.size)
+                if self.progress is not None:
+                    self.progress(done, source.size)
         if out is not None:
             out.flush()
-        if self._sha256 and (found := digest.hexdigest()) != self._sha256:
-            raise WrongFileError(f"{source.label}: its SHA-256 is {found}, not {self._sha256}.")
+        if self.sha256 and (found := digest.hexdigest()) != self.sha256:
+            raise wrong_digest(source.label, found, self.sha256)
 
     def _signed(self, source: Source, signature: SignatureBundle) -> Source:
         """Check the signature on a copy in a private folder, since the library takes only paths."""
-        config = _signing_library().verifying.Config()
+        _signing_library()  # Before the copy, which may take long.
         with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as name:
-            folder = Path(name)
-            bundle = _fetched(signature.bundle, folder / "bundle")
-            archive = folder / "model.pt2"
-            key = _fetched(signature.public_key, folder / "key") if signature.public_key else None
+            archive = Path(name, "model.pt2")
             with open(archive, "wb") as file:
                 self._copy(source, file)
-            _choose_signer(config, signature, key)
-            try:
-                config.verify(archive, bundle)
-            except Exception as error:  # The library and those below it raise all kinds.
-                raise _refusal(source.label, label_of(signature.bundle), error) from error
+            _check_signature(source.label, archive, signature)
             copy = open_path(str(archive), b"")
         copy.label = source.label
         return copy
+
+
+def _check_signature(label: str, archive: Path, signature: SignatureBundle) -> None:
+    config = _signing_library().verifying.Config()
+    with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as name:
+        bundle = _fetched(signature.bundle, Path(name, "bundle"))
+        key = _fetched(signature.public_key, Path(name, "key")) if signature.public_key else None
+        _choose_signer(config, signature, key)
+        try:
+            config.verify(archive, bundle)
+        except Exception as error:  # The library and those below it raise all kinds.
+            raise _refusal(label, label_of(signature.bundle), error) from error
 
 
 def pin_of(
@@ -136,7 +165,7 @@ def pin_of(
             bundle=stores.bind(signature.bundle),
             public_key=stores.bind(signature.public_key),
         )
-    return Pin(sha256, signature, progress)
+    return Pin(sha256, signature, progress, None if stores is None else stores.cache_dir)
 
 
 def _signing_library() -> Any:

@@ -31,6 +31,8 @@ class Source:
     remote = False
     concurrent = True
     """Whether reads from several threads overlap."""
+    has_sound_crcs = False
+    """Whether it is a zip file whose members are known to match their CRCs."""
 
     def __init__(self, label: str, size: int) -> None:
         self.label = label
@@ -232,7 +234,7 @@ class WatchedFile(FileSource):
     def __init__(self, label: str, fd: int, path: str | None = None) -> None:
         self.status = os.fstat(fd)
         super().__init__(label, fd)
-        self._path = path
+        self.path = path
         #: For one of several files that belong together, which are replaced one by one.
         self.is_bound_to_name = False
 
@@ -243,9 +245,9 @@ class WatchedFile(FileSource):
             yield chunk
 
     def _has_changed(self) -> bool:
-        if self.is_bound_to_name and self._path and was_replaced(self._path, self.status):
+        if self.is_bound_to_name and self.path and was_replaced(self.path, self.status):
             return True
-        return was_written(self.status, os.fstat(self.fileno()), self._path)
+        return was_written(self.status, os.fstat(self.fileno()), self.path)
 
 
 def open_path(path: str, magic: bytes) -> Source:

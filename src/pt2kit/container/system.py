@@ -73,6 +73,18 @@ def try_lock(fd: int) -> bool:
     return True
 
 
+def hold(fd: int) -> None:
+    """Make `try_lock` fail for a file until `fd` is closed and its mappings are gone.
+
+    Windows has no such lock, but there a file that is mapped cannot be removed.
+    """
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(fd, fcntl.LOCK_SH)
+
+
 def reserve(fd: int, size: int) -> None:
     """Get a new file's blocks in one call, which makes writing it cheaper. Only advice.
 

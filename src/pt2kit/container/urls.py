@@ -1,31 +1,65 @@
 """URLs that carry the caller's ``storage_options`` for their own store, and for no other.
 
-A public call binds its file arguments once. Whatever takes a `File` then passes the options on.
+A public call binds its file arguments once. Whatever takes a `File` then passes the options on,
+and the call's ``cache_dir`` with them.
 """
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pt2kit.container.files import is_url, path_in
+from pt2kit.limits import CACHE_VARIABLE, Progress
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
+#: None takes the folder from the environment, and False uses no cache.
+CacheDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
 
+#: fsspec's caches, of whole files and of blocks.
+FILE_CACHES = frozenset({"simplecache", "filecache"})
+BLOCK_CACHES = frozenset({"blockcache", "cached"})
 _SCHEME = r"(?:^|::)([A-Za-z][\w+.-]+)(?=::|://)"
 
 
 class Url(str):
     """A URL with the options of its backends, by scheme. As text it is the URL alone."""
 
-    options: Mapping[str, Mapping[str, Any]]
+    options: Mapping[str, Mapping[str, Any]] = {}
+    cache_dir: CacheDir = None
+    #: It is told of a download into the cache.
+    progress: Progress | None = None
+
+
+class Version(NamedTuple):
+    """What tells one version of an object from the next."""
+
+    tag: str | None
+    #: Only if there is no tag.
+    date: str | None = None
+    size: int | None = None
+    #: Where the redirects ended. Tags and dates of two files may be equal.
+    path: str = ""
 
 
 class Stores:
     """The ``storage_options`` of one call, sorted by the stores that its `files` name."""
 
-    def __init__(self, *files: object, storage_options: StorageOptions) -> None:
+    def __init__(
+        self,
+        *files: object,
+        storage_options: StorageOptions,
+        cache_dir: CacheDir = None,
+        progress: Progress | None = None,
+    ) -> None:
+        if cache_dir is not False and not isinstance(cache_dir, str | os.PathLike | None):
+            raise TypeError(f"cache_dir must be a folder or False, not {type(cache_dir).__name__}")
+        if cache_dir and is_url(os.fspath(cache_dir)):
+            raise ValueError("cache_dir must be a local folder, not a URL")
+        self.cache_dir = cache_dir
+        self._progress = progress
         self._by_scheme = None
         if storage_options is not None:
             urls = [url for url in map(_url_in, files) if url is not None]
@@ -34,18 +68,31 @@ class Stores:
                 _check_headers(self._by_scheme[scheme].get("headers") or {})
 
     def bind(self, f: Any) -> Any:
-        """Return `f` as a `Url` if it is a URL, and otherwise as it is."""
-        if self._by_scheme is None or (text := _url_in(f)) is None:
+        """Return `f` as a `Url` if it is a URL. One that was bound before keeps what it has."""
+        if (text := _url_in(f)) is None:
             return f
         url = Url(text)
-        url.options = {scheme: self._by_scheme.get(scheme, {}) for scheme in schemes_of(text)}
+        vars(url).update(vars(f) if isinstance(f, Url) else {})
+        if self._by_scheme is not None:
+            url.options = {scheme: self._by_scheme.get(scheme, {}) for scheme in schemes_of(text)}
+        if self.cache_dir is not None:
+            url.cache_dir = self.cache_dir
+        url.progress = self._progress or url.progress
         return url
 
 
-def bind_urls(*files: object, storage_options: StorageOptions) -> list[Any]:
+def bind_urls(
+    *files: object, storage_options: StorageOptions, cache_dir: CacheDir = None
+) -> list[Any]:
     """Return all the file arguments of a call, with each URL among them as a `Url`."""
-    stores = Stores(*files, storage_options=storage_options)
+    stores = Stores(*files, storage_options=storage_options, cache_dir=cache_dir)
     return [stores.bind(f) for f in files]
+
+
+def cache_folder(cache_dir: CacheDir) -> str | None:
+    """Return the folder that a ``cache_dir`` argument means, if any."""
+    folder = os.environ.get(CACHE_VARIABLE) if cache_dir is None else cache_dir
+    return os.fspath(folder) if folder else None
 
 
 def on_store_of(origin: str, name: str) -> str:
@@ -55,6 +102,11 @@ def on_store_of(origin: str, name: str) -> str:
     url = Url(name)
     vars(url).update(vars(origin))
     return url
+
+
+def without_caches(url: str, caches: frozenset[str] = FILE_CACHES | BLOCK_CACHES) -> str:
+    """Take these caches of fsspec's out of a chain."""
+    return on_store_of(url, re.sub(rf"(?:^|(?<=::))(?:{'|'.join(caches)})(?:://)?::", "", url))
 
 
 def options_of(url: str, scheme: str) -> dict[str, Any]:

@@ -48,6 +48,9 @@ FLAG_DESCRIPTOR = 1 << 3
 FLAG_UTF8 = 1 << 11
 
 # A field that holds its maximum defers to a zip64 record.
+#: A zip comment of this mark and a SHA-256 in hexadecimal, which is that of all bytes before it.
+DIGEST_MARK = b"pt2kit sha256:"
+DIGEST_DIGITS = 64
 MAX16 = 0xFFFF
 MAX32 = 0xFFFFFFFF
 

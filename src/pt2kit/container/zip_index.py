@@ -60,6 +60,15 @@ def find_index(source: Source, starts: tuple[int, ...], stop: int) -> ZipIndex |
     return None
 
 
+def sealed_digest(source: Source | None) -> str | None:
+    """The digest that a zip file's comment gives for all bytes before its digits, unchecked."""
+    size = len(r.DIGEST_MARK) + r.DIGEST_DIGITS
+    if source is None or source.size < size:
+        return None
+    tail = source.read(source.size - size, size)
+    return tail[-r.DIGEST_DIGITS :].decode("latin-1") if tail.startswith(r.DIGEST_MARK) else None
+
+
 def _read_end(tail: bytes, at: int, tail_offset: int) -> ZipIndex:
     *_, count, size, offset, _ = r.END.unpack_from(tail, at)
     wide = at - r.LOCATOR.size - r.END64.size

@@ -81,9 +81,13 @@ class _Slot(NamedTuple):
 
 
 class Zip:
-    """A payload whose bytes are a whole zip file of stored, aligned members."""
+    """A payload whose bytes are a whole zip file of stored, aligned members.
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    With `digest` it ends in its own SHA-256, by which a cache confirms the members that it reuses.
+    """
+
+    def __init__(self, entries: Iterable[Entry], *, digest: bool = False) -> None:
+        self._has_digest = digest
         self._slots: list[_Slot] = []
         offset = index_size = 0
         for entry in entries:
@@ -94,11 +98,14 @@ class Zip:
             offset += len(slot.header) + size + len(_descriptor(size, 0))
             index_size += len(_index_record(slot, 0))
         refuse_duplicates(slot.entry.name for slot in self._slots)
-        self._end = _end_records(len(self._slots), index_size, offset)
-        self.size = offset + index_size + len(self._end)
+        mark = r.DIGEST_MARK if digest else b""
+        digits = r.DIGEST_DIGITS if digest else 0
+        self._end = _end_records(len(self._slots), index_size, offset, len(mark) + digits) + mark
+        self.size = offset + index_size + len(self._end) + digits
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        return _gather(self._pieces(0, _Written()))
+        chunks = _gather(self._pieces(0, _Written()))
+        return _with_digest(chunks) if self._has_digest else chunks
 
     def spans(self, start: int, stop: int, is_peek: bool) -> list[Span]:
         payloads = () if is_peek else (slot.entry.payload for slot in self._slots)
@@ -133,7 +140,8 @@ class Zip:
     def write(self, out: IO[bytes], progress: Progress | None = None) -> None:
         """Write the file as the whole content of `out`."""
         if hasattr(out, "write_whole"):  # An upload that can stream only if it knows its length.
-            out.write_whole(self.size, partial(self._reported, progress))
+            sources = {span.source.label for span in self.spans(0, self.size, False)}
+            out.write_whole(self.size, partial(self._reported, progress), sources)
             return
         with piece_writer(out, self.size) as write, closing(self._reported(progress)) as chunks:
             for chunk in chunks:
@@ -150,11 +158,23 @@ class Zip:
                     reported = done
 
 
-def write_zip(f: File, entries: Iterable[Entry], progress: Progress | None = None) -> None:
+def write_zip(
+    f: File, entries: Iterable[Entry], progress: Progress | None = None, *, digest: bool = False
+) -> None:
     """Write a zip file as `atomic_output` does, calling ``progress(done_bytes, total_bytes)``."""
-    archive = Zip(entries)
+    archive = Zip(entries, digest=digest)
     with atomic_output(f, size=archive.size) as out:
         archive.write(out, progress)
+
+
+def _with_digest(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    import hashlib
+
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+    yield digest.hexdigest().encode()
 
 
 def _data(slot: _Slot, start: int, written: _Written) -> Generator[bytes | memoryview, None, int]:
@@ -265,9 +285,10 @@ def _index_record(slot: _Slot, crc: int) -> bytes:
     return fixed + name + extra
 
 
-def _end_records(count: int, size: int, offset: int) -> bytes:
+def _end_records(count: int, size: int, offset: int, comment_size: int) -> bytes:
     counts = (min(count, r.MAX16),) * 2
-    end = r.END.pack(r.END_SIGNATURE, 0, 0, *counts, min(size, r.MAX32), min(offset, r.MAX32), 0)
+    index = (min(size, r.MAX32), min(offset, r.MAX32))
+    end = r.END.pack(r.END_SIGNATURE, 0, 0, *counts, *index, comment_size)
     if count < r.MAX16 and size < r.MAX32 and offset < r.MAX32:
         return end
     rest = r.END64.size - 12  # The record's length leaves out its first two fields.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pt2kit.archive.paths import DEFAULT_MODEL, of_rank, split_rank
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
-from pt2kit.container.urls import StorageOptions
+from pt2kit.container.urls import CacheDir, StorageOptions
 from pt2kit.distributed.groups import CollectiveTrust, Team
 from pt2kit.errors import Pt2Error, RankError, Remedy, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, TrustArgument
@@ -44,6 +44,7 @@ def load_module(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> ProgramModule:
     """Load this rank's module, and read only its own bytes.
 
@@ -86,6 +87,7 @@ def load_modules(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> Session:
     """Load this rank's modules as `load_module` does, with their weights and state shared."""
     from pt2kit.runtime.session import first_session

@@ -20,7 +20,7 @@ from pt2kit.container.bulk import check_from_parts
 from pt2kit.container.crc import crc32
 from pt2kit.container.read_plan import fetch, read_ahead
 from pt2kit.container.sources import Source
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.container.zip_index import damaged
 from pt2kit.distributed.blocks import Slab, slabs_of, stored_weights
 from pt2kit.distributed.relay import gathered
@@ -58,8 +58,9 @@ class StorageReader(dcp.StorageReader):
         verify: bool = True,
         limits: Limits = DEFAULT_LIMITS,
         storage_options: StorageOptions = None,
+        cache_dir: CacheDir = None,
     ) -> None:
-        (f,) = bind_urls(f, storage_options=storage_options)
+        (f,) = bind_urls(f, storage_options=storage_options, cache_dir=cache_dir)
         self._reader = Reader(f, limits, TRUST_ALL, verify=verify)
         self._group = group
         try:

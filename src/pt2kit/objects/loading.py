@@ -18,7 +18,7 @@ from pt2kit.archive.sharing import Builds, Programs, parted_groups
 from pt2kit.checks import Checked
 from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File
-from pt2kit.container.urls import StorageOptions, Stores
+from pt2kit.container.urls import CacheDir, StorageOptions, Stores
 from pt2kit.errors import (
     Pt2Error,
     Remedy,
@@ -78,6 +78,7 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
     limits: Limits = DEFAULT_LIMITS
     progress: Progress | None = None
     storage_options: StorageOptions = None
+    cache_dir: CacheDir = None
 
     def __post_init__(self) -> None:
         check_opset_argument("expected_opset_version", self.expected_opset_version)
@@ -112,7 +113,12 @@ class Loading:
     """One call to a loader: the open archive, and where its tensors go."""
 
     def __init__(self, f: File, options: LoadOptions) -> None:
-        stores = Stores(f, storage_options=options.storage_options)
+        stores = Stores(
+            f,
+            storage_options=options.storage_options,
+            cache_dir=options.cache_dir,
+            progress=options.progress,
+        )
         pin = None
         if options.sha256 is not None or options.signature is not None:
             from pt2kit.container.pinning import pin_of

@@ -2,6 +2,7 @@
 
 from pt2kit.container.remote.objects import (
     at_one_revision,
+    is_current,
     is_remote_folder,
     location_of,
     names_in,
@@ -11,4 +12,4 @@ from pt2kit.container.remote.objects import (
 from pt2kit.container.remote.source import Opening
 
 __all__ = ["Opening", "at_one_revision", "is_remote_folder", "location_of", "names_in"]
-__all__ += ["open_url", "remove"]
+__all__ += ["is_current", "open_url", "remove"]

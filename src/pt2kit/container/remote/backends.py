@@ -5,22 +5,18 @@ from __future__ import annotations
 import io
 import os
 import posixpath
-import re
 import threading
 from contextlib import nullcontext
 from typing import IO, Any
 
 from pt2kit.container.files import label_of, without_file_scheme
 from pt2kit.container.remote.failures import changed, explained
-from pt2kit.container.remote.http import HttpObject, Version
+from pt2kit.container.remote.http import HttpObject
 from pt2kit.container.remote.routes import WebOptions
-from pt2kit.container.urls import on_store_of, options_of, schemes_of
+from pt2kit.container.urls import Version, options_of, schemes_of
 from pt2kit.errors import UnsupportedError
 
 HTTP = frozenset({"http", "https"})
-#: fsspec's caches, of whole files and of blocks.
-FILE_CACHES = frozenset({"simplecache", "filecache"})
-BLOCK_CACHES = frozenset({"blockcache", "cached"})
 _INSTALL = {
     "http": "fsspec",
     "https": "fsspec",
@@ -67,11 +63,6 @@ def file_system(url: str) -> tuple[Any, str]:
                 f"{label_of(url)}: {scheme}:// needs a package that is not installed.",
                 f"Run: pip install {package}",
             ) from error
-
-
-def without_caches(url: str, caches: frozenset[str] = FILE_CACHES | BLOCK_CACHES) -> str:
-    """Take these caches of fsspec's out of a chain."""
-    return on_store_of(url, re.sub(rf"(?:^|(?<=::))(?:{'|'.join(caches)})(?:://)?::", "", url))
 
 
 def protocols_of(fs: Any) -> set[str]:

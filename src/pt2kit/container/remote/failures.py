@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,10 +18,6 @@ from pt2kit.container.files import access_error, label_of, without_secrets
 from pt2kit.errors import FileAccessError, Pt2Error, quote
 
 T = TypeVar("T")
-
-#: It is told when a read takes a slower path, and prints only if the application sets logging up.
-log = logging.getLogger("pt2kit")
-log.addHandler(logging.NullHandler())
 
 ATTEMPTS = 7
 #: The most that the first wait takes, in seconds. It doubles with each further one.
@@ -165,7 +160,11 @@ def explained(url: str, action: str) -> Iterator[None]:
     except Pt2Error:
         raise
     except Exception as error:
-        failure = access_error(label_of(url), action, _harmless(error, url), _remedy(error, url))
+        cause = _harmless(error, url)
+        remedy = _remedy(error, url)
+        if isinstance(cause, FileNotFoundError) and getattr(error, "server_message", None):
+            remedy = f"Check the URL: {cause.strerror}."  # It may be the bucket that is absent.
+        failure = access_error(label_of(url), action, cause, remedy)
     else:
         return
     try:

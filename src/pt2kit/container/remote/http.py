@@ -19,10 +19,11 @@ from urllib.parse import parse_qs, urljoin, urlsplit
 import urllib3
 
 from pt2kit.container.files import label_of
-from pt2kit.container.remote.failures import changed, log, refusal
+from pt2kit.container.log import log
+from pt2kit.container.remote.failures import changed, refusal
 from pt2kit.container.remote.routes import Route, WebOptions, origin_of
 from pt2kit.container.sources import Source, spool
-from pt2kit.container.urls import options_of, schemes_of
+from pt2kit.container.urls import Version, options_of, schemes_of
 
 #: Gives the pieces of an upload, afresh at each call.
 Body = Callable[[], Iterable[bytes | memoryview]]
@@ -32,17 +33,6 @@ _RANGE: Final = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _EXPIRED: Final = (400, 401, 403, 410)
 _PAST_THE_END: Final = 416
 _HEX_DIGESTS: Final = ("X-Linked-ETag", "X-Checksum-Sha256", "X-Amz-Meta-Sha256")
-
-
-class Version(NamedTuple):
-    """What tells one version of an object from the next."""
-
-    tag: str | None
-    #: Only if there is no tag.
-    date: str | None = None
-    size: int | None = None
-    #: Where the redirects ended. Tags and dates of two files may be equal.
-    path: str = ""
 
 
 class Head(NamedTuple):

@@ -8,10 +8,9 @@ from contextlib import closing
 from typing import Any
 
 from pt2kit.container.files import label_of
+from pt2kit.container.log import log
 from pt2kit.container.read_plan import GAP
 from pt2kit.container.remote.backends import (
-    BLOCK_CACHES,
-    FILE_CACHES,
     HTTP,
     BackendObject,
     file_system,
@@ -20,13 +19,19 @@ from pt2kit.container.remote.backends import (
     is_s3,
     protocols_of,
     signed_object,
-    without_caches,
 )
-from pt2kit.container.remote.failures import attempt, explained, is_unanswered, log, retrying
-from pt2kit.container.remote.http import Version, web_object
+from pt2kit.container.remote.failures import attempt, explained, is_unanswered, retrying
+from pt2kit.container.remote.http import web_object
 from pt2kit.container.remote.source import Opening, RemoteSource, open_on_web
 from pt2kit.container.sources import FileSource, Source
-from pt2kit.container.urls import on_store_of, schemes_of
+from pt2kit.container.urls import (
+    BLOCK_CACHES,
+    FILE_CACHES,
+    Version,
+    on_store_of,
+    schemes_of,
+    without_caches,
+)
 from pt2kit.errors import FileAccessError, NotAnArchiveError, Pt2Error
 
 

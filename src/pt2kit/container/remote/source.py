@@ -12,12 +12,14 @@ from contextlib import closing, contextmanager
 from typing import IO, NamedTuple, Protocol
 
 from pt2kit.container.files import label_of
+from pt2kit.container.log import log
 from pt2kit.container.payloads import Span
 from pt2kit.container.read_plan import GAP, ReadAhead, fetch_spans
-from pt2kit.container.remote.failures import explained, log, retrying
-from pt2kit.container.remote.http import HttpObject, Version
+from pt2kit.container.remote.failures import explained, retrying
+from pt2kit.container.remote.http import HttpObject
 from pt2kit.container.remote.kept import KeptRanges
 from pt2kit.container.sources import Source, spool
+from pt2kit.container.urls import Version
 
 _MOST_UNPLANNED = 128 << 20
 
@@ -42,8 +44,8 @@ class Opening(NamedTuple):
     magic: bytes = b""
     #: For a look at its start, which is the same whatever follows it.
     is_peek: bool = False
-    #: Takes the place of a temporary file, for an object that comes as one stream.
-    keep: Callable[[IO[bytes], RemoteObject], Source] | None = None
+    #: Takes the place of a temporary file, for one stream with its size and version.
+    keep: Callable[[IO[bytes], int, Version | None], Source] | None = None
 
     def read_whole(self, url: str, stream: IO[bytes], stored: RemoteObject) -> Source:
         if stored.size > GAP:
@@ -51,7 +53,7 @@ class Opening(NamedTuple):
             log.warning("%s: the server gives %s, so it is read whole.", label_of(url), lack)
         if self.keep is None:
             return spool(label_of(url), stream, self.magic)
-        return self.keep(stream, stored)
+        return self.keep(stream, stored.size, stored.version)
 
 
 def open_on_web(url: str, stored: HttpObject, opening: Opening = Opening()) -> Source:  # noqa: B008

@@ -10,17 +10,17 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import IO, Any, Final, cast
 
 from pt2kit.container.files import label_of
-from pt2kit.container.remote.backends import HTTP, file_system, is_s3, protocols_of, without_caches
+from pt2kit.container.remote.backends import HTTP, file_system, is_s3, protocols_of
 from pt2kit.container.remote.failures import STALLED, attempt, explained
 from pt2kit.container.remote.http import Body, HttpObject, web_object
-from pt2kit.container.urls import schemes_of
+from pt2kit.container.urls import schemes_of, without_caches
 from pt2kit.errors import FileAccessError
 
 #: On these, what is written to a file appears only when that is closed. Others need a rename.
@@ -134,8 +134,14 @@ class _WebUpload(_SpooledUpload):
         self._stored = stored
         self._is_sent = False
 
-    def write_whole(self, size: int, body: Body) -> None:
-        """Send all of the content now. Each further attempt calls `body` again."""
+    def write_whole(self, size: int, body: Body, sources: Collection[str]) -> None:
+        """Send all of the content now. Each further attempt calls `body` again.
+
+        `sources` are the labels of the remote files that `body` reads.
+        """
+        if self.name in sources:  # A simple server empties the file when the upload begins.
+            self._file.writelines(body())
+            return
 
         def guarded() -> Iterator[bytes | memoryview]:
             try:

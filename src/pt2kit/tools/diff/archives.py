@@ -14,7 +14,7 @@ from pt2kit.archive.sharing import Programs
 from pt2kit.checks import Checked
 from pt2kit.container import File, Payload
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.tools.dense import elements_in
@@ -41,6 +41,7 @@ def diff(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> list[Difference]:
     """What changed in signatures, ranges, graphs, weights, state, builds and extra files.
 
@@ -51,7 +52,7 @@ def diff(
         model: Compare only this program. An archive with just one needs no such name.
         weights: False compares only the weights' names, dtypes and shapes, and reads no data.
     """
-    a, b = bind_urls(a, b, storage_options=storage_options)
+    a, b = bind_urls(a, b, storage_options=storage_options, cache_dir=cache_dir)
     with Reader(a, limits, TRUST_ALL) as first, Reader(b, limits, TRUST_ALL) as second:
         found: list[Difference] = []
         tables: list[tuple[str, WeightTable, WeightTable]] = []

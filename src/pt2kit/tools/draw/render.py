@@ -19,7 +19,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.container.opening import head_of
 from pt2kit.container.replacing import refuse_replacing
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
@@ -58,6 +58,7 @@ def draw(
     depth: int | None = None,
     limits: Limits = DEFAULT_LIMITS,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> str:
     """The text of a picture of an archive's graphs. It needs neither torch nor Graphviz.
 
@@ -70,7 +71,7 @@ def draw(
         raise ValueError(f'format must be "html", "svg" or "dot", not {quote(format)}')
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth must be 0 or more, not {quote(depth)}")
-    (f,) = bind_urls(f, storage_options=storage_options)
+    (f,) = bind_urls(f, storage_options=storage_options, cache_dir=cache_dir)
     with Reader(f, limits, TRUST_ALL) as reader:
         names = reader.select(model, "program") or [reader.select_one(None)]
         programs = {name: reader.program(name, samples=False) for name in names}

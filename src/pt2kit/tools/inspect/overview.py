@@ -16,7 +16,7 @@ from pt2kit.archive.sharing import tensors_of
 from pt2kit.container import File, open_container
 from pt2kit.container.files import NotAFile
 from pt2kit.container.pinning import SignatureBundle, pin_of
-from pt2kit.container.urls import StorageOptions, Stores, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, Stores, bind_urls
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, within_stack
 from pt2kit.tools.inspect.builds import BuildInfo, summarise_build
@@ -37,8 +37,9 @@ class Archive(NotAFile):
         signature: SignatureBundle | None = None,
         limits: Limits = DEFAULT_LIMITS,
         storage_options: StorageOptions = None,
+        cache_dir: CacheDir = None,
     ) -> None:
-        stores = Stores(f, storage_options=storage_options)
+        stores = Stores(f, storage_options=storage_options, cache_dir=cache_dir)
         pin = pin_of(sha256, signature, stores=stores)
         self._reader = Reader(stores.bind(f), limits, TRUST_ALL, pin=pin)
 
@@ -111,21 +112,30 @@ def open(
     signature: SignatureBundle | None = None,
     limits: Limits = DEFAULT_LIMITS,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> Archive:
     """Open an archive of any torch release from a path, a binary file or an fsspec URL."""
     return Archive(
-        f, sha256=sha256, signature=signature, limits=limits, storage_options=storage_options
+        f,
+        sha256=sha256,
+        signature=signature,
+        limits=limits,
+        storage_options=storage_options,
+        cache_dir=cache_dir,
     )
 
 
 def is_pt2_package(
-    serialized_model: bytes | File, *, storage_options: StorageOptions = None
+    serialized_model: bytes | File,
+    *,
+    storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> bool:
     """Whether bytes or a file hold an archive in the layout of torch 2.8 and later.
 
     As with torch's function, a file that cannot be read gives False. Nothing is verified.
     """
-    (f,) = bind_urls(serialized_model, storage_options=storage_options)
+    (f,) = bind_urls(serialized_model, storage_options=storage_options, cache_dir=cache_dir)
     f = io.BytesIO(f) if isinstance(f, bytes | bytearray | memoryview) else f
     with suppress(Pt2Error), open_container(f) as container:
         return not Directory(container, DEFAULT_LIMITS).is_flat

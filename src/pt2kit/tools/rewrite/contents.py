@@ -14,6 +14,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.archive.writer import Writer
 from pt2kit.checks import Checked, check_model
 from pt2kit.container import Payload, Zip
+from pt2kit.container.zip_index import sealed_digest
 from pt2kit.errors import UnsupportedError, warn
 from pt2kit.limits import TRUST_ALL, Progress
 from pt2kit.schema.examples import Recording
@@ -37,6 +38,8 @@ class Contents(msgspec.Struct):
     recordings: list[Recording] = []
     #: Whether to write a plan for C++. It is always made anew.
     has_plan: bool = False
+    #: Whether the file ends in its own digest.
+    has_digest: bool = False
 
     def check_again(self) -> None:
         """Check the programs again after they were edited."""
@@ -61,6 +64,7 @@ def read_contents(
         dict(foreign_members(reader.directory)),
         read_recordings(reader) if examples else [],
         bool(programs) and paths.PLAN in reader.directory.members,
+        sealed_digest(reader.container.source) is not None,
     )
     reader.join(contents.programs, contents.builds)
     keep_versions(reader, contents.programs, contents.builds)
@@ -102,7 +106,7 @@ def write_contents(
         warn(f"The result is for torch {OLDEST_RAW.name}, since {release.name} cannot read it.")
     if contents.has_plan:
         writer.add_plan()
-    Zip(writer.members()).write(out, progress)
+    Zip(writer.members(), digest=contents.has_digest).write(out, progress)
 
 
 def _planned(contents: Contents, writer: Writer) -> Writer:

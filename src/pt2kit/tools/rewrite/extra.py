@@ -15,7 +15,8 @@ from pt2kit.archive.directory import Directory
 from pt2kit.archive.extra_files import ExtraKind, encode_extra
 from pt2kit.archive.reader import Reader
 from pt2kit.container import Buffer, Entry, File, Member, Payload, Zip, atomic_output, read_all
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
+from pt2kit.container.zip_index import sealed_digest
 from pt2kit.errors import Pt2Error, quote
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress
 from pt2kit.schema.json_io import is_json, plain_json
@@ -56,12 +57,13 @@ def set_extra(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> None:
     """Write `src` as `dst`, which may be the same path, with one extra file added or replaced.
 
     `content` is text, bytes or a JSON value, and comes back as it went in. No program is parsed.
     """
-    src, dst = bind_urls(src, dst, storage_options=storage_options)
+    src, dst = bind_urls(src, dst, storage_options=storage_options, cache_dir=cache_dir)
     _, data, kind = encode_extra(name, content, "")
     put_extra(src, dst, name, Buffer(data), {name: kind}, limits, progress)
 
@@ -99,7 +101,8 @@ def zip_like(directory: Directory, members: Mapping[str, Payload]) -> Zip:
     """Plan a zip file of `members`, which are named as in the container of `directory`."""
     # An unpacked folder may be the root itself, which a zip file must name.
     prefix = "" if directory.root or directory.is_flat else f"{paths.ROOT}/"
-    return Zip(Entry(prefix + path, data) for path, data in members.items())
+    entries = (Entry(prefix + path, data) for path, data in members.items())
+    return Zip(entries, digest=sealed_digest(directory.container.source) is not None)
 
 
 def _manifest_with(directory: Directory, name: str, kind: ExtraKind) -> Payload:

@@ -18,7 +18,7 @@ from pt2kit.container import File, Member, Payload
 from pt2kit.container.files import label_of
 from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.urls import StorageOptions, Stores
+from pt2kit.container.urls import CacheDir, StorageOptions, Stores
 from pt2kit.errors import (
     LimitError,
     NotAnArchiveError,
@@ -89,6 +89,7 @@ def verify(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> Report:
     """Check the CRC of every member, and every program and build by the rules of the loaders.
 
@@ -96,7 +97,7 @@ def verify(
     requirement that `trust` does not name. Only a file that cannot be read raises. One that lacks
     the given `sha256` or `signature` is looked at no further.
     """
-    stores = Stores(f, storage_options=storage_options)
+    stores = Stores(f, storage_options=storage_options, cache_dir=cache_dir)
     pin = pin_of(sha256, signature, progress, stores)
     return Verification(stores.bind(f), Trust(trust), str).run(strict, limits, progress, pin)
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pt2kit.archive.reader import Reader
 from pt2kit.container import File
 from pt2kit.container.identity import refuse_overwriting
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits, Progress
 from pt2kit.schema.values import Tensor
@@ -32,6 +32,7 @@ def export_weights(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> None:
     """Write an archive's parameters and buffers as safetensors. It needs no torch.
 
@@ -50,7 +51,7 @@ def export_weights(
     """
     if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes < 0):
         raise ValueError(f"shard_bytes must be a number of bytes, not {quote(shard_bytes)}")
-    src, dst = bind_urls(src, dst, storage_options=storage_options)
+    src, dst = bind_urls(src, dst, storage_options=storage_options, cache_dir=cache_dir)
     refuse_overwriting(dst, src)
     patterns = [exclude] if isinstance(exclude, str) else exclude
     with Reader(src, limits, TRUST_ALL) as reader:

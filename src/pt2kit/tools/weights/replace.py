@@ -14,7 +14,7 @@ from pt2kit.checks.meta_doubts import doubt_error, find_doubt, sound_devices
 from pt2kit.checks.unused import may_be_blank
 from pt2kit.container import File, atomic_output
 from pt2kit.container.identity import refuse_same_file
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import device_for_weights
@@ -75,6 +75,7 @@ def replace_weights(
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> Replacement:
     """Write `src` as `dst`, which may be the same path, with the values of a checkpoint.
 
@@ -101,7 +102,9 @@ def replace_weights(
         ignore_unknown=ignore_unknown,
         device=device,
     )
-    src, checkpoint, dst = bind_urls(src, checkpoint, dst, storage_options=storage_options)
+    src, checkpoint, dst = bind_urls(
+        src, checkpoint, dst, storage_options=storage_options, cache_dir=cache_dir
+    )
     refuse_same_file(dst, checkpoint, "the checkpoint")
     with atomic_output(dst, [src]) as out, ExitStack() as stack:
         reader = stack.enter_context(Reader(src, limits, Trust(trust)))
