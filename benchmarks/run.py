@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from cache import cache
 from chart import chart
 from command import command
 from compiled import compiled
@@ -28,7 +29,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(graph, first_answer, weights, disk, scaling, tools, pretrained),
-        *(sharing, compiled, cpp, command, remote),
+        *(sharing, compiled, cpp, command, remote, cache),
     )
 }
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 import click
 
 from pt2kit import __version__
-from pt2kit.cli import answers, export, inspect, rewrite, run, verify, weights
+from pt2kit.cli import answers, cache, export, inspect, rewrite, run, verify, weights
 from pt2kit.cli.failures import ERROR, report_error, report_warning
 from pt2kit.errors import Pt2Warning
 
@@ -83,8 +83,10 @@ for _subcommand in (
     *(inspect.inspect, verify.verify, verify.diff),
     *(export.export, run.run, answers.record, answers.check, answers.compare),
     *(rewrite.graph, rewrite.convert, rewrite.merge, weights.weights, rewrite.extra),
+    *(cache.fetch, cache.cache),
 ):
     command.add_command(_subcommand)
+cache.offer_cache_dir(command)
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -23,6 +23,11 @@ _cpp = click.option(
     default=None,
     help="Add or leave out the plan that C and C++ run. By default a plan is kept.",
 )
+_digest = click.option(
+    "--digest/--no-digest",
+    default=None,
+    help="Add or leave out the SHA-256 by which caches reuse members. By default one is kept.",
+)
 _share_state = click.option(
     "--share-state/--no-share-state",
     default=None,
@@ -96,6 +101,7 @@ def _to_devices(context: click.Context, option: click.Parameter, given: tuple[st
 @click.option("--drop-unused", is_flag=True, help="Leave out the weights that are never read.")
 @click.option("--drop-builds", is_flag=True, help="Leave out the compiled builds.")
 @_cpp
+@_digest
 @_share_state
 @options.strip
 @options.trust
@@ -117,6 +123,7 @@ def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> Non
     "--prefix-extras", is_flag=True, help="Put each archive's extra files in a folder, NAME/."
 )
 @_cpp
+@_digest
 @_share_state
 @options.target
 @options.strip

@@ -16,7 +16,7 @@ from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import check_share_state, parted_groups
 from pt2kit.container import File, atomic_output, same_bytes
 from pt2kit.container.files import is_url, label_of, path_of
-from pt2kit.container.urls import StorageOptions, bind_urls
+from pt2kit.container.urls import CacheDir, StorageOptions, bind_urls
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import DeviceMap, DeviceRule, device_for_weights
@@ -45,11 +45,13 @@ def convert(
     drop_unused: bool = False,
     drop_builds: bool = False,
     cpp: bool | None = None,
+    digest: bool | None = None,
     share_state: bool | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> None:
     """Write the archive `src` again as `dst`, which may be the same path. It needs no torch.
 
@@ -63,10 +65,11 @@ def convert(
         drop_unused: Leave out the weights that a program never reads.
         drop_builds: Leave out the compiled builds, which cannot move to another device.
         cpp: Whether `dst` has the plan that lets C and C++ run it. By default, if `src` has one.
+        digest: Whether `dst` ends in its own SHA-256, for caches. By default, if `src` does.
         share_state: Whether state that looks shared is, where `src` does not say. `dst` then
             does. `load_modules` describes it. False also lets `models` part shared state.
     """
-    src, dst = bind_urls(src, dst, storage_options=storage_options)
+    src, dst = bind_urls(src, dst, storage_options=storage_options, cache_dir=cache_dir)
     check_share_state(share_state)
     devices = DeviceMap(rule := _device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
@@ -85,6 +88,7 @@ def convert(
             contents.check_again()
         _settle_state(contents, share_state)
         contents.has_plan = contents.has_plan if cpp is None else cpp
+        contents.has_digest = contents.has_digest if digest is None else digest
         write_contents(contents, out, target=target, strip=strip, progress=progress)
 
 
@@ -96,11 +100,13 @@ def merge(
     strip: bool = False,
     prefix_extras: bool = False,
     cpp: bool | None = None,
+    digest: bool | None = None,
     share_state: bool | None = None,
     trust: TrustArgument = False,
     limits: Limits = DEFAULT_LIMITS,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
+    cache_dir: CacheDir = None,
 ) -> None:
     """Bundle archives as `dst`, with equal weights stored once. It needs no torch.
 
@@ -120,7 +126,9 @@ def merge(
         raise ValueError("There is nothing to merge: sources is empty")
     named = [source if isinstance(source, tuple) else (None, source) for source in listed]
     given_names = [name for name, _ in named]
-    dst, *files = bind_urls(dst, *(f for _, f in named), storage_options=storage_options)
+    dst, *files = bind_urls(
+        dst, *(f for _, f in named), storage_options=storage_options, cache_dir=cache_dir
+    )
     check_share_state(share_state)
     merged = Contents()
     with atomic_output(dst, files) as out, ExitStack() as readers:
@@ -139,6 +147,7 @@ def merge(
         refuse_mixed_ranks(merged.programs, merged.builds)
         _settle_state(merged, share_state)
         merged.has_plan = any(one.has_plan for one in read) if cpp is None else cpp
+        merged.has_digest = any(one.has_digest for one in read) if digest is None else digest
         write_contents(merged, out, target=target, strip=strip, progress=progress)
 
 
