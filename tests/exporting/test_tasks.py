@@ -17,7 +17,7 @@ from support import mlp, run_python
 import pt2kit
 from pt2kit.errors import InputError, Pt2Error, Pt2Warning, UnsupportedError, UntrustedError
 from pt2kit.exporting.preprocessing import image_steps
-from pt2kit.tasks.pictures import pixels_of
+from pt2kit.tasks.pictures import open_picture, pixels_of
 
 Image = pytest.importorskip("PIL.Image")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -275,3 +275,11 @@ def test_remote_code_is_not_run_unasked(tmp_path):
     with pytest.raises(UntrustedError, match="trust_remote_code=True"):
         exported(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_picture_of_16_bits_is_not_clipped():
+    shades = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    Image.fromarray(shades.astype(np.uint16) * 257).save(file := io.BytesIO(), "PNG")
+    assert (np.asarray(open_picture(file)) == shades[..., None]).all()
+    with pytest.raises(InputError, match="32-bit numbers"):
+        open_picture(Image.fromarray(shades.astype(np.float32)))

@@ -71,7 +71,7 @@ def _sums_by_layout(call: Call) -> bool:
 def answers_by_layout(graph: Rewriter) -> bool:
     """Tell whether the values that the graph gives may depend on how its inputs lie."""
     for call in graph.all_calls():
-        if call.effects.is_random and any(map(graph.meta, graph.editor.taken_by(call.node))):
+        if call.effects.is_random and any(map(graph.meta, call.args.values())):
             return True
         if call.op in _MAY_COPY and graph.group(call.result) and graph.is_written(call.result):
             return True

@@ -15,15 +15,27 @@ from pt2kit.tasks.optional import optional_module
 def open_picture(given: Any) -> Any:
     """Make an upright RGB picture of a path, a binary file or one of Pillow's images."""
     image = optional_module("PIL.Image", "pillow")
-    from PIL import ImageOps
-
     try:
         if isinstance(given, image.Image):
-            return ImageOps.exif_transpose(given).convert("RGB")
+            return _upright_rgb(given)
         with image.open(given) as picture:
-            return ImageOps.exif_transpose(picture).convert("RGB")
+            return _upright_rgb(picture)
     except (OSError, image.DecompressionBombError) as error:
         raise InputError(f"The picture cannot be read: {str(error).rstrip('.')}.") from error
+
+
+def _upright_rgb(picture: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    upright = ImageOps.exif_transpose(picture)
+    # Pillow would clip wider numbers at 255, which makes nearly every pixel white.
+    if upright.mode.startswith("I;16"):
+        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    elif upright.mode in ("I", "F"):
+        raise InputError(
+            "The picture has 32-bit numbers, whose range is not known.", "Save it with 8 or 16 bits."
+        )
+    return upright.convert("RGB")
 
 
 def pixels_of(picture: Any, steps: ImageSteps) -> torch.Tensor:
