@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pt2kit.cli import options
+from pt2kit.cli import options, running
 from pt2kit.cli.terminal import progress_bar, say, say_json, say_table
 from pt2kit.limits import Limits
 
@@ -79,9 +79,34 @@ def _to_devices(context: click.Context, option: click.Parameter, given: tuple[st
     return given[0] if given else None
 
 
+def _to_dimensions(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    found: dict[str, list[int]] = {}
+    for name, _, dims in (item.partition("=") for item in given):
+        if not re.fullmatch(r"(-?\d+(,-?\d+)*)?", dims):
+            raise click.BadParameter("Give an input and its dimensions, as in x=0,1.")
+        found.setdefault(name, []).extend(map(int, filter(None, dims.split(","))))
+    return found or None
+
+
 @click.command()
 @click.argument("src", type=options.PATH)
 @click.argument("dst", type=options.PATH)
+@click.option(
+    "--inputs",
+    "calls",
+    metavar="[METHOD:][NAME=]FILE,...",
+    multiple=True,
+    help="The arguments of one call of SRC, a TorchScript file, which is then loaded and run. "
+    "May be repeated. Sizes that differ between the calls are dynamic.",
+)
+@click.option(
+    "--dynamic",
+    metavar="NAME[=DIM,...]",
+    multiple=True,
+    callback=_to_dimensions,
+    help="More dimensions of an input that are dynamic, or an integer that is. May be repeated.",
+)
+@running.imports
 @options.target
 @click.option(
     "-m",
@@ -106,14 +131,41 @@ def _to_devices(context: click.Context, option: click.Parameter, given: tuple[st
 @options.strip
 @options.trust
 @options.limits
-def convert(src: str, dst: str, models: tuple[str, ...], **settings: Any) -> None:
-    """Write an archive again, for another torch release or device, for C++, or with less in it."""
-    from pt2kit.tools.rewrite import archives as tool
+def convert(
+    src: str,
+    dst: str,
+    calls: tuple[str, ...],
+    imports: tuple[str, ...],
+    models: tuple[str, ...],
+    **settings: Any,
+) -> None:
+    """Write an archive again, for another release or device, or make one of a TorchScript file."""
+    from pt2kit import conversion
 
-    with progress_bar("Converting") as progress:
+    with ExitStack() as stack:
         source = options.source(src)
         destination = options.destination(dst)
-        tool.convert(source, destination, models=models or None, progress=progress, **settings)
+        if calls:
+            stack.enter_context(running.torch_with(imports))
+            settings["inputs"] = [_call(one, destination, settings["limits"]) for one in calls]
+        progress = stack.enter_context(progress_bar("Converting"))
+        conversion.convert(
+            source, destination, models=models or None, progress=progress, **settings
+        )
+
+
+def _call(text: str, output: File, limits: Limits) -> Any:
+    from pt2kit.replay.examples import Example
+
+    # One letter is a drive, and two slashes make a URL.
+    named = not os.path.exists(text) and re.fullmatch(r"(\w\w+):(?!//)(.*)", text)
+    method, listed = named.groups() if named else (None, text)
+    values = [listed] if os.path.exists(listed) else filter(None, listed.split(","))
+    given = running.read_inputs(tuple(values), output, limits)
+    # NumPy names the arrays that it was given by position.
+    kwargs = {name: value for name, value in given if name and not re.fullmatch(r"arr_\d+", name)}
+    args = tuple(value for name, value in given if name not in kwargs)
+    return Example(args, kwargs, model=method)
 
 
 @click.command()

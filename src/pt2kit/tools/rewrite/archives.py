@@ -34,42 +34,24 @@ _KINDS = {"cpu", "cuda", "hip", "hpu", "ipu", "lazy", "maia", "meta", "mps", "mt
 DeviceArgument: TypeAlias = "str | torch.device | Mapping[Any, Any] | None"
 
 
-def convert(
+def convert_archive(
     src: File,
     dst: File,
     *,
-    target: str | None = None,
-    models: Collection[str] | None = None,
-    strip: bool = False,
-    device: DeviceArgument = None,
-    drop_unused: bool = False,
-    drop_builds: bool = False,
-    cpp: bool | None = None,
-    digest: bool | None = None,
-    share_state: bool | None = None,
-    trust: TrustArgument = False,
-    limits: Limits = DEFAULT_LIMITS,
-    progress: Progress | None = None,
-    storage_options: StorageOptions = None,
-    cache_dir: CacheDir = None,
+    target: str | None,
+    models: Collection[str] | None,
+    strip: bool,
+    device: DeviceArgument,
+    drop_unused: bool,
+    drop_builds: bool,
+    cpp: bool | None,
+    digest: bool | None,
+    share_state: bool | None,
+    trust: TrustArgument,
+    limits: Limits,
+    progress: Progress | None,
 ) -> None:
-    """Write the archive `src` again as `dst`, which may be the same path. It needs no torch.
-
-    Args:
-        target: The torch release that must read `dst`. By default it is the one that wrote
-            `src`, or 2.9 if that is older than 2.6.
-        models: The names of the programs and compiled builds to keep. By default, all.
-        strip: Leave out stack traces, recorded examples and the values of the sample inputs.
-        device: Where the programs are to run: a device, or a dict from saved devices to new
-            ones. It moves what ``map_location`` would, and this machine need not have the device.
-        drop_unused: Leave out the weights that a program never reads.
-        drop_builds: Leave out the compiled builds, which cannot move to another device.
-        cpp: Whether `dst` has the plan that lets C and C++ run it. By default, if `src` has one.
-        digest: Whether `dst` ends in its own SHA-256, for caches. By default, if `src` does.
-        share_state: Whether state that looks shared is, where `src` does not say. `dst` then
-            does. `load_modules` describes it. False also lets `models` part shared state.
-    """
-    src, dst = bind_urls(src, dst, storage_options=storage_options, cache_dir=cache_dir)
+    """Do for an archive what `pt2kit.convert` describes."""
     check_share_state(share_state)
     devices = DeviceMap(rule := _device_rule(device))
     with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:

@@ -1,0 +1,1 @@
+"""TorchScript files as programs: their graphs are interpreted under ``torch.export``."""

@@ -1,0 +1,252 @@
+"""What one trace knows and assumes, and how a part of it becomes a subgraph.
+
+A subgraph must be given all that it uses. So its code first runs as a rehearsal, which records
+nothing in the graph, and notes the values from outside that it reads and writes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Final
+
+import torch
+
+from pt2kit.compat.pytrees import pytree
+from pt2kit.compat.torchscript import (
+    are_aliases,
+    assume,
+    fail_unless,
+    tracing_mode,
+    unrecorded,
+    version_of,
+)
+from pt2kit.compat.tracing import symbolic_shapes
+from pt2kit.errors import quote
+
+SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
+TRACED: Final = (torch.Tensor, *SYMBOLIC)
+_TOO_SHORT: Final = "the program lacks the path that its script takes for a size of 0 or 1"
+_BOXES: Final = {
+    torch.bool: (bool, torch.SymBool),
+    torch.int64: (int, torch.SymInt),
+    torch.float64: (float, torch.SymFloat),
+}
+
+
+class Untraceable(Exception):
+    """A part of the script cannot be a graph. The text says why, and is no sentence yet."""
+
+    def __init__(self, reason: str, line: str = "") -> None:
+        super().__init__(reason)
+        self.line = line
+
+
+class Raised(Untraceable):
+    """The script raises an error on this path."""
+
+
+def untraceable(error: Exception, subject: str, line: str) -> Untraceable:
+    """Any error of a trace, with its innermost line. torch has no common class for them."""
+    if isinstance(error, Untraceable):
+        return type(error)(str(error), error.line or line)
+    reason = quote(str(error).strip().partition("\n")[0], 240)
+    return Untraceable(f"{subject} cannot be traced: {reason}", line)
+
+
+def box_dtype(number: Any) -> torch.dtype | None:
+    """The dtype of a tensor that holds this number exactly, or None if it is no number."""
+    return next((dtype for dtype, kinds in _BOXES.items() if isinstance(number, kinds)), None)
+
+
+def boxed(number: Any) -> torch.Tensor:
+    return torch.scalar_tensor(number, dtype=box_dtype(number), device="cpu")
+
+
+def unboxed(tensor: torch.Tensor) -> Any:
+    """``item``, but a bool is read as an integer, since torch 2.9 cannot store the other."""
+    return tensor.long().item() > 0 if tensor.dtype == torch.bool else tensor.item()
+
+
+def _expr(number: Any) -> Any:
+    return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def both(a: Any, b: Any) -> Any:
+    if isinstance(a, bool):
+        return a and b
+    return (b and a) if isinstance(b, bool) else a & b
+
+
+def either(a: Any, b: Any) -> Any:
+    if isinstance(a, bool):
+        return a or b
+    return (b or a) if isinstance(b, bool) else a | b
+
+
+def decided(condition: Any) -> bool | None:
+    """The value of a condition, or None if that depends on the call."""
+    shapes = symbolic_shapes()
+    if shapes.statically_known_true(condition):
+        return True
+    return False if shapes.statically_known_false(condition) else None
+
+
+@dataclasses.dataclass
+class Scope:
+    """The code of one subgraph. Values are keyed by ``id``."""
+
+    #: The symbols that existed before it.
+    outer_symbols: set[Any]
+    #: The subgraph's own input for each value from outside. It is None in a rehearsal.
+    inputs: dict[int, Any] | None = None
+    used: dict[int, Any] = dataclasses.field(default_factory=dict)
+    made: dict[int, Any] = dataclasses.field(default_factory=dict)
+    versions: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    def inner(self, value: Any) -> Any:
+        if self.inputs is not None:
+            return self.inputs.get(id(value), value)
+        if id(value) not in self.made:
+            self.used[id(value)] = value
+            if isinstance(value, torch.Tensor):
+                self.versions.setdefault(id(value), version_of(value))
+        return value
+
+    def aliases_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """The tensors from outside that share its memory."""
+        return [self.used[key] for key in self.versions if are_aliases(self.used[key], tensor)]
+
+    def written(self) -> list[torch.Tensor]:
+        tensors = ((self.used[key], version) for key, version in self.versions.items())
+        return [tensor for tensor, version in tensors if version_of(tensor) != version]
+
+
+class Tracer:
+    """Every computation of the interpreter goes through `apply`.
+
+    Args:
+        sizes: The dynamic sizes of the inputs.
+        guards_sizes: Follow only the sample's side of a test of sizes, and refuse other calls.
+    """
+
+    def __init__(self, sizes: Sequence[torch.SymInt], guards_sizes: bool) -> None:
+        self.guards_sizes = guards_sizes
+        self._mode = tracing_mode()
+        self.shape_env = self._mode.shape_env
+        self._scopes: list[Scope] = []
+        self._sizes = sizes
+        self._copies: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        #: The line that is being interpreted.
+        self.line = ""
+        #: Conditions on the sizes of the inputs, each with the line that needs it.
+        self.assumptions: dict[Any, str] = {}
+
+    @property
+    def is_rehearsing(self) -> bool:
+        return bool(self._scopes) and self._scopes[-1].inputs is None
+
+    def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` on what the current subgraph has in the place of these arguments."""
+        self.refuse_stale((args, kwargs))
+        if not self._scopes:
+            return function(*args, **kwargs)
+        scope = self._scopes[-1]
+        outer = {}
+
+        def inner(value: Any) -> Any:
+            outer[id(own := scope.inner(value))] = value
+            return own
+
+        def result_of(value: Any) -> Any:
+            if id(value) in outer:  # An in-place operator returns its argument.
+                return outer[id(value)]
+            scope.made[id(value)] = value
+            return value
+
+        args, kwargs = pytree.tree_map_only(TRACED, inner, (args, kwargs))
+        return pytree.tree_map_only(TRACED, result_of, function(*args, **kwargs))
+
+    def note_copy(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        """Note that a subgraph has copied a tensor, where the script may have only one."""
+        self._copies += [(source, copy, version_of(copy)), (copy, source, version_of(source))]
+
+    def refuse_stale(self, values: Any) -> None:
+        """Raise if one of these tensors has missed a write to its copy."""
+        stale = [one for one, other, version in self._copies if version_of(other) != version]
+        for leaf in pytree.tree_leaves(values) if stale else ():
+            if isinstance(leaf, torch.Tensor) and any(are_aliases(leaf, one) for one in stale):
+                raise Untraceable(
+                    "it writes in place to a tensor that is also another one on some paths"
+                )
+
+    def new_scope(self) -> Scope:
+        return Scope(set(self.shape_env.var_to_range))
+
+    @contextmanager
+    def _inside(self, scope: Scope) -> Iterator[None]:
+        self._scopes.append(scope)
+        try:
+            yield
+        finally:
+            self._scopes.pop()
+
+    @contextmanager
+    def rehearsing(self, scope: Scope) -> Iterator[None]:
+        with self._inside(scope), unrecorded(self._mode):
+            yield
+
+    def recording(self, outer: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        """Enter a subgraph, whose `inputs` stand for the values `outer`."""
+        scope = self.new_scope()
+        scope.inputs = dict(zip(map(id, outer), inputs, strict=True))
+        return self._inside(scope)
+
+    def input_size(self, size: Any) -> Any:
+        """The same number as a constant or as a size of an input, or None if it is neither."""
+        if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+            return int(size)
+        return next((own for own in self._sizes if own.node.expr == size.node.expr), None)
+
+    def compare(self, relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+        """Compare numbers. torch takes each size to be 2 or more, and a call may bring 0 or 1."""
+        result = self.apply(relation, a, b)
+        if (known := decided(result)) is None or self._holds_when_short(relation, a, b, known):
+            return result
+        hidden = self.apply(lambda *pair: unboxed(relation(*map(boxed, pair))), a, b)
+        if not self.guards_sizes:
+            return hidden
+        self.require(hidden if known else self.apply(torch.sym_not, hidden), _TOO_SHORT)
+        return known
+
+    def _holds_when_short(self, relation: Any, a: Any, b: Any, known: bool) -> bool:
+        if not any(isinstance(one, torch.SymInt | torch.SymFloat) for one in (a, b)):
+            return True
+        expr = _expr(a) - _expr(b)
+        sample = {size.node.expr: size.node.hint for size in self._sizes}
+        sample = {symbol: sample[symbol] for symbol in expr.free_symbols & sample.keys()}
+        for symbols, size in itertools.product([*([one] for one in sample), sample], (0, 1)):
+            with suppress(ZeroDivisionError, TypeError):
+                value = expr.subs(sample | dict.fromkeys(symbols, size))
+                if relation(float(value), 0) != known:
+                    return False
+        return True
+
+    def require(self, condition: Any, message: str) -> None:
+        """Make a call fail unless `condition` holds."""
+        if (known := decided(condition)) is not None:
+            if not known:
+                raise Raised(message)
+            return
+        expr = condition.node.expr
+        # What is assumed holds for the whole graph, and a subgraph may not be run.
+        outer = expr.free_symbols & self._scopes[-1].outer_symbols if self._scopes else set()
+        is_safe = not outer or (expr.is_Equality and outer != expr.free_symbols)
+        self.assumptions.setdefault(expr, self.line)
+        self.apply(fail_unless, self.apply(boxed, condition), message)
+        # torch checks an assumption about data at once, and without the script's message.
+        is_needed = expr.is_Equality or not symbolic_shapes().has_free_unbacked_symbols(condition)
+        if is_safe and is_needed and all(side.is_integer for side in expr.args):
+            assume(condition)

@@ -1,0 +1,22 @@
+"""Each kind of script converts, and agrees at sizes and on data that the converter never saw."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+from torchscript.scripts import CASES, save
+
+import pt2kit
+
+
+@pytest.mark.filterwarnings("error::pt2kit.Pt2Warning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_script_converts_and_agrees(case, tmp_path):
+    save(case, source := tmp_path / "a.pt")
+    pt2kit.convert(source, path := tmp_path / "a.pt2", inputs=list(map(case.call, case.given)))
+    script = torch.jit.load(source)
+    module = pt2kit.load_module(path)
+    for call in map(case.call, case.tried):
+        actual = tree_leaves(module(*call))
+        torch.testing.assert_close(actual, tree_leaves(script(*call)), rtol=1e-4, atol=1e-5)
+    assert module.state_dict().keys() == script.state_dict().keys()
+    assert pt2kit.check(path).ok
