@@ -102,6 +102,7 @@ _WITH_TORCH = {
 _WITHOUT_TORCH = {
     "api.fingerprint": "canonical_form fingerprint",
     "container.pinning": "SignatureBundle",
+    "conversion": "convert",
     "limits": "Limits",
     "tools.diff.archives": "diff",
     "tools.diff.difference": "Deviation Difference",
@@ -109,7 +110,7 @@ _WITHOUT_TORCH = {
     "tools.inspect.overview": "Archive is_pt2_package open",
     "tools.inspect.builds": "BuildInfo",
     "tools.inspect.summary": "ProgramInfo RangeInfo RankInfo StateInfo ValueInfo WeightInfo",
-    "tools.rewrite.archives": "convert merge",
+    "tools.rewrite.archives": "merge",
     "tools.rewrite.extra": "set_extra",
     "tools.verify.findings": "Finding Report verify",
     "tools.verify.requirements": "Requirement",
@@ -158,6 +159,7 @@ if TYPE_CHECKING:
     from pt2kit.api.load_module import load_module, load_modules
     from pt2kit.api.save import package_pt2, save
     from pt2kit.container.pinning import SignatureBundle
+    from pt2kit.conversion import convert
     from pt2kit.limits import Limits
     from pt2kit.objects.namedtuple_adapter import NamedTupleAdapter
     from pt2kit.objects.operators import register_extension
@@ -183,7 +185,7 @@ if TYPE_CHECKING:
         ValueInfo,
         WeightInfo,
     )
-    from pt2kit.tools.rewrite.archives import convert, merge
+    from pt2kit.tools.rewrite.archives import merge
     from pt2kit.tools.rewrite.extra import set_extra
     from pt2kit.tools.verify.findings import Finding, Report, verify
     from pt2kit.tools.verify.requirements import Requirement

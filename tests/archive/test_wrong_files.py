@@ -41,7 +41,7 @@ FILES = {
     "HTML.*raw file": lambda: IMPOSTORS["HTML"],
     "torch.save checkpoint.*torch.load": _checkpoint,
     "legacy.*torch.load": lambda: _checkpoint(_use_new_zipfile_serialization=False),
-    "TorchScript.*torch.jit.load": _torchscript,
+    "TorchScript.*pt2kit convert SRC DST --inputs": _torchscript,
     "safetensors.*load_file": _safetensors,
     "ONNX.*onnxruntime": lambda: IMPOSTORS["ONNX"],
     "ExecuTorch .pte.*runtime": lambda: IMPOSTORS["ExecuTorch"],

@@ -124,12 +124,19 @@ def _find_root(container: Container) -> tuple[str, bool]:
     return root + slash, marker == paths.FLAT_PROGRAM
 
 
+def is_torchscript(container: Container) -> bool:
+    return {"constants.pkl", "data.pkl"} <= {name.rpartition("/")[2] for name in container.members}
+
+
 def _refuse_other_zip(container: Container) -> NoReturn:
     names = {name.rpartition("/")[2] for name in container.members}
     export = "export the model with torch.export.export and save that."
-    if {"constants.pkl", "data.pkl"} <= names:
+    if is_torchscript(container):
         problem = "is a TorchScript file, not a PT2 archive"
-        remedy = f"Load it with torch.jit.load, or {export}"
+        remedy = (
+            "If you trust it, convert it with sample calls: pt2kit convert SRC DST --inputs "
+            "x.npy, or pt2kit.convert(src, dst, inputs=[(x,)])."
+        )
     elif "data.pkl" in names:
         problem = "is a torch.save checkpoint, not a PT2 archive"
         remedy = f"Load it with torch.load, put the weights in the model, then {export}"

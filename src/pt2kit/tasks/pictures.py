@@ -33,7 +33,8 @@ def _upright_rgb(picture: Any) -> Any:
         upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
     elif upright.mode in ("I", "F"):
         raise InputError(
-            "The picture has 32-bit numbers, whose range is not known.", "Save it with 8 or 16 bits."
+            "The picture has 32-bit numbers, whose range is not known.",
+            "Save it with 8 or 16 bits.",
         )
     return upright.convert("RGB")
 

@@ -33,7 +33,7 @@ std::string root_of(ZipFile& zip) {
   if (!roots.empty()) damaged("holds several archives");
   if (is_script) {
     fail(Kind::no_plan, "is a TorchScript file, not a PT2 archive.", export_it,
-         " Without the model, torch's TS2EPConverter can make a program of this file.");
+         " Without the model, run: pt2kit convert SRC DST --inputs x.npy");
   }
   if (!is_archive) fail(Kind::damaged, "is a zip file, but no PT2 archive.", export_it);
   fail(Kind::no_plan, "has no plan for C++. Add one", add_plan);
