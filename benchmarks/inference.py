@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import compileall
+import io
 import json
 import logging
 import math
@@ -22,7 +23,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy
 import torch
 from chart import chart
 from measure import MIB, Row, interleaved_probes, probe
@@ -80,23 +80,35 @@ def least_times(calls: Mapping[str, Callable[[], object]], seconds: float) -> di
     return least
 
 
-def machine_limits() -> tuple[float, float]:
-    """Find the best FLOP/s of torch's products, and the best bytes/s of its reading 256 MiB."""
-    square = torch.randn(1024, 1024)
-    packed = torch.ops.mkldnn._reorder_linear_weight(square, 1024)
-    product = torch.ops.mkldnn._linear_pointwise
-    products = {
-        "mm": lambda: square @ square,
-        "onednn": lambda: product(square, packed, None, "none", [], ""),
-    }
-    large = torch.from_numpy(numpy.ones((4, 16 << 20), "float32"))
-    reads = {
-        "rows": large.sum,
-        "streams": lambda: large.view(16, -1, 1024).sum((0, 2)),
-        "product": lambda: large.view(-1, 1024) @ large[0, :1024],
-    }
-    flops = 2 * 1024**3 / min(least_times(products, 1).values())
-    return flops, large.nbytes / min(least_times(reads, 1).values())
+class MachineLimits:
+    """The best FLOP/s of a large product, and the best bytes/s of reading 256 MiB, so far."""
+
+    def __init__(self) -> None:
+        self.flops = 0.0
+        self.bandwidth = 0.0
+        square = torch.randn(1024, 1024)
+        packed = torch.ops.mkldnn._reorder_linear_weight(square, 1024)
+        product = torch.ops.mkldnn._linear_pointwise
+        self._products = {
+            "mm": lambda: square @ square,
+            "onednn": lambda: product(square, packed, None, "none", [], ""),
+        }
+        row = torch.ones(1, 1024)
+        layer = torch.nn.Linear(1024, 64 << 10, bias=False)
+        pt2kit.save(torch.export.export(layer, (row,)), archive := io.BytesIO())
+        archive.seek(0)
+        fast = pt2kit.load_module(archive, "fast")
+        self._bytes = layer.weight.nbytes
+        self._reads = {
+            "sum": layer.weight.sum,
+            "torch": lambda: layer(row),
+            "fast": lambda: fast(row),
+        }
+
+    def measure(self) -> None:
+        self.flops = max(self.flops, 2 * 1024**3 / min(least_times(self._products, 0.3).values()))
+        seconds = min(least_times(self._reads, 0.3).values())
+        self.bandwidth = max(self.bandwidth, self._bytes / seconds)
 
 
 def work_of(archive: str, args: tuple[torch.Tensor, ...]) -> tuple[int, int]:
@@ -127,11 +139,11 @@ def calls(options: argparse.Namespace) -> None:
     """A call's time on each engine, and how far the fast runtime is from torch's operators."""
     for threads in options.threads:
         torch.set_num_threads(threads)
-        peak, bandwidth = machine_limits()
-        print(f"\n{threads} thread(s): {peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s")
-        print(f"| ms | Limit | {' | '.join(options.engines)} | Over ONNX Runtime | Error |")
+        machine = MachineLimits()
         rows = []
+        lines = []
         for case in options.cases:
+            machine.measure()  # Before each case, since its speed varies.
             files = Files(case.model, options.folder)
             torch.manual_seed(0)
             args = case.inputs()
@@ -150,13 +162,17 @@ def calls(options: argparse.Namespace) -> None:
                 if errors[name] < 1e-3:  # A wrong answer has no time.
                     ready[name] = lambda engine=engine, given=given: engine(*given)
             times = {name: 1000 * one for name, one in least_times(ready, options.seconds).items()}
-            flops, size = work_of(files.archive(), args)
-            limit = 1000 * max(flops / peak, size / bandwidth)
             onnx = min(times[name] for name in times if name.startswith("onnx"))
             cells = [f"{times[name]:.3g}" if name in times else "" for name in options.engines]
             cells += [f"{times['fast'] / onnx:.2f}", f"{errors['fast']:.0e}"]
-            print(f"| {case.label} | {limit:.3g} | {' | '.join(cells)} |", flush=True)
+            lines.append((case.label, work_of(files.archive(), args), " | ".join(cells)))
             rows.append(Row(case.label, times["fast"], onnx))
+        rates = f"{machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.0f} GB/s"
+        print(f"\n{threads} thread(s): {rates}")
+        print(f"| ms | Limit | {' | '.join(options.engines)} | Over ONNX Runtime | Error |")
+        for label, (flops, size), figures in lines:
+            limit = 1000 * max(flops / machine.flops, size / machine.bandwidth)
+            print(f"| {label} | {limit:.3g} | {figures} |", flush=True)
         if options.chart and threads == 1:
             options.chart.write_text(chart(rows, "Times faster than ONNX Runtime, on one thread"))
 

@@ -189,9 +189,73 @@ inline void multiply_transposed(const Linear& layer, Host& host) {
   });
 }
 
+// A panel this deep stays in the first-level cache, and runs this long come fast from memory.
+constexpr Size streamed_depth = panel_width > 32 ? 64 : 128;
+constexpr Size streamed_outputs = 256;
+// With more rows, packing whole blocks pays.
+constexpr Size most_streamed_rows = 96;
+
+// Multiplies all rows by a block of an [input][output] weight. The first tile packs each panel.
+inline void multiply_streamed_block(const Linear& layer, Range outputs, Range inputs, float* panel,
+                                    Prefetcher ahead) {
+  const Weight& weight = layer.weight;
+  for (Size output = outputs.begin; output < outputs.end; output += panel_width) {
+    const Range columns = outputs.block_at(output, panel_width);
+    const auto tile_from = [&](Size row) {
+      return Tile{.left = layer.x + row * layer.x_step + inputs.begin,
+                  .left_row_step = layer.x_step,
+                  .left_step = 1,
+                  .panel = panel,
+                  .depth = inputs.size(),
+                  .sums = layer.y + row * weight.outputs + output,
+                  .sums_step = weight.outputs,
+                  .columns = columns.size(),
+                  .adds = inputs.begin > 0,
+                  .ahead = &ahead};
+    };
+    if (columns.size() < panel_width) {  // A tile would read past the weight.
+      pack_weight(weight, columns, inputs, panel);
+      return multiply(tile_from(0), layer.rows);
+    }
+    Tile first = tile_from(0);
+    first.panel = weight.data + inputs.begin * weight.input_step + output;
+    first.panel_step = weight.input_step;
+    multiply_tile<tile_rows, tile_vectors, true>(first, panel);
+    multiply(tile_from(tile_rows), layer.rows - tile_rows);
+  }
+}
+
+inline void multiply_streamed(const Linear& layer, Host& host) {
+  static_assert(few_rows >= tile_rows);
+  const Weight& weight = layer.weight;
+  const Range all_inputs{0, weight.inputs};
+  const Size work = layer.rows * weight.outputs * weight.inputs;
+  const Size workers = workers_for(host, blocks_in(weight.outputs, panel_width), work);
+  with_workers(host, workers, streamed_depth * panel_width, [&](Size worker, float* panel) {
+    const Range share = share_of(weight.outputs, worker, workers, panel_width);
+    const Size width = even_block(share.size(), streamed_outputs, panel_width);
+    for (Size output = share.begin; output < share.end; output += width) {
+      const Range outputs = share.block_at(output, width);
+      const Size tiles = blocks_in(layer.rows, tile_rows) * blocks_in(outputs.size(), panel_width);
+      for (Size input = 0; input < weight.inputs; input += streamed_depth) {
+        const Range inputs = all_inputs.block_at(input, streamed_depth);
+        const bool is_last = inputs.end == weight.inputs;
+        const Prefetcher ahead = weight_prefetcher(
+            weight, is_last ? share.block_at(outputs.end, width) : outputs,
+            all_inputs.block_at(is_last ? 0 : inputs.end, streamed_depth), tiles * inputs.size());
+        multiply_streamed_block(layer, outputs, inputs, panel, ahead);
+      }
+      finish(layer.epilogue, {layer.y, weight.outputs, {0, layer.rows}, outputs});
+    }
+  });
+}
+
 inline void linear(const Linear& layer, Host& host) {
   const Weight& weight = layer.weight;
   if (layer.rows <= few_rows) return multiply_few_rows(layer, host);
+  if (weight.input_step != 1 && layer.rows <= most_streamed_rows) {
+    return multiply_streamed(layer, host);
+  }
   // Both costs are in products for each weight. A transposed number costs about four.
   const double padded = round_up(layer.rows, lanes);
   const double transposed = padded * (1 + 4. / weight.inputs + 4. / weight.outputs);

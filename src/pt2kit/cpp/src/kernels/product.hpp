@@ -136,10 +136,7 @@ inline void multiply_block(const Product& product, Range rows, Range outputs, Ra
 struct Blocking {
   explicit Blocking(const Product& product) {
     const Weight& weight = product.weight;
-    // Where reading an [input][output] weight takes much of the time, its runs must be long.
-    const bool needs_long_runs = weight.taps == 1 && weight.input_step != 1 && product.rows <= 96;
-    const Size most_depth = needs_long_runs ? 64 : block_depth;
-    inputs = even_block(weight.inputs, std::max(lanes, most_depth / weight.taps), lanes);
+    inputs = even_block(weight.inputs, std::max(lanes, block_depth / weight.taps), lanes);
     depth = std::min(inputs, weight.inputs) * weight.taps;
     most_outputs = std::max(panel_width, block_floats / depth / panel_width * panel_width);
   }

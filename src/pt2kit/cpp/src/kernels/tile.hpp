@@ -60,8 +60,9 @@ struct Tile {
   Size panel_step = panel_width;  // A lone panel may be narrower, and then takes less of the cache.
 };
 
-template <Size rows, Size vectors>
-void multiply_tile(const Tile& tile) {
+// If it `copies`, it also packs the panel into `copy`, which costs nothing beside the products.
+template <Size rows, Size vectors, bool copies = false>
+void multiply_tile(const Tile& tile, [[maybe_unused]] float* copy = nullptr) {
   Vector sums[rows][vectors] = {};
   const float *left = tile.left, *panel = tile.panel;
   const Size row_step = tile.left_row_step, step = tile.left_step, panel_step = tile.panel_step;
@@ -71,6 +72,10 @@ void multiply_tile(const Tile& tile) {
       Vector right[vectors];
       PT2KIT_UNROLL
       for (Size at = 0; at < vectors; ++at) right[at] = load(panel + at * lanes);
+      if constexpr (copies) {
+        PT2KIT_UNROLL
+        for (Size at = 0; at < vectors; ++at, copy += lanes) store(copy, right[at]);
+      }
       PT2KIT_UNROLL
       for (Size row = 0; row < rows; ++row) {
         const Vector number = splat(left[row * row_step]);
