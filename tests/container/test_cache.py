@@ -1,6 +1,7 @@
 """``cache_dir``: what is fetched, what is reused, and what survives damage, kills and pruning."""
 
 import base64
+import email.utils
 import errno
 import gc
 import hashlib
@@ -12,6 +13,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 import zipfile
 import zlib
 from pathlib import Path
@@ -135,7 +137,7 @@ def test_every_call_that_reads_uses_its_cache_dir(http, programs, cache, monkeyp
     calls = [call for call in calls if inspect.isfunction(call) or "Reader" in call.__name__]
     taken = {call: inspect.signature(call).parameters for call in calls}
     lacking = [c for c, has in taken.items() if "storage_options" in has and "cache_dir" not in has]
-    assert lacking == [pt2kit.distributed.save]
+    assert lacking == [pt2kit.export, pt2kit.distributed.save]  # They read no archive.
 
 
 def test_a_destination_is_never_cached(http, programs, cache):
@@ -410,3 +412,58 @@ def test_the_commands(http, programs, tmp_path, monkeypatch):
     ]
     assert command("cache", "prune", "--max-size", "1GB", "--json", *flag).json == []
     assert "removed 1 file" in command("cache", *flag, "prune", "--all").out
+
+
+def dated_as_by_nginx(http, seconds):
+    http.headers["Last-Modified"] = email.utils.formatdate(seconds, usegmt=True)
+    http.tag_of = lambda data: f'"{int(seconds):x}-{len(data):x}"'
+
+
+def test_a_second_upload_within_the_second_of_the_first_is_noticed(http):
+    def upload(data):
+        dated_as_by_nginx(http, time.time())
+        return http.put("m.pt2", data)
+
+    time.sleep(1 - time.time() % 1)
+    assert fetched(upload(A)) == A
+    assert fetched(upload(B)) == B
+    http.forget()
+    assert fetched(http.url("m.pt2")) == B and http.sent == 0
+
+
+def test_the_date_of_a_reproducible_build_is_no_version(http):
+    dated_as_by_nginx(http, 1)
+    assert fetched(http.put("m.pt2", A)) == A
+    assert fetched(http.put("m.pt2", B)) == B
+
+
+def test_files_with_equal_dates_behind_one_redirect_are_told_apart(http):
+    dated_as_by_nginx(http, 1.7e9)
+    for name, data in {"a": A, "b": B}.items():
+        http.put("get", data)
+        moved = 302, {"Location": f"/get?v={name}"}
+        http.mishap = lambda _, handler, moved=moved: moved if handler.path == "/latest" else None
+        assert fetched(http.url("latest")) == data
+
+
+def test_verify_checks_the_servers_own_bytes(http, programs):
+    base, tuned = (saved(program, digest=True) for program in programs)
+    fetched(http.put("base.pt2", base))
+    shared = programs[0].state_dict["0.weight"].detach().numpy().tobytes()
+    at = tuned.index(shared) + 5
+    url = http.put("tuned.pt2", tuned[:at] + bytes([tuned[at] ^ 1]) + tuned[at + 1 :])
+    assert fetched(url) == tuned
+    assert not pt2kit.verify(url).ok
+    with pytest.raises(FileNotFoundError):
+        pt2kit.verify(http.url("absent.pt2"), sha256=digest(base))
+    http.forget()
+    assert pt2kit.verify(http.url("base.pt2"), sha256=digest(base)).ok and http.sent == 0
+
+
+def test_a_refused_download_leaves_the_last_good_version(http, cache, monkeypatch):
+    monkeypatch.setenv("PT2KIT_CACHE_DIR_MB", "2")
+    fetched(url := http.put("m.pt2", A))
+    http.put("m.pt2", B)
+    with pytest.raises(WrongFileError):
+        fetched(url, digest(C))
+    assert [entry.sha256 for entry in cache.entries()] == [digest(A)]

@@ -21,6 +21,8 @@ def _set_cache_dir(context: click.Context, option: click.Parameter, given: str |
     """Set the variable until the command ends, so that every file which it reads is cached."""
     if given is None:
         return
+    if "://" in given:
+        raise click.BadParameter("It must be a local folder, not a URL.")
     before = os.environ.get(CACHE_VARIABLE)
     os.environ[CACHE_VARIABLE] = given
 

@@ -21,6 +21,11 @@ CacheDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
 #: fsspec's caches, of whole files and of blocks.
 FILE_CACHES = frozenset({"simplecache", "filecache"})
 BLOCK_CACHES = frozenset({"blockcache", "cached"})
+#: The fields with which S3, CloudFront, Google and Azure sign a URL. They choose no other object.
+_SIGNING = (
+    r"(?i)(x-amz-|x-goog-).*|(awsaccesskeyid|googleaccessid|expires|signature|policy|key-pair-id"
+    r"|sig|se|st|skt|ske)=.*"
+)
 _SCHEME = r"(?:^|::)([A-Za-z][\w+.-]+)(?=::|://)"
 
 
@@ -31,6 +36,8 @@ class Url(str):
     cache_dir: CacheDir = None
     #: It is told of a download into the cache.
     progress: Progress | None = None
+    #: Whether the cache may give only bytes that all came from this URL's current version.
+    needs_own_bytes = False
 
 
 class Version(NamedTuple):
@@ -40,8 +47,8 @@ class Version(NamedTuple):
     #: Only if there is no tag.
     date: str | None = None
     size: int | None = None
-    #: Where the redirects ended. Tags and dates of two files may be equal.
-    path: str = ""
+    #: Stands for where the redirects ended. Tags and dates of two files may be equal.
+    place: str = ""
 
 
 class Stores:
@@ -56,8 +63,7 @@ class Stores:
     ) -> None:
         if cache_dir is not False and not isinstance(cache_dir, str | os.PathLike | None):
             raise TypeError(f"cache_dir must be a folder or False, not {type(cache_dir).__name__}")
-        if cache_dir and is_url(os.fspath(cache_dir)):
-            raise ValueError("cache_dir must be a local folder, not a URL")
+        cache_folder(cache_dir)
         self.cache_dir = cache_dir
         self._progress = progress
         self._by_scheme = None
@@ -92,6 +98,8 @@ def bind_urls(
 def cache_folder(cache_dir: CacheDir) -> str | None:
     """Return the folder that a ``cache_dir`` argument means, if any."""
     folder = os.environ.get(CACHE_VARIABLE) if cache_dir is None else cache_dir
+    if folder and is_url(os.fspath(folder)):
+        raise ValueError("cache_dir must be a local folder, not a URL")
     return os.fspath(folder) if folder else None
 
 
@@ -102,6 +110,12 @@ def on_store_of(origin: str, name: str) -> str:
     url = Url(name)
     vars(url).update(vars(origin))
     return url
+
+
+def without_signature(url: str) -> str:
+    address, _, query = url.partition("?")
+    fields = [field for field in query.split("&") if field and not re.fullmatch(_SIGNING, field)]
+    return f"{address}?{'&'.join(fields)}"
 
 
 def without_caches(url: str, caches: frozenset[str] = FILE_CACHES | BLOCK_CACHES) -> str:

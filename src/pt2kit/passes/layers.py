@@ -42,7 +42,7 @@ def fuse_layers(graph: Rewriter) -> None:
         sizes = graph.sizes(weight)
         if len(sizes) < 2 or not all(isinstance(size, int) and size > 0 for size in sizes):
             continue
-        if sizes[0] <= 2 and math.prod(map(int, sizes[1:])) >= 128:
+        if sizes[0] in (1, 2) and math.prod(map(int, sizes[1:])) >= 128:
             continue  # It would leave most of each vector idle, and torch's is twice as fast.
         is_linear = call.op == "linear"
         args = {"x": call.args["input"], "weight": weight, "head_size": 0}

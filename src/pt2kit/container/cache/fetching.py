@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -22,16 +21,11 @@ from pt2kit.container.mapping import check_by_reading
 from pt2kit.container.members import Member
 from pt2kit.container.sources import FileSource, Source, open_path
 from pt2kit.container.threads import run_tasks, usable_cores
-from pt2kit.container.urls import Version, without_caches
+from pt2kit.container.urls import Url, Version, without_caches, without_signature
 from pt2kit.container.zip_index import sealed_digest
 from pt2kit.errors import FileAccessError
 from pt2kit.limits import Limits, Progress
 
-#: The fields with which S3, CloudFront, Google and Azure sign a URL. They choose no other object.
-_SIGNING: Final = re.compile(
-    r"(?i)(x-amz-|x-goog-).*|(awsaccesskeyid|googleaccessid|expires|signature|policy|key-pair-id"
-    r"|sig|se|st|skt|ske)=.*"
-)
 _MOST_REPAIRS: Final = 2
 
 
@@ -42,6 +36,8 @@ class _Link(msgspec.Struct, frozen=True):
     version: Version | None
     #: It tells two downloads of the same content apart.
     nonce: str
+    #: Whether some of its members were copied from other entries, and not seen at this URL.
+    has_reused: bool
 
 
 class Fetching:
@@ -65,9 +61,9 @@ class Fetching:
         self._limits = limits
         self._sha256 = sha256
         self._progress = progress
-        address, _, query = self._path.partition("?")
-        fields = [field for field in query.split("&") if field and not _SIGNING.fullmatch(field)]
-        self._key = _key_of(address, fields)
+        self._needs_own_bytes = isinstance(path, Url) and path.needs_own_bytes
+        self._has_reused = False
+        self._key = _key_of(without_signature(self._path))
         self._link_path = self._cache.path / f"{self._key}{LINK}"
 
     def open(self) -> Source:
@@ -95,9 +91,11 @@ class Fetching:
 
         One without a version will do if it `is_new`, as another worker fetched it during this call.
         """
-        if self._sha256 is not None:
+        if self._sha256 is not None and not self._needs_own_bytes:
             return self._entry(self._sha256)
-        if link is None:
+        if link is None or self._sha256 not in (None, link.sha256):
+            return None
+        if self._needs_own_bytes and link.has_reused:
             return None
         from pt2kit.container.remote import is_current
 
@@ -151,9 +149,10 @@ class Fetching:
         with self._partial_file(version) as download:
             with ExitStack() as origins:
                 copies = []
-                if source.remote and (whole or sealed):
+                may_reuse = source.remote and not self._needs_own_bytes
+                if may_reuse and (whole or sealed):
                     copies = find_copies(members, self._cache, self._limits, origins)
-                elif source.remote and members:
+                elif may_reuse and members:
                     log.info("%s: no digest is known, so nothing is reused.", self._label)
                 try:
                     download.resize(source.size)
@@ -164,6 +163,8 @@ class Fetching:
             if copies and digests.whole != whole and digests.sealed != sealed:
                 log.warning("%s: its digest differs, so it is fetched in full.", self._label)
                 digests = download.fill(source, [])
+                copies = []
+            self._has_reused = bool(copies)
             return self._finish(download, digests, version)
 
     @contextmanager
@@ -191,7 +192,7 @@ class Fetching:
             entry = download.publish(digests.whole + self._suffix)
         else:  # Others may have its pages already.
             download.discard()
-        link = _Link(digests.whole, version, os.urandom(8).hex())
+        link = _Link(digests.whole, version, os.urandom(8).hex(), self._has_reused)
         with suppress(OSError), open(self._link_path, "wb", opener=open_private) as out:
             out.write(msgspec.json.encode(link))
         self._cache.prune(size_limit())

@@ -22,6 +22,7 @@ import msgspec
 
 from pt2kit.container import system
 from pt2kit.container.files import access_error
+from pt2kit.container.log import log
 from pt2kit.container.sources import FileSource
 from pt2kit.container.threads import in_background
 from pt2kit.errors import FilePermissionError, Pt2Error, Remedy, quote
@@ -35,6 +36,8 @@ LINK: Final = ".link"
 _ENTRY: Final = re.compile(r"([0-9a-f]{64})(\.pt2|\.data|\.partial)")
 _LIMIT_VARIABLE: Final = "PT2KIT_CACHE_DIR_MB"
 _DEFAULT_MEGABYTES: Final = 100_000
+#: Seconds before a wait is logged.
+_PATIENCE: Final = 10
 _MAKE_ROOM: Final = Remedy(
     "Free some space, as `pt2kit cache prune --all` does, or pass another {cache_dir}.",
     cache_dir=None,
@@ -153,12 +156,16 @@ class Cache:
     @contextmanager
     def turn(self, kind: str, key: str) -> Iterator[None]:
         """Wait until no one else downloads what has this digest as its key."""
-        from filelock import FileLock
+        from filelock import FileLock, Timeout
 
         # Removing a lock's file is never safe, so keys share a few thousand.
         lock = FileLock(self.path / f"{kind}-{key[:3]}.lock", mode=0o600)
         with self.writing():
-            lock.acquire()
+            try:
+                lock.acquire(_PATIENCE)
+            except Timeout:
+                log.warning("%s: waiting for another download, which holds it.", lock.lock_file)
+                lock.acquire()
         try:
             yield
         finally:
@@ -191,10 +198,13 @@ class Cache:
         return sorted(found, key=lambda entry: -entry.last_used)
 
     def make_room(self, size: int) -> None:
-        """Prune so that `size` more bytes fit within the limit, and on the disk."""
+        """Prune so that `size` more bytes fit on the disk.
+
+        They count against the limit only once they are accepted, or a bad file would cost a good.
+        """
         room = shutil.disk_usage(self.path).free + sum(entry.bytes for entry in self.entries())
         if size <= room:  # Else they would go in vain.
-            self.prune(min(size_limit(), room) - size)
+            self.prune(room - size)
         if size > shutil.disk_usage(self.path).free:
             raise OSError(errno.ENOSPC, f"its disk has no room for {size:,} more bytes")
 

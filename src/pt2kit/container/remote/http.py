@@ -6,10 +6,12 @@ fsspec's backends receive on one event loop and hand over whole bodies, at half 
 from __future__ import annotations
 
 import base64
+import hashlib
 import io
 import os
 import re
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
@@ -23,7 +25,7 @@ from pt2kit.container.log import log
 from pt2kit.container.remote.failures import changed, refusal
 from pt2kit.container.remote.routes import Route, WebOptions, origin_of
 from pt2kit.container.sources import Source, spool
-from pt2kit.container.urls import Version, options_of, schemes_of
+from pt2kit.container.urls import Version, options_of, schemes_of, without_signature
 
 #: Gives the pieces of an upload, afresh at each call.
 Body = Callable[[], Iterable[bytes | memoryview]]
@@ -32,6 +34,7 @@ _MOST_REDIRECTS: Final = 10
 _RANGE: Final = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _EXPIRED: Final = (400, 401, 403, 410)
 _PAST_THE_END: Final = 416
+_LOGINS: Final = ("authorization", "cookie")
 _HEX_DIGESTS: Final = ("X-Linked-ETag", "X-Checksum-Sha256", "X-Amz-Meta-Sha256")
 
 
@@ -57,6 +60,9 @@ class HttpObject:
         self._locate = locate
         self._options = options
         self._marks: tuple[str | None, str | None] = (None, None)
+        self._is_dated_now = False
+        self._is_dated_long_ago = False
+        self._trusts_dates = True
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._first: Route | None = None
@@ -80,6 +86,22 @@ class HttpObject:
         answer.decode_content = answer.status != 206
         return Head(answer, answer.status == 206)
 
+    def start_for_keeping(self, size: int) -> Head:
+        """Like `start`, but it leaves a version only if no later file can have the same.
+
+        Many servers make a version of the size and a date in whole seconds. The next upload may
+        come within that second, and reproducible builds give all files one date long ago.
+        """
+        head = self.start(size)
+        if self._is_dated_now:
+            head.body.close()
+            time.sleep(1)
+            head = self.start(size)
+        if self._is_dated_now or self._is_dated_long_ago:
+            self._trusts_dates = False
+            self.version = None
+        return head
+
     def whole(self) -> Head:
         answer = self._ask("GET", {})
         self._learn(answer)
@@ -95,7 +117,7 @@ class HttpObject:
         with closing(answer):
             self._learn(answer)
         if answer.status == 304:
-            return self._path() == version.path
+            return self._place(version.tag) == version.place
         return self.version == version
 
     def open(self, start: int, stop: int) -> IO[bytes]:
@@ -140,14 +162,25 @@ class HttpObject:
         found = _RANGE.fullmatch(headers.get("Content-Range", ""))
         self.size = int(found[3] if found else headers.get("Content-Length", 0))
         self._marks = _marks_of(answer)
-        date = self._marks[1]
+        tag = headers.get("ETag")
+        date = headers.get("Last-Modified")
+        is_dated = date and (not tag or re.fullmatch(rf'(W/)?"[0-9a-f]+-{self.size:x}"', tag))
+        self._is_dated_now = bool(is_dated and date == headers.get("Date"))
+        self._is_dated_long_ago = bool(is_dated and re.search(r" 19\d\d ", date))
         self.version = None
-        # A date counts whole seconds, so one that is not yet past may fit the next version too.
-        if headers.get("ETag") or date not in (None, headers.get("Date")):
-            self.version = Version(headers.get("ETag"), date, self.size, self._path())
+        if self._trusts_dates and (tag or (date and not self._is_dated_now)):
+            self.version = Version(tag, self._marks[1], self.size, self._place(tag))
 
-    def _path(self) -> str:
-        return "" if self._last is None else urlsplit(self._last.url).path
+    def _place(self, tag: str | None) -> str:
+        """Sum up the last request. Where the tag is a digest, hosts and tokens may change."""
+        if (route := self._last) is None:
+            return ""
+        if re.search(r"(?i)[0-9a-f]{32}", tag or ""):
+            return urlsplit(route.url).path
+        headers = route.headers.items()
+        choosing = sorted(one for one in headers if one[0].lower() not in _LOGINS)
+        request = without_signature(route.url), choosing
+        return hashlib.sha256(ascii(request).encode()).hexdigest()
 
     def _keep_whole(self, answer: Any) -> None:
         """Take the whole file in place of a range, once, rather than again for each range."""

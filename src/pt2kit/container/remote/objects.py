@@ -90,7 +90,7 @@ def is_current(url: str, version: Version) -> bool:
             stored = web_object(url)
     else:
         fs, path = file_system(url)
-        if not version.path:
+        if not version.place:
             return attempt(url, "read", BackendObject, label_of(url), fs, path).version == version
         try:
             stored = signed_object(url, fs, path)  # It was read through a signed URL.

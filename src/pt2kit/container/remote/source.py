@@ -60,7 +60,8 @@ def open_on_web(url: str, stored: HttpObject, opening: Opening = Opening()) -> S
     """Open an object for ranges, or read it in one request if they might be of two versions."""
     source: Source | None = None
     try:
-        body, is_ranged = stored.start(GAP)
+        start = stored.start if opening.keep is None else stored.start_for_keeping
+        body, is_ranged = start(GAP)
         if is_ranged:
             with closing(body):
                 head = body.read(GAP)

@@ -18,7 +18,7 @@ from pt2kit.container import File, Member, Payload
 from pt2kit.container.files import label_of
 from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.urls import CacheDir, StorageOptions, Stores
+from pt2kit.container.urls import CacheDir, StorageOptions, Stores, Url
 from pt2kit.errors import (
     LimitError,
     NotAnArchiveError,
@@ -99,7 +99,10 @@ def verify(
     """
     stores = Stores(f, storage_options=storage_options, cache_dir=cache_dir)
     pin = pin_of(sha256, signature, progress, stores)
-    return Verification(stores.bind(f), Trust(trust), str).run(strict, limits, progress, pin)
+    file = stores.bind(f)
+    if isinstance(file, Url):  # What is on the server is to be checked, and not a sound twin.
+        file.needs_own_bytes = True
+    return Verification(file, Trust(trust), str).run(strict, limits, progress, pin)
 
 
 class Verification:
