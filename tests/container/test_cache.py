@@ -454,6 +454,7 @@ def test_verify_checks_the_servers_own_bytes(http, programs):
     url = http.put("tuned.pt2", tuned[:at] + bytes([tuned[at] ^ 1]) + tuned[at + 1 :])
     assert fetched(url) == tuned
     assert not pt2kit.verify(url).ok
+    assert "weight_0" in command("verify", url, status=1).out
     with pytest.raises(FileNotFoundError):
         pt2kit.verify(http.url("absent.pt2"), sha256=digest(base))
     http.forget()

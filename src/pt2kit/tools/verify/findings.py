@@ -18,7 +18,7 @@ from pt2kit.container import File, Member, Payload
 from pt2kit.container.files import label_of
 from pt2kit.container.pinning import Pin, SignatureBundle, pin_of
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.container.urls import CacheDir, StorageOptions, Stores, Url
+from pt2kit.container.urls import CacheDir, StorageOptions, Stores, Url, bind_urls
 from pt2kit.errors import (
     LimitError,
     NotAnArchiveError,
@@ -99,17 +99,16 @@ def verify(
     """
     stores = Stores(f, storage_options=storage_options, cache_dir=cache_dir)
     pin = pin_of(sha256, signature, progress, stores)
-    file = stores.bind(f)
-    if isinstance(file, Url):  # What is on the server is to be checked, and not a sound twin.
-        file.needs_own_bytes = True
-    return Verification(file, Trust(trust), str).run(strict, limits, progress, pin)
+    return Verification(stores.bind(f), Trust(trust), str).run(strict, limits, progress, pin)
 
 
 class Verification:
     """One run of `verify`. `spell` words each remedy, for the library or for the command."""
 
     def __init__(self, f: File, trust: Trust, spell: Callable[[Remedy], str]) -> None:
-        self.f = f
+        (self.f,) = bind_urls(f, storage_options=None)
+        if isinstance(self.f, Url):  # What is on the server is to be checked, not a sound twin.
+            self.f.needs_own_bytes = True
         self.trust = trust
         self.spell = spell
         self.label = label_of(f)
