@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from cli.shell import command, error_of
+from support import Function
 
 import pt2kit
 from pt2kit.errors import InputError, MismatchError, MissingFileError, Pt2Error, UnsupportedError
@@ -49,6 +50,28 @@ class Loop(torch.nn.Module):
         return sum(x[row] for row in range(len(x)))
 
 
+ROWS = [(torch.randn(3, 4),), (torch.randn(5, 4),)]
+SEEN = []
+
+
+def listed_count(_, x):
+    SEEN.append(None)
+    return x * len(SEEN)
+
+
+def one_row_apart(_, x):
+    return x * 2 if x.shape[0] == 1 else x - x.mean(0)
+
+
+def no_row_apart(_, x):
+    return x.new_ones(4) if x.shape[0] == 0 else x.sum(0)
+
+
+def test_a_mean_of_no_rows_is_no_difference(tmp_path):
+    pt2kit.export(lambda: (Function(lambda _, x: x.mean(0)), ROWS), tmp_path / "a.pt2")
+    assert pt2kit.load_module(tmp_path / "a.pt2")(torch.ones(0, 4)).isnan().all()
+
+
 def test_sizes_that_differ_are_dynamic(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.Dropout())
     steps = []
@@ -77,7 +100,10 @@ def test_the_state_is_saved_as_it_was_before_the_sample_calls(tmp_path):
 @pytest.mark.parametrize(
     ("result", "kind", "message"),
     [
-        ((Counter(0), CALLS[:1]), MismatchError, "answers otherwise.*example 1"),
+        ((Counter(0), CALLS[:1]), UnsupportedError, "attribute 'count' with each call"),
+        ((Function(listed_count), CALLS[:1]), MismatchError, "answers otherwise.*example"),
+        ((Function(one_row_apart), ROWS), MismatchError, r"otherwise.*sizes \[\[1, 4\]\]"),
+        ((Function(no_row_apart), ROWS), MismatchError, r"otherwise.*sizes \[\[0, 4\]\]"),
         ((Loop(), CALLS), UnsupportedError, r"cannot be exported.*functions.py:\d+: return sum"),
         ((torch.nn.Linear(3, 3), CALLS), UnsupportedError, "sample calls.*cannot be multiplied"),
         (Loop(), InputError, "Return a module and a list"),

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 import importlib
+import itertools
 import operator
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from pt2kit.archive.paths import DEFAULT_MODEL
 from pt2kit.compat.pytrees import pytree
-from pt2kit.errors import InputError, quote
+from pt2kit.errors import InputError, MismatchError, UnsupportedError, quote
 from pt2kit.exporting.job import ExportJob, explained
 from pt2kit.replay.copying import copied
+from pt2kit.replay.distance import Tolerances, distance
 from pt2kit.replay.examples import Example, listed_examples
 from pt2kit.tasks.card import Card
 
@@ -45,11 +48,14 @@ def function_job(source: str | Callable[[], Any]) -> ExportJob:
         twin = _with_own_state(module)
         # Only a second call shows whether the model remembers the first.
         examples = [_answered(twin, call) for call in (calls if calls[1:] else calls * 2)]
-    return ExportJob(
-        card=Card(source=name),
-        examples=examples,
-        trace=lambda: {DEFAULT_MODEL: _traced(module, calls)},
-    )
+        _refuse_python_state(name, twin, calls[-1])
+
+    def trace() -> dict[str, torch.export.ExportedProgram]:
+        program = _traced(module, calls)
+        _refuse_other_answers_at_short_sizes(name, module, program, calls)
+        return {DEFAULT_MODEL: program}
+
+    return ExportJob(card=Card(source=name), examples=examples, trace=trace)
 
 
 def _imported(name: str) -> Any:
@@ -72,6 +78,73 @@ def _answered(module: torch.nn.Module, call: Example) -> Example:
     return Example(call.args, call.kwargs, outputs=outputs, seed=call.seed)
 
 
+def _refuse_python_state(name: str, module: torch.nn.Module, call: Example) -> None:
+    """Repeat the last call, which leaves a cache as it is, and see whether a number changes."""
+
+    def plain_attributes() -> dict[str, str]:
+        return {
+            f"{path}.{key}".lstrip("."): repr(value)
+            for path, part in module.named_modules()
+            for key, value in vars(part).items()
+            if isinstance(value, int | float | str)
+        }
+
+    before = plain_attributes()
+    _answered(module, call)
+    for key, value in plain_attributes().items():
+        if before.get(key) != value:
+            raise UnsupportedError(
+                f"{quote(name)} changes its attribute {quote(key)} with each call, and a trace "
+                "keeps only the first value.",
+                "Keep it in a buffer, or take it out.",
+            )
+
+
+def _refuse_other_answers_at_short_sizes(
+    name: str, module: torch.nn.Module, program: torch.export.ExportedProgram, calls: list[Example]
+) -> None:
+    """torch traces as if no dynamic size were 0 or 1, and yet the program takes those."""
+    for call in _shortened(calls):
+        try:
+            answers = [_answered(_with_own_state(one), call) for one in (module, program.module())]
+        except Exception:  # Then there is no answer that could be wrong.
+            continue
+        eager, traced = (pytree.tree_leaves(answer.outputs) for answer in answers)
+        pairs = zip(eager, traced, strict=False)
+        if len(eager) != len(traced) or any(
+            distance(*pair, Tolerances(), may_cast=False).beyond for pair in pairs
+        ):
+            sizes = [list(leaf.shape) for leaf in _tensors_in(call)]
+            raise MismatchError(
+                f"{quote(name)} answers otherwise once exported, for inputs of the sizes {sizes}.",
+                "A trace cannot follow a test for a size of 0 or 1. Write the model without it, or "
+                "give calls of one size.",
+            )
+
+
+def _shortened(calls: list[Example]) -> Iterator[Example]:
+    """Cut each group of dynamic sizes that are equal in every call to 1, and then to 0."""
+    groups = defaultdict[tuple[int, ...], list[tuple[int, int]]](list)
+    for place, tensors in enumerate(zip(*map(_tensors_in, calls), strict=True)):
+        for dim, sizes in enumerate(zip(*(one.shape for one in tensors), strict=True)):
+            if len(set(sizes)) > 1:
+                groups[sizes].append((place, dim))
+    sample = min(calls, key=_count_of_short_sizes)
+    leaves, structure = pytree.tree_flatten((sample.args, sample.kwargs))
+    for group, size in itertools.product(groups.values(), (1, 0)):
+        tensors = _tensors_in(sample)
+        for place, dim in group:
+            tensors[place] = tensors[place].narrow(dim, 0, size).contiguous()
+        cut = iter(tensors)
+        own = [next(cut) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        yield Example(*pytree.tree_unflatten(own, structure), seed=sample.seed)
+
+
+def _tensors_in(call: Example) -> list[torch.Tensor]:
+    leaves = pytree.tree_leaves((call.args, call.kwargs))
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
 def _traced(module: torch.nn.Module, calls: list[Example]) -> torch.export.ExportedProgram:
     """Export with the sizes dynamic that differ between the calls."""
     shapes = torch.export.AdditionalInputs()
@@ -86,5 +159,4 @@ def _traced(module: torch.nn.Module, calls: list[Example]) -> torch.export.Expor
 
 def _count_of_short_sizes(call: Example) -> int:
     """Count the sizes of 0 and 1, which torch takes for constants."""
-    leaves = pytree.tree_leaves((call.args, call.kwargs))
-    return sum(size < 2 for leaf in leaves if isinstance(leaf, torch.Tensor) for size in leaf.shape)
+    return sum(size < 2 for tensor in _tensors_in(call) for size in tensor.shape)

@@ -34,7 +34,7 @@ class Reply(Iterator[str]):
         from tokenizers.decoders import DecodeStream
 
         if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
-            raise InputError(f"max_tokens must be 1 or more, not {quote(max_tokens)}.")
+            raise InputError(f"max_tokens must be a whole number from 1, not {quote(max_tokens)}.")
         if not prompt:
             raise InputError("The prompt has no tokens.")
         if len(prompt) >= card.max_length:

@@ -60,6 +60,11 @@ class TextEncoder:
                 raise InputError("The model has no chat template.", "Give the prompt as one text.")
             return self.tokenizer.encode(_valid(prompt)).ids
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not messages or not all(isinstance(message, Mapping) for message in messages):
+            raise InputError(
+                f"The prompt is {quote(prompt, 60)}.",
+                "Give a text, or a list of messages that each have a role and a content.",
+            )
         text = _rendered(self._template, list(messages), self._card.special_tokens)
         return self.tokenizer.encode(_valid(text), add_special_tokens=False).ids
 
