@@ -141,9 +141,9 @@ class Splits(nn.Module):
         return pieces[0] * len(pieces)
 
 
-class Squeezes(nn.Module):
+class CountsItsHead(nn.Module):
     def forward(self, x):
-        return x.squeeze().dim() * x
+        return x[:2].size(0) * x
 
 
 class Remembers(nn.Module):
@@ -189,7 +189,7 @@ class WritesBesideAView(nn.Module):
             (4, 6),
             r"fixes x.shape\[0\] at 6.*line \d+ of 'test_convert.py', 'pieces = x.split",
         ),
-        (Squeezes, (4, 6), r"x.shape\[0\]=1, the script gives.*line \d+.*x.squeeze"),
+        (CountsItsHead, (4, 6), r"x.shape\[0\]=1, the script gives.*line \d+.*x\[:2\]"),
         (Remembers, (4, 6), r"'seen' follows a dynamic size.*line \d+"),
         (Remembers, (4,), r"'seen'.*more than 8 different shapes"),
         (WritesToEither, (4,), r"also another one on some paths.*line \d+"),

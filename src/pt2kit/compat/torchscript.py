@@ -46,8 +46,9 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 @needs_private
-def are_aliases(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views, for as long as one of them lives."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 @needs_private
@@ -66,6 +67,16 @@ def assume(condition: Any) -> None:
 def fail_unless(condition: torch.Tensor, message: str) -> None:
     """Add a check to the graph. Unlike `assume`, it tells the tracer nothing."""
     torch.ops.aten._assert_async.msg(condition, message)
+
+
+@needs_private
+def is_check(node: torch.fx.Node) -> bool:
+    """Whether export has added this node for an assumption. Its second argument is a message."""
+    return node.target is torch.ops.aten._assert_scalar.default
+
+
+def size_oblivious(is_on: bool) -> Any:
+    return import_module("torch.fx.experimental._config").patch(backed_size_oblivious=is_on)
 
 
 @needs_private

@@ -5,7 +5,6 @@ torch's own would fix each symbolic number, and would work on copies of lists.
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any, Final
 import torch
 
 from pt2kit.compat.tracing import symbolic_shapes
-from pt2kit.torchscript.slots import Rows
+from pt2kit.torchscript.slots import Rows, fresh
 from pt2kit.torchscript.tracer import SYMBOLIC, Raised, Untraceable, decided, unboxed
 
 _Table = dict[str, Callable[..., Any]]
@@ -129,10 +128,6 @@ def _range_length(start: Any, stop: Any, step: Any) -> Any:
     return (stop - start + step - (1 if step > 0 else -1)) // step
 
 
-def _extreme(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: functools.reduce(function, args if args[1:] else args[0])
-
-
 def _on_tensor(name: str) -> Callable[[Any], Any]:
     """A function for which a symbolic number has no counterpart that a program can store."""
     return lambda number: getattr(torch, name)(tensor_of(number, torch.float64)).item()
@@ -159,7 +154,7 @@ def _in_place(method: Callable[..., Any]) -> Callable[..., Any]:
 
 #: For a list with `Rows`, and for an index that each call decides.
 OF_ROWS: Final[_Table] = {
-    "stack": lambda items, dim: _stack(items, dim).contiguous(),
+    "stack": lambda items, dim: fresh(_stack(items, dim)),
     "cat": _cat,
     "__getitem__": _item,
 }
@@ -191,6 +186,11 @@ OF_CONTAINERS: Final[_Table] = {
     "setdefault": dict.setdefault,
 }
 
+CHANGING: Final = {
+    *("_set_item", "Delete", "append", "extend", "add_", "insert", "pop", "reverse", "clear"),
+    *("update", "setdefault"),
+}
+
 #: These apply if an argument is symbolic and none is a tensor.
 OF_NUMBERS: Final[_Table] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv")},
@@ -201,8 +201,6 @@ OF_NUMBERS: Final[_Table] = {
     "sqrt": lambda a: torch.sym_float(a) ** 0.5,
     "floor": math.floor,
     "ceil": math.ceil,
-    "min": _extreme(torch.sym_min),
-    "max": _extreme(torch.sym_max),
     "sum": sum,
     "__not__": torch.sym_not,
     "__range_length": _range_length,

@@ -125,16 +125,23 @@ class MethodCalls:
         short = [s for s in self.dynamic if s.dim is not None and size_in(call.leaves, s) < 2]
         return _resized(call, dict.fromkeys(short, 2))
 
-    def at_other_sizes(self) -> Iterator[ScriptCall]:
-        """Vary each group of sizes that are equal in every call, and then all of them at once."""
-        sample = self.sample()
+    def groups(self) -> dict[tuple[int, ...], list[DynamicSize]]:
+        """The dynamic sizes that are equal in every call, by their values."""
         groups: dict[tuple[int, ...], list[DynamicSize]] = {}
         for size in self.dynamic:
             groups.setdefault(tuple(size_in(c.leaves, size) for c in self.calls), []).append(size)
-        for given, group in groups.items():
+        return groups
+
+    def with_sizes(self, group: Sequence[DynamicSize], number: int) -> ScriptCall:
+        return _resized(self.sample(), dict.fromkeys(group, number))
+
+    def at_other_sizes(self) -> Iterator[ScriptCall]:
+        """Vary each group of sizes, and then all of them at once."""
+        sample = self.sample()
+        for given, group in self.groups().items():
             for number in sorted({1, 2, max(given) + 1, 2 * max(given) + 1} - set(given)):
-                yield _resized(sample, dict.fromkeys(group, number))
-        if groups:
+                yield self.with_sizes(group, number)
+        if self.dynamic:
             yield _resized(
                 sample, {size: 2 * size_in(sample.leaves, size) for size in self.dynamic}
             )

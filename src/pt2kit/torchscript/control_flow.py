@@ -7,6 +7,7 @@ outside becomes a result, and is done again once they have run.
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +15,20 @@ from typing import Any, Final
 
 import torch
 
-from pt2kit.compat.torchscript import assume, higher_order
+from pt2kit.compat.torchscript import assume, higher_order, version_of
 from pt2kit.torchscript import slots
+from pt2kit.torchscript.aliases import by_memory
 from pt2kit.torchscript.slots import ResultSlot, Rows, extracted, filled, fresh, slots_in, unified
-from pt2kit.torchscript.tracer import Raised, Scope, Tracer, Untraceable, both, boxed, unboxed
+from pt2kit.torchscript.tracer import (
+    SHARED_WRITE,
+    Raised,
+    Scope,
+    Tracer,
+    Untraceable,
+    both,
+    boxed,
+    unboxed,
+)
 
 #: Every list and dict that the code can reach. An object's attributes are a dict.
 Containers = list[Any]
@@ -72,6 +83,7 @@ class _Captures:
         return [self._tracer.apply(fresh, tensor) for tensor in self.written]
 
     def write_back(self, results: Tensors) -> None:
+        self._tracer.written |= by_memory(self.written)
         for tensor, result in zip(self.written, results, strict=True):
             self._tracer.apply(torch.Tensor.copy_, tensor, result)
 
@@ -120,11 +132,11 @@ def branch(
         results = tracer.apply(higher_order("cond"), test, *map(subgraph, sides), operands)
     count = len(captures.written)
     captures.write_back(results[:count])
-    for one in outcomes:
-        for part, result in zip(slots.in_slots(template, one), results[count:], strict=False):
-            for source in scope.aliases_of(part) if isinstance(part, torch.Tensor) else ():
-                tracer.note_copy(source, result)
+    parts = (slots.in_slots(template, one) for one in outcomes)
+    tracer.aliases.note_copies(results[count : count + len(slots_in(template))], *parts)
     value, contents = filled(tracer, template, results[count:])
+    for one in outcomes:
+        tracer.aliases.note_containers(containers, one, (value, contents))
     _put(containers, contents)
     return value
 
@@ -150,12 +162,13 @@ class RolledLoop:
         self._first = first
         self._limit = limit
         self._body = body
-        with tracer.rehearsing(tracer.new_scope()), restoring(containers):
+        with tracer.rehearsing(scope := tracer.new_scope()), restoring(containers):
             lengths = list(map(len, containers))
             number = filled(tracer, _ROUND, [slots.example(tracer, _ROUND)])
             assume(number >= first)
             body(number, variables)
             growth = [len(one) - length for one, length in zip(containers, lengths, strict=True)]
+        tracer.written |= by_memory(scope.written())  # A round comes after those before it.
         pairs = list(zip(containers, growth, strict=True))
         #: The lists that each round appends to, each with how many tensors it appends.
         self._growing = [(one, count) for one, count in pairs if count > 0 and type(one) is list]
@@ -163,6 +176,8 @@ class RolledLoop:
         lasts = [items[-1] if items else None for items, _ in self._growing]
         self._start = [variables, _contents(self._containers), lasts]
         self._template = [_GOING, _ROUND, *self._start]
+        #: What a round ends with.
+        self._end = self._template
         while self._rehearse():
             pass
 
@@ -171,16 +186,51 @@ class RolledLoop:
         tracer = self._tracer
         before = slots_in(self._template)
         with tracer.rehearsing(scope := tracer.new_scope()):
-            state, _ = self._round([slots.example(tracer, slot) for slot in before])
+            entered = [slots.example(tracer, slot) for slot in before]
+            versions = list(map(version_of, entered))
+            state, appended = self._round(entered)
             self._template = unified(tracer, self._template, state, may_resize=False)
             extracted(tracer, self._template, state)
+        self._end = state
         self._captures = _Captures(tracer, scope)
-        return len(slots_in(self._template)) > len(before)
+        if len(slots_in(self._template)) > len(before):
+            return True
+        is_written = [version_of(one) != old for one, old in zip(entered, versions, strict=True)]
+        self._follow_aliases(scope, entered, is_written, appended)
+        return False
 
-    def _round(self, tensors: Tensors) -> tuple[Any, list[torch.Tensor]]:
+    def _follow_aliases(
+        self, scope: Scope, entered: Tensors, is_written: list[bool], appended: list[Any]
+    ) -> None:
+        """Find all that each slot and list may hold, and refuse a write to what two may."""
+        aliases = self._tracer.aliases
+        starts = slots.in_slots(self._template, [True, 0, *self._start])
+        ends = slots.in_slots(self._template, self._end)
+        lasts = self._start[-1]
+        parts = [*zip(starts, ends, strict=True), *zip(lasts, appended, strict=True)]
+        held = list(map(by_memory, parts))
+        # A value may pass through several variables, one in each round.
+        for middle, own in itertools.product(range(len(entered)), held):
+            if aliases.overlap(own, entered[middle]):
+                own |= held[middle]
+        self._held = held
+        self._overwritten = list(itertools.compress(held, is_written))
+        clashes = [(self._captures.written, held)]
+        for own in self._overwritten:
+            clashes.append((own, [scope.used, *(other for other in held if other is not own)]))
+        if any(itertools.starmap(aliases.overlap, clashes)):
+            raise Untraceable(SHARED_WRITE)
+
+    def _filled(self, tensors: Tensors) -> Any:
+        state = filled(self._tracer, self._template, tensors)
+        for source in [True, 0, *self._start], self._end:
+            self._tracer.aliases.note_containers(self._containers, source[2:], state[2:])
+        return state
+
+    def _round(self, tensors: Tensors) -> tuple[Any, list[list[torch.Tensor]]]:
         """Run the body once. Returns the new state, and what it has appended to each list."""
         tracer = self._tracer
-        _, number, variables, contents, lasts = filled(tracer, self._template, tensors)
+        _, number, variables, contents, lasts = self._filled(tensors)
         assume(number >= self._first)
         lists = [items for items, _ in self._growing]
         with restoring(self._containers + lists):
@@ -192,15 +242,16 @@ class RolledLoop:
             going = is_going(tracer, goes_on, number, self._limit)
             if any(len(items) != count + 2 for items, count in self._growing):
                 raise Untraceable("the rounds of its loop append different numbers of tensors")
-            rows = [tracer.apply(torch.stack, items[2:]) for items in lists]
+            appended = [items[2:] for items in lists]
             lasts = [items[-1] for items in lists]
-            return [going, number, variables, _contents(self._containers), lasts], rows
+            return [going, number, variables, _contents(self._containers), lasts], appended
 
     def _step(self, *operands: Any) -> tuple[torch.Tensor, ...]:
         """The subgraph of one round. It returns the carried tensors, and then the rows."""
         count = len(slots_in(self._template))
         with self._captures.entered(operands[count:]):
-            state, rows = self._round(list(map(fresh, operands[:count])))
+            state, appended = self._round(list(map(fresh, operands[:count])))
+            rows = [self._tracer.apply(torch.stack, items) for items in appended]
             values = extracted(self._tracer, self._template, state)
             return (*values, *self._captures.results(), *rows)
 
@@ -218,7 +269,10 @@ class RolledLoop:
         else:
             results = tracer.apply(self._while, carried, shared)
         self._captures.write_back(results[len(state) : len(carried)])
-        _, _, variables, contents, _ = filled(tracer, self._template, results[: len(state)])
+        tracer.aliases.note_missed_write(self._overwritten)
+        tracer.written |= by_memory(self._overwritten)
+        tracer.aliases.note_copies([*results[: len(state)], *results[len(carried) :]], self._held)
+        _, _, variables, contents, _ = self._filled(results[: len(state)])
         _put(self._containers, contents)
         for (items, _), rows in zip(self._growing, results[len(carried) :], strict=True):
             items[-1] = Rows(rows)

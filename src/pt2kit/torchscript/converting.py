@@ -33,7 +33,7 @@ from pt2kit.torchscript.proof import (
     program_name,
     script_answer,
 )
-from pt2kit.torchscript.tracer import Untraceable
+from pt2kit.torchscript.tracer import LostWrite, Untraceable
 
 
 def convert_script(
@@ -56,9 +56,13 @@ def convert_script(
         strategies.append(Strategy(guards_sizes=True))
     if any(step.kind == "prim::SetAttr" for one in model.graphs.values() for step in one.walk()):
         strategies.append(Strategy(lists_numbers=True))
+    if any(one.dynamic for one in methods.values()):
+        strategies.append(Strategy(ignores_ones=True))
     path = folder / "script.pt2"
-    errors = []
+    errors: list[Exception] = []
     for strategy in strategies:
+        if strategy.guards_sizes and isinstance(errors[0], LostWrite):
+            continue  # It would only hide the path that raises.
         try:
             exported = export_methods(model, list(methods.values()), strategy)
             programs = {program_name(name, methods): one.program for name, one in exported.items()}

@@ -46,7 +46,7 @@ def read_block(block: Any, constant: Callable[[Any], Any]) -> ScriptBlock:
             outputs=_numbers(node.outputs()),
             blocks=[read_block(inner, constant) for inner in node.blocks()],
             detail=_detail(node, constant),
-            line=_line(node.sourceRange()),
+            line=_line(_origin(node).sourceRange()),
         )
         for node in block.nodes()
     ]
@@ -82,6 +82,11 @@ def _tuple_class(kind: Any) -> Any:
     if len(fields) != len(kind.elements()) or not fields:
         return None
     return namedtuple(kind.annotation_str.rpartition(".")[2], fields)
+
+
+def _origin(node: Any) -> Any:
+    """In a file, an ``if`` has the place of its first statement, so its test stands for it."""
+    return _origin(node.input().node()) if node.kind() == "prim::If" else node
 
 
 def _line(source: str) -> str:

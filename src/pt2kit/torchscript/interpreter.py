@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, Final
@@ -61,6 +62,8 @@ class ScriptInterpreter:
         self._operators = ScriptOperators(
             tracer, any(one.requires_grad for one in model.weights.values())
         )
+        #: Is called when the script raises an error.
+        self.before_raise: Callable[[], None] = lambda: None
         self._frames: list[dict[int, Any]] = []
         self._grad_modes: list[bool] = []
         self.modules = {path: Instance({}, path) for path in model.attributes}
@@ -125,6 +128,7 @@ class ScriptInterpreter:
         tracer = self.tracer
         line = tracer.line = step.line or tracer.line
         known = len(tracer.shape_env.guards)
+        count = tracer.shape_env.num_deferred_runtime_asserts
         try:
             results = self._step(step, args)
             self._after_step()
@@ -132,6 +136,9 @@ class ScriptInterpreter:
             raise untraceable(error, step.kind, line) from error
         for guard in tracer.shape_env.guards[known:]:
             tracer.assumptions.setdefault(guard.expr, line)
+        if tracer.shape_env.num_deferred_runtime_asserts != count:
+            for check in itertools.chain(*tracer.shape_env.deferred_runtime_asserts.values()):
+                tracer.checks.setdefault(check.expr, line)
         return results
 
     def _step(self, step: ScriptStep, args: list[Any]) -> Any:
@@ -171,10 +178,12 @@ class ScriptInterpreter:
             case "Exit", _:
                 self._operators.is_grad_enabled = self._grad_modes.pop()
                 return [None]
+            case "RaiseException", *_:
+                self.before_raise()
             case ("aten::is_grad_enabled",):
                 return [self._operators.is_grad_enabled]
         result = self._operators.call(step, args)
-        return [result] if len(step.outputs) == 1 else result or []
+        return result if step.outputs[1:] else [result] * len(step.outputs)
 
     def _constant(self, value: Any) -> Any:
         live = pytree.tree_map(self.live, value)

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, Final
 
 import torch
 
 from pt2kit.compat.pytrees import pytree
 from pt2kit.compat.torchscript import schema_of, version_of
+from pt2kit.compat.tracing import symbolic_shapes
 from pt2kit.errors import quote
 from pt2kit.torchscript import builtins
+from pt2kit.torchscript.aliases import by_memory
 from pt2kit.torchscript.graphs import ScriptStep
 from pt2kit.torchscript.slots import Rows
 from pt2kit.torchscript.stand_ins import stand_ins
-from pt2kit.torchscript.tracer import SYMBOLIC, Tracer, Untraceable, both, either, unboxed
+from pt2kit.torchscript.tracer import (
+    SYMBOLIC,
+    Tracer,
+    Untraceable,
+    both,
+    boxed,
+    decided,
+    either,
+    unboxed,
+)
 
 #: A traced file computes sizes with these, on tensors that have no dimensions.
 _OF_SIZES: Final[dict[str, Any]] = {
@@ -39,6 +51,8 @@ _OF_NESTED: Final = {
 }
 #: The ``mask_type`` of a mask of keys.
 _PADDING_MASK: Final = 1
+#: The strides of the argument decide which these give.
+_VIEW_OR_COPY: Final = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _UNBOXING: Final = {"Int", "IntImplicit", "ScalarImplicit", "item"}
 
 
@@ -82,9 +96,17 @@ class ScriptOperators:
             return self._test(name, *args)
         if name in builtins.OF_ROWS and isinstance(first, list):  # noqa: SIM102
             if isinstance(args[1], torch.SymInt) or any(isinstance(one, Rows) for one in first):
-                return apply(builtins.OF_ROWS[name], *args)
+                result = apply(builtins.OF_ROWS[name], *args)
+                if name == "__getitem__" and has_tensors and not any(result is o for o in first):
+                    result = apply(torch.clone, result)
+                    self._tracer.aliases.note_copies([result], [first])
+                return result
         if name in builtins.OF_CONTAINERS and isinstance(first, list | dict):
+            if name in builtins.CHANGING and id(first) in self._tracer.aliases.containers:
+                raise Untraceable("it changes a list or dict that is also another on some paths")
             return builtins.OF_CONTAINERS[name](*args)
+        if name in ("min", "max") and is_symbolic:
+            return functools.reduce(functools.partial(self._extreme, name), leaves)
         if name in builtins.OF_NUMBERS and is_symbolic:
             return apply(builtins.OF_NUMBERS[name], *args)
         numbers = list(map(self._integer_in, args))
@@ -100,6 +122,8 @@ class ScriptOperators:
             step = step._replace(kind="aten::convolution", detail="default")
             del args[9:]
         result = self._operator(step, args)
+        if name in _VIEW_OR_COPY and self._tracer.has_new_strides:
+            self._tracer.aliases.join(args[0], result)
         of_sizes = _OF_SIZES.get(name.removesuffix("_")) if has_tensors else None
         if of_sizes and not any(isinstance(number, torch.Tensor) for number in numbers):
             return self.know_integer(result, apply(of_sizes, *numbers))
@@ -114,6 +138,17 @@ class ScriptOperators:
         pairs = zip(a, b, strict=False)
         is_equal = self._joined(both, [self._test("eq", *pair) for pair in pairs], len(a) == len(b))
         return is_equal if name == "eq" else tracer.apply(torch.sym_not, is_equal)
+
+    def _extreme(self, name: str, a: Any, b: Any) -> Any:
+        """``min`` or ``max``. torch would simplify it as if no size could be 0 or 1."""
+        tracer = self._tracer
+        for relation in operator.le, operator.ge:
+            is_known = decided(tracer.apply(relation, a, b)) is not None
+            if is_known and decided(tracer.compare(relation, a, b)) is None:
+                return tracer.apply(
+                    lambda *two: getattr(torch, name)(*map(boxed, two)).item(), a, b
+                )
+        return tracer.apply(getattr(torch, f"sym_{name}"), a, b)
 
     def _joined(self, function: Any, conditions: list[Any], first: bool) -> Any:
         return self._tracer.apply(functools.reduce, function, conditions, first)
@@ -149,6 +184,8 @@ class ScriptOperators:
         keywords = {}
         for parameter, value in zip(schema_of(target).arguments, args, strict=True):
             builtins.whole(value)
+            if parameter.alias_info and parameter.alias_info.is_write:
+                self._tracer.written |= by_memory(value)
             kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
             if kind in builtins.ENUMS and value is not None:
                 value = builtins.ENUMS[kind][value]
@@ -156,7 +193,36 @@ class ScriptOperators:
                 keywords[parameter.name] = value
             else:
                 positional.append(value)
-        return self._tracer.apply(stand_ins().get(target, target), *positional, **keywords)
+        run = functools.partial(
+            self._tracer.apply, stand_ins().get(target, target), *positional, **keywords
+        )
+        return self._minding_rank(name, target, args, run)
+
+    def _minding_rank(self, name: str, target: Any, args: list[Any], run: Callable[[], Any]) -> Any:
+        """Run an operator. A rank that each call decides may last only up to the outputs."""
+        tracer = self._tracer
+        if name.startswith("squeeze") and (sizes := tracer.apply(_may_be_one, *args)):
+            if not tracer.is_in_subgraph and name == "squeeze":
+                result = run()
+                tracer.squeezed[id(result)] = result, sizes, tracer.line
+                return result
+            tracer.require_not_one(sizes, tracer.line)
+        elif args and id(args[0]) in tracer.squeezed and not tracer.is_in_subgraph:
+            is_pointwise = torch.Tag.pointwise in target.tags and len(by_memory(args)) == 1
+            if is_pointwise or name in ("linear", "dropout"):
+                noted = tracer.squeezed.pop(id(args[0]))
+                result = run()
+                tracer.squeezed |= {id(args[0]): noted, id(result): (result, *noted[1:])}
+                return result
+        return run()
 
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._tracer.apply(torch.detach, tensor) if tensor.is_floating_point() else tensor
+
+
+def _may_be_one(tensor: torch.Tensor, dims: Any = None) -> list[Any]:
+    """The dynamic sizes that a ``squeeze`` keeps in the trace, and drops in a call that has 1."""
+    listed = range(tensor.dim()) if dims is None else pytree.tree_leaves(dims)
+    sizes = [tensor.size(dim) for dim in listed if tensor.dim()]
+    is_one = symbolic_shapes().guard_or_false
+    return [size for size in sizes if isinstance(size, torch.SymInt) and not is_one(size == 1)]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Final
 
 import torch
 
@@ -18,10 +18,13 @@ from pt2kit.torchscript.exporting import ExportedMethod
 from pt2kit.torchscript.loading import ScriptFile
 
 EXPORT_INSTEAD = "Change that part of the script, or export the original model with torch.export."
+#: A bound is tried if it is within this size, or within this many times the given one.
+_SMALL: Final = 1024
+_NEAR: Final = 8
 
 
 class _Dropped(Exception):
-    """A call that the caller did not give has failed, perhaps halfway through a change of state."""
+    """A call that the caller did not give is left out. It may have changed the state."""
 
 
 def program_name(method: str, methods: Mapping[str, object]) -> str:
@@ -69,12 +72,16 @@ class ScriptProof:
         self._methods = methods
         self._session = session
         self._refusals: list[tuple[ScriptCall, str]] = []
+        #: What to tell the caller about a method's line, for smaller and for larger sizes.
+        self._warnings: dict[tuple[str, str, bool], str] = {}
 
     def examples(self, given: list[ScriptCall]) -> list[Example]:
         """Run the calls, some more of them, and those at other sizes, all in a row."""
         more = [call._replace(is_given=False) for call in given * 3][: max(2, 4 - len(given))]
         more += [call for one in self._methods.values() for call in one.calls.at_other_sizes()]
-        calls = given + more
+        # These are mostly refused, and each refusal repeats the calls before it.
+        bounds = [call for one in self._methods.values() for call in self._past_bounds(one)]
+        calls = given + bounds + more
         while True:
             script = self._file.load()
             self._session.reset()
@@ -91,9 +98,24 @@ class ScriptProof:
                 values = {size_in(one.leaves, size) for one in answered}
                 if len(values) == 1 and size_in(call.leaves, size) not in values:
                     raise MismatchError(problem, EXPORT_INSTEAD)  # That size is as good as fixed.
-        if self._refusals:
-            warn(self._refusals[-1][1], "It answers the calls that were given.")
+        for problem in self._warnings.values():
+            warn(problem, "It answers the calls that were given.")
         return examples
+
+    def _past_bounds(self, method: ExportedMethod) -> Iterator[ScriptCall]:
+        """A call just past each bound that the trace has assumed. A far one is only told."""
+        calls = method.calls
+        sample = calls.sample()
+        bounds = {(tuple(group), number): expr for group, number, expr in method.past_bounds()}
+        for (group, number), expr in bounds.items():
+            if number <= max(_SMALL, _NEAR * size_in(sample.leaves, group[0])):
+                yield calls.with_sizes(group, number)
+                continue
+            line = method.assumptions[expr]
+            self._warnings[calls.method, line, True] = (
+                f"{self._file.label}: its program refuses a call of {quote(calls.method)} with "
+                f"{calls.describe(group[0])}={number}. It needs {method.text(expr)}.{at_line(line)}"
+            )
 
     def _example(self, script: Any, call: ScriptCall) -> Example:
         method = self._methods[call.method]
@@ -108,23 +130,33 @@ class ScriptProof:
             f"{method.calls.describe(s)}={size_in(call.leaves, s)}" for s in method.calls.dynamic
         ]
         where = f"a call of {quote(call.method)}" + (f" with {', '.join(sizes)}" if sizes else "")
-        line = method.line_against(call)
+        broken = method.broken_by(call)
+        line = method.assumptions.get(broken, method.last_line)
         try:
             with torch.no_grad():
                 actual = _seeded(self._session[name], method.calls, call)
         except Exception as error:  # Operators raise all kinds.
+            needs = "" if broken is None else f" It needs {method.text(broken)}."
             problem = (
                 f"{self._file.label}: the script answers {where}, and its program refuses it: "
-                f"{_reason(error)}.{at_line(line)}"
+                f"{_reason(error)}.{needs}{at_line(line)}"
             )
             if call.is_given or not sizes:
                 raise MismatchError(problem, EXPORT_INSTEAD) from error
             self._refusals.append((call, problem))
+            sample = method.calls.sample().leaves
+            is_larger = any(
+                size_in(call.leaves, s) > size_in(sample, s) for s in method.calls.dynamic
+            )
+            self._warnings.setdefault((call.method, line, is_larger), problem)
             raise _Dropped from None
         if difference := _difference(expected, actual):
             raise MismatchError(
                 f"{self._file.label}: for {where}, {difference}.{at_line(line)}", EXPORT_INSTEAD
             )
+        tensors = (one for one in pytree.tree_leaves(expected) if isinstance(one, torch.Tensor))
+        if not call.is_given and any(one.isnan().any() for one in tensors):
+            raise _Dropped  # Recording it would warn of a call that the caller has not made.
         # The script's own containers may be of other classes.
         outputs = pytree.tree_unflatten(pytree.tree_leaves(expected), pytree.tree_structure(actual))
         return Example(*method.calls.arguments(call.leaves), model=name, outputs=outputs)

@@ -13,7 +13,15 @@ from typing import Any, Final, NamedTuple
 import torch
 
 from pt2kit.compat.tracing import symbolic_shapes
-from pt2kit.torchscript.tracer import TRACED, Tracer, Untraceable, box_dtype, boxed, unboxed
+from pt2kit.torchscript.tracer import (
+    TRACED,
+    Tracer,
+    Untraceable,
+    box_dtype,
+    boxed,
+    decided,
+    unboxed,
+)
 
 #: The value of a variable on a path that never reads it.
 UNSET: Final = object()
@@ -134,6 +142,12 @@ def fresh(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _is_strided(tensor: torch.Tensor) -> bool:
+    """Whether it is known not to be contiguous."""
+    dims = (dim for dim, size in enumerate(tensor.shape) if not decided(size == 1))
+    return any(decided(tensor.stride(dim) != math.prod(tensor.shape[dim + 1 :])) for dim in dims)
+
+
 def in_slots(template: Any, value: Any) -> list[Any]:
     """What `value` has in the place of each slot."""
     if value is UNSET or isinstance(template, ResultSlot):
@@ -146,11 +160,13 @@ def in_slots(template: Any, value: Any) -> list[Any]:
 
 def extracted(tracer: Tracer, template: Any, value: Any) -> list[torch.Tensor]:
     """A new tensor for each slot, with what `value` has there."""
+    parts = in_slots(template, value)
+    tracer.has_new_strides |= any(_is_strided(one) for one in parts if torch.is_tensor(one))
     return [
         _blank(tracer, slot)
         if part is UNSET
         else tracer.apply(boxed if slot.is_number else fresh, part)
-        for slot, part in zip(slots_in(template), in_slots(template, value), strict=True)
+        for slot, part in zip(slots_in(template), parts, strict=True)
     ]
 
 

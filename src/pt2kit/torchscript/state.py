@@ -7,6 +7,7 @@ for each. The forms are found by tracing: one that is new makes the conversion s
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import Callable
@@ -15,11 +16,13 @@ from typing import Any, Final, NamedTuple, NoReturn
 import torch
 
 from pt2kit.compat.pytrees import pytree
+from pt2kit.compat.torchscript import memory_of
 from pt2kit.errors import quote
+from pt2kit.torchscript.aliases import by_memory
 from pt2kit.torchscript.control_flow import branch, restoring
 from pt2kit.torchscript.interpreter import ScriptInterpreter
 from pt2kit.torchscript.model import ScriptModel, WeightName
-from pt2kit.torchscript.tracer import SYMBOLIC, Untraceable, box_dtype, boxed, unboxed
+from pt2kit.torchscript.tracer import SYMBOLIC, LostWrite, Untraceable, box_dtype, boxed, unboxed
 
 _MOST_FORMS: Final = 8
 #: Forms that differ only in numbers are joined once there are more than this. A flag stays known.
@@ -72,6 +75,11 @@ class ScriptState:
         self._buffers: dict[tuple[int, _Stored], WeightName] = {}
         self._number: WeightName | None = None
         self._weights = dict(model.weights)
+        leaves = pytree.tree_leaves(model.attributes)
+        #: How many attributes have each weight in the file.
+        self._holders = collections.Counter(one for one in leaves if isinstance(one, WeightName))
+        #: The pairs of `_places` that may have one tensor between two calls.
+        self._shared: set[tuple[object, object]] = set()
 
     def run(self, interpreter: ScriptInterpreter, call: Callable[[], Any]) -> Any:
         """Trace `call` between a read and a write of the state."""
@@ -95,8 +103,14 @@ class ScriptState:
     ) -> Any:
         with restoring(interpreter.containers()):
             if form is not None:
+                self._shared |= self._shared_now(interpreter)  # In the file.
                 self._read(interpreter, form)
+            places = self._places(interpreter)
+            for a, b in self._shared:
+                if a in places and b in places:
+                    interpreter.tracer.aliases.join(places[a], places[b])
             before = _snapshot(interpreter)
+            interpreter.before_raise = functools.partial(_refuse_changes, interpreter, before)
             result = call()
             after = _snapshot(interpreter)
             changed = [key for key in after if not _is_same(before[key], after[key])]
@@ -104,8 +118,29 @@ class ScriptState:
                 self._attributes += new
                 self._start_with([self._form_of(self._saved())])
             if form is not None:
+                if shared := self._shared_now(interpreter) - self._shared:
+                    self._shared |= shared
+                    raise NewForm
                 self._write(interpreter)
             return result
+
+    def _places(self, interpreter: ScriptInterpreter) -> dict[object, torch.Tensor]:
+        """Each tensor that outlasts a call, by its attribute and position, or as a constant."""
+        constants = (one for one in map(WeightName, self._weights) if one not in self._holders)
+        places: dict[object, Any] = {one: interpreter.live(one) for one in constants}
+        for key, (leaves, _) in _snapshot(interpreter).items():
+            places |= {(key, position): leaf for position, leaf in enumerate(leaves)}
+        return {place: leaf for place, leaf in places.items() if isinstance(leaf, torch.Tensor)}
+
+    def _shared_now(self, interpreter: ScriptInterpreter) -> set[tuple[object, object]]:
+        places = self._places(interpreter)
+        memories = {place: memory_of(tensor) for place, tensor in places.items()}
+        shared: set[tuple[object, object]] = set()
+        for place, tensor in places.items():
+            if isinstance(place, tuple) and place[0] in self._attributes:
+                same = interpreter.tracer.aliases.of(tensor)
+                shared |= {(place, one) for one in places if one != place and memories[one] in same}
+        return shared
 
     def _saved(self) -> list[Any]:
         values = [self._model.attributes[path][name] for path, name in self._attributes]
@@ -145,6 +180,15 @@ class ScriptState:
 
     def _write(self, interpreter: ScriptInterpreter) -> None:
         values = [interpreter.modules[path].attributes[name] for path, name in self._attributes]
+        held = [
+            one for module in interpreter.modules.values() for one in module.attributes.values()
+        ]
+        maybe_shared = interpreter.tracer.aliases.containers
+        for key, value in zip(self._attributes, values, strict=True):
+            others = [one for one in held if one is value or id(one) in maybe_shared]
+            is_shared = any(one is value for one in others) and others[1:]
+            if isinstance(value, list | dict) and is_shared:
+                raise Untraceable(f"its list or dict {quote(''.join(key))} is another one too")
         reached = self._form_of(values)
         number = next((n for n, form in enumerate(self._forms) if form.covers(reached)), None)
         if number is None:
@@ -198,7 +242,11 @@ class ScriptState:
                 if not isinstance(leaf, _Stored) or (position, leaf) in self._buffers:
                     continue
                 value = 0 if number else saved[position]
-                if isinstance(value, WeightName) and value.name == name:
+                if (
+                    isinstance(value, WeightName)
+                    and value.name == name
+                    and self._holders[value] == 1
+                ):
                     self._buffers[position, leaf] = value
                     continue
                 if isinstance(value, WeightName):  # It may be another attribute's too.
@@ -217,6 +265,18 @@ def _snapshot(interpreter: ScriptInterpreter) -> dict[_Attribute, Any]:
         for path, module in interpreter.modules.items()
         for name, value in module.attributes.items()
     }
+
+
+def _refuse_changes(interpreter: ScriptInterpreter, before: dict[_Attribute, Any]) -> None:
+    """The script keeps what it has written before an error, and a program that fails does not."""
+    tracer = interpreter.tracer
+    written = tracer.aliases.of(tracer.written).keys()
+    for key, after in _snapshot(interpreter).items():
+        if not _is_same(before[key], after) or (written and written & by_memory(after[0])):
+            raise LostWrite(
+                f"it changes its attribute {quote(''.join(key))} before it raises an error, "
+                "and a call that fails cannot keep such a change"
+            )
 
 
 def _is_same(before: Any, after: Any) -> bool:

@@ -16,19 +16,21 @@ import torch
 
 from pt2kit.compat.pytrees import pytree
 from pt2kit.compat.torchscript import (
-    are_aliases,
     assume,
     fail_unless,
+    memory_of,
     tracing_mode,
     unrecorded,
     version_of,
 )
 from pt2kit.compat.tracing import symbolic_shapes
 from pt2kit.errors import quote
+from pt2kit.torchscript.aliases import ScriptAliases
 
 SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TRACED: Final = (torch.Tensor, *SYMBOLIC)
 _TOO_SHORT: Final = "the program lacks the path that its script takes for a size of 0 or 1"
+SHARED_WRITE: Final = "it writes in place to a tensor that is also another one on some paths"
 _BOXES: Final = {
     torch.bool: (bool, torch.SymBool),
     torch.int64: (int, torch.SymInt),
@@ -46,6 +48,10 @@ class Untraceable(Exception):
 
 class Raised(Untraceable):
     """The script raises an error on this path."""
+
+
+class LostWrite(Untraceable):
+    """The script raises an error on this path, and has changed its state."""
 
 
 def untraceable(error: Exception, subject: str, line: str) -> Untraceable:
@@ -117,7 +123,8 @@ class Scope:
 
     def aliases_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """The tensors from outside that share its memory."""
-        return [self.used[key] for key in self.versions if are_aliases(self.used[key], tensor)]
+        tensors = (self.used[key] for key in self.versions)
+        return [one for one in tensors if memory_of(one) == memory_of(tensor)]
 
     def written(self) -> list[torch.Tensor]:
         tensors = ((self.used[key], version) for key, version in self.versions.items())
@@ -138,11 +145,20 @@ class Tracer:
         self.shape_env = self._mode.shape_env
         self._scopes: list[Scope] = []
         self._sizes = sizes
-        self._copies: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        self.aliases = ScriptAliases()
+        #: Whether a subgraph has made a tensor contiguous that is not so in the script.
+        self.has_new_strides = False
+        #: By their memory, the tensors that the path so far may have written to.
+        self.written: dict[int, torch.Tensor] = {}
+        #: By ``id``, each tensor that has a lower rank if one of some sizes is 1, with those
+        #: sizes and the line that has squeezed them.
+        self.squeezed: dict[int, tuple[torch.Tensor, list[Any], str]] = {}
         #: The line that is being interpreted.
         self.line = ""
         #: Conditions on the sizes of the inputs, each with the line that needs it.
         self.assumptions: dict[Any, str] = {}
+        #: The same for conditions on data, which the graph checks.
+        self.checks: dict[Any, str] = {}
 
     @property
     def is_rehearsing(self) -> bool:
@@ -151,6 +167,9 @@ class Tracer:
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` on what the current subgraph has in the place of these arguments."""
         self.refuse_stale((args, kwargs))
+        for leaf in pytree.tree_leaves((args, kwargs)) if self.squeezed else ():
+            if id(leaf) in self.squeezed:
+                self.require_not_one(*self.squeezed[id(leaf)][1:])
         if not self._scopes:
             return function(*args, **kwargs)
         scope = self._scopes[-1]
@@ -169,18 +188,20 @@ class Tracer:
         args, kwargs = pytree.tree_map_only(TRACED, inner, (args, kwargs))
         return pytree.tree_map_only(TRACED, result_of, function(*args, **kwargs))
 
-    def note_copy(self, source: torch.Tensor, copy: torch.Tensor) -> None:
-        """Note that a subgraph has copied a tensor, where the script may have only one."""
-        self._copies += [(source, copy, version_of(copy)), (copy, source, version_of(source))]
-
     def refuse_stale(self, values: Any) -> None:
         """Raise if one of these tensors has missed a write to its copy."""
-        stale = [one for one, other, version in self._copies if version_of(other) != version]
-        for leaf in pytree.tree_leaves(values) if stale else ():
-            if isinstance(leaf, torch.Tensor) and any(are_aliases(leaf, one) for one in stale):
-                raise Untraceable(
-                    "it writes in place to a tensor that is also another one on some paths"
-                )
+        if self.aliases.is_stale(values):
+            raise Untraceable(SHARED_WRITE)
+
+    def require_not_one(self, sizes: list[Any], line: str) -> None:
+        """Make a call fail if one of these sizes is 1, which the trace takes it not to be."""
+        message = f"the program lacks the shapes that its script has for a size of 1 ({line})"
+        for size in sizes:
+            self.apply(lambda own: fail_unless(boxed(own) != 1, message), size)
+
+    @property
+    def is_in_subgraph(self) -> bool:
+        return bool(self._scopes)
 
     def new_scope(self) -> Scope:
         return Scope(set(self.shape_env.var_to_range))
@@ -188,9 +209,11 @@ class Tracer:
     @contextmanager
     def _inside(self, scope: Scope) -> Iterator[None]:
         self._scopes.append(scope)
+        written = dict(self.written)
         try:
             yield
         finally:
+            self.written = written
             self._scopes.pop()
 
     @contextmanager
@@ -245,7 +268,7 @@ class Tracer:
         outer = expr.free_symbols & self._scopes[-1].outer_symbols if self._scopes else set()
         is_safe = not outer or (expr.is_Equality and outer != expr.free_symbols)
         self.assumptions.setdefault(expr, self.line)
-        self.apply(fail_unless, self.apply(boxed, condition), message)
+        self.apply(fail_unless, self.apply(boxed, condition), f"{message} ({self.line})")
         # torch checks an assumption about data at once, and without the script's message.
         is_needed = expr.is_Equality or not symbolic_shapes().has_free_unbacked_symbols(condition)
         if is_safe and is_needed and all(side.is_integer for side in expr.args):
