@@ -14,6 +14,7 @@ from torchscript.scripts import TestsOfData as OfData
 
 import pt2kit
 from pt2kit import errors
+from pt2kit.torchscript import builtins
 
 
 @pytest.fixture(autouse=True)
@@ -135,15 +136,21 @@ def test_a_check_in_a_branch_holds_only_there():
         module(torch.ones(9))
 
 
+class Halves(nn.Module):
+    def forward(self, x):
+        return x * (x.size(0) / 2)
+
+
+def test_an_answer_that_differs_is_refused(monkeypatch):
+    monkeypatch.setitem(builtins.OF_NUMBERS, "div", lambda a, b: a / b + 1)
+    with pytest.raises(errors.MismatchError, match=r"the script gives.*line \d+.*x.size"):
+        converted(Halves(), [rows(2), rows(3)])
+
+
 class Splits(nn.Module):
     def forward(self, x):
         pieces = x.split(1)
         return pieces[0] * len(pieces)
-
-
-class CountsItsHead(nn.Module):
-    def forward(self, x):
-        return x[:2].size(0) * x
 
 
 class Remembers(nn.Module):
@@ -189,7 +196,6 @@ class WritesBesideAView(nn.Module):
             (4, 6),
             r"fixes x.shape\[0\] at 6.*line \d+ of 'test_convert.py', 'pieces = x.split",
         ),
-        (CountsItsHead, (4, 6), r"x.shape\[0\]=1, the script gives.*line \d+.*x\[:2\]"),
         (Remembers, (4, 6), r"'seen' follows a dynamic size.*line \d+"),
         (Remembers, (4,), r"'seen'.*more than 8 different shapes"),
         (WritesToEither, (4,), r"also another one on some paths.*line \d+"),

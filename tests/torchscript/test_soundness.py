@@ -178,7 +178,20 @@ class RaisesInALaterRound(TwoAttributes):
         return self.a * 1
 
 
-@pytest.mark.parametrize("make", [CountsCalls, CountsErrors, RaisesInALaterRound])
+class KeepsItForAMethod(TwoAttributes):
+    def forward(self, x):
+        self.a = x.sum(0)
+        assert x.max() < 100
+        return x
+
+    @torch.jit.export
+    def reset(self):
+        return self.a * 1
+
+
+@pytest.mark.parametrize(
+    "make", [CountsCalls, CountsErrors, RaisesInALaterRound, KeepsItForAMethod]
+)
 def test_a_write_to_the_state_before_an_error_is_refused(make):
     with pytest.raises(pt2kit.Pt2Error, match=r"attribute '\w+' before it raises.*line \d+"):
         converted(make)
@@ -191,6 +204,13 @@ class WritesOrRaises(TwoAttributes):
         else:
             raise ValueError("clipped")
         return self.a * 1
+
+
+class StartsAfresh(TwoAttributes):
+    def forward(self, x):
+        self.a = x.sum(0)
+        assert x.max() < 100
+        return self.a * 2
 
 
 class Swaps(TwoAttributes):
@@ -241,7 +261,11 @@ class Strides(nn.Module):
 
 @pytest.mark.filterwarnings("error::pt2kit.Pt2Warning")
 @pytest.mark.parametrize(
-    "make", [WritesOrRaises, Swaps, StartsShared, CountsInADict, ReturnsSqueezed, Averages, Strides]
+    "make",
+    [
+        *(WritesOrRaises, StartsAfresh, Swaps, StartsShared, CountsInADict),
+        *(ReturnsSqueezed, Averages, Strides),
+    ],
 )
 def test_what_is_sound_converts_and_agrees(make):
     module = converted(make)

@@ -215,7 +215,7 @@ class RolledLoop:
                 own |= held[middle]
         self._held = held
         self._overwritten = list(itertools.compress(held, is_written))
-        clashes = [(self._captures.written, held)]
+        clashes: list[tuple[Any, Any]] = [(self._captures.written, held)]
         for own in self._overwritten:
             clashes.append((own, [scope.used, *(other for other in held if other is not own)]))
         if any(itertools.starmap(aliases.overlap, clashes)):

@@ -64,6 +64,10 @@ class ScriptInterpreter:
         )
         #: Is called when the script raises an error.
         self.before_raise: Callable[[], None] = lambda: None
+        #: The attributes that are read where they may still have the value of an earlier call.
+        self.inherited: set[tuple[str, str]] = set()
+        self._assigned: set[tuple[str, str]] = set()
+        self._depth = 0
         self._frames: list[dict[int, Any]] = []
         self._grad_modes: list[bool] = []
         self.modules = {path: Instance({}, path) for path in model.attributes}
@@ -79,6 +83,8 @@ class ScriptInterpreter:
         return value
 
     def call(self, method: str, args: list[Any]) -> Any:
+        self._assigned = set()
+        self._depth = self.tracer.depth
         root = self.modules[""]
         is_forward = method == "forward"
         for hook in self._model.hooks_before if is_forward else ():
@@ -152,9 +158,13 @@ class ScriptInterpreter:
                 return self._if(step, test)
             case "Loop", limit, goes_on, *variables:
                 return self._loop(step.blocks[0], limit, goes_on, variables)
-            case "GetAttr", Instance(attributes):
+            case "GetAttr", Instance(attributes, path):
+                if (path, step.detail) not in self._assigned:
+                    self.inherited.add((path, step.detail))
                 return [attributes[step.detail]]
-            case "SetAttr", Instance(attributes), value:
+            case "SetAttr", Instance(attributes, path) as owner, value:
+                if self.tracer.depth == self._depth and owner is self.modules[path]:
+                    self._assigned.add((path, step.detail))
                 attributes[step.detail] = value
                 return []
             case ("CreateObject",):

@@ -202,12 +202,12 @@ class ScriptOperators:
         """Run an operator. A rank that each call decides may last only up to the outputs."""
         tracer = self._tracer
         if name.startswith("squeeze") and (sizes := tracer.apply(_may_be_one, *args)):
-            if not tracer.is_in_subgraph and name == "squeeze":
+            if not tracer.depth and name == "squeeze":
                 result = run()
                 tracer.squeezed[id(result)] = result, sizes, tracer.line
                 return result
             tracer.require_not_one(sizes, tracer.line)
-        elif args and id(args[0]) in tracer.squeezed and not tracer.is_in_subgraph:
+        elif args and id(args[0]) in tracer.squeezed and not tracer.depth:
             is_pointwise = torch.Tag.pointwise in target.tags and len(by_memory(args)) == 1
             if is_pointwise or name in ("linear", "dropout"):
                 noted = tracer.squeezed.pop(id(args[0]))

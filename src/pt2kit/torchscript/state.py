@@ -80,6 +80,10 @@ class ScriptState:
         self._holders = collections.Counter(one for one in leaves if isinstance(one, WeightName))
         #: The pairs of `_places` that may have one tensor between two calls.
         self._shared: set[tuple[object, object]] = set()
+        #: The attributes that may have changed at an error, each with the error's line.
+        self._lost: dict[_Attribute, str] = {}
+        #: Those that any method reads from an earlier call. Only their changes matter.
+        self._inherited: set[_Attribute] = set()
 
     def run(self, interpreter: ScriptInterpreter, call: Callable[[], Any]) -> Any:
         """Trace `call` between a read and a write of the state."""
@@ -110,8 +114,9 @@ class ScriptState:
                 if a in places and b in places:
                     interpreter.tracer.aliases.join(places[a], places[b])
             before = _snapshot(interpreter)
-            interpreter.before_raise = functools.partial(_refuse_changes, interpreter, before)
+            interpreter.before_raise = functools.partial(self._note_lost, interpreter, before)
             result = call()
+            self._refuse_lost(interpreter)
             after = _snapshot(interpreter)
             changed = [key for key in after if not _is_same(before[key], after[key])]
             if new := [key for key in changed if key not in self._attributes]:
@@ -123,6 +128,25 @@ class ScriptState:
                     raise NewForm
                 self._write(interpreter)
             return result
+
+    def _note_lost(self, interpreter: ScriptInterpreter, before: dict[_Attribute, Any]) -> None:
+        """The script keeps what it has written before an error, and a program does not."""
+        tracer = interpreter.tracer
+        written = tracer.aliases.of(tracer.written).keys()
+        for key, after in _snapshot(interpreter).items():
+            if not _is_same(before[key], after) or (written and written & by_memory(after[0])):
+                self._lost.setdefault(key, tracer.line)
+        self._refuse_lost(interpreter)
+
+    def _refuse_lost(self, interpreter: ScriptInterpreter) -> None:
+        self._inherited |= interpreter.inherited
+        for key, line in self._lost.items():
+            if key in self._inherited:
+                raise LostWrite(
+                    f"it changes its attribute {quote(''.join(key))} before it raises an error, "
+                    "and a call that fails cannot keep such a change",
+                    line,
+                )
 
     def _places(self, interpreter: ScriptInterpreter) -> dict[object, torch.Tensor]:
         """Each tensor that outlasts a call, by its attribute and position, or as a constant."""
@@ -265,18 +289,6 @@ def _snapshot(interpreter: ScriptInterpreter) -> dict[_Attribute, Any]:
         for path, module in interpreter.modules.items()
         for name, value in module.attributes.items()
     }
-
-
-def _refuse_changes(interpreter: ScriptInterpreter, before: dict[_Attribute, Any]) -> None:
-    """The script keeps what it has written before an error, and a program that fails does not."""
-    tracer = interpreter.tracer
-    written = tracer.aliases.of(tracer.written).keys()
-    for key, after in _snapshot(interpreter).items():
-        if not _is_same(before[key], after) or (written and written & by_memory(after[0])):
-            raise LostWrite(
-                f"it changes its attribute {quote(''.join(key))} before it raises an error, "
-                "and a call that fails cannot keep such a change"
-            )
 
 
 def _is_same(before: Any, after: Any) -> bool:

@@ -200,8 +200,9 @@ class Tracer:
             self.apply(lambda own: fail_unless(boxed(own) != 1, message), size)
 
     @property
-    def is_in_subgraph(self) -> bool:
-        return bool(self._scopes)
+    def depth(self) -> int:
+        """How many subgraphs the code is in."""
+        return len(self._scopes)
 
     def new_scope(self) -> Scope:
         return Scope(set(self.shape_env.var_to_range))
