@@ -304,6 +304,18 @@ def test_a_size_of_one_that_changes_the_meaning_fails_only_that_call(make):
         module(ONE_MATCH)
 
 
+class CountsItsHead(nn.Module):
+    def forward(self, x):
+        return x / len(x[:2]) if x.max() > 10 else x
+
+
+def test_a_call_that_is_shorter_than_a_slice_fails():
+    module = converted(CountsItsHead)
+    torch.testing.assert_close(module(LARGE), LARGE / 2)
+    with pytest.raises(RuntimeError, match=r"size of 0 or 1.*line \d+"):
+        module(LARGE[:1])
+
+
 class Chunks(nn.Module):
     def __init__(self, most=16):
         super().__init__()

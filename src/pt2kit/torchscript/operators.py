@@ -20,6 +20,7 @@ from pt2kit.torchscript.slots import Rows
 from pt2kit.torchscript.stand_ins import stand_ins
 from pt2kit.torchscript.tracer import (
     SYMBOLIC,
+    TOO_SHORT,
     Tracer,
     Untraceable,
     both,
@@ -117,6 +118,7 @@ class ScriptOperators:
         if name in _OF_NESTED:
             return self._nested(name, step, args)
         if name == "slice" and has_tensors:
+            self._require_reach(*args[:4])
             args[2:4] = apply(builtins.clamped, *args[:4])
         if name == "_convolution":  # Traces have it, with settings for cuDNN at its end.
             step = step._replace(kind="aten::convolution", detail="default")
@@ -149,6 +151,14 @@ class ScriptOperators:
                     lambda *two: getattr(torch, name)(*map(boxed, two)).item(), a, b
                 )
         return tracer.apply(getattr(torch, f"sym_{name}"), a, b)
+
+    def _require_reach(self, tensor: torch.Tensor, dim: int, *bounds: Any) -> None:
+        """Fail a call that is shorter than a slice which the trace takes to be within any size."""
+        tracer = self._tracer
+        size = tracer.apply(torch.Tensor.size, tensor, dim)
+        for reach in {abs(bound) for bound in bounds if type(bound) is int}:
+            if decided(reach <= size):
+                tracer.require(tracer.compare(operator.le, reach, size), TOO_SHORT)
 
     def _joined(self, function: Any, conditions: list[Any], first: bool) -> Any:
         return self._tracer.apply(functools.reduce, function, conditions, first)

@@ -29,7 +29,7 @@ from pt2kit.torchscript.aliases import ScriptAliases
 
 SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TRACED: Final = (torch.Tensor, *SYMBOLIC)
-_TOO_SHORT: Final = "the program lacks the path that its script takes for a size of 0 or 1"
+TOO_SHORT: Final = "the program lacks the path that its script takes for a size of 0 or 1"
 SHARED_WRITE: Final = "it writes in place to a tensor that is also another one on some paths"
 _BOXES: Final = {
     torch.bool: (bool, torch.SymBool),
@@ -242,7 +242,7 @@ class Tracer:
         hidden = self.apply(lambda *pair: unboxed(relation(*map(boxed, pair))), a, b)
         if not self.guards_sizes:
             return hidden
-        self.require(hidden if known else self.apply(torch.sym_not, hidden), _TOO_SHORT)
+        self.require(hidden if known else self.apply(torch.sym_not, hidden), TOO_SHORT)
         return known
 
     def _holds_when_short(self, relation: Any, a: Any, b: Any, known: bool) -> bool:
