@@ -22,4 +22,5 @@ def test_each_runs_and_every_subcommand_has_one(tmp_path, monkeypatch):
     lines = [shlex.split(line)[1:] for line in "".join(blocks).splitlines()]
     for line in lines:
         command(*line, status=int(line[0] in ("diff", "compare")))
-    assert {line[0] for line in lines} == cli.command.commands.keys() - {"completion", "export"}
+    elsewhere = {"completion", "export", "fetch", "cache"}  # These need a shell or a server.
+    assert {line[0] for line in lines} == cli.command.commands.keys() - elsewhere
