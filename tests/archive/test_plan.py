@@ -29,8 +29,9 @@ def rewritten(tool, source, *args, **options):
 def test_the_plan_is_all_that_is_added(target):
     program = mlp()
     plain, planned = (saved(program, target=target, cpp=cpp) for cpp in (False, True))
-    (added,) = members(planned).items() - members(plain).items()
-    assert added[0].endswith("plan.msgpack") and members(plain).items() < members(planned).items()
+    added = members(planned).keys() - members(plain).keys()
+    assert {name.rpartition("/")[2] for name in added} == {"plan.msgpack", "plan.msgpack.fast"}
+    assert members(plain).items() < members(planned).items()
     assert pt2kit.verify(io.BytesIO(planned), strict=True)
     if target is None:
         assert_same_values(torch.export.load(io.BytesIO(planned)).module()(X), program.module()(X))
@@ -60,7 +61,7 @@ def test_every_tool_keeps_a_plan_true(tmp_path):
     assert PLAN in rewritten(pt2kit.set_extra, path, "settings", {"a": 1})
     assert PLAN in rewritten(pt2kit.record, path)
     assert PLAN in rewritten(replace, path)
-    assert PLAN not in rewritten(pt2kit.convert, path, cpp=False)
+    assert not any(PLAN in name for name in rewritten(pt2kit.convert, path, cpp=False))
     assert PLAN not in rewritten(pt2kit.merge, [path], cpp=False)
 
 

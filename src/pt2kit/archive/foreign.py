@@ -12,7 +12,7 @@ from pt2kit.container import Member
 from pt2kit.errors import Pt2Error, quote
 
 _OURS: Final = (
-    r"pt2kit/(?:manifest\.json|plan\.msgpack|examples\.json|models/.+\.json"
+    r"pt2kit/(?:manifest\.json|plan\.msgpack(?:\.fast)?|examples\.json|models/.+\.json"
     r"|weights/weight_\d+|examples/.+|extra/.+)"
 )
 _IN_FLAT: Final = re.compile(

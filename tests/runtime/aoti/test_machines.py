@@ -103,7 +103,7 @@ def test_an_archive_without_a_build(tmp_path):
     with pytest.raises(pt2kit.Pt2Error, match="holds no compiled code"):
         pt2kit.load_module(path, "aoti")
     with pytest.raises(ValueError, match="runtime must be one of"):
-        pt2kit.load_module(path, "fast")
+        pt2kit.load_module(path, "quick")
 
 
 def test_no_code_is_loaded_unless_it_is_asked_for(cache):
