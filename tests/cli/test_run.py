@@ -52,7 +52,9 @@ def test_given_inputs_are_never_mixed_with_samples(archive):
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
-def test_inputs_that_were_exported_by_name_must_be_named(tmp_path, as_dict):
+def test_inputs_that_were_exported_by_name_must_be_named(tmp_path, monkeypatch, as_dict):
+    monkeypatch.chdir(tmp_path)
+
     class Difference(torch.nn.Module):
         def forward(self, a=None, b=None):
             return a["a"] - a["b"] if as_dict else a - b
