@@ -207,19 +207,26 @@ def generation(options: argparse.Namespace) -> None:
     """SmolLM2-135M in tokens a second, for a prompt of 128 and for 64 more from an empty cache."""
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"))
     archive = Files("smollm2", options.folder).kept("pt2", example["package"])
-    prompt = _tokens(1, 128)
     for threads in options.threads:
         torch.set_num_threads(threads)
         for mmap in (True, False):
-            session = pt2kit.load_modules(archive, "fast", mmap=mmap)
-            prefill = _rate(session, "prefill", [prompt])
-            decode = _rate(session, "decode", list(prompt.T[:64, None].clone()))
+            prefill, decode = session_rates(pt2kit.load_modules(archive, "fast", mmap=mmap))
             print(f"{threads} thread(s), fast, mmap={mmap}: {prefill:.0f} and {decode:.1f}")
         for file in options.gguf:
-            command = [options.llama_bench, "-m", file, "-t", str(threads), "-p", "128", "-n", "64"]
-            rows = json.loads(subprocess.check_output([*command, "-r", "3", "-o", "json"]))
-            prefill, decode = (statistics.median(row["samples_ts"]) for row in rows)
+            prefill, decode = llama_rates(options.llama_bench, file, threads)
             print(f"{threads} thread(s), llama.cpp, {file}: {prefill:.0f} and {decode:.1f}")
+
+
+def session_rates(session: pt2kit.Session) -> list[float]:
+    prompt = _tokens(1, 128)
+    steps = list(prompt.T[:64, None].clone())
+    return [_rate(session, "prefill", [prompt]), _rate(session, "decode", steps)]
+
+
+def llama_rates(program: str, file: str, threads: int) -> list[float]:
+    command = [program, "-m", file, "-t", str(threads), "-p", "128", "-n", "64"]
+    rows = json.loads(subprocess.check_output([*command, "-r", "3", "-o", "json"]))
+    return [statistics.median(row["samples_ts"]) for row in rows]
 
 
 def _rate(session: pt2kit.Session, name: str, inputs: list[torch.Tensor]) -> float:
@@ -228,7 +235,7 @@ def _rate(session: pt2kit.Session, name: str, inputs: list[torch.Tensor]) -> flo
         session.reset()
         start = time.perf_counter()
         for tokens in inputs:
-            session[name](tokens)
+            session[name](input_ids=tokens)
         rates.append(sum(map(torch.numel, inputs)) / (time.perf_counter() - start))
     return statistics.median(rates[1:])
 

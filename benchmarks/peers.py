@@ -53,6 +53,10 @@ def ours(files: Files, threads: int, runtime: str = "fast") -> Engine:
 
 
 def onnx_runtime(files: Files, threads: int, opset: int) -> Engine:
+    return onnx_engine(files.onnx(opset), threads)
+
+
+def onnx_engine(path: str, threads: int) -> Engine:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -62,7 +66,7 @@ def onnx_runtime(files: Files, threads: int, opset: int) -> Engine:
     options.log_severity_level = 3
     # Its workers spin within a call as usual, but not while another engine has its turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(files.onnx(opset), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
 

@@ -31,6 +31,7 @@ __all__ = [
     "OutputCheck",
     "PT2ArchiveContents",
     "Pipeline",
+    "PrecisionReport",
     "ProgramInfo",
     "ProgramModule",
     "Pt2Error",
@@ -115,6 +116,7 @@ _WITHOUT_TORCH = {
     "tools.verify.findings": "Finding Report verify",
     "tools.verify.requirements": "Requirement",
     "tools.weights.export": "export_weights",
+    "tools.precision.shrinking": "PrecisionReport",
     "tools.weights.replace": "Replacement replace_weights",
 }
 
@@ -185,6 +187,7 @@ if TYPE_CHECKING:
         ValueInfo,
         WeightInfo,
     )
+    from pt2kit.tools.precision.shrinking import PrecisionReport
     from pt2kit.tools.rewrite.archives import merge
     from pt2kit.tools.rewrite.extra import set_extra
     from pt2kit.tools.verify.findings import Finding, Report, verify

@@ -14,7 +14,7 @@ def _as_parameter(name: str, value: Any) -> str:
         return f"limits=pt2kit.Limits({min(value)}=...)"
     if name.startswith("no_"):  # For a remedy that names both values of a switch.
         return f"{name.removeprefix('no_')}=False"
-    if isinstance(value, dict):  # Whole, since it is there to be copied.
+    if isinstance(value, dict | list):  # Whole, since it is there to be copied.
         return f"{name}={value!r}"
     if isinstance(value, set):
         return f"{name}={{{', '.join(map(repr, sorted(value)))}}}"

@@ -92,22 +92,70 @@ struct RandomEpilogue : Epilogue {
   Floats parts[4];
 };
 
+// A weight in any coding, with the floats that it stands for.
+struct RandomWeight {
+  RandomWeight(Size outputs, Size width, bool may_be_coded)
+      : floats(numbers(outputs * width, 0.25f)) {
+    if (may_be_coded) coding = static_cast<Coding>(generator() % (width % int4_group ? 3 : 4));
+    if (coding == Coding::int8 && any({0, 1, 1})) scales = numbers(outputs, 0.002f);
+    if (coding == Coding::int4) bytes.resize(floats.size() / 2);
+    for (size_t at = 0; at < floats.size(); ++at) {
+      if (coding == Coding::bfloat16) halves.push_back(std::bit_cast<uint32_t>(floats[at]) >> 16);
+      if (coding == Coding::int8) {
+        bytes.push_back(generator());
+        floats[at] = static_cast<int8_t>(bytes[at]) * (scales.empty() ? 1 : scales[at / width]);
+      }
+      if (coding != Coding::int4) continue;
+      if (at % 32 == 0) halves.push_back(std::bit_cast<uint32_t>(floats[at] / 8) >> 16);
+      const int code = generator() % 16;
+      bytes[at / 32 * 16 + at % 16] |= code << (at % 32 / 16 * 4);
+      floats[at] = (code - 8) * std::bit_cast<float>(uint32_t{halves.back()} << 16);
+    }
+    bytes.shrink_to_fit();
+    halves.shrink_to_fit();
+  }
+
+  Weight seen_as(Weight view) const {
+    view.coding = coding;
+    view.data = coding == Coding::float32 ? floats.data() : nullptr;
+    view.codes =
+        coding == Coding::bfloat16 ? static_cast<const void*>(halves.data()) : bytes.data();
+    view.scales = coding == Coding::int4 ? static_cast<const void*>(halves.data()) : scales.data();
+    return view;
+  }
+
+  Coding coding = Coding::float32;
+  Floats floats, scales;
+  std::vector<uint8_t> bytes;
+  std::vector<uint16_t> halves;
+};
+
 void check_linear(const Form& form) {
   const Size rows = any({1, 2, 3, 5, 6, 7, 8, 16, 17, 23, 32, 48, 64, 70, 131, 1203});
   const Size outputs = rows > 200 ? any({3, 20}) : any({1, 3, 8, 17, 48, 64, 101, 200});
-  const Size inputs = rows * outputs > 3000 ? any({1, 7, 64}) : any({1, 5, 16, 33, 100, 401, 3301});
-  const bool is_turned = any({0, 0, 1});
-  const Floats x = numbers(rows * inputs), weight = numbers(outputs * inputs, 0.25f);
-  std::vector<uint16_t> halves;
-  for (const float number : weight) halves.push_back(std::bit_cast<uint32_t>(number) >> 16);
-  const Weight view{weight.data(),          outputs, inputs, 1, is_turned ? 1 : inputs,
-                    is_turned ? outputs : 1};
+  const Size inputs =
+      rows * outputs > 3000 ? any({1, 7, 36, 64}) : any({1, 5, 16, 33, 96, 100, 401, 864, 3301});
+  const bool is_turned = any({0, 0, 0, 1});
+  const RandomWeight stored(outputs, inputs, !is_turned);
+  const Floats& weight = stored.floats;
+  const bool rounds = stored.coding == Coding::int8 && any({0, 1, 1});
+  Floats x =
+      numbers(rows * inputs, stored.coding == Coding::int8 && stored.scales.empty() ? 0.002f : 1);
+  if (rounds && any({0, 0, 1})) x[generator() % x.size()] = any({0, 1}) ? NAN : INFINITY;
+  if (rounds && any({0, 0, 1})) std::fill_n(x.begin(), inputs, 0);
+  const Weight view = stored.seen_as(
+      {nullptr, outputs, inputs, 1, is_turned ? 1 : inputs, is_turned ? outputs : 1});
   const RandomEpilogue epilogue(rows, outputs);
-  Floats y(rows * outputs, NAN);
+  Floats y(rows * outputs, 1e9);
   Threads host;
-  form.linear(
-      {x.data(), inputs, rows, view, any({0, 1}) ? halves.data() : nullptr, epilogue, y.data()},
-      host);
+  (rounds ? form.rounded_linear : form.linear)({x.data(), inputs, rows, view, epilogue, y.data()},
+                                               host);
+  for (float* row = x.data(); rounds && row != x.data() + x.size(); row += inputs) {
+    float largest = least_magnitude;
+    for (Size at = 0; at < inputs; ++at) largest = std::max(largest, std::abs(row[at]));
+    const float step = largest * (1.f / 127);
+    for (Size at = 0; at < inputs; ++at) row[at] = std::nearbyint(row[at] / step) * step;
+  }
   std::vector<double> want(y.size());
   for (Size place = 0; place < rows * outputs; ++place) {
     double sum = 0;
@@ -116,7 +164,9 @@ void check_linear(const Form& form) {
     for (Size at = 0; at < inputs; ++at) sum += row[at] * column[at * view.input_step];
     want[place] = epilogue.applied(sum, place);
   }
-  expect_near(y, want, named("linear", rows, outputs, inputs, is_turned, host.count));
+  expect_near(
+      y, want,
+      named("linear", rows, outputs, inputs, is_turned, int(view.coding), rounds, host.count));
 }
 
 Axis any_axis(bool is_plain, Size input) {
@@ -144,7 +194,7 @@ void each_tap(const Images& x, Size pixel, Visit visit) {
 void check_convolution(const Form& form) {
   const bool is_plain = any({0, 0, 1}), is_depthwise = !is_plain && any({0, 0, 1});
   const Size groups = is_depthwise ? any({1, 5, 16, 35}) : is_plain ? 1 : any({1, 1, 3});
-  const Size inputs = is_depthwise ? 1 : is_plain ? any({16, 19, 70}) : any({1, 3, 16, 50});
+  const Size inputs = is_depthwise ? 1 : is_plain ? any({16, 19, 64, 70}) : any({1, 3, 16, 32, 50});
   const Size outputs = groups * (is_depthwise ? 1 : is_plain ? any({16, 21, 67}) : any({2, 8, 19}));
   const bool is_large = inputs * outputs < 500;
   Images x{nullptr, any({1, 2}), groups * inputs,
@@ -154,10 +204,11 @@ void check_convolution(const Form& form) {
   if (any({0, 0, 0, 1})) pixels[generator() % pixels.size()] = NAN;
   x.data = pixels.data();
   const Size taps = x.height.taps * x.width.taps, rows = x.count * x.height.output * x.width.output;
-  const Floats weight = numbers(outputs * inputs * taps, 0.25f);
-  const bool is_last = !is_depthwise && any({0, 1});
-  const Weight view{weight.data(),       outputs, inputs, taps, inputs * taps, is_last ? 1 : taps,
-                    is_last ? inputs : 1};
+  const bool is_last = !is_depthwise && any({0, 0, 1});
+  const RandomWeight stored(outputs, inputs * taps, !is_last);
+  const Floats& weight = stored.floats;
+  const Weight view = stored.seen_as(
+      {nullptr, outputs, inputs, taps, inputs * taps, is_last ? 1 : taps, is_last ? inputs : 1});
   const RandomEpilogue epilogue(rows, outputs);
   Floats y(rows * outputs, 1e9), pooled(rows * x.channels, 1e9);
   Threads host;
@@ -182,7 +233,8 @@ void check_convolution(const Form& form) {
   for (size_t place = 0; place < want.size(); ++place)
     want[place] = epilogue.applied(want[place], place);
   expect_near(y, want,
-              named("convolution", rows, outputs, inputs, taps, groups, is_plain, host.count));
+              named("convolution", rows, outputs, inputs, taps, groups, is_plain, int(view.coding),
+                    host.count));
   expect_near(pooled, most, named("max_pool", rows, x.channels, taps));
 }
 

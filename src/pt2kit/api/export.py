@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pt2kit.api.save import package_pt2
@@ -16,8 +17,12 @@ from pt2kit.errors import InputError, Pt2Warning, quote
 from pt2kit.exporting.function import function_job
 from pt2kit.exporting.sources import kind_of_source
 from pt2kit.limits import Progress, check_progress_argument
+from pt2kit.replay.precision import measure
 from pt2kit.tasks.card import TASKS, TaskName
 from pt2kit.tasks.optional import optional_module
+from pt2kit.tools.precision.record import Precision
+from pt2kit.tools.precision.shrinking import PrecisionReport, shrinking_for
+from pt2kit.tools.rewrite.archives import convert_archive
 
 
 def export(
@@ -27,10 +32,13 @@ def export(
     task: TaskName | None = None,
     revision: str | None = None,
     context: int | None = None,
+    precision: Precision | None = None,
+    keep: Collection[str] = (),
+    max_error: float | None = None,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
-) -> None:
+) -> PrecisionReport | None:
     """Export a model, and write it to `f` if the archive gives the eager model's answers.
 
     Args:
@@ -40,6 +48,8 @@ def export(
         revision: A branch, tag or commit on the Hub.
         context: How many tokens the cache of a language model holds. By default 1,024, or as many
             as the model has positions for.
+        precision: How to store the weights. `convert` describes it, `keep` and `max_error`, and
+            the report that is then returned.
         trust_remote_code: Run Python code that comes with the model.
         progress: Called with the steps done and their number: loading, exporting, and writing.
         storage_options: As for `load`.
@@ -49,6 +59,7 @@ def export(
         raise ValueError(f"task must be one of {', '.join(TASKS)}, not {quote(task)}")
     if context is not None and (type(context) is not int or context < 8):
         raise ValueError(f"context must be 8 or more, not {quote(context)}")
+    shrinking = shrinking_for(precision, keep, max_error, measure)
     kind = kind_of_source(source)
     if kind == "function" and (task or revision or context):
         raise InputError("A function has no task, revision or context.")
@@ -77,5 +88,13 @@ def export(
         report(2, 3)
         with warnings.catch_warnings():  # The caller did not choose the shared cache.
             warnings.filterwarnings("ignore", "The models .* share state", Pt2Warning)
-            job.write(programs, functools.partial(package_pt2, out))
+            if shrinking is None:
+                job.write(programs, functools.partial(package_pt2, out))
+            else:
+                with tempfile.TemporaryFile() as floats:
+                    job.write(programs, functools.partial(package_pt2, floats))
+                    floats.seek(0)
+                    floats.raw.name = job.card.source  # type: ignore[attr-defined]
+                    convert_archive(floats, out, shrinking=shrinking, trust=True)
     report(3, 3)
+    return None if shrinking is None else shrinking.report

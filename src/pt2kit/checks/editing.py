@@ -6,7 +6,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Final, NamedTuple
 
@@ -30,15 +30,18 @@ from pt2kit.schema.arguments import (
     variant,
     with_leaves,
 )
+from pt2kit.schema.dtypes import DTYPE_BY_NAME
 from pt2kit.schema.program import (
     Argument,
     Description,
     Graph,
+    Hint,
     Name,
     NamedArgument,
     Node,
     Subgraph,
     SymBool,
+    SymExpr,
     SymFloat,
     SymInt,
     TensorMeta,
@@ -116,6 +119,10 @@ class GraphEditor:
     def is_used(self, name: str) -> bool:
         """Tell whether a node takes a value, the graph returns it, or a signature names it."""
         return bool(self._users[name]) or name in self._pinned
+
+    def is_result(self, name: str) -> bool:
+        """Tell whether the graph returns a value, or a signature names it."""
+        return name in self._pinned
 
     def description(self, name: str) -> Description | None:
         """Find the dtype, sizes and strides of a tensor, or the expression of a number."""
@@ -292,6 +299,33 @@ class GraphEditor:
     @cached_property
     def _names(self) -> Names:
         return Names(names_in(self.original) | {given.name for given in self.checked.inputs})
+
+
+def dense_like(like: TensorMeta, sizes: Sequence[SymInt | int], dtype: str) -> TensorMeta:
+    """Describe a new contiguous tensor on the device of another."""
+    numbers = [SymInt(as_int=size) if isinstance(size, int) else size for size in sizes]
+    strides = [SymInt(as_int=1)]
+    for size in reversed(numbers[1:]):
+        strides.insert(0, _product(size, strides[0]))
+    return replace(
+        like,
+        dtype=DTYPE_BY_NAME[dtype].code,
+        sizes=tuple(numbers),
+        strides=tuple(strides[: len(numbers)]),
+        storage_offset=SymInt(as_int=0),
+        requires_grad=False,
+    )
+
+
+def _product(a: SymInt, b: SymInt) -> SymInt:
+    if 1 in (a.as_int, b.as_int):
+        return b if a.as_int == 1 else a
+    traced = None if a.traced is None or b.traced is None else a.traced * b.traced
+    if a.as_expr is None and b.as_expr is None:
+        return SymInt(as_int=traced)
+    left, right = (n.as_expr.expr_str if n.as_expr else f"Integer({n.as_int})" for n in (a, b))
+    hint = None if traced is None else Hint(as_int=traced)
+    return SymInt(as_expr=SymExpr(f"Mul({left}, {right})", hint))
 
 
 def _renamed(leaf: Argument, name: str) -> Argument:

@@ -160,9 +160,12 @@ def _say_check(report: CheckReport, in_full: bool) -> None:
     _say_outputs(report.outputs + report.state, in_full)
     for recorded in report.recorded_with:
         now = report.checked_with
-        if changes := [
-            f"{k} {v} (now {now.get(k)})" for k, v in recorded.items() if now.get(k) != v
-        ]:
+        changes = [
+            f"{key} {text} (now {now[key]})" if key in now else f"{key} {text}"
+            for key, text in recorded.items()
+            if now.get(key) != text
+        ]
+        if changes:
             say(Styled("  recorded with: ", "dim"), ", ".join(changes))
     _say_notes(report.notes)
 

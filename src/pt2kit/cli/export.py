@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from pt2kit.cli import options, running
+from pt2kit.cli.precision import precision_options, say_report
 from pt2kit.cli.terminal import Styled, say
 from pt2kit.tasks.card import TASKS
 
@@ -29,6 +30,7 @@ _STEPS = ("Loading and running the model", "Exporting", "Replaying its answers, 
     help="How many tokens a language model's cache holds. By default up to 1,024.",
 )
 @click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with it.")
+@precision_options
 def export(source: str, output: str, **settings: Any) -> None:
     """Export a model to an archive that is shown to give the model's answers.
 
@@ -58,4 +60,5 @@ def export(source: str, output: str, **settings: Any) -> None:
         with running.torch_with(imports):
             from pt2kit.api.export import export
 
-            export(source, target, progress=progress, **settings)
+            report = export(source, target, progress=progress, **settings)
+    say_report(report, err=output == options.STANDARD)

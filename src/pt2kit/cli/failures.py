@@ -36,7 +36,7 @@ def _as_option(name: str, value: Any) -> str:
         return f"{flag} {min(value)}=N"
     if name == "rename":
         value = [f"{old}={new}" for old, new in value.items()]
-    values = [value] if type(value) is str else sorted(value)
+    values = [str(value)] if type(value) in (str, float) else sorted(value)
     return " ".join(f"{flag} {shlex.quote(one)}" for one in values)
 
 

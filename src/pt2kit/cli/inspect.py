@@ -162,7 +162,7 @@ def _weight_totals(weights: Sequence[WeightInfo], count: int, size: int | None) 
         return [["none"]]
     stored = "no values stored" if size is None else f"{bytes_text(size)} stored"
     kinds = Counter(weight.kind for weight in weights)
-    dtypes = Counter(weight.dtype for weight in weights if weight.dtype)
+    dtypes = Counter(weight.precision or weight.dtype for weight in weights if weight.dtype)
     tensors = ", ".join(
         counted(n, kind.replace("parameter", "parameter tensor")) for kind, n in kinds.items()
     )
@@ -248,7 +248,7 @@ def say_listings(found: Overview, wanted: Sequence[str]) -> None:
 
 def _weight_rows(weights: Sequence[WeightInfo]) -> Iterator[Row]:
     for weight in weights:
-        dtype = weight.dtype or "opaque"
+        dtype = weight.precision or weight.dtype or "opaque"
         kind = "object" if weight.shape is None else f"{dtype}{list(weight.shape)}"
         notes = (
             weight.subclass and f"in a {weight.subclass}",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pt2kit.cli import options, running
+from pt2kit.cli.precision import precision_options, say_report
 from pt2kit.cli.terminal import progress_bar, say, say_json, say_table
 from pt2kit.limits import Limits
 
@@ -106,6 +107,7 @@ def _to_dimensions(context: click.Context, option: click.Parameter, given: tuple
     callback=_to_dimensions,
     help="More dimensions of an input that are dynamic, or an integer that is. May be repeated.",
 )
+@precision_options
 @running.imports
 @options.target
 @click.option(
@@ -139,19 +141,21 @@ def convert(
     models: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Write an archive again, for another release or device, or make one of a TorchScript file."""
+    """Write an archive again for another precision, release or device, or one of TorchScript."""
     from pt2kit import conversion
 
     with ExitStack() as stack:
         source = options.source(src)
         destination = options.destination(dst)
-        if calls:
+        if calls or imports:
             stack.enter_context(running.torch_with(imports))
+        if calls:
             settings["inputs"] = [_call(one, destination, settings["limits"]) for one in calls]
         progress = stack.enter_context(progress_bar("Converting"))
-        conversion.convert(
+        report = conversion.convert(
             source, destination, models=models or None, progress=progress, **settings
         )
+    say_report(report, err=dst == options.STANDARD)
 
 
 def _call(text: str, output: File, limits: Limits) -> Any:

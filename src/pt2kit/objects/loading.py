@@ -112,7 +112,15 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
 class Loading:
     """One call to a loader: the open archive, and where its tensors go."""
 
-    def __init__(self, f: File, options: LoadOptions) -> None:
+    def __init__(self, f: File | Reader, options: LoadOptions) -> None:
+        self.options = options
+        self.map_location = options.map_location if options.device is None else options.device
+        self.placement = Placement(self.map_location)
+        self.memory = self._new_memory()
+        self.reader = f if isinstance(f, Reader) else self._opened(f)
+
+    def _opened(self, f: File) -> Reader:
+        options = self.options
         stores = Stores(
             f,
             storage_options=options.storage_options,
@@ -124,11 +132,7 @@ class Loading:
             from pt2kit.container.pinning import pin_of
 
             pin = pin_of(options.sha256, options.signature, options.progress, stores)
-        self.options = options
-        self.map_location = options.map_location if options.device is None else options.device
-        self.placement = Placement(self.map_location)
-        self.memory = self._new_memory()
-        self.reader = Reader(
+        return Reader(
             stores.bind(f), options.limits, Trust(options.trust), verify=options.verify, pin=pin
         )
 

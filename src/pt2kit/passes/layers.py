@@ -45,7 +45,13 @@ def fuse_layers(graph: Rewriter) -> None:
         if sizes[0] in (1, 2) and math.prod(map(int, sizes[1:])) >= 128:
             continue  # It would leave most of each vector idle, and torch's is twice as fast.
         is_linear = call.op == "linear"
-        args = {"x": call.args["input"], "weight": weight, "head_size": 0}
+        args = {
+            "x": call.args["input"],
+            "weight": weight,
+            "scales": None,
+            "rounds": False,
+            "head_size": 0,
+        }
         if bias is not None and graph.sizes(bias) != sizes[:1]:
             continue
         if (found := args if is_linear else convolution_arguments(graph, call)) is not None:

@@ -40,7 +40,7 @@ def free_layouts(graph: Rewriter) -> None:
             meta = graph.meta(value)
             if meta is None or not (value in needed or graph.is_written(value)):
                 continue
-            layout = None if call.effects.returns or not call.op else _format_of(meta)
+            layout = None if call.effects.returns or not call.op else format_of(meta)
             if layout is None:
                 graph.pinned.update(call.results)
                 needed.update(value_names(call.effects.returns) or graph.editor.taken_by(call.node))
@@ -84,7 +84,7 @@ def was_contiguous(meta: TensorMeta) -> bool:
     return sizes is not None and strides is not None and is_contiguous(sizes, strides)
 
 
-def _format_of(meta: TensorMeta) -> str | None:
+def format_of(meta: TensorMeta) -> str | None:
     sizes = traced_values(meta.sizes)
     strides = traced_values(meta.strides)
     if sizes is None or strides is None or meta.storage_offset.as_int != 0:

@@ -27,6 +27,7 @@ from pt2kit.passes.regions import inline_regions, is_idle
 from pt2kit.passes.repeats import drop_repeats
 from pt2kit.passes.rewriter import Rewriter
 from pt2kit.passes.rotary import fuse_rotary
+from pt2kit.passes.stored_weights import fuse_stored_weights
 from pt2kit.passes.tables import keep_tables
 from pt2kit.passes.windows import fuse_pooling
 from pt2kit.schema.arguments import ATEN, HIGHER_ORDER, names_made, value_names, value_tables
@@ -50,6 +51,7 @@ PASSES: Final[tuple[Pass, ...]] = (
     fuse_attention,
     fuse_pooling,
     fuse_layers,
+    fuse_stored_weights,
     drop_leftovers,
     fuse_head_views,
     keep_tables,

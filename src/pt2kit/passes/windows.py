@@ -57,7 +57,13 @@ def convolution_arguments(graph: Rewriter, call: Call) -> dict[str, Any] | None:
             windows[-1 - axis] = window._replace(
                 before=window.before + amounts[2 * axis], after=window.after + amounts[2 * axis + 1]
             )
-    return {"x": x, "weight": args["weight"], "windows": list(map(list, windows)), "groups": groups}
+    return {
+        "x": x,
+        "weight": args["weight"],
+        "scales": None,
+        "windows": list(map(list, windows)),
+        "groups": groups,
+    }
 
 
 def _pads_with_zeros(pad: Call, axes: int) -> bool:

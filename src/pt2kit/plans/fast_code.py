@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from pt2kit.checks import Checked
 from pt2kit.passes.layouts import was_contiguous
 from pt2kit.passes.pipeline import Optimized
-from pt2kit.passes.rewriter import FUSED
+from pt2kit.passes.rewriter import FLOAT32, FUSED
 from pt2kit.plans.encoding import Code, device_fields, encode
 from pt2kit.plans.layouts import Layout
 from pt2kit.plans.lowering import GraphWriter, inline_objects, lower_graph
@@ -91,12 +91,13 @@ def _places(checked: Checked) -> dict[str, int]:
 
 def _linear_weights(checked: Checked) -> list[str]:
     """List the weights that linear layers take, and that nothing but an embedding reads besides."""
-    linear = set()
+    linear = set[str]()
     other = set(value_names(checked.graph.outputs))
     for node in checked.graph.nodes:
         args = {named.name: named.arg for named in node.inputs}
         if node.target == f"{FUSED}linear":
-            linear.add(value_name(args.pop("weight")))
+            name = value_name(args.pop("weight")) or ""
+            (linear if checked.graph.tensor_values[name].dtype == FLOAT32 else other).add(name)
         elif node.target == f"{ATEN}embedding.default":
             del args["weight"]
         other.update(value_names(args.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import count
@@ -17,7 +18,7 @@ from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, un
 from pt2kit.replay.player import AFTER, Answer, Player
 from pt2kit.replay.state import against_record
 from pt2kit.runtime.registry import wanted_by
-from pt2kit.schema.examples import RecordedCall, Recording
+from pt2kit.schema.examples import RecordedCall, Recording, tolerance_of
 
 _ABSENT = "nothing"
 _RANDOM = (
@@ -115,6 +116,19 @@ def _output_check(model: str, example: int, name: str, kind: str, found: Distanc
     )
 
 
+def error_of(output: OutputCheck) -> float:
+    """Return the relative error of a whole output or, for integers, the share that differs."""
+    if output.type.startswith(("int", "uint", "bool")) and math.isfinite(output.relative):
+        return output.beyond / max(output.elements, 1)
+    return output.relative
+
+
+def _allowing(output: OutputCheck, error: float) -> OutputCheck:
+    return (
+        msgspec.structs.replace(output, ok=True, beyond=0) if error_of(output) <= error else output
+    )
+
+
 def _only_in(outputs: Collection[str], others: Collection[str]) -> list[str]:
     """The results that `others` lacks, without the inputs that the call changed."""
     return [name for name in outputs if name not in others and not name.endswith(AFTER)]
@@ -207,7 +221,7 @@ def check_archive(
                 has_failed = True
                 continue
             if call.model in wanted:
-                findings.add(call, number, answer)
+                findings.add(call, number, answer, tolerance_of(recording))
     report(len(calls), len(calls))
     compared = findings.outputs + findings.state
     if not findings.problems and not any(one.type != "None" for one in compared):
@@ -236,7 +250,7 @@ class _Findings:
         self.problems: list[str] = []
         self.notes: list[str] = []
 
-    def add(self, call: RecordedCall, number: int, answer: Answer) -> None:
+    def add(self, call: RecordedCall, number: int, answer: Answer, allowed_error: float) -> None:
         player = self._player
         model = call.model
         tolerances = self._tolerances
@@ -247,6 +261,9 @@ class _Findings:
             if (recorded := converted_state(call.state, player.live)) is not None:
                 distances = against_record(recorded, answer.state, tolerances)
                 state = state_checks(model, number, distances)
+        if allowed_error and tolerances.is_default:
+            outputs = [_allowing(one, allowed_error) for one in outputs]
+            state = [_allowing(one, allowed_error) for one in state]
         self.outputs += outputs
         self.state += state
         if player.knows_keys(model):

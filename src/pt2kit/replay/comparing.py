@@ -30,7 +30,7 @@ from pt2kit.replay.distance import EXACT, Distance, Tolerances, distance
 from pt2kit.replay.examples import ExampleMaker, ExamplesArgument
 from pt2kit.replay.lockstep import WatchedModel, run_in_step
 from pt2kit.replay.plain_values import is_measurable
-from pt2kit.replay.sides import CallPair, Matchup, input_order, matchup_of, open_sides
+from pt2kit.replay.sides import CallPair, Matchup, Side, input_order, matchup_of, open_sides
 from pt2kit.replay.state import between_states
 from pt2kit.tools.diff.counterparts import (
     Counterparts,
@@ -139,6 +139,11 @@ def compare_files(
     return comparison
 
 
+def compare_sides(sides: tuple[Side, Side]) -> Comparison:
+    """Compare two open archives on their examples."""
+    return _Comparer(matchup_of(sides, None, ignore_machine=False), Tolerances(), None).run()[0]
+
+
 class _Pairing:
     """A model of each side, and the values that stand for each other."""
 
@@ -158,13 +163,14 @@ class _Pairing:
 
     def changed_weights(self, pair: Counterparts) -> list[str]:
         own, other = self._prefixes
-        twins = {own + name.removeprefix(other): name for name in pair.weights[1]}
-        for name in (twins.keys() & pair.weights[0]) - self._is_changed.keys():
-            a, b = self.models
+        a, b = self.models
+        twins = {own + b.whole_name(name).removeprefix(other): name for name in pair.weights[1]}
+        names = {a.whole_name(name): name for name in pair.weights[0]}
+        for name in (twins.keys() & names.keys()) - self._is_changed.keys():
             with a.player.plain_modes():
-                saved = a.player.saved(a.name, name), b.player.saved(b.name, twins[name])
+                saved = a.saved_parts(name), b.saved_parts(b.whole_name(twins[name]))
                 self._is_changed[name] = not _is_same(*saved)
-        return [name for name in pair.weights[0] if self._is_changed.get(name)]
+        return [name for name in names if self._is_changed.get(name)]
 
 
 class _Turn(msgspec.Struct, eq=False):
@@ -369,9 +375,9 @@ def _node_info(point: Point) -> NodeInfo:
     return NodeInfo(point.module, point.step.name, point.step.target, point.source)
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    own = list(inner_tensors(a))
-    other = list(inner_tensors(b))
+def _is_same(a: list[Any], b: list[Any]) -> bool:
+    own = [tensor for part in a for tensor in inner_tensors(part)]
+    other = [tensor for part in b for tensor in inner_tensors(part)]
     pairs = (pair for pair in zip(own, other, strict=False) if all(map(is_measurable, pair)))
     differences = (distance(*_as_narrow(*pair), EXACT, may_cast=False).beyond for pair in pairs)
     return len(own) == len(other) and not any(differences)
@@ -395,7 +401,7 @@ def _error_map(turn: _Turn, first: Counterparts | None) -> ErrorMap:
         )
     checked = model.flow.checked if model.flow else reader.program(model.name, samples=False)
     nodes = {
-        (id(pair.a.step.node), pair.a.ref.name): NodeError(
+        (id(pair.a.step.node.outputs), pair.a.ref.name): NodeError(
             found.relative, turn.added_by(pair).relative, pair is first
         )
         for pair, found in sorted(turn.errors.items(), key=lambda item: item[0] is first)

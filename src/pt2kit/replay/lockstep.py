@@ -31,6 +31,7 @@ from pt2kit.tools.diff.counterparts import (
     Point,
     nodes_in_order,
 )
+from pt2kit.tools.precision.record import read_record
 
 #: It returns the tensor that the program is to go on with.
 _Visit = Callable[[Point, torch.Tensor], torch.Tensor]
@@ -57,8 +58,19 @@ class WatchedModel:
             self.hindrance = "uses forward-mode AD, which two threads cannot do at once"
         else:
             self.flow = Dataflow(player.reader.program(name, samples=False))
+        record = read_record(self.flow.checked.model) if self.flow else None
+        stored = record.weights.items() if record else ()
+        self._parts = {name: one.names(name) for name, one in stored}
+        self._wholes = {part: name for name, parts in self._parts.items() for part in parts}
         #: Of the last call.
         self.first_nan: Point | None = None
+
+    def whole_name(self, weight: str) -> str:
+        """Name the weight that this one holds the codes or the scales of, or else itself."""
+        return self._wholes.get(weight, weight)
+
+    def saved_parts(self, whole: str) -> list[Any]:
+        return [self.player.saved(self.name, part) for part in self._parts.get(whole, [whole])]
 
     def fusion_note(self, point: Point) -> str | None:
         """Say which nodes the step that makes `point` stands for, if it is a fused one."""

@@ -68,7 +68,8 @@ from pt2kit.replay.examples import (
 )
 from pt2kit.replay.player import Player, open_for_replay
 from pt2kit.runtime.registry import wanted_by
-from pt2kit.schema.examples import RecordedCall, Recording
+from pt2kit.schema.examples import RecordedCall, Recording, with_tolerance
+from pt2kit.tools.precision.record import MAX_ERRORS, read_record
 from pt2kit.tools.rewrite.extra import zip_like
 
 if TYPE_CHECKING:
@@ -176,6 +177,12 @@ def _samples(loading: Loading, names: list[str], done: set[str]) -> list[Script]
     return [[sample] for sample in samples.values() if sample is not None]
 
 
+def sample_recordings(loading: Loading, names: list[str]) -> list[Recording]:
+    """Record the answers to the sample inputs, of those models that have any."""
+    scripts = [[sample] for name in names if (sample := sample_of(loading, name)) is not None]
+    return _recorded(loading, [], scripts, "python") if scripts else []
+
+
 def _recorded(
     loading: Loading,
     stale: list[Recording],
@@ -199,10 +206,14 @@ def _recorded(
     numbers = Counter[str]()
     report = progress or (lambda *_: None)
     environment = player.environment()
+    # Where inputs are rounded, the least difference between runtimes moves some by a whole step.
+    records = (read_record(player.signature(name).model) for name in player.states)
+    rounds = any(record and record.precision == "int8-dynamic" for record in records)
+    tolerance = MAX_ERRORS["int8-dynamic"] / 2 if rounds else None
     done = count()
     for sequence in takes:
         player.reset()
-        recording = Recording(environment, [])
+        recording = with_tolerance(Recording(environment, []), tolerance)
         recordings.append(recording)
         for call, given in sequence:
             report(next(done), len(names))

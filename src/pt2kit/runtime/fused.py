@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pt2kit.passes.rewriter import FUSED
+from pt2kit.passes.stored_weights import LEAST_MAGNITUDE, LEVELS
 from pt2kit.passes.windows import Sliding
 
 _ACTIVATIONS: Final[dict[str, Callable[[Tensor, float, float], Tensor]]] = {
@@ -36,7 +37,20 @@ def fused_steps() -> dict[str, Callable[..., Any]]:
     return {FUSED + name: step for name, step in steps.items()}
 
 
-def linear(x: Tensor, weight: Tensor, head_size: int, scale: Any, shift: Any, *rest: Any) -> Tensor:
+def _floats(codes: Tensor, scales: Tensor | None) -> Tensor:
+    if codes.dtype == torch.uint8:
+        codes = torch.cat([codes & 15, codes >> 4], -1).float() - 8
+    return codes.float() if scales is None else codes * scales
+
+
+def linear(
+    x: Tensor, codes: Tensor, scales: Any, rounds: bool, head_size: int, *epilogue: Any
+) -> Tensor:
+    weight = _floats(codes, scales).flatten(1)
+    scale, shift, *rest = epilogue
+    if rounds:
+        step = x.abs().amax(-1, keepdim=True).clamp(min=LEAST_MAGNITUDE) * (1 / LEVELS)
+        x = (x / step).round_().mul_(step)
     if scale is None:
         y = _finish(functional.linear(x, weight, shift), (-1,), None, None, *rest)
     else:
@@ -44,8 +58,11 @@ def linear(x: Tensor, weight: Tensor, head_size: int, scale: Any, shift: Any, *r
     return y.unflatten(-1, (-1, head_size)).transpose(1, 2) if head_size else y
 
 
-def convolution(x: Tensor, weight: Tensor, windows: Any, groups: int, *epilogue: Any) -> Tensor:
+def convolution(
+    x: Tensor, codes: Tensor, scales: Any, windows: Any, groups: int, *epilogue: Any
+) -> Tensor:
     axes = [Sliding(*window) for window in windows]
+    weight = _floats(codes, scales).reshape(len(codes), -1, *(axis.taps for axis in axes))
     if any(axis.before != axis.after for axis in axes):
         x = functional.pad(x, [pad for axis in axes[::-1] for pad in (axis.before, axis.after)])
         axes = [axis._replace(before=0) for axis in axes]

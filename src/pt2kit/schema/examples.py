@@ -5,12 +5,15 @@ What they did to the state is in ``pt2kit/examples/state.json``, which an older 
 
 from __future__ import annotations
 
+import re
 from typing import Final, TypeAlias
 
 from pt2kit.schema.program import Sparse
 from pt2kit.schema.values import Value
 
 EXAMPLES_VERSION: Final = 1
+#: Its key in the environment, where an older pt2kit passes over it.
+_TOLERANCE: Final = "allowed relative error"
 
 
 class StateChange(Sparse):
@@ -51,6 +54,20 @@ class Recording(Sparse):
 
     environment: dict[str, str]
     calls: list[RecordedCall]
+
+
+def with_tolerance(recording: Recording, tolerance: float | None) -> Recording:
+    """Say how large the relative error of a whole output may be, as a smaller precision needs."""
+    environment = {key: text for key, text in recording.environment.items() if key != _TOLERANCE}
+    if tolerance is not None:
+        environment[_TOLERANCE] = f"{tolerance:.3g}"
+    return Recording(environment, recording.calls)
+
+
+def tolerance_of(recording: Recording) -> float:
+    """Return that tolerance. It is 0 where there is none, or none that is a number."""
+    text = recording.environment.get(_TOLERANCE, "")
+    return float(text) if re.fullmatch(r"\d{1,9}(\.\d+)?(e-\d+)?", text) else 0
 
 
 class RecordedExamples(Sparse):

@@ -165,34 +165,78 @@ kernels::Epilogue epilogue_of(KernelCall& call, Args a, const at::Tensor& result
           .second = static_cast<float>(a[6].toDouble())};
 }
 
-// The input, the weight, the size of the heads that the result is parted into or 0, and an
-// epilogue.
+// A weight that is not float32, from its codes and its scales or None.
+kernels::Weight coded_weight(KernelCall& call, Args a, Size inputs, Size taps) {
+  using kernels::Coding;
+  const at::Tensor& codes = call.contiguous(a[0].toTensor());
+  const at::ScalarType dtype = codes.scalar_type();
+  TORCH_CHECK(codes.is_cpu() && codes.dim() && codes.numel() &&
+              (dtype == at::kBFloat16 || dtype == at::kChar || dtype == at::kByte));
+  kernels::Weight weight{.outputs = codes.size(0),
+                         .inputs = inputs,
+                         .taps = taps,
+                         .output_step = inputs * taps,
+                         .input_step = taps,
+                         .tap_step = 1,
+                         .coding = dtype == at::kChar   ? Coding::int8
+                                   : dtype == at::kByte ? Coding::int4
+                                                        : Coding::bfloat16,
+                         .codes = codes.const_data_ptr()};
+  const Size count = weight.outputs * weight.output_step;
+  TORCH_CHECK(codes.numel() * (dtype == at::kByte ? 2 : 1) == count, "codes of the sizes ",
+              codes.sizes(), " do not fit ", inputs, " inputs");
+  if (dtype == at::kChar) weight.scales = call.vector(a[1], weight.outputs);
+  if (dtype == at::kByte) {
+    const at::Tensor& scales = call.contiguous(a[1].toTensor());
+    TORCH_CHECK(scales.is_cpu() && scales.scalar_type() == at::kBFloat16 &&
+                weight.output_step % kernels::int4_group == 0 &&
+                scales.numel() * kernels::int4_group == count);
+    weight.scales = scales.const_data_ptr();
+  }
+  return weight;
+}
+
+bool is_coded(const IValue& weight) { return weight.toTensor().scalar_type() != at::kFloat; }
+
+// The input, the weight, its scales, whether the input's rows are rounded, the size of the heads
+// that the result is parted into or 0, and an epilogue.
 IValue fused_linear(Args a, Bodies) {
   KernelCall call;
   const at::Tensor& x = call.contiguous(call.floats(a[0]));
-  const at::Tensor& given = call.floats(a[1]);
-  TORCH_CHECK(x.dim() && given.dim() == 2 && given.numel() && x.size(-1) == given.size(1),
-              "cannot apply a weight of the sizes ", given.sizes(), " to ", x.sizes());
-  const at::Tensor& weight =
-      given.stride(0) == 1 || given.stride(1) == 1 ? given : call.contiguous(given);
-  const Size outputs = weight.size(0), inputs = weight.size(1), rows = x.numel() / inputs;
+  TORCH_CHECK(x.dim() && x.size(-1), "cannot apply a linear layer to ", x.sizes());
+  const Size inputs = x.size(-1), rows = x.numel() / inputs;
+  kernels::Weight weight;
+  std::shared_ptr<const uint16_t> narrow;
+  if (is_coded(a[1])) {
+    weight = coded_weight(call, a.slice(1), inputs, 1);
+  } else {
+    const at::Tensor& given = call.floats(a[1]);
+    TORCH_CHECK(given.dim() == 2 && given.numel() && inputs == given.size(1),
+                "cannot apply a weight of the sizes ", given.sizes(), " to ", x.sizes());
+    const at::Tensor& floats =
+        given.stride(0) == 1 || given.stride(1) == 1 ? given : call.contiguous(given);
+    weight = {.data = floats.const_data_ptr<float>(),
+              .outputs = floats.size(0),
+              .inputs = inputs,
+              .output_step = floats.stride(0),
+              .input_step = inputs == 1 ? 1 : floats.stride(1)};
+    if (rows <= kernels::few_rows && weight.input_step == 1 && (narrow = narrow_copy(floats))) {
+      weight.coding = kernels::Coding::bfloat16;
+      weight.codes = narrow.get();
+    }
+  }
+  const Size outputs = weight.outputs;
   c10::DimVector sizes(x.sizes());
   sizes.back() = outputs;
   at::Tensor y = new_tensor(sizes);
-  const auto narrow = rows <= kernels::few_rows ? narrow_copy(weight) : nullptr;
   const kernels::Linear layer{.x = x.const_data_ptr<float>(),
                               .x_step = inputs,
                               .rows = rows,
-                              .weight = {.data = weight.const_data_ptr<float>(),
-                                         .outputs = outputs,
-                                         .inputs = inputs,
-                                         .output_step = weight.stride(0),
-                                         .input_step = inputs == 1 ? 1 : weight.stride(1)},
-                              .bfloat16 = narrow.get(),
-                              .epilogue = epilogue_of(call, a.slice(3), y, outputs),
+                              .weight = weight,
+                              .epilogue = epilogue_of(call, a.slice(5), y, outputs),
                               .y = y.data_ptr<float>()};
-  if (rows) form().linear(layer, call);
-  if (const Size head_size = a[2].toInt()) {
+  if (rows) (a[3].toBool() ? form().rounded_linear : form().linear)(layer, call);
+  if (const Size head_size = a[4].toInt()) {
     TORCH_CHECK(y.dim() == 3 && head_size > 0 && outputs % head_size == 0);
     const int64_t parted[] = {sizes[0], outputs / head_size, sizes[1], head_size};
     const int64_t strides[] = {sizes[1] * outputs, head_size, outputs, 1};
@@ -231,33 +275,39 @@ at::Tensor new_images(const kernels::Images& x, Size channels, int64_t rank) {
   return reordered(new_tensor({x.count, x.height.output, x.width.output, channels}), {0, 3, 1, 2});
 }
 
-// The input, the weight, the windows, the count of groups, and an epilogue.
-IValue fused_convolution(Args a, Bodies) {
-  KernelCall call;
-  const kernels::Images x = images_of(call, call.floats(a[0]), items_of(a[2]));
-  const at::Tensor& given = call.floats(a[1]);
-  const Size groups = a[3].toInt(), taps = x.height.taps * x.width.taps;
-  TORCH_CHECK(
-      given.dim() == a[0].toTensor().dim() && given.numel() && groups > 0 && groups <= x.channels &&
-          given.size(0) % groups == 0 && given.size(1) * groups == x.channels &&
-          given.numel() == given.size(0) * given.size(1) * taps,
-      "cannot apply a weight of the sizes ", given.sizes(), " to ", a[0].toTensor().sizes());
-  const Size outputs = given.size(0), inputs = given.size(1);
+kernels::Weight float_filters(KernelCall& call, const at::Tensor& given, Size inputs, Size taps) {
+  TORCH_CHECK(given.dim() > 2 && given.numel() && given.size(1) == inputs &&
+                  given.numel() == given.size(0) * inputs * taps,
+              "a weight of the sizes ", given.sizes(), " does not fit ", inputs, " channels");
   const bool is_channels_last =
       !given.is_contiguous() && given.is_contiguous(at::MemoryFormat::ChannelsLast);
-  const at::Tensor& weight = is_channels_last ? given : call.contiguous(given);
-  at::Tensor y = new_images(x, outputs, given.dim());
+  return {.data = (is_channels_last ? given : call.contiguous(given)).const_data_ptr<float>(),
+          .outputs = given.size(0),
+          .inputs = inputs,
+          .taps = taps,
+          .output_step = inputs * taps,
+          .input_step = is_channels_last ? 1 : taps,
+          .tap_step = is_channels_last ? inputs : 1};
+}
+
+// The input, the weight, its scales, the windows, the count of groups, and an epilogue.
+IValue fused_convolution(Args a, Bodies) {
+  KernelCall call;
+  const kernels::Images x = images_of(call, call.floats(a[0]), items_of(a[3]));
+  const Size groups = a[4].toInt(), taps = x.height.taps * x.width.taps;
+  TORCH_CHECK(groups > 0 && groups <= x.channels && x.channels % groups == 0, "cannot part ",
+              x.channels, " channels into ", groups, " groups");
+  const Size inputs = x.channels / groups;
+  const kernels::Weight weight = is_coded(a[1])
+                                     ? coded_weight(call, a.slice(1), inputs, taps)
+                                     : float_filters(call, call.floats(a[1]), inputs, taps);
+  TORCH_CHECK(weight.outputs % groups == 0);
+  at::Tensor y = new_images(x, weight.outputs, a[0].toTensor().dim());
   if (!x.count) return y;
   form().convolution({.x = x,
-                      .weight = {.data = weight.const_data_ptr<float>(),
-                                 .outputs = outputs,
-                                 .inputs = inputs,
-                                 .taps = taps,
-                                 .output_step = inputs * taps,
-                                 .input_step = is_channels_last ? 1 : taps,
-                                 .tap_step = is_channels_last ? inputs : 1},
+                      .weight = weight,
                       .groups = groups,
-                      .epilogue = epilogue_of(call, a.slice(4), y, outputs),
+                      .epilogue = epilogue_of(call, a.slice(5), y, weight.outputs),
                       .y = y.data_ptr<float>()},
                      call);
   return y;
@@ -369,8 +419,8 @@ IValue fused_rotary(Args a, Bodies) {
 }
 
 const Builtin fused_table[] = {
-    {"fused.linear", 10, 10, fused_linear},
-    {"fused.convolution", 11, 11, fused_convolution},
+    {"fused.linear", 12, 12, fused_linear},
+    {"fused.convolution", 12, 12, fused_convolution},
     {"fused.max_pool", 2, 2, fused_max_pool},
     {"fused.attention", 9, 9, fused_attention},
     {"fused.norm", 6, 6, fused_norm},

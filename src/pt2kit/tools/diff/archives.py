@@ -29,6 +29,8 @@ from pt2kit.tools.diff.weights import (
 )
 from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
+from pt2kit.tools.precision.folding import folded
+from pt2kit.tools.precision.record import read_record
 from pt2kit.tools.rewrite.extra import extra_type
 
 
@@ -62,12 +64,14 @@ def diff(
             if old is None or new is None:
                 found.append(_only_in_one("program", old or new or "", is_new=old is None))
                 continue
-            before = Canonical(first.program(old, samples=False))
-            after = Canonical(second.program(new, samples=False))
-            programs[0][old] = before.checked
-            programs[1][new] = after.checked
+            programs[0][old] = first.program(old, samples=False)
+            programs[1][new] = second.program(new, samples=False)
+            before = Canonical(folded(programs[0][old]))
+            after = Canonical(folded(programs[1][new]))
             found += _of_model(old, _compare_programs(before, after))
-            tables.append((old, before.weights(), after.weights()))
+            tables.append(
+                (old, _weights(before, programs[0][old]), _weights(after, programs[1][new]))
+            )
         if model is None:
             found += _compare_builds(first, second, tables)
         builds = [
@@ -90,6 +94,16 @@ def diff(
             found += compare_files("extra", _other_files(first), _other_files(second))
             found += _compare_extra_types(first, second)
     return found
+
+
+def _weights(form: Canonical, stored: Checked) -> WeightTable:
+    """List the weights that the layers compute with, each with its precision."""
+    table = form.weights()
+    if form.checked is not stored and (record := read_record(stored.model)) is not None:
+        for name in record.weights:
+            role, value = table[name]
+            table[name] = f"{role} in {record.label(name)}, read as", value
+    return table
 
 
 def _program_names(a: Reader, b: Reader, model: str | None) -> list[tuple[str | None, str | None]]:

@@ -18,7 +18,7 @@ class NodeError(NamedTuple):
 class ErrorMap(NamedTuple):
     name: str
     checked: Checked
-    #: By the id of a node of `checked`, and the name of one of its results.
+    #: By the id of a node's `outputs`, which an edited copy of it shares, and one of their names.
     nodes: dict[tuple[int, str], NodeError]
     #: By label.
     outputs: dict[str, float]

@@ -19,6 +19,8 @@ from pt2kit.tools.listing.code import ModuleStacks
 from pt2kit.tools.listing.flow import Operand, bookkeeping_of, is_number, operands_of, refs_of
 from pt2kit.tools.listing.graph import Body, Ref, Step, Term, listing, subgraphs, term_text
 from pt2kit.tools.listing.shapes import readable_shapes
+from pt2kit.tools.precision.folding import folded
+from pt2kit.tools.precision.record import read_record
 
 _KINDS: Final = {
     "compute": r"linear|.*conv.*\dd|convolution|b?mm|add[b]?mm|baddbmm|matmul|einsum|.*attention.*"
@@ -62,8 +64,13 @@ class _Drawer:
         self, scene: Scene, traces: dict[str, int], checked: Checked, errors: ErrorMap | None
     ) -> None:
         self.errors = errors
-        self.values, self.traces, self.checked = scene.values, traces, checked
-        self.shapes, self.stacks = readable_shapes(checked), ModuleStacks(checked)
+        self.values = scene.values
+        self.traces = traces
+        self.facts = facts_of(checked)
+        self.record = read_record(checked.model)
+        self.checked = folded(checked)
+        self.shapes = readable_shapes(self.checked)
+        self.stacks = ModuleStacks(self.checked)
         self.numbers: dict[Ref | Body, int] = {}
         #: Values that are written in the box that takes them, and have no edge.
         self.inline: set[Ref | Body] = set()
@@ -76,7 +83,8 @@ class _Drawer:
         outputs = sorted(checked.outputs, key=lambda output: not output.is_for_caller)
         boxes += [self.output(o.label, [body.outputs[o.position]]) for o in outputs]
         whole = Box("group", _line(name), name=printable(name), cls="program", children=boxes)
-        whole.facts, whole.ranges = facts_of(checked), ranges_of(self.shapes)
+        whole.facts = self.facts
+        whole.ranges = ranges_of(self.shapes)
         return whole
 
     def steps(self, body: Body, outer: list[StackEntry], levels: int) -> list[Box]:
@@ -149,7 +157,9 @@ class _Drawer:
             box.trace = self.traces.setdefault(trace, len(self.traces))
         measured = self.errors.nodes if self.errors else {}
         if found := [
-            measured[key] for r in step.results if (key := (id(step.node), r.name)) in measured
+            measured[key]
+            for r in step.results
+            if (key := (id(step.node.outputs), r.name)) in measured
         ]:
             error, added, box.is_first = map(max, zip(*found, strict=True))
             box.error, box.added = json.dumps(error), json.dumps(added)
@@ -160,7 +170,7 @@ class _Drawer:
         stack = self.stacks.of(step)
         own = f"{stack[-1][1]}." if stack else ""
         lines = [
-            f"{_tail(ref.weight.removeprefix(own))} {short_type(self.shapes.type_of(ref))}"
+            f"{_tail(ref.weight.removeprefix(own))} {short_type(self.type_of(ref))}"
             for ref in refs_of(step)
             if ref.weight is not None
         ]
@@ -172,6 +182,13 @@ class _Drawer:
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES - 1 :] = [f"and {len(lines) - _MOST_LINES + 1} more weights"]
         return [_line(line) for line in (*lines, ", ".join(literals)) if line]
+
+    def type_of(self, ref: Ref) -> str:
+        """Spell a value's type, and for a weight in a smaller precision that."""
+        text = self.shapes.type_of(ref)
+        if self.record is None or ref.weight not in self.record.weights:
+            return text
+        return self.record.label(ref.weight) + text[text.find("[") :]
 
     def inlined(self, token: Ref | Body) -> str:
         if isinstance(token, Ref) and is_number(token):
@@ -188,7 +205,7 @@ class _Drawer:
     def number(self, token: Ref | Body) -> int:
         if token not in self.numbers:
             self.numbers[token] = len(self.values)
-            kind = self.shapes.type_of(token) if isinstance(token, Ref) else "graph"
+            kind = self.type_of(token) if isinstance(token, Ref) else "graph"
             name = printable(_weight(token) or token.name)
             self.values.append(SceneValue(name, short_type(printable(kind)), bool(_weight(token))))
         return self.numbers[token]

@@ -23,6 +23,7 @@ from pt2kit.tools.inspect.builds import BuildInfo, summarise_build
 from pt2kit.tools.inspect.summary import ProgramInfo, StateInfo, summarise, summarise_state
 from pt2kit.tools.listing.canonical import Canonical
 from pt2kit.tools.listing.code import code_of_program
+from pt2kit.tools.precision.folding import folded
 from pt2kit.tools.rewrite.extra import ExtraInfo, list_extras
 
 
@@ -92,7 +93,7 @@ class Archive(NotAFile):
     def code(self, model: str | None = None) -> str:
         """A program's graph as Python-like text, with shapes and modules."""
         with within_stack(self._reader.label):
-            return code_of_program(self._reader.program(self._reader.select_one(model)))
+            return code_of_program(folded(self._reader.program(self._reader.select_one(model))))
 
     def read(self, member: str) -> bytes:
         """The bytes of one of `members`, such as ``data/executorch/model.pte``."""
@@ -186,7 +187,7 @@ def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: boo
         found.shared_bytes += sum(payload.size for payload in payloads if payload in seen)
         seen |= payloads
         if code:
-            found.code[name] = code_of_program(checked)
+            found.code[name] = code_of_program(folded(checked))
         if canonical:
             found.canonical[name] = Canonical(checked).text().removesuffix("\n")
     # Another model is read only if it shares state with these.

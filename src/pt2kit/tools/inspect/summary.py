@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from pt2kit.archive.sharing import State
 from pt2kit.checks import Checked
@@ -21,6 +22,7 @@ from pt2kit.syntax.subclass_pickles import subclass_view
 from pt2kit.tools.listing.canonical import Canonical, key_of
 from pt2kit.tools.listing.graph import Body, Ref, Term, by_name, term_text
 from pt2kit.tools.listing.shapes import Shapes, readable_shapes
+from pt2kit.tools.precision.record import PrecisionRecord, read_record
 from pt2kit.tools.verify.requirements import Requirement, requirements_of
 from pt2kit.versions.releases import format_of, schema_of
 
@@ -58,6 +60,8 @@ class WeightInfo(msgspec.Struct, frozen=True):
     """False if the program never reads it, so that ``convert(drop_unused=True)`` drops it."""
     subclass: str | None = None
     """Of a tensor subclass, such as a quantised weight. Its `dtype` is that of most of its data."""
+    precision: str | None = None
+    """What `convert` stored it in. It then stands for its codes and its scales."""
 
 
 class RankInfo(msgspec.Struct, frozen=True):
@@ -181,7 +185,11 @@ def _value(name: str, term: Term, shapes: Shapes) -> ValueInfo:
 
 
 def parameter_count(model: Model, weights: Iterable[WeightInfo]) -> int:
-    parameters = {identity_of(model.state[w.name]): w for w in weights if w.kind == "parameter"}
+    parameters = {
+        identity_of(model.state.get(w.name, model.state.get(f"{w.name}_{w.dtype}"))): w
+        for w in weights
+        if w.kind == "parameter"
+    }
     return sum(math.prod(w.shape) for w in parameters.values() if w.shape is not None)
 
 
@@ -191,6 +199,26 @@ def stored_bytes(model: Model) -> int:
 
 
 def summarise_weights(checked: Checked) -> Iterator[WeightInfo]:
+    found = {weight.name: weight for weight in _each_weight(checked)}
+    record = read_record(checked.model) or PrecisionRecord("int8", {})
+    wholes = {stored.names(name)[0]: name for name, stored in record.weights.items()}
+    for codes, name in wholes.items():
+        stored = record.weights[name]
+        first = found[codes]
+        scales = [found.pop(scale) for scale in stored.names(name)[1:]]
+        found[codes] = replace(
+            first,
+            name=name,
+            dtype=stored.coding,
+            shape=stored.sizes,
+            bytes=sum(part.bytes for part in (first, *scales)),
+            shares_with=wholes.get(first.shares_with or "", first.shares_with),
+            precision=record.label(name),
+        )
+    return iter(found.values())
+
+
+def _each_weight(checked: Checked) -> Iterator[WeightInfo]:
     model, owners, unused = checked.model, dict[object, str](), unused_weights(checked)
     for name, value in model.weights().items():
         tensors = [tensor for tensor in tensors_in(value) if tensor.storage is not None]

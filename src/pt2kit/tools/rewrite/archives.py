@@ -29,6 +29,8 @@ from pt2kit.tools.rewrite.edits import drop_unused_weights, move_programs
 if TYPE_CHECKING:
     import torch
 
+    from pt2kit.tools.precision.shrinking import Shrinking
+
 T = TypeVar("T")
 _KINDS = {"cpu", "cuda", "hip", "hpu", "ipu", "lazy", "maia", "meta", "mps", "mtia", "xla", "xpu"}
 DeviceArgument: TypeAlias = "str | torch.device | Mapping[Any, Any] | None"
@@ -38,25 +40,27 @@ def convert_archive(
     src: File,
     dst: File,
     *,
-    target: str | None,
-    models: Collection[str] | None,
-    strip: bool,
-    device: DeviceArgument,
-    drop_unused: bool,
-    drop_builds: bool,
-    cpp: bool | None,
-    digest: bool | None,
-    share_state: bool | None,
-    trust: TrustArgument,
-    limits: Limits,
-    progress: Progress | None,
+    target: str | None = None,
+    models: Collection[str] | None = None,
+    strip: bool = False,
+    device: DeviceArgument = None,
+    drop_unused: bool = False,
+    drop_builds: bool = False,
+    cpp: bool | None = None,
+    digest: bool | None = None,
+    share_state: bool | None = None,
+    shrinking: Shrinking | None = None,
+    trust: TrustArgument = False,
+    limits: Limits = DEFAULT_LIMITS,
+    progress: Progress | None = None,
 ) -> None:
     """Do for an archive what `pt2kit.convert` describes."""
     check_share_state(share_state)
     devices = DeviceMap(rule := _device_rule(device))
-    with atomic_output(dst, [src]) as out, Reader(src, limits, Trust(trust)) as reader:
+    with atomic_output(dst, [src]) as out, ExitStack() as stack:
+        reader = stack.enter_context(Reader(src, limits, Trust(trust)))
         refuse_replacing_other(dst, [src])
-        contents = read_contents(reader, models, examples=not strip)
+        contents = read_contents(reader, models, examples=not strip or shrinking is not None)
         if models is not None and share_state is not False:
             _refuse_parting(reader, contents)
         if drop_builds:
@@ -69,6 +73,10 @@ def convert_archive(
                 drop_unused_weights(checked)
             contents.check_again()
         _settle_state(contents, share_state)
+        if shrinking is not None:
+            shrinking.apply(reader, contents, stack, progress)
+            contents.recordings = [] if strip else contents.recordings
+            progress = shrinking.on_written
         contents.has_plan = contents.has_plan if cpp is None else cpp
         contents.has_digest = contents.has_digest if digest is None else digest
         write_contents(contents, out, target=target, strip=strip, progress=progress)

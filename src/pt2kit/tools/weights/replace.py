@@ -20,6 +20,7 @@ from pt2kit.limits import DEFAULT_LIMITS, Limits, Progress, Trust, TrustArgument
 from pt2kit.schema.devices import device_for_weights
 from pt2kit.schema.program import Device
 from pt2kit.schema.values import Tensor
+from pt2kit.tools.precision.checkpoints import encoded_like, stored_weights
 from pt2kit.tools.ranks.versions import follow_checkpoint
 from pt2kit.tools.rewrite.contents import Contents, read_contents, write_contents
 from pt2kit.tools.weights.assigning import Assigner
@@ -195,7 +196,9 @@ class Replacer:
         is_live = identities is not None
         known = {*weights, *(fqn for build in contents.builds.values() for fqn in _inside(build))}
         self._renaming.warn_of_idle_rules(checkpoint)
-        targets = self._renaming.targets(checkpoint, known)
+        stored = stored_weights(contents.programs)
+        targets = self._renaming.targets(checkpoint, known | stored.keys())
+        checkpoint, targets = encoded_like(stored, checkpoint, targets, stack, label)
         checkpoint = own_parts(contents, checkpoint, targets, label)
         empty = {name for name, same in weights.items() if any(lacks_values(w.value) for w in same)}
         is_filling = bool(empty.intersection(known if is_live else targets.values()))

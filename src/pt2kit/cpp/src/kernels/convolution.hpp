@@ -89,9 +89,12 @@ inline void convolve_depthwise(const Convolution& layer, Host& host) {
   const Weight& weight = layer.weight;
   const Size padded = round_up(weight.outputs, lanes);
   float* taps = host.scratch(weight.taps * padded);
+  const Size step = weight.is_coded() ? widened_step(weight.taps) : weight.taps;
+  float* widened = weight.is_coded() ? host.scratch(lanes * step) : nullptr;
   for (Size channel = 0; channel < weight.outputs; channel += lanes) {
-    transpose(weight.data + channel * weight.taps, weight.taps, weight.outputs - channel,
-              weight.taps,
+    const Range own = Range{0, weight.outputs}.block_at(channel, lanes);
+    if (widened) widen(weight, own, {0, weight.taps}, widened, step);
+    transpose(widened ? widened : weight.data + channel * step, step, own.size(), weight.taps,
               [=](Size tap, Vector vector) { store(taps + tap * padded + channel, vector); });
   }
   slide_window(layer.x, WeightedSum{taps}, layer.epilogue, layer.y, host);
@@ -107,13 +110,11 @@ inline void convolution(const Convolution& layer, Host& host) {
     return axis.taps == 1 && axis.stride == 1 && !axis.padding && axis.input == axis.output;
   };
   if (layer.groups == 1 && is_pointwise(x.height) && is_pointwise(x.width)) {
-    return linear({x.data, x.channels, rows, layer.weight, nullptr, layer.epilogue, layer.y}, host);
+    return linear({x.data, x.channels, rows, layer.weight, layer.epilogue, layer.y}, host);
   }
   for (Size group = 0; group < layer.groups; ++group) {
     const Size first = group * (outputs / layer.groups);
-    Weight weight = layer.weight;
-    weight.data += first * weight.output_step;
-    weight.outputs /= layer.groups;
+    const Weight weight = layer.weight.part(first, outputs / layer.groups);
     Epilogue epilogue = layer.epilogue;
     for (const float** part :
          {&epilogue.scale, &epilogue.shift, &epilogue.addend, &epilogue.factor}) {

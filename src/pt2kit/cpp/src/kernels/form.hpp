@@ -4,14 +4,16 @@
 // clang-format off
 #include "vectors.hpp"
 #include "workers.hpp"
+#include "codes.hpp"
 #include "epilogue.hpp"
 #include "tile.hpp"
 #include "product.hpp"
 #include "linear.hpp"
+#include "rounding.hpp"
 #include "winograd.hpp"
 #include "convolution.hpp"
 #include "attention.hpp"
 #include "rows.hpp"
 // clang-format on
 
-constexpr Form form{linear, convolution, max_pool, attention, norm, rotary};
+constexpr Form form{linear, rounded_linear, convolution, max_pool, attention, norm, rotary};

@@ -1,4 +1,4 @@
-// The float32 kernels of the fast runtime, which know nothing of torch.
+// The kernels of the fast runtime, which compute in float32 and know nothing of torch.
 //
 // They read each weight where it lies, and pack it block by block in the cache as they go. So a
 // weight is in memory once, processes share a mapped one, and any change to it takes effect.
@@ -39,7 +39,13 @@ struct Epilogue {
   float second = 0;
 };
 
-// The elements of one output's inputs are adjacent, or else those of one input's outputs.
+// An int8 weight has a float scale for each output, or none. An int4 weight has a bfloat16 scale
+// for each group, whose first half lies in the low bits of its bytes, with 8 added to each number.
+enum class Coding { float32, bfloat16, int8, int4 };
+constexpr Size int4_group = 32;
+
+// The elements of one output's inputs are adjacent, or else those of one input's outputs. A weight
+// that is not float32 has `codes` in place of `data`, and each output's are contiguous.
 struct Weight {
   const float* data = nullptr;
   Size outputs = 0;
@@ -48,6 +54,34 @@ struct Weight {
   Size output_step = 0;
   Size input_step = 0;
   Size tap_step = 0;
+  Coding coding = Coding::float32;
+  const void* codes = nullptr;
+  const void* scales = nullptr;
+
+  bool is_coded() const { return coding != Coding::float32; }
+
+  Size bytes_of(Size elements) const {
+    constexpr Size nibbles[] = {8, 4, 2, 1};
+    return elements * nibbles[static_cast<int>(coding)] / 2;
+  }
+
+  const char* address_of(Size element) const {
+    return static_cast<const char*>(is_coded() ? codes : data) + bytes_of(element);
+  }
+
+  // The weight of `count` outputs, from `first` on.
+  Weight part(Size first, Size count) const {
+    Weight own = *this;
+    own.outputs = count;
+    const Size skipped = first * output_step;
+    if (is_coded()) own.codes = address_of(skipped);
+    if (!is_coded()) own.data += skipped;
+    if (coding == Coding::int8 && scales) own.scales = static_cast<const float*>(scales) + first;
+    if (coding == Coding::int4) {
+      own.scales = static_cast<const uint16_t*>(scales) + skipped / int4_group;
+    }
+    return own;
+  }
 };
 
 struct Linear {
@@ -55,12 +89,13 @@ struct Linear {
   Size x_step;  // From one row to the next.
   Size rows;
   Weight weight;
-  const uint16_t* bfloat16;  // Null, or the same numbers at the same places in half the bytes.
   Epilogue epilogue;
   float* y;
 };
 // Up to here, a layer takes as long as reading its weight does.
 constexpr Size few_rows = 6;
+// A row is rounded as if its largest magnitude were at least this.
+constexpr float least_magnitude = 1e-30f;
 
 // How a window slides along the height or the width of an image.
 struct Axis {
@@ -136,6 +171,8 @@ struct Rotary {
 // The kernels for one instruction set.
 struct Form {
   void (*linear)(const Linear&, Host&);
+  // The same, after each row is rounded to multiples of its largest magnitude over 127.
+  void (*rounded_linear)(const Linear&, Host&);
   void (*convolution)(const Convolution&, Host&);
   void (*max_pool)(const Images&, float* y, Host&);
   void (*attention)(const Attention&, Host&);

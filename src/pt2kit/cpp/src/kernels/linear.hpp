@@ -5,51 +5,57 @@
 constexpr Size streams = 4;
 
 // Makes the outputs `first`, `first + gap` and so on, as far as they come before `end`.
-template <Size rows, typename Element>
-void dot_products(const Linear& layer, const Element* weight, Size row, Size first, Size gap,
-                  Size end) {
+template <Size rows, typename Reader>
+void dot_products(const Linear& layer, Size row, Size first, Size gap, Size end) {
   const Size inputs = layer.weight.inputs, x_step = layer.x_step;
   const float* x = layer.x + row * x_step;
-  const Element* columns[streams];
+  Reader readers[streams];
   PT2KIT_UNROLL
   for (Size at = 0; at < streams; ++at) {
-    columns[at] = weight + std::min(first + at * gap, end - 1) * layer.weight.output_step;
+    readers[at] = Reader(layer.weight, std::min(first + at * gap, end - 1));
   }
   Vector sums[rows][streams] = {};
-  const Size rest = inputs % lanes, whole = inputs - rest;
-  for (Size input = 0; input < whole; input += lanes) {
+  const Size rest = inputs % Reader::step, whole = inputs - rest;
+  for (Size input = 0; input < whole; input += Reader::step) {
     PT2KIT_UNROLL
     for (Size at = 0; at < streams; ++at) {
-      const Vector column = load(columns[at] + input);
+      Vector numbers[Reader::step / lanes];
+      readers[at].read(input, numbers);
       PT2KIT_UNROLL
-      for (Size own = 0; own < rows; ++own)
-        sums[own][at] += load(x + own * x_step + input) * column;
+      for (Size part = 0; part < Reader::step / lanes; ++part) {
+        PT2KIT_UNROLL
+        for (Size own = 0; own < rows; ++own) {
+          sums[own][at] += load(x + own * x_step + input + part * lanes) * numbers[part];
+        }
+      }
     }
   }
   PT2KIT_UNROLL
   for (Size at = 0; at < streams; ++at) {
+    const Size output = first + at * gap;
     PT2KIT_UNROLL
     for (Size own = 0; own < rows; ++own) {
       Vector sum = sums[own][at];
-      if (rest) sum += load(x + own * x_step + whole, rest) * load(columns[at] + whole, rest);
-      const Size output = first + at * gap;
-      if (output < end) layer.y[(row + own) * layer.weight.outputs + output] = sum_of(sum);
+      if (rest) sum += load(x + own * x_step + whole, rest) * readers[at].last(whole, rest);
+      if (output >= end) continue;
+      layer.y[(row + own) * layer.weight.outputs + output] = sum_of(sum) * readers[at].scale;
     }
   }
 }
 
-template <typename Element>
-void multiply_by_dots(const Linear& layer, const Element* weight, Range outputs) {
+inline void multiply_by_dots(const Linear& layer, Range outputs) {
   const Size gap = blocks_in(outputs.size(), streams);
-  for (Size first = outputs.begin; first < outputs.begin + gap; ++first) {
-    for (Size row = 0; row < layer.rows; row += 3) {
-      switch (layer.rows - row) {
-        case 1: dot_products<1>(layer, weight, row, first, gap, outputs.end); break;
-        case 2: dot_products<2>(layer, weight, row, first, gap, outputs.end); break;
-        default: dot_products<3>(layer, weight, row, first, gap, outputs.end);
+  with_reader(layer.weight, [&]<typename Reader>(Reader) {
+    for (Size first = outputs.begin; first < outputs.begin + gap; ++first) {
+      for (Size row = 0; row < layer.rows; row += 3) {
+        switch (layer.rows - row) {
+          case 1: dot_products<1, Reader>(layer, row, first, gap, outputs.end); break;
+          case 2: dot_products<2, Reader>(layer, row, first, gap, outputs.end); break;
+          default: dot_products<3, Reader>(layer, row, first, gap, outputs.end);
+        }
       }
     }
-  }
+  });
 }
 
 // Adds to `sums` what `count` inputs give, which are `gap` apart.
@@ -100,11 +106,7 @@ inline void multiply_few_rows(const Linear& layer, Host& host) {
   if (weight.input_step != 1) return multiply_by_inputs(layer, host, workers);
   with_workers(host, workers, 0, [&](Size worker, float*) {
     const Range outputs = share_of(weight.outputs, worker, workers, 16);
-    if (layer.bfloat16) {
-      multiply_by_dots(layer, layer.bfloat16, outputs);
-    } else {
-      multiply_by_dots(layer, weight.data, outputs);
-    }
+    multiply_by_dots(layer, outputs);
     finish(layer.epilogue, {layer.y, weight.outputs, {0, layer.rows}, outputs});
   });
 }
@@ -128,9 +130,10 @@ inline void pack_rows(const Linear& layer, Range rows, float* panels) {
   }
 }
 
-// Multiplies the weight, as it lies, by the rows' `panels`, and transposes the sums.
+// Multiplies the weight, as it lies, by the rows' `panels`, and transposes the sums. Codes are made
+// floats in `widened`, a tile's at a time.
 inline void multiply_turn(const Linear& layer, Range rows, Range outputs, const float* panels,
-                          float* sums) {
+                          float* sums, float* widened) {
   const Weight& weight = layer.weight;
   const Size panel_count = blocks_in(rows.size(), panel_width);
   const Size width = round_up(rows.size(), lanes);
@@ -140,12 +143,16 @@ inline void multiply_turn(const Linear& layer, Range rows, Range outputs, const 
   const Size steps = blocks_in(outputs.size(), height) * panel_count * weight.inputs;
   Prefetcher ahead = weight_prefetcher(weight, next, {0, weight.inputs}, steps);
   // A tile's part of the weight meets all panels while it is in the cache.
-  const Size group = panel_count == 1 ? outputs_per_turn : tile_rows;
+  const Size group = panel_count == 1 && !weight.is_coded() ? outputs_per_turn : height;
+  const Size left_step = weight.is_coded() ? widened_step(weight.inputs) : weight.output_step;
   for (Size output = outputs.begin; output < outputs.end; output += group) {
     const Size count = std::min(group, outputs.end - output);
+    if (weight.is_coded()) {
+      widen(weight, {output, output + count}, {0, weight.inputs}, widened, left_step);
+    }
     for (Size row = 0; row < rows.size(); row += panel_width) {
-      multiply({.left = weight.data + output * weight.output_step,
-                .left_row_step = weight.output_step,
+      multiply({.left = weight.is_coded() ? widened : weight.data + output * left_step,
+                .left_row_step = left_step,
                 .left_step = 1,
                 .panel = panels + row * weight.inputs,
                 .depth = weight.inputs,
@@ -176,14 +183,15 @@ inline void multiply_transposed(const Linear& layer, Host& host) {
   const Size work = layer.rows * weight.outputs * weight.inputs;
   const Size workers = workers_for(host, blocks_in(weight.outputs, outputs_per_turn), work);
   const Size room = row_block * (weight.inputs + outputs_per_turn);
-  with_workers(host, workers, room, [&](Size worker, float* panels) {
+  const Size widened = weight.is_coded() ? narrow_tile_rows * widened_step(weight.inputs) : 0;
+  with_workers(host, workers, room + widened, [&](Size worker, float* panels) {
     const Range outputs = share_of(weight.outputs, worker, workers, 16);
     for (Size row = 0; row < layer.rows; row += row_block) {
       const Range rows = Range{0, layer.rows}.block_at(row, row_block);
       pack_rows(layer, rows, panels);
       for (Size output = outputs.begin; output < outputs.end; output += outputs_per_turn) {
         multiply_turn(layer, rows, outputs.block_at(output, outputs_per_turn), panels,
-                      panels + row_block * weight.inputs);
+                      panels + row_block * weight.inputs, panels + room);
       }
     }
   });

@@ -17,9 +17,37 @@ struct Product {
   Size y_step;
 };
 
+// Packs `lanes` outputs of a coded weight, a few hundred of their numbers at a time.
+inline void pack_codes(const Weight& weight, Range outputs, Range inputs, float* panel) {
+  constexpr Size chunk = 6 * int4_group, step = widened_step(chunk);
+  alignas(cache_line) float rows[lanes * step];
+  const Range places{inputs.begin * weight.taps, inputs.end * weight.taps};
+  const Size tap_floats = inputs.size() * panel_width, end = weight.taps * tap_floats;
+  Size to = 0;
+  for (Size first = places.begin / int4_group * int4_group; first < places.end; first += chunk) {
+    const Range own = places.block_at(first, chunk);
+    const Size skipped = std::max<Size>(0, places.begin - first);
+    widen(weight, outputs, own, rows, step);
+    transpose(rows + skipped, step, outputs.size(), own.size() - skipped, [&](Size, Vector v) {
+      store(panel + to, v);
+      to += tap_floats;
+      if (to >= end) to += panel_width - end;
+    });
+  }
+}
+
 // Makes panels of a block, whose rows go through all its inputs for each tap in turn.
 inline void pack_weight(const Weight& weight, Range outputs, Range inputs, float* panels) {
   const Size count = inputs.size(), depth = count * weight.taps;
+  const auto panel_of = [&](Size output) {
+    return panels + output / panel_width * depth * panel_width + output % panel_width;
+  };
+  if (weight.is_coded()) {
+    for (Size output = outputs.begin; output < outputs.end; output += lanes) {
+      pack_codes(weight, outputs.block_at(output, lanes), inputs, panel_of(output - outputs.begin));
+    }
+    return;
+  }
   const float* first =
       weight.data + outputs.begin * weight.output_step + inputs.begin * weight.input_step;
   if (weight.taps == 1 && weight.input_step != 1) {
@@ -34,7 +62,7 @@ inline void pack_weight(const Weight& weight, Range outputs, Range inputs, float
   }
   for (Size output = 0; output < outputs.size(); output += lanes) {
     const float* from = first + output * weight.output_step;
-    float* panel = panels + output / panel_width * depth * panel_width + output % panel_width;
+    float* panel = panel_of(output);
     const Size rows = outputs.size() - output, tap_floats = count * panel_width;
     if (weight.input_step == 1) {
       for (Size tap = 0; tap < weight.taps; ++tap) {
@@ -56,15 +84,18 @@ inline void pack_weight(const Weight& weight, Range outputs, Range inputs, float
 
 inline Prefetcher weight_prefetcher(const Weight& weight, Range outputs, Range inputs, Size steps) {
   if (outputs.size() <= 0) return {};
-  const float* first =
-      weight.data + outputs.begin * weight.output_step + inputs.begin * weight.input_step;
+  const char* first =
+      weight.address_of(outputs.begin * weight.output_step + inputs.begin * weight.input_step);
+  const auto runs = [&](Size rows, Size step, Size count) {
+    return Prefetcher(first, rows, weight.bytes_of(step), weight.bytes_of(count), steps);
+  };
   if (weight.taps == 1 && weight.input_step != 1) {
-    return {first, inputs.size(), weight.input_step, outputs.size(), steps};
+    return runs(inputs.size(), weight.input_step, outputs.size());
   }
   if (weight.taps > 1 && weight.input_step == 1) {
-    return {first, outputs.size() * weight.taps, weight.tap_step, inputs.size(), steps};
+    return runs(outputs.size() * weight.taps, weight.tap_step, inputs.size());
   }
-  return {first, outputs.size(), weight.output_step, inputs.size() * weight.taps, steps};
+  return runs(outputs.size(), weight.output_step, inputs.size() * weight.taps);
 }
 
 // Copies what each of `rows` sees in its window, in the order of `pack_weight`.

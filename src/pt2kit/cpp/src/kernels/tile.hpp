@@ -16,14 +16,14 @@ constexpr Size cache_line = 64;
 class Prefetcher {
  public:
   Prefetcher() = default;
-  // For `rows` runs of `count` floats that are `step` apart, during this many `steps` of tiles.
-  Prefetcher(const float* first, Size rows, Size step, Size count, Size steps) {
+  // For `rows` runs of `count` bytes that are `step` apart, during this many `steps` of tiles.
+  Prefetcher(const char* first, Size rows, Size step, Size count, Size steps) {
     if (rows <= 0 || count <= 0) return;
     if (step == count) count *= std::exchange(rows, 1);
     next_ = reinterpret_cast<uintptr_t>(first);
-    row_bytes_ = count * sizeof(float);
+    row_bytes_ = count;
     row_end_ = next_ + row_bytes_;
-    step_bytes_ = step * sizeof(float);
+    step_bytes_ = step;
     rows_ = rows;
     const Size fetches_per_row = std::max<Size>(1, steps / steps_per_fetch / rows);
     lines_ = std::min<Size>(16, blocks_in(row_bytes_, cache_line * fetches_per_row));

@@ -5,6 +5,7 @@
 
 typedef float Vector __attribute__((vector_size(4 * lanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * lanes)));
+typedef int32_t Integers __attribute__((vector_size(4 * lanes)));
 typedef float Quad __attribute__((vector_size(16)));
 constexpr auto each_lane = std::make_index_sequence<lanes>();
 
@@ -65,12 +66,6 @@ PT2KIT_INLINE Vector load(const uint16_t* from) {
   std::memcpy(&halves, from, sizeof halves);
   return (Vector)(__builtin_convertvector(halves, Bits) << 16);
 #endif
-}
-
-PT2KIT_INLINE Vector load(const uint16_t* from, Size count) {
-  uint16_t padded[lanes] = {};
-  for (Size lane = 0; lane < std::min(count, lanes); ++lane) padded[lane] = from[lane];
-  return load(padded);
 }
 
 PT2KIT_INLINE void copy(const float* from, Size count, float* to) {

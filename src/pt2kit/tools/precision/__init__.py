@@ -1,0 +1,1 @@
+"""Storing weights in fewer bits, and reading such programs as the layers that they were."""
