@@ -327,6 +327,23 @@ def test_a_result_that_is_far_off_is_refused_with_its_worst_layer(tmp_path, exam
     assert weights_in(small.read_bytes())["2.weight"].dtype == "float32"
 
 
+def test_bfloat16_names_its_layers_too(original):
+    with pytest.raises(pt2kit.errors.MismatchError, match="add most are '(embed|conv|up|head)'"):
+        converted(original, "bfloat16", max_error=1e-6)
+
+
+def test_an_export_takes_the_precision(tmp_path):
+    def job():
+        return Net(), [(ids(),), (ids(3, 5),)]
+
+    report = pt2kit.export(job, path := tmp_path / "a.pt2", precision="int8", keep=["conv"])
+    assert report.bytes_after == path.stat().st_size and "conv.weight" not in report.weights
+    assert weights_in(path.read_bytes())["up.weight"].precision == "int8" and pt2kit.check(path).ok
+    with pytest.raises(pt2kit.errors.MismatchError, match="far off"):
+        pt2kit.export(job, path, precision="int4", max_error=1e-4)
+    assert path.stat().st_size == report.bytes_after
+
+
 def test_stale_examples_are_not_blamed_on_the_precision(original, tmp_path):
     save_file({"up.bias": torch.ones(96) * 9}, checkpoint := tmp_path / "bias.safetensors")
     pt2kit.replace_weights(
@@ -460,8 +477,9 @@ def test_the_tools_show_each_layer_as_one(original, precision):
     assert drawings[0].count("->") == drawings[1].count("->")
     assert precision.replace("bfloat", "bf").replace("int", "i") + "[96, 64]" in drawings[1]
     comparison = pt2kit.compare(io.BytesIO(small), io.BytesIO(original), page=io.BytesIO())
-    blamed = {layer.module: layer.weights for layer in comparison.ranked if layer.weights}
-    assert blamed["up"] == ("up.weight",) and blamed["conv"] == ("conv.weight",)
+    blamed = {layer.module: layer.weights for layer in comparison.ranked}
+    for layer in "up", "conv":
+        assert blamed[layer] == (() if precision == "bfloat16" else (f"{layer}.weight",))
 
 
 def test_arithmetic_that_was_edited_is_not_hidden(original):

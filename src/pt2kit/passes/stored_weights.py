@@ -32,7 +32,7 @@ def fuse_stored_weights(graph: Rewriter) -> None:
         args: dict[str, Any] = {one.name: call.args.get(one.name) for one in call.node.inputs}
         args |= {"weight": stored.codes, "scales": stored.scales}
         if "rounds" in args and _dtype(graph, stored.codes) == "int8":
-            unrounded = _before_rounding(graph, args["x"])
+            unrounded = _before_rounding(graph, call, args["x"])
             args |= {"x": unrounded or args["x"], "rounds": unrounded is not None}
         graph.rewrite(call, call.op, **args)
     for call in graph.calls("embedding"):
@@ -107,7 +107,13 @@ def _groups(graph: Rewriter, weight: Value) -> _Stored | None:
     return _Stored(codes, scales) if has_groups and graph.sizes(scales) == (*sizes[:2], 1) else None
 
 
-def _before_rounding(graph: Rewriter, rounded: Value) -> Value | None:
+def _before_rounding(graph: Rewriter, user: Call, rounded: Value) -> Value | None:
+    if (reshape := graph.source(rounded, "reshape")) is not None:
+        rows, shape = reshape.args["self"], reshape.args["shape"]
+        if graph.sizes(rows)[-1:] != graph.sizes(rounded)[-1:]:
+            return None
+        x = _before_rounding(graph, user, rows)
+        return x and graph.emit(user, "reshape.default", graph.tensor(rounded), self=x, shape=shape)
     if (product := graph.source(rounded, "mul")) is None:
         return None
     step = product.args["other"]

@@ -76,7 +76,9 @@ def _measured(original: Loading, result: Loading, max_error: float) -> Measured:
             "Record them again with pt2kit record.",
         )
     costs: dict[str, float] = {}
-    for layer in (layer for layer in comparison.ranked if layer.weights):
+    changed = [layer for layer in comparison.ranked if layer.weights]
+    # A weight that was only cast does not count as changed.
+    for layer in changed or [layer for layer in comparison.ranked if layer.module]:
         costs.setdefault(layer.module or layer.weights[0], layer.added)
     names = list(costs)[:3]
     listed = ", ".join(f"{quote(name)} ({costs[name]:.2g})" for name in names)
