@@ -157,3 +157,11 @@ def test_a_build_alone_refuses_a_weight_that_was_compiled_in(tmp_path):
         "weights", "replace", path, "-", "--ignore-unknown", stdin=checkpoint_of(state)
     )
     assert "lacks 'small', which compiled code has. Pass --partial" in error
+
+
+def test_compiled_code_never_keeps_the_weights_of_another_precision(tmp_path):
+    small = tmp_path / "small.pt2"
+    options = small, "--precision", "bfloat16"
+    assert "only compiled code" in error_of("convert", without_program(tmp_path / "a"), *options)
+    assert "--drop-builds" in error_of("convert", net_package(), *options)
+    assert not small.exists()
