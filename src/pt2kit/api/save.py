@@ -195,6 +195,11 @@ def package_pt2(
             from pt2kit.fx.filling import note_blanks
 
             note_blanks(programs, checked)
+        if cpp:
+            from pt2kit.fx.forms import add_forms
+
+            for program in checked.values():
+                add_forms(program)
         # The collector is never paused while a server is waited for.
         with paused_gc() if weights is None else nullcontext(), within_stack("The archive"):
             writer.add_models(checked, builds)

@@ -36,6 +36,7 @@ from pt2kit.plans.input_checks import constant_text, lower_checks
 from pt2kit.plans.layouts import required_layouts
 from pt2kit.plans.lowering import inline_objects, lower_as_traced, lower_program, refusing
 from pt2kit.plans.wiring import Wiring
+from pt2kit.plans.without_python import without_python
 from pt2kit.schema.arguments import description_of, value_name, variant
 from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, DTYPE_BY_NAME
@@ -67,7 +68,7 @@ def plan_of(
     reader: Reader, crc: Callable[[Member], int] = crc_of, *, as_traced: bool = False
 ) -> bytes:
     """Make the plan. With `as_traced` it trusts a call's layouts and dtypes, as the first did."""
-    programs = {name: reader.program(name, samples=False) for name in reader.program_names}
+    programs = {name: _runnable(reader, name) for name in reader.program_names}
     if not programs:
         raise UnsupportedError(f"{reader.label}: has no exported program for C++ to run.")
     reader.join(programs, {})
@@ -90,7 +91,7 @@ def plan_of(
 
 def fast_plan_of(reader: Reader, plan: bytes) -> bytes:
     """Make the code of each program for the option ``fast``. It belongs to that very `plan`."""
-    programs = {name: reader.program(name, samples=False) for name in sorted(reader.program_names)}
+    programs = {name: _runnable(reader, name) for name in sorted(reader.program_names)}
     devices = DeviceMap(CHOSEN_LATER)
     devices.used.update(*(checked.usage.devices for checked in programs.values()))
     entries = []
@@ -102,6 +103,10 @@ def fast_plan_of(reader: Reader, plan: bytes) -> bytes:
                 (name, lower_fast(explicit, optimized, devices, required_layouts(checked)))
             )
     return encode([FAST_PLAN_VERSION, crc32(plan, 0), entries])
+
+
+def _runnable(reader: Reader, name: str) -> Checked:
+    return without_python(reader.program(name, samples=False), TRUST_ALL)
 
 
 def _entry(
@@ -182,7 +187,10 @@ class _Weights:
         if isinstance(value, list | tuple):
             return constant_form(type(value)(Raw(encode(self._form(item))) for item in value))
         if hasattr(value, "meta"):
-            raise Unplannable("has no tensor subclasses and no fake tensors without Python")
+            raise Unplannable(
+                "has no fake tensors, and of a tensor subclass only the inner tensors of a frozen "
+                "weight. program.run_decompositions({}) unwraps any other"
+            )
         return constant_form(value)
 
     def _tensor(self, tensor: Tensor) -> Raw:

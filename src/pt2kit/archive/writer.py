@@ -23,7 +23,7 @@ from pt2kit.archive.stock_form import lower
 from pt2kit.checks.program import Checked
 from pt2kit.container import Buffer, Entry, File, write_zip
 from pt2kit.errors import Remedy, UnsupportedError, quote, warn
-from pt2kit.limits import Progress
+from pt2kit.limits import TRUST_ALL, Progress
 from pt2kit.schema import json_io
 from pt2kit.schema.arguments import ATEN, HIGHER_ORDER
 from pt2kit.schema.manifest import (
@@ -54,6 +54,7 @@ class Writer(Draft):
 
     warn: Callable[[str], object] = staticmethod(warn)
     _lookalikes: Sequence[Lookalikes] = ()
+    _programs: Mapping[str, Checked] = {}
 
     def add_extra_files(self, files: Mapping[str, Any]) -> None:
         folder = paths.FLAT_EXTRA if self.is_flat else paths.EXTRA
@@ -99,6 +100,9 @@ class Writer(Draft):
             stored_name = paths.DEFAULT_MODEL if self.is_flat else name
             entry = self.manifest.programs[stored_name] = self.manifest.programs.pop(stored_name)
             entry.writes = _writes(checked)
+            if (notes := checked.model.program.notes) is not None and notes.forms:
+                self._require_format(FORMAT_VERSIONS[3])
+        self._programs = programs
         if len(programs) + len(builds) > 1:
             self.manifest.same_weights = same_weights(programs, builds)
         if len({*programs, *builds}) > 1:
@@ -118,6 +122,7 @@ class Writer(Draft):
     def add_plan(self) -> None:
         """Add the plan for C++, once the models have been added."""
         from pt2kit.archive.plan import plans_for
+        from pt2kit.plans.without_python import refuse_missing_operators, without_python
 
         if self._lookalikes:
             raise open_question(
@@ -128,6 +133,8 @@ class Writer(Draft):
             )
         for name, plan in plans_for(self.members()).items():
             self.add_file(name, plan)
+        for checked in self._programs.values():
+            refuse_missing_operators(without_python(checked, TRUST_ALL))
 
     def write(self, f: File, progress: Progress | None = None) -> None:
         write_zip(f, self.members(), progress)

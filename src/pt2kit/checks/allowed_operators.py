@@ -89,6 +89,16 @@ NEEDS_TRUST: Final = {
     "torch.export.custom_ops._call_custom_autograd_function_in_pre_dispatch": "imports a module",
 }
 
+#: The namespaces that libtorch's own C++ code defines.
+_LIBTORCH: Final = frozenset(
+    _named(
+        "",
+        """aten prim higher_order quantized _quantized quantization sparse onednn mkl mkldnn
+        mkldnn_prepacked prepacked profiler static_runtime inductor symm_mem c10d _c10d_functional
+        _c10d_functional_autograd _dtensor""",
+    )
+)
+
 _OPERATOR: Final = re.compile(r"torch\.ops\.(?!__)(\w+)\.(\w+)(?:\.(?!__)(\w+))?", re.ASCII)
 _EXTENSION: Final = re.compile(r"#[^:]+:[^:]+")
 _WITH_EFFECTS, _PRINT, _TORCHBIND = _named(HIGHER_ORDER, "with_effects print call_torchbind")
@@ -108,6 +118,12 @@ def trust_name(target: str) -> str:
     """The name by which ``trust`` allows a target, such as ``aten::from_file``."""
     parts = split_operator(target)
     return target if parts is None else f"{parts[0]}::{parts[1]}"
+
+
+def in_libtorch(target: str) -> bool:
+    """Tell whether a target needs no operator from outside libtorch, as a plain function."""
+    parts = split_operator(target)
+    return parts is None or parts[0] in _LIBTORCH or trust_name(target) in SAFE_BUILTINS
 
 
 def refuse_executorch(target: str, where: str) -> None:

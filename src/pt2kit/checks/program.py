@@ -28,6 +28,7 @@ from pt2kit.limits import Limits, Trust, within_stack
 from pt2kit.schema.arguments import graphs_in
 from pt2kit.schema.json_io import plain_json
 from pt2kit.schema.model import Model, Usage
+from pt2kit.schema.origins import origins_of
 from pt2kit.schema.program import SAME_INPUTS, Graph, Ranks, SymInt, TensorMeta
 from pt2kit.syntax.expressions import Expr
 from pt2kit.syntax.guards import parse_guards
@@ -197,6 +198,12 @@ def _check_metadata(context: Context) -> None:
             context.size(key, place)
         for tagged in program.notes.values.values():
             check_tagged(context, tagged, place)
+        origins_of(context.model)
+        of_forms = Context(context.model, context.limits, context.is_saving)
+        of_forms.usage.trust = context.usage.trust  # What else they use, stock torch never sees.
+        for form in program.notes.forms:
+            check_graph(of_forms, form.call)
+            check_graph(of_forms, form.body)
 
 
 def _check_same_inputs(context: Context, given: list[Input]) -> None:

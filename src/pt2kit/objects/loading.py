@@ -112,6 +112,9 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
 class Loading:
     """One call to a loader: the open archive, and where its tensors go."""
 
+    #: Whether the C++ runtime takes each operator's ATen form, as a program without Python does.
+    runs_as_planned = False
+
     def __init__(self, f: File, options: LoadOptions) -> None:
         stores = Stores(
             f,

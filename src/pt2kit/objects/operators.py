@@ -26,7 +26,7 @@ from pt2kit.compat.dispatcher import (
     torch_extension_handlers,
 )
 from pt2kit.errors import NotRegisteredError, UnsupportedError, quote
-from pt2kit.limits import Trust
+from pt2kit.limits import TRUST_ALL, Trust
 from pt2kit.locks import ForkSafeLock
 from pt2kit.schema.arguments import HIGHER_ORDER
 from pt2kit.schema.program import KEYWORD, POSITIONAL
@@ -120,6 +120,14 @@ def find_operator(name: str, trust: Trust, where: str) -> Any:
     if reason := reason_for_trust(name, found):
         trust.require(trust_name(name), reason, where)
     return found
+
+
+def is_registered(name: str) -> bool:
+    try:
+        find_operator(name, TRUST_ALL, "")
+    except NotRegisteredError:
+        return False
+    return True
 
 
 def reason_for_trust(name: str, operator: Any) -> str | None:

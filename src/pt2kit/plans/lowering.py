@@ -42,7 +42,7 @@ from pt2kit.schema.arguments import (
 from pt2kit.schema.devices import DeviceMap
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS
 from pt2kit.schema.manifest import Table
-from pt2kit.schema.program import Argument, Graph, NamedArgument, Node, Subgraph
+from pt2kit.schema.program import FORM_OF, Argument, Graph, NamedArgument, Node, Subgraph
 from pt2kit.schema.tagged import from_tagged
 
 _IN_PYTHON: Final = Remedy("Run it with {runtime}.", runtime="python")
@@ -205,6 +205,9 @@ class GraphWriter(OperatorWriter, GraphSchedule):
         if is_higher_order and (call := subgraph_call(node)):
             settings = [self._named_argument(node, named) for named in call.settings]
             bodies = tuple(map(self._body, call.graphs))
+            if (operator := node.metadata.get(FORM_OF)) is not None and call.name == "wrap":
+                operands = map(self.argument, call.shared)
+                return self.builtin("operator_form", operator, *operands, bodies=bodies)
             return add_subgraph_call(self, call, settings, bodies, self.argument)
         values = [self._named_argument(node, named) for named in node.inputs]
         if is_higher_order:

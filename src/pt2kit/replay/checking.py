@@ -9,10 +9,14 @@ from typing import Any
 
 import msgspec
 
+from pt2kit.archive import paths
 from pt2kit.archive.examples import converted_state, read_recordings
 from pt2kit.errors import CallError, quote
-from pt2kit.limits import Progress
+from pt2kit.limits import TRUST_ALL, Progress
 from pt2kit.objects.loading import Loading
+from pt2kit.objects.operators import find_operator
+from pt2kit.objects.origins import device_type_among, is_native
+from pt2kit.plans.without_python import foreign_operators
 from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, unlike
 from pt2kit.replay.player import AFTER, Answer, Player
 from pt2kit.replay.state import against_record
@@ -180,8 +184,11 @@ def check_archive(
         )
     for recording in recordings:
         loading.refuse_unsettled_state({call.model for call in recording.calls})
+    loading.runs_as_planned = paths.PLAN in reader.directory.members
     player = Player(loading, (call.model for call in calls), runtime, ignore_machine)
     findings = _Findings(player, tolerances)
+    if loading.runs_as_planned:
+        findings.problems += _needs_of_python(player)
     wanted = set(names)
     called = {call.model for call in calls}
     if unchecked := [name for name in names if name not in called]:
@@ -223,6 +230,20 @@ def check_archive(
         checked_with=player.environment(),
         state=tuple(findings.state),
     )
+
+
+def _needs_of_python(player: Player) -> Iterator[str]:
+    """Name what the C++ runtime finds in this process, and would not find without Python."""
+    for name, module in player.session.items():
+        checked = player.signature(name)
+        device = device_type_among(checked.usage.devices)
+        for target, place in foreign_operators(checked).items():
+            is_planned = module.runtime in ("cpp", "fast")
+            if is_planned and not is_native(find_operator(target, TRUST_ALL, name), device):
+                yield (
+                    f"The plan of {quote(name)} cannot run without Python, which defines the "
+                    f"operator of {place}. Load the program, and save it with cpp=True."
+                )
 
 
 class _Findings:

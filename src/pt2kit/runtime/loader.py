@@ -20,6 +20,7 @@ from pt2kit.gc_pause import paused_gc
 from pt2kit.objects.decode.values import ValueDecoder
 from pt2kit.objects.devices import CPU, Placement
 from pt2kit.objects.loading import Loading, RunnerOptions, decode_weights, placed_storages
+from pt2kit.objects.operators import is_registered
 from pt2kit.objects.ranks import settle_ranks
 from pt2kit.runtime.extra_files import ExtraFiles
 from pt2kit.runtime.family import Family, number_weights
@@ -186,6 +187,12 @@ class _Loader:
         kind = self.choice.graph_class()
         kind.load_library()
         trust = self.loading.reader.trust
+        if kind.runs_in_cpp:
+            from pt2kit.plans.without_python import without_python
+
+            # Only the operator itself has its backward.
+            has_gradients = kind.name == "cpp" and not self.loading.runs_as_planned
+            checked = without_python(checked, trust, lambda op: has_gradients and is_registered(op))
         model = checked.model
         slots = WeightSlots(_weights_of(checked))
         self.decoder.make_fake = _fake_maker(checked, self.loading)

@@ -21,8 +21,9 @@ from pt2kit.schema.program import (
 )
 
 #: Version 2 has codes for critical features, builds that share state, and ranks. Version 3 has
-#: `Manifest.saves`, and the versions and strided shards of ranks. An archive has the lowest it can.
-FORMAT_VERSIONS: Final = (1, 2, 3)
+#: `Manifest.saves`, and the versions and strided shards of ranks. Version 4 has
+#: `ProgramNotes.forms`. An archive has the lowest it can.
+FORMAT_VERSIONS: Final = (1, 2, 3, 4)
 
 Table = Literal["state", "constants", "objects"]
 #: A weight: what has it, the name of that model, and its own name.

@@ -413,6 +413,15 @@ class Ranks(Sparse):
     version: RankVersion | None = None
 
 
+class Form(Record):
+    """Ours: what a call of an operator that is written in Python computes, in ATen's operators."""
+
+    #: The call alone, with its operands as inputs. The form serves each call that is like it.
+    call: Graph
+    #: It takes and returns what `call` does.
+    body: Graph
+
+
 class ProgramNotes(Sparse):
     """Ours: what a program knows beyond its graphs."""
 
@@ -427,6 +436,7 @@ class ProgramNotes(Sparse):
     #: For each leaf of the sample inputs, its place among their tensors in pickled order, or -1.
     sample_order: list[int] = []
     ranks: Ranks | None = None
+    forms: list[Form] = []
 
 
 class Program(Sparse):
@@ -470,3 +480,5 @@ SOUND_ON = "sound_on"
 SHARED_BLANK = "pt2kit_shared_blank"
 #: The key there of the pairs of leaves that were one tensor, of which the graph reads the second.
 SAME_INPUTS = "same_inputs"
+#: The key in the metadata of a node that runs a `Form`, of the name of the operator.
+FORM_OF = "form_of"

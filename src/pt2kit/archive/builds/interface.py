@@ -98,7 +98,7 @@ def _signature(checked: Checked, output_count: int) -> schema.Program:
     calls = [schema.CallEntry("", replace(call, inputs=[], outputs=[]))]
     bare = schema.GraphModule(graph, signature, calls, {}, module.treespec_namedtuple_fields)
     values = {schema.SAME_INPUTS: checked.same_inputs} if checked.same_inputs else {}
-    notes = program.notes and replace(program.notes, values=values)
+    notes = program.notes and replace(program.notes, values=values, forms=[])
     return replace(program, graph_module=bare, notes=notes)
 
 

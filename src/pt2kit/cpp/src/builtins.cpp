@@ -161,6 +161,36 @@ IValue with_grad_mode(Args a, Bodies bodies) {
   return (*bodies[0])(a.slice(1).vec());
 }
 
+// The name of an operator, and the operands of its ATen form. The operator may have a backward of
+// its own in Python, so a backward that reaches its results fails.
+IValue operator_form(Args a, Bodies bodies) {
+  IValue results = [&] {
+    const at::NoGradGuard no_gradients;
+    return (*bodies[0])(a.slice(1).vec());
+  }();
+  at::Tensor zero;  // With the history of each operand that has any.
+  for (const IValue& operand : a) {
+    if (!at::GradMode::is_enabled() || !operand.isTensor()) continue;
+    if (!operand.toTensor().requires_grad()) continue;
+    const at::Tensor none = operand.toTensor().unsqueeze(0).narrow(0, 0, 0).abs().sum();
+    zero = zero.defined() ? zero.add(none) : none;
+  }
+  if (!zero.defined()) return results;
+  zero.register_hook([name = printable(a[0].toStringRef())](const at::Tensor&) {
+    TORCH_CHECK(false, "the operator ", name,
+                " is written in Python, and its ATen form has no backward. Train it from Python.");
+  });
+  Values tied = items_of(results).vec();
+  for (IValue& result : tied) {
+    if (!result.isTensor()) continue;
+    const at::Tensor tensor = result.toTensor();
+    if (tensor.is_floating_point() || tensor.is_complex()) {
+      result = tensor.sub(zero.to(tensor.options()));
+    }
+  }
+  return tuple_of(tied);
+}
+
 // The device, the dtype or None, whether it is on, whether it caches or None, and the operands.
 IValue with_autocast(Args a, Bodies bodies) {
   namespace autocast = at::autocast;
@@ -225,6 +255,7 @@ const Builtin other_table[] = {
     {"are_apart", 1, Builtin::any, are_apart},
     {"method", 2, Builtin::any, call_method},
     {"invoke", 0, Builtin::any, [](Args a, Bodies bodies) { return (*bodies[0])(a.vec()); }, 1},
+    {"operator_form", 1, Builtin::any, operator_form, 1},
     {"cond", 2, 2, cond, 2},
     {"while_loop", 2, 2, while_loop, 2},
     {"scan", 3, 3, scan, 1},

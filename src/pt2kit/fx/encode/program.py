@@ -26,6 +26,7 @@ from pt2kit.fx.origins import SAVES
 from pt2kit.limits import TRUST_ALL, UNLIMITED
 from pt2kit.objects.encode.containers import TreeEncoder
 from pt2kit.objects.encode.values import ValueEncoder
+from pt2kit.objects.origins import device_type_among, record_origins
 from pt2kit.objects.ranks import dtensors_of, record_ranks
 from pt2kit.objects.same_inputs import find_same_inputs
 from pt2kit.schema import program as schema
@@ -91,6 +92,8 @@ class ProgramEncoder:
             strip_model(model)
         schemas = {target.name: target.schema for target in encoder.encoding.targets.values()}
         checked = check_model(model, UNLIMITED, TRUST_ALL, schemas)
+        operators = (target.op for target in encoder.encoding.targets.values())
+        record_origins(model.program, operators, device_type_among(checked.usage.devices))
         if checked.ranks is not None and not is_of_rank:
             from pt2kit.tools.ranks.versions import renewed_version
 

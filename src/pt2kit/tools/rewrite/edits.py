@@ -37,7 +37,8 @@ def move_programs(programs: Iterable[Checked], devices: DeviceMap) -> None:
     values: list[Value] = []
     for checked in programs:
         values += [checked.model.samples, *(value for _, _, value in checked.model.entries())]
-        for graph in graphs_in(checked.graph):
+        forms = notes.forms if (notes := checked.model.program.notes) else []
+        for graph in (*graphs_in(checked.graph), *(g for f in forms for g in (f.call, f.body))):
             _move_graph(graph, checked, devices)
     _move_values(values, devices)
 

@@ -22,6 +22,8 @@ class Weight(NamedTuple):
     owner: str
     #: Whether a ``state_dict()`` has it, unlike a constant or a non-persistent buffer.
     is_state: bool
+    #: The weight of a tensor subclass that it is an inner tensor of, if any.
+    whole: str = ""
 
 
 def weights_of(owner: str, model: Model) -> Iterator[Weight]:
@@ -29,7 +31,7 @@ def weights_of(owner: str, model: Model) -> Iterator[Weight]:
     for table, name, value in model.entries():
         if table != "objects":
             for path, part in (named_parts(name, value) or {name: value}).items():
-                yield Weight(path, part, owner, table == "state")
+                yield Weight(path, part, owner, table == "state", "" if path == name else name)
 
 
 def weights_by_name(contents: Contents) -> dict[str, list[Weight]]:

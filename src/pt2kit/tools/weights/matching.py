@@ -68,6 +68,7 @@ class Match:
     def _check_names(self, leeway: Leeway, missing: list[str]) -> None:
         label = self._label
         unknown = self.unknown
+        self._refuse_wholes()
         likely, renamed = self._likely_names()
         if unknown and not self._given:
             problem = f"has none of the checkpoint's weights, such as {quote(unknown[0])}"
@@ -90,6 +91,17 @@ class Match:
             raise Pt2Error(problem, renamed or self._remedy_for_missing())
         if renamed:
             warn(f"{label}: {some(self.missing)} keep their old values.{likely}", renamed)
+
+    def _refuse_wholes(self) -> None:
+        """Refuse a plain tensor for a subclass, whose old values would stay without a word."""
+        wholes = {w.whole for same in self._weights.values() for w in same if w.whole}
+        for whole in self._renaming.targets(self.unknown, wholes).values():
+            parts = [name for name, same in self._weights.items() if same[0].whole == whole]
+            raise UnsupportedError(
+                f"{self._label}: {quote(whole)} is quantised, or of another tensor subclass, and "
+                f"is stored as {some(parts)}. The checkpoint has one plain tensor for it.",
+                "Load the checkpoint into the model, quantise that, and export it again.",
+            )
 
     def _likely_names(self) -> tuple[str, Remedy | None]:
         """Describe the names left over on both sides that look alike, with any rules for them."""

@@ -1,0 +1,136 @@
+"""A program as libtorch alone can run it: on plain tensors, and with the operators' ATen forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Final
+
+import msgspec
+from msgspec.structs import replace
+
+from pt2kit.checks import Checked, check_model
+from pt2kit.checks.allowed_operators import in_libtorch, split_operator, trust_name
+from pt2kit.errors import UnsupportedError, quote
+from pt2kit.limits import Trust
+from pt2kit.plans.inner_tensors import on_inner_tensors
+from pt2kit.schema.arguments import (
+    HIGHER_ORDER,
+    Names,
+    arguments_of,
+    description_of,
+    leaves_in,
+    names_in,
+    parts_of,
+    value_name,
+    with_leaves,
+)
+from pt2kit.schema.origins import origins_of
+from pt2kit.schema.program import (
+    FORM_OF,
+    POSITIONAL,
+    Argument,
+    Graph,
+    NamedArgument,
+    Node,
+    Subgraph,
+)
+
+#: Namespaces that are known to exist only in Python.
+_IN_PYTHON: Final = ("export", "prims", "quantized_decomposed", "torchao")
+
+
+def without_python(
+    checked: Checked, trust: Trust, keeps: Callable[[str], bool] = lambda target: False
+) -> Checked:
+    """Rewrite what can be. A target that `keeps` accepts stays, though it has a form."""
+    model = on_inner_tensors(checked)
+    notes = model.program.notes
+    bodies = {
+        call_key(node, form.call): form.body
+        for form in (notes.forms if notes else ())
+        for node in form.call.nodes
+        if not keeps(node.target)
+    }
+    if bodies:
+        module = model.program.graph_module
+        module = replace(module, graph=_with_forms(module.graph, bodies))
+        model = replace(model, program=replace(model.program, graph_module=module))
+    return checked if model is checked.model else check_model(model, checked.limits, trust)
+
+
+def values_among(args: list[Argument]) -> list[Argument]:
+    """List each value that `args` name once, in order."""
+    named = {value_name(leaf): leaf for leaf in leaves_in(args)}
+    return [leaf for name, leaf in named.items() if name is not None]
+
+
+def call_key(node: Node, graph: Graph) -> bytes:
+    """Return what is equal for the calls that one form serves."""
+    places = {value_name(arg): at for at, arg in enumerate(values_among(arguments_of(node)))}
+
+    def described(arg: Argument) -> object:
+        if (name := value_name(arg)) is not None:
+            return {"place": places.get(name), "description": description_of(arg, graph)}
+        return list(map(described, parts_of(arg))) or arg
+
+    inputs = [(named.name, described(named.arg)) for named in node.inputs]
+    return msgspec.json.encode([node.target, inputs, list(map(described, node.outputs))])
+
+
+def _with_forms(graph: Graph, bodies: Mapping[bytes, Graph]) -> Graph:
+    names = Names(names_in(graph))
+
+    def inside(leaf: Argument) -> Argument:
+        if (subgraph := leaf.get("as_graph")) is None:
+            return leaf
+        return {"as_graph": Subgraph(subgraph.name, _with_forms(subgraph.graph, bodies))}
+
+    nodes = []
+    for node in graph.nodes:
+        if node.target.startswith(HIGHER_ORDER):
+            inputs = [replace(one, arg=with_leaves(one.arg, inside)) for one in node.inputs]
+            node = replace(node, inputs=inputs)
+        elif not in_libtorch(node.target) and (body := bodies.get(call_key(node, graph))):
+            node = _region(node, names.fresh(f"{node.name or 'call'}_form"), body)
+        nodes.append(node)
+    notes = graph.notes and replace(graph.notes, picks={}, order=None, attribute_names=[])
+    return replace(graph, nodes=nodes, notes=notes)
+
+
+def _region(node: Node, name: str, body: Graph) -> Node:
+    """Make a node that gives the results of `node` by running `body` on its operands."""
+    subgraph: Argument = {"as_graph": Subgraph(f"{name}_body", body)}
+    args = [subgraph, *values_among(arguments_of(node))]
+    return Node(
+        target=f"{HIGHER_ORDER}wrap",
+        inputs=[NamedArgument("", arg, POSITIONAL) for arg in args],
+        outputs=values_among(node.outputs),
+        metadata={**node.metadata, FORM_OF: trust_name(node.target)},
+        is_hop_single_tensor_return=False,
+        name=name,
+    )
+
+
+def foreign_operators(checked: Checked) -> dict[str, str]:
+    """Find the operators that libtorch lacks, each with its first place."""
+    targets = checked.usage.targets.items()
+    return {target: place for target, place in targets if not in_libtorch(target)}
+
+
+def refuse_missing_operators(checked: Checked) -> None:
+    """Raise unless libtorch or a recorded library has each operator of a rewritten program."""
+    origins = origins_of(checked.model)
+    for target, place in foreign_operators(checked).items():
+        if (origin := origins.get(target)) is not None:
+            is_linked = origin.is_native
+        else:  # Before origins were recorded, a plan was made for whatever its user would link.
+            namespace = (split_operator(target) or ("",))[0]
+            is_linked = checked.model.was_planned and namespace not in _IN_PYTHON
+        if not is_linked:
+            raise UnsupportedError(
+                f"{checked.model.where}: {place}: the C++ runtime would lack the operator "
+                f"{quote(trust_name(target))}. libtorch does not have it, and the archive has "
+                "neither its ATen form nor a record of its library.",
+                "Import its package, load the program, and save it with cpp=True. If it has "
+                "been decomposed, save the program from before that.",
+            )
