@@ -115,7 +115,15 @@ class Loading:
     #: Whether the C++ runtime takes each operator's ATen form, as a program without Python does.
     runs_as_planned = False
 
-    def __init__(self, f: File, options: LoadOptions) -> None:
+    def __init__(self, f: File | Reader, options: LoadOptions) -> None:
+        self.options = options
+        self.map_location = options.map_location if options.device is None else options.device
+        self.placement = Placement(self.map_location)
+        self.memory = self._new_memory()
+        self.reader = f if isinstance(f, Reader) else self._opened(f)
+
+    def _opened(self, f: File) -> Reader:
+        options = self.options
         stores = Stores(
             f,
             storage_options=options.storage_options,
@@ -127,11 +135,7 @@ class Loading:
             from pt2kit.container.pinning import pin_of
 
             pin = pin_of(options.sha256, options.signature, options.progress, stores)
-        self.options = options
-        self.map_location = options.map_location if options.device is None else options.device
-        self.placement = Placement(self.map_location)
-        self.memory = self._new_memory()
-        self.reader = Reader(
+        return Reader(
             stores.bind(f), options.limits, Trust(options.trust), verify=options.verify, pin=pin
         )
 
