@@ -1,6 +1,7 @@
-// A libFuzzer target for all that C++ reads: an archive if the input starts as one, else a plan.
-// fuzz/plan.py builds and runs it.
+// A libFuzzer target for all that C++ reads: an archive or a safetensors header if the input starts
+// as one, else a plan. fuzz/plan.py builds and runs it.
 #include "contents.hpp"
+#include "safetensors.hpp"
 
 #include <ATen/ops/zeros.h>
 
@@ -14,6 +15,14 @@ pt2kit::Options small_options() {
   options.fast = true;
   options.limits.tensor_bytes = 1 << 20;
   return options;
+}
+
+void read_archive(std::string_view bytes) {
+  pt2kit::Options options = small_options();
+  if (bytes.size() % 8 == 0) options.sha256 = sha256(bytes);
+  const auto archive = pt2kit::Archive::from_bytes(std::string(bytes), options);
+  for (const std::string& name : archive.extra_files()) archive.extra_file(name);
+  archive.session().fork().reset();
 }
 
 void read_plan(std::string_view bytes) {
@@ -34,7 +43,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
   try {
     if (bytes.starts_with("PK")) {
-      pt2kit::Archive::from_bytes(std::string(bytes), small_options()).session().reset();
+      read_archive(bytes);
+    } else if (bytes.starts_with("{")) {
+      parse_safetensors_header(bytes, {});
     } else {
       naming([] { return "the plan"; }, [&] { read_plan(bytes); });
     }

@@ -10,11 +10,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import json
 import os
 import subprocess
 import sys
 import tarfile
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,12 +35,28 @@ def seeds() -> Iterator[bytes]:
     with tarfile.open(ROOT / "tests" / "versions" / "corpus" / "archives.tar.xz") as corpus:
         chosen = [one for one in corpus if "2.13." in one.name and one.name.endswith(".pt2")]
         files += [corpus.extractfile(one).read() for one in chosen]
+    entry = {"dtype": "F32", "shape": [2, 0], "data_offsets": [0, 0], "more": [None, {"a": 1.5}]}
+    yield json.dumps({"__metadata__": {"a": "b"}, 'é\n"\U0001f600': entry}, indent=1).encode()
     for data in files:
         with contextlib.suppress(pt2kit.Pt2Error), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             pt2kit.convert(io.BytesIO(data), planned := io.BytesIO(), strip=True, cpp=True)
             with pt2kit.open(io.BytesIO(planned.getvalue())) as archive:
                 yield from (planned.getvalue(), archive.read("pt2kit/plan.msgpack"))
+            yield from repacked(planned.getvalue())
+
+
+def repacked(data: bytes) -> Iterator[bytes]:
+    """As a desktop's tool might leave it. Without its padding, more changes land in a header."""
+    with zipfile.ZipFile(io.BytesIO(data)) as source:
+        members = {name.replace("/", "\\"): source.read(name) for name in source.namelist()}
+    root = next(iter(members)).partition("\\")[0]
+    members |= {f"{root}/": b"", f"__MACOSX/._{root}": b"0", f"./{root}//extra/é": b"text"}
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            with archive.open(name, "w", force_zip64=len(data) % 2 == 0) as member:
+                member.write(content)
+    yield out.getvalue()
 
 
 def build(program: Path) -> None:
@@ -83,7 +101,10 @@ def main() -> int:
     # libtorch is not built with the sanitizer, so its containers cannot be followed.
     environment = os.environ | {"ASAN_OPTIONS": "detect_container_overflow=0"}
     command = [program, corpus, *(f"-{flag}={value}" for flag, value in flags.items())]
-    return subprocess.run(command, env=environment, check=False).returncode
+    child = subprocess.Popen(command, env=environment)
+    _, status, usage = os.wait4(child.pid, 0)
+    print(f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU")
+    return os.waitstatus_to_exitcode(status)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from cpp.building import built
 import pt2kit
 from pt2kit.runtime.module import state_of_module
 
-STATUSES = "ok file damaged no_plan unsupported untrusted limit input failed".split()  # noqa: SIM905
+STATUSES = "ok file damaged no_plan unsupported untrusted limit input failed wrong_file".split()  # noqa: SIM905
 
 
 class Options(ctypes.Structure):
@@ -21,7 +21,6 @@ class Options(ctypes.Structure):
         ("skip_crcs", c_int),
         ("programs", POINTER(c_char_p)),
         ("trust", POINTER(c_char_p)),
-        ("fast", c_int),
     ]
 
 
@@ -55,7 +54,7 @@ class Failed(Exception):
 @functools.cache
 def library():
     loaded = ctypes.CDLL(str(next(built().glob("libpt2kit.*"))))
-    for name in ("last_error", "kind", "extra_file_at", "parameter_at"):
+    for name in ("last_error", "kind", "extra_file_at", "parameter_at", "buffer_at", "state_at"):
         getattr(loaded, f"pt2kit_{name}").restype = c_char_p
     loaded.pt2kit_program_at.restype = POINTER(Program)
     return loaded
@@ -126,15 +125,28 @@ def from_value(value):
     return bool(number.value) if kind == "bool" else number.value
 
 
+def texts(items):
+    return (c_char_p * len(items))(*(item.encode() for item in items))
+
+
+def settings(**options):
+    """The array and its length. An item of it is two pointers."""
+    flat = []
+    for name, value in options.items():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if item is not None:
+                flat += name, item if isinstance(item, str) else str(int(item))
+    return texts(flat), c_size_t(len(flat) // 2)
+
+
 class Archive:
-    def __init__(
-        self, path, *, device=None, mmap=False, verify=True, programs=(), trust=(), fast=False
-    ):
-        lists = (
-            (c_char_p * (len(names) + 1))(*map(str.encode, names)) for names in (programs, trust)
-        )
-        options = Options(device and device.encode(), mmap, not verify, *lists, fast)
-        self.handle = make("open", str(path).encode(), byref(options), kind="archive")
+    def __init__(self, source, **options):
+        """From a path or from bytes. The options are those of C++."""
+        given = settings(**options)
+        if isinstance(source, bytes):
+            self.handle = make("open_bytes", source, c_size_t(len(source)), *given, kind="archive")
+        else:
+            self.handle = make("open_file", str(source).encode(), *given, kind="archive")
         found = (program.contents for program in listed("program", self.handle))
         self.programs = {program.name.decode(): program for program in found}
 
@@ -143,8 +155,33 @@ class Archive:
 
 
 class Session:
-    def __init__(self, archive):
-        self.archive, self.handle = archive, make("session_new", archive.handle, kind="session")
+    def __init__(self, archive, handle=None):
+        self.archive = archive
+        self.handle = handle or make("session_new", archive.handle, kind="session")
+
+    def fork(self):
+        return Session(self.archive, make("session_fork", self.handle, kind="session"))
+
+    def tensors(self, kind):
+        """Copies of each "parameter", "buffer" or "state", by name."""
+        names = listed(kind, self.handle)
+        return {name.decode(): from_value(make(kind, self.handle, name)) for name in names}
+
+    def save_weights(self, path, program=None):
+        call("save_weights", self.handle, str(path).encode(), program and program.encode())
+
+    def load_weights(self, path, program=None):
+        call("load_weights", self.handle, str(path).encode(), program and program.encode())
+
+    def run_named(self, inputs, wanted, program=None):
+        """`inputs` are pairs of a name and a value."""
+        values = [None if leaf is None else to_value(leaf) for _, leaf in inputs]
+        pointers = (c_void_p * len(values))(*(value and value._as_parameter_ for value in values))
+        given = texts([name for name, _ in inputs]), pointers, c_size_t(len(inputs))
+        outputs = (c_void_p * len(wanted))()
+        asked = texts(wanted), outputs, c_size_t(len(wanted))
+        call("run_named", self.handle, program and program.encode(), *given, *asked)
+        return [from_value(Handle("value", c_void_p(pointer))) for pointer in outputs]
 
     def run(self, values, program=None):
         programs = self.archive.programs

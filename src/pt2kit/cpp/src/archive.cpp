@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "contents.hpp"
+#include "text.hpp"
 
 namespace pt2kit {
 namespace detail {
@@ -18,25 +19,29 @@ constexpr const char* add_plan = " with: pt2kit convert --cpp FILE FILE";
 constexpr const char* export_it =
     " Export the model, and save it with pt2kit.save(program, file, cpp=True).";
 
-// The folder that holds the archive's members, with its slash.
+// The folder that holds the archive's members, with its slash. An extra file may be named like one.
 std::string root_of(ZipFile& zip) {
-  std::vector<std::string> roots;
-  bool is_script = false, is_archive = false;
+  std::multimap<size_t, std::string> roots;  // By depth.
+  bool is_script = false;
   for (const auto& [name, member] : zip.members()) {
-    is_archive |= name.ends_with("archive_format") || name.ends_with("_exported_program.json");
-    is_script |= name.ends_with("/constants.pkl");
-    if (name == plan_member || name.ends_with("/" + std::string(plan_member))) {
-      roots.push_back(name.substr(0, name.size() - plan_member.size()));
+    const size_t start = name.rfind('/') + 1;
+    const std::string file = name.substr(start);
+    is_script |= file == "constants.pkl";
+    if (file == "archive_format" || file == "serialized_exported_program.json") {
+      roots.emplace(std::count(name.begin(), name.end(), '/'), name.substr(0, start));
     }
   }
-  if (roots.size() == 1) return roots[0];
-  if (!roots.empty()) damaged("holds several archives");
-  if (is_script) {
+  if (roots.empty() && is_script) {
     fail(Kind::no_plan, "is a TorchScript file, not a PT2 archive.", export_it,
          " Without the model, run: pt2kit convert SRC DST --inputs x.npy");
   }
-  if (!is_archive) fail(Kind::damaged, "is a zip file, but no PT2 archive.", export_it);
-  fail(Kind::no_plan, "has no plan for C++. Add one", add_plan);
+  if (roots.empty()) fail(Kind::damaged, "is a zip file, but no PT2 archive.", export_it);
+  const auto& [depth, root] = *roots.begin();
+  if (roots.count(depth) > 1) damaged("holds several archives");
+  if (!zip.members().count(root + std::string(plan_member))) {
+    fail(Kind::no_plan, "has no plan for C++. Add one", add_plan);
+  }
+  return root;
 }
 
 }  // namespace
@@ -69,7 +74,7 @@ Contents::Contents(std::string name, std::unique_ptr<ZipFile> zip, Options given
     auto& members = zip_->members();
     for (auto at = members.lower_bound(start); at != members.end(); ++at) {
       if (!at->first.starts_with(start)) break;
-      if (!at->first.ends_with('/')) extra_members_[at->first.substr(start.size())] = at->first;
+      extra_members_[at->first.substr(start.size())] = at->first;
     }
   }
   for (const auto& [file, member] : extra_members_) extra_files.push_back(file);
@@ -255,15 +260,10 @@ std::shared_ptr<detail::Contents> open(const std::string& label, Source source, 
                         });
 }
 
-std::string label_of(const std::filesystem::path& path) {
-  const std::u8string text = path.u8string();
-  return {text.begin(), text.end()};
-}
-
 }  // namespace
 
 Archive::Archive(const std::filesystem::path& path, Options options)
-    : contents_(open(label_of(path), path, std::move(options))) {}
+    : contents_(open(detail::label_of(path), path, std::move(options))) {}
 
 Archive Archive::from_bytes(std::string bytes, Options options) {
   return Archive(open("The archive in memory", std::move(bytes), std::move(options)));

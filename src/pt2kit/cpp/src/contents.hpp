@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <shared_mutex>
 
 #include "fast.hpp"
 #include "plan.hpp"
@@ -19,6 +20,24 @@ struct Linked {
   std::optional<FastCode> fast;
   // In one of the first plans, which took its inputs' layouts on trust, a step that relies on them.
   const Step* trusting_step = nullptr;
+};
+
+// Calls pass it side by side, and a change of weights closes it. That waits for the running calls
+// and holds back new ones, which a shared mutex by itself would let in for ever.
+class Gate {
+ public:
+  std::shared_lock<std::shared_mutex> enter() {
+    const std::lock_guard turn(queue_);
+    return std::shared_lock(mutex_);
+  }
+  std::unique_lock<std::shared_mutex> close() {
+    const std::lock_guard turn(queue_);
+    return std::unique_lock(mutex_);
+  }
+
+ private:
+  std::mutex queue_;
+  std::shared_mutex mutex_;
 };
 
 class Contents {
@@ -43,6 +62,9 @@ class Contents {
   std::deque<Linked> linked;
   // By number, those of the loaded programs that are not state.
   std::map<uint64_t, IValue> weights;
+  Gate gate;  // It is taken before the mutex of a state.
+  std::set<const State*> sessions;
+  std::mutex sessions_mutex;
 
  private:
   void read_plan();
@@ -63,8 +85,10 @@ class Contents {
 };
 
 struct State {
-  explicit State(std::shared_ptr<Contents> contents);
-  void reset();
+  // With the values of `origin`, or else the saved ones.
+  explicit State(std::shared_ptr<Contents> contents, const State* origin = nullptr);
+  ~State();
+  void restore(const State* origin);
 
   std::shared_ptr<Contents> contents;
   std::map<uint64_t, at::Tensor> storages;  // By number, this session's copies.

@@ -44,4 +44,7 @@ struct Plan {
   std::vector<Entry> entries;
 };
 
+// Where the one port of this name is. `what` is "inputs" or "outputs".
+size_t place_of(const std::vector<Port>& ports, const std::string& name, const char* what);
+
 }  // namespace pt2kit::detail

@@ -1,17 +1,32 @@
 // A state of one's own over an archive's weights, and the calls that use it.
+#include <ATen/Parallel.h>
+#include <ATen/core/function.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
+#include <atomic>
 #include <unordered_set>
 
 #include "contents.hpp"
 
 namespace pt2kit {
 namespace detail {
+namespace {
 
-State::State(std::shared_ptr<Contents> loaded) : contents(std::move(loaded)) {
+// The copy of an object or a quantized tensor, neither of which lies on the plan's storages.
+IValue copy_of_opaque(const IValue& value) {
+  if (!value.isObject()) return value.deepcopy();
+  const c10::ClassTypePtr type = value.toObjectRef().type();
+  const IValue made = c10::ivalue::Object::create(c10::StrongTypePtr(nullptr, type), 1);
+  type->getMethod("__setstate__")({made, type->getMethod("__getstate__")({value}).deepcopy()});
+  return made;
+}
+
+}  // namespace
+
+State::State(std::shared_ptr<Contents> loaded, const State* origin) : contents(std::move(loaded)) {
   for (const Linked& program : contents->linked) {
     const auto& uses = program.entry.weights;
     has_state.push_back(std::any_of(uses.begin(), uses.end(), [&](const Plan::Use& use) {
@@ -24,18 +39,27 @@ State::State(std::shared_ptr<Contents> loaded) : contents(std::move(loaded)) {
       }
     }
   }
-  reset();
+  const auto pass = contents->gate.enter();
+  restore(origin);
+  const std::lock_guard lock(contents->sessions_mutex);
+  contents->sessions.insert(this);
+}
+
+State::~State() {
+  const std::lock_guard lock(contents->sessions_mutex);
+  contents->sessions.erase(this);
 }
 
 // The storages keep their addresses. The tensors on them are new, and so have no history.
-void State::reset() {
-  const std::lock_guard lock(mutex);
+void State::restore(const State* origin) {
+  const std::lock_guard lock(origin ? origin->mutex : mutex);  // No one else has a new fork yet.
   const c10::InferenceMode ordinary(false);
   for (const auto& [number, own] : storages) own.copy_(contents->saved(number));
   const FindStorage find = [&](uint64_t number) {
     const at::Tensor& saved = contents->saved(number);
     if (!contents->plan->storages[number].is_state) return saved;
-    if (!storages.count(number)) storages[number] = saved.clone();
+    if (!storages.count(number))
+      storages[number] = (origin ? origin->storages.at(number) : saved).clone();
     return storages[number];
   };
   std::map<uint64_t, IValue> own;
@@ -48,6 +72,9 @@ void State::reset() {
       if (!contents->plan->weights[number].is_state) continue;
       if (!own.count(number)) {
         own[number] = contents->make_weight(uses[at], find);
+        if (origin && (!own[number].isTensor() || own[number].toTensor().is_quantized())) {
+          own[number] = copy_of_opaque(origin->weights[program][at]);
+        }
         if (own[number].isTensor()) tensors.push_back(own[number].toTensor());
       }
       weights[program][at] = own[number];
@@ -201,7 +228,9 @@ NamedTensors weights_of_kind(const State& state, std::string_view kind) {
     for (size_t at = 0; at < entry.weights.size(); ++at) {
       const Plan::Use& use = entry.weights[at];
       const IValue& value = state.weights[program][at];
-      if (use.kind != kind || !value.isTensor() || !seen.insert(use.weight).second) continue;
+      const bool is_state = state.contents->plan->weights[use.weight].is_state;
+      if (kind == "state" ? !is_state : use.kind != kind) continue;
+      if (!value.isTensor() || !seen.insert(use.weight).second) continue;
       const std::string owner = names.insert(use.name).second ? "" : entry.program.name + ":";
       found.emplace_back(owner + std::string(use.name), value.toTensor());
     }
@@ -237,12 +266,16 @@ void check_layout(const Port& port, const IValue& input, const Step& trusting) {
   }
 }
 
+std::string names_of(const std::vector<Port>& ports) {
+  std::string names;
+  for (const Port& port : ports) names += (names.empty() ? "" : ", ") + port.name;
+  return printable(names);
+}
+
 void check_inputs(const Linked& linked, const Values& inputs) {
   const Program& program = linked.entry.program;
   if (inputs.size() != program.inputs.size()) {
-    std::string names;
-    for (const Port& port : program.inputs) names += (names.empty() ? "" : ", ") + port.name;
-    fail(Kind::input, "The program ", quote(program.name), " takes (", printable(names),
+    fail(Kind::input, "The program ", quote(program.name), " takes (", names_of(program.inputs),
          "), but was given ", inputs.size(), " inputs. Pass each of them once, with the ",
          "tensors of a dict or a list one by one.");
   }
@@ -271,13 +304,47 @@ void blame_dtypes(const Program& program, const std::vector<at::ScalarType>& giv
   }
 }
 
+constexpr int most_threads = 1024;  // OpenMP ends the process if it cannot start one.
+std::atomic<int> wanted_threads = 0;
+
+// OpenMP and MKL keep the number for each thread that calls them.
+void follow_threads() {
+  thread_local int applied = 0;
+  const int wanted = wanted_threads;
+  if (std::exchange(applied, wanted) != wanted) at::set_num_threads(wanted);
+}
+
 }  // namespace
+
+size_t place_of(const std::vector<Port>& ports, const std::string& name, const char* what) {
+  const auto is_named = [&](const Port& port) { return port.name == name; };
+  if (std::count_if(ports.begin(), ports.end(), is_named) != 1) {
+    fail(Kind::input, quote(name), " does not name one of the ", what, " (", names_of(ports), ").");
+  }
+  return std::find_if(ports.begin(), ports.end(), is_named) - ports.begin();
+}
+
 }  // namespace detail
+
+void set_threads(int count) {
+  if (count < 1 || count > detail::most_threads) {
+    detail::fail(Error::Kind::input, "The number of threads must be from 1 to ",
+                 detail::most_threads, ", not ", count, ".");
+  }
+  at::set_num_threads(detail::wanted_threads = count);
+}
+
+int threads() {
+  detail::follow_threads();
+  return at::get_num_threads();
+}
 
 std::vector<c10::IValue> Session::run(std::vector<c10::IValue> inputs,
                                       const std::string& program) const {
   const size_t at = state_->contents->select(program);
   const detail::Linked& linked = state_->contents->linked[at];
+  detail::follow_threads();
+  const auto pass = state_->contents->gate.enter();
   detail::check_inputs(linked, inputs);
   std::vector<at::ScalarType> dtypes;
   for (const c10::IValue& input : inputs) {
@@ -299,17 +366,42 @@ std::vector<c10::IValue> Session::run(std::vector<c10::IValue> inputs,
   return outputs;
 }
 
+NamedValues Session::run_named(const NamedValues& inputs, const std::string& name) const {
+  const Program& ports = program(name);
+  for (const auto& input : inputs) detail::place_of(ports.inputs, input.first, "inputs");
+  detail::Values values;
+  for (const Port& port : ports.inputs) {
+    if (!inputs.count(port.name)) {
+      detail::fail(Error::Kind::input, "The input ", detail::quote(port.name), " is missing.");
+    }
+    values.push_back(inputs.at(port.name));
+  }
+  values = run(std::move(values), name);
+  NamedValues outputs;
+  for (size_t at = 0; at < values.size(); ++at) outputs[ports.outputs[at].name] = values[at];
+  return outputs;
+}
+
 const Program& Session::program(const std::string& name) const {
   return state_->contents->programs[state_->contents->select(name)];
 }
 
-void Session::reset() { state_->reset(); }
+void Session::reset() {
+  const auto pass = state_->contents->gate.enter();
+  state_->restore(nullptr);
+}
+
+Session Session::fork() const {
+  return Session(std::make_shared<detail::State>(state_->contents, state_.get()));
+}
 
 NamedTensors Session::named_parameters() const {
   return detail::weights_of_kind(*state_, "parameter");
 }
 
 NamedTensors Session::named_buffers() const { return detail::weights_of_kind(*state_, "buffer"); }
+
+NamedTensors Session::named_state() const { return detail::weights_of_kind(*state_, "state"); }
 
 std::vector<at::Tensor> Session::parameters() const {
   std::vector<at::Tensor> tensors;

@@ -3,11 +3,16 @@
 #include <ATen/MapAllocator.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 #include <bit>
+#include <cctype>
 #include <cerrno>
 #include <cstring>
+#include <deque>
+
+#include "text.hpp"
 
 namespace pt2kit::detail {
 namespace {
@@ -19,6 +24,7 @@ constexpr uint64_t local_size = 30, central_size = 46, end_size = 22;
 constexpr uint64_t locator_size = 20, end64_size = 56;
 constexpr uint64_t piece_size = 256 << 10;  // The CRC finds a piece still in the processor's cache.
 constexpr uint64_t alignment = 64;
+constexpr uint64_t encrypted_flags = 1 << 0 | 1 << 6;
 
 std::string_view part(std::string_view record, uint64_t at, uint64_t size) {
   if (at > record.size() || size > record.size() - at) damaged("the zip index is cut short");
@@ -42,6 +48,38 @@ void widen(std::string_view extra, std::initializer_list<uint64_t*> numbers) {
   }
 }
 
+// Many tools write UTF-8 without setting the flag for it. The format's default is CP437.
+std::string decode_name(const std::string& raw) {
+  constexpr std::u16string_view upper_half =
+      u"ÇüéâäàåçêëèïîìÄÅÉæÆôöòûùÿÖÜ¢£¥₧ƒáíóúñÑªº¿⌐¬½¼¡«»░▒▓│┤╡╢╖╕╣║╗╝╜╛┐"
+      u"└┴┬├─┼╞╟╚╔╩╦╠═╬╧╨╤╥╙╘╒╓╫╪┘┌█▄▌▐▀αßΓπΣσµτΦΘΩδ∞φε∩≡±≥≤⌠⌡÷≈°∙·√ⁿ²■\u00a0";
+  if (is_utf8(raw)) return raw;
+  std::string name;
+  for (const uint8_t byte : raw) name += utf8_of(byte < 128 ? byte : upper_half[byte - 128]);
+  return name;
+}
+
+// As container/zip_format.py does. It is empty for a folder and for a desktop's litter.
+std::string normalise_name(const std::string& raw) {
+  std::string spelled = decode_name(raw), name, last;
+  std::replace(spelled.begin(), spelled.end(), '\\', '/');
+  bool is_litter = false, is_outside = spelled.find('\0') != spelled.npos;
+  for (size_t start = 0, stop; start < spelled.size(); start = stop + 1) {
+    stop = std::min(spelled.find('/', start), spelled.size());
+    const std::string one = spelled.substr(start, stop - start);
+    if (one.empty() || one == ".") continue;
+    is_outside |= one == "..";
+    is_litter |= one == "__MACOSX";
+    name += (name.empty() ? "" : "/") + (last = one);
+  }
+  const bool is_folder = spelled.ends_with('/');
+  const bool has_drive = name.size() > 1 && name[1] == ':' && std::isalpha(uint8_t(name[0]));
+  if (is_outside || (!is_folder && (spelled.starts_with('/') || has_drive))) {
+    damaged("the member name ", quote(spelled), " points outside the archive");
+  }
+  return is_folder || is_litter || last == ".DS_Store" || last.starts_with("._") ? "" : name;
+}
+
 }  // namespace
 
 ZipFile::ZipFile(const std::filesystem::path& path, const Options& options)
@@ -55,13 +93,18 @@ ZipFile::ZipFile(const std::filesystem::path& path, const Options& options)
   stream_.open(path, std::ios::binary | std::ios::ate);
   if (!stream_) fail(Kind::file, "cannot be opened (", std::strerror(errno), ").");
   size_ = stream_.tellg();
-  if (options.mmap && size_) {
-    const std::u8string name = path.u8string();
-    mapping_ = std::make_shared<at::DataPtr>(at::MapAllocator::makeDataPtr(
-        reinterpret_cast<const char*>(name.c_str()), 0, size_, nullptr));
+  if (options.sha256) {  // A file can change between a check and a read, and this copy cannot.
+    mapping_ = std::make_shared<at::DataPtr>(c10::GetDefaultCPUAllocator()->allocate(size_));
+    read(0, size_, static_cast<char*>(mapping_->get()));
+  } else if (options.mmap && size_) {
+    mapping_ = std::make_shared<at::DataPtr>(
+        at::MapAllocator::makeDataPtr(label_of(path), 0, size_, nullptr));
+  }
+  if (mapping_) {
     image_ = static_cast<char*>(mapping_->get());
     stream_.close();
   }
+  if (options.sha256) check_digest(*options.sha256);
   read_index(options.limits);
 }
 
@@ -70,7 +113,21 @@ ZipFile::ZipFile(std::string bytes, const Options& options)
       size_(bytes.size()),
       bytes_(std::move(bytes)),
       image_(bytes_.data()) {
+  if (options.sha256) check_digest(*options.sha256);
   read_index(options.limits);
+}
+
+void ZipFile::check_digest(const std::string& given) {
+  std::string wanted = lowercase(given);
+  std::erase_if(wanted, [](uint8_t c) { return std::isspace(c); });
+  if (wanted.starts_with("sha256:")) wanted.erase(0, 7);
+  if (wanted.size() != 64 || wanted.find_first_not_of("0123456789abcdef") != wanted.npos) {
+    fail(Kind::input, "sha256 must be 64 hexadecimal digits, not ", quote(given), ".");
+  }
+  if (const std::string found = sha256({image_, size_}); found != wanted) {
+    fail(Kind::wrong_file, "its SHA-256 is ", found, ", not ", wanted,
+         ". Download it again. If it was replaced on purpose, pass the new digest.");
+  }
 }
 
 void ZipFile::read_index(const Limits& limits) {
@@ -81,7 +138,8 @@ void ZipFile::read_index(const Limits& limits) {
     if (tail.compare(at, 4, "PK\5\6") != 0) continue;
     uint64_t count = field(tail, at + 10, 2), size = field(tail, at + 12, 4);
     uint64_t offset = field(tail, at + 16, 4), end = at;
-    if (at >= locator_size + end64_size && tail.compare(at - locator_size, 4, "PK\6\7") == 0) {
+    if (at >= locator_size + end64_size && tail.compare(at - locator_size, 4, "PK\6\7") == 0 &&
+        tail.compare(at - locator_size - end64_size, 4, "PK\6\6") == 0) {
       end = at - locator_size - end64_size;
       count = field(tail, end + 32, 8), size = field(tail, end + 40, 8);
       offset = field(tail, end + 48, 8);
@@ -97,6 +155,8 @@ void ZipFile::read_index(const Limits& limits) {
 
 void ZipFile::add_members(std::string_view index, uint64_t count, uint64_t end) {
   std::vector<std::pair<Member*, uint64_t>> stored_sizes;
+  std::deque<Member> litter;
+  std::set<std::string> names;  // Case is ignored, as torch's reader ignores it.
   for (; count; --count) {
     if (!index.starts_with("PK\1\2")) damaged("the zip index is damaged");
     const uint64_t name_size = field(index, 28, 2), extra_size = field(index, 30, 2);
@@ -105,10 +165,15 @@ void ZipFile::add_members(std::string_view index, uint64_t count, uint64_t end) 
     found.crc = field(index, 16, 4), found.size = field(index, 24, 4);
     found.header = field(index, 42, 4);
     widen(part(index, central_size + name_size, extra_size), {&found.size, &stored, &found.header});
-    found.is_stored = !(field(index, 8, 2) & 1) && !field(index, 10, 2) && stored == found.size;
-    const auto [place, is_new] = members_.emplace(found.name, found);
-    if (!is_new) damaged("two members are named ", quote(found.name));
-    stored_sizes.emplace_back(&place->second, stored);
+    // Some tools call an empty member deflated.
+    const bool is_plain = !found.size || (!field(index, 10, 2) && stored == found.size);
+    found.is_stored = is_plain && !(field(index, 8, 2) & encrypted_flags);
+    const std::string name = normalise_name(found.name);
+    if (!name.empty() && !names.insert(lowercase(name)).second) {
+      damaged("two members are named ", quote(name), ", ignoring case");
+    }
+    Member& kept = name.empty() ? litter.emplace_back() : members_[name];
+    stored_sizes.emplace_back(&(kept = std::move(found)), stored);
     const uint64_t length = central_size + name_size + extra_size + field(index, 32, 2);
     index.remove_prefix(part(index, 0, length).size());
   }
@@ -120,6 +185,10 @@ void ZipFile::add_members(std::string_view index, uint64_t count, uint64_t end) 
       damaged(quote(member->name), " overlaps the next member or the index");
     }
     member->limit = std::exchange(end, member->header);
+  }
+  for (Member& skipped : litter) {  // One flipped bit can make a member's name look like litter.
+    skipped.size = 0;
+    start_of(skipped);
   }
 }
 

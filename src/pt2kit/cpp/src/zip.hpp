@@ -14,9 +14,11 @@
 namespace pt2kit::detail {
 
 uint32_t crc32(uint32_t crc, const char* data, size_t size);
+// As hexadecimal digits.
+std::string sha256(std::string_view bytes);
 
 struct Member {
-  std::string name;
+  std::string name;  // As its headers spell it.
   bool is_stored = false;
   uint32_t crc = 0;
   uint64_t size = 0;
@@ -32,6 +34,7 @@ class ZipFile {
   ZipFile(std::string bytes, const Options& options);
 
   uint64_t size() const { return size_; }
+  // By their normalised names, without folders and litter.
   std::map<std::string, Member>& members() { return members_; }
   Member& member(const std::string& name);
 
@@ -40,6 +43,7 @@ class ZipFile {
   at::Tensor bytes(Member& member, uint64_t offset, uint64_t size);
 
  private:
+  void check_digest(const std::string& given);
   void read_index(const Limits& limits);
   void add_members(std::string_view index, uint64_t count, uint64_t end);
   uint64_t start_of(const Member& member);
@@ -50,8 +54,8 @@ class ZipFile {
   bool verifies_;
   uint64_t size_ = 0;
   std::ifstream stream_;
-  std::shared_ptr<at::DataPtr> mapping_;
-  std::set<uint64_t> mapped_;  // The offsets that a tensor has taken.
+  std::shared_ptr<at::DataPtr> mapping_;  // Or the private copy of a pinned file.
+  std::set<uint64_t> mapped_;             // The offsets that a tensor has taken.
   std::string bytes_;
   char* image_ = nullptr;  // The whole file, if it is mapped or in memory.
   std::map<std::string, Member> members_;

@@ -16,13 +16,14 @@ class Error : public std::runtime_error {
  public:
   // The numbers are those of pt2kit_status.
   enum class Kind {
-    file = 1,     // The system cannot read it.
-    damaged,      // It is no archive, or contradicts itself.
-    no_plan,      // It has no plan, or a stale one.
-    unsupported,  // This libtorch lacks an operator, a class, a dtype or a device.
-    untrusted,    // It names an operator that needs Options::trust.
-    limit,        // It is past one of the Limits.
-    input,        // The arguments of the call are wrong.
+    file = 1,        // The system cannot read or write it.
+    damaged,         // It is no archive, or contradicts itself.
+    no_plan,         // It has no plan, or a stale one.
+    unsupported,     // This libtorch lacks an operator, a class, a dtype or a device.
+    untrusted,       // It names an operator that needs Options::trust.
+    limit,           // It is past one of the Limits.
+    input,           // The arguments of the call are wrong.
+    wrong_file = 9,  // It does not have the digest in Options::sha256.
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
@@ -55,6 +56,9 @@ struct Options {
   // Operators to allow that read files, use the network or the like, such as "aten::from_file".
   std::vector<std::string> trust;
   Limits limits;
+  // The digest that the whole file must have, as sha256sum prints it. The file is then read once,
+  // into the memory that the weights stay in, and is not mapped.
+  std::optional<std::string> sha256;
 };
 
 }  // namespace pt2kit

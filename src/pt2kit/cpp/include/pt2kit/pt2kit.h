@@ -15,34 +15,46 @@ extern "C" {
 
 typedef enum pt2kit_status {
   PT2KIT_OK = 0,
-  PT2KIT_FILE,        /* The system cannot read the file. */
+  PT2KIT_FILE,        /* The system cannot read or write the file. */
   PT2KIT_DAMAGED,     /* It is no archive, or contradicts itself. */
   PT2KIT_NO_PLAN,     /* It has no plan, or a stale one. */
   PT2KIT_UNSUPPORTED, /* This libtorch lacks an operator, a class, a dtype or a device. */
   PT2KIT_UNTRUSTED,   /* It names an operator that needs trust. */
   PT2KIT_LIMIT,       /* It is past one of the limits. */
   PT2KIT_INPUT,       /* The arguments of the call are wrong. */
-  PT2KIT_FAILED       /* An operator failed, or memory ran out. */
+  PT2KIT_FAILED,      /* An operator failed, or memory ran out. */
+  PT2KIT_WRONG_FILE   /* It does not have the digest in the setting sha256. */
 } pt2kit_status;
 
 /* The message of this thread's last failure, which is valid until its next one. */
 const char* pt2kit_last_error(void);
 
+/* The threads that one call computes on, for every session and every thread of the process. */
+pt2kit_status pt2kit_set_threads(int count);
+int pt2kit_threads(void);
+
 typedef struct pt2kit_archive pt2kit_archive;
 typedef struct pt2kit_session pt2kit_session;
 typedef struct pt2kit_value pt2kit_value;
 struct DLManagedTensor;
+struct DLManagedTensorVersioned;
 
 /* Archives. The texts and ports that they return live as long as they do. */
 
-/* Zeros stand for the defaults. The two lists end with NULL. */
+/* A field of Options in options.hpp, such as {"fast", "1"}, {"sha256", "9f86..."} or
+ * {"limits.members", "1000"}. A flag is "0" or "1", and a list takes one setting for each item. */
+typedef struct pt2kit_setting {
+  const char* name;
+  const char* value;
+} pt2kit_setting;
+
+/* Five of the settings, for pt2kit_open. Zeros stand for the defaults. The lists end with NULL. */
 typedef struct pt2kit_options {
   const char* device;
   int mmap;
   int skip_crcs;
   const char* const* programs;
   const char* const* trust;
-  int fast; /* Run the programs as runtime="fast" does in Python. */
 } pt2kit_options;
 
 typedef struct pt2kit_port {
@@ -62,10 +74,18 @@ typedef struct pt2kit_program {
   size_t output_count;
 } pt2kit_program;
 
+pt2kit_status pt2kit_open_file(const char* path, const pt2kit_setting* settings, size_t count,
+                               pt2kit_archive** out);
+/* It keeps a copy of the bytes. */
+pt2kit_status pt2kit_open_bytes(const void* bytes, size_t size, const pt2kit_setting* settings,
+                                size_t count, pt2kit_archive** out);
 /* `options` may be NULL. */
 pt2kit_status pt2kit_open(const char* path, const pt2kit_options* options, pt2kit_archive** out);
 void pt2kit_archive_free(pt2kit_archive* archive);
 
+/* With NULL for `name` it is the only program, or else "model". */
+pt2kit_status pt2kit_archive_program(const pt2kit_archive* archive, const char* name,
+                                     const pt2kit_program** out);
 /* Each returns NULL past the last. */
 const pt2kit_program* pt2kit_program_at(const pt2kit_archive* archive, size_t index);
 const char* pt2kit_extra_file_at(const pt2kit_archive* archive, size_t index);
@@ -73,24 +93,54 @@ const char* pt2kit_extra_file_at(const pt2kit_archive* archive, size_t index);
 pt2kit_status pt2kit_extra_file(const pt2kit_archive* archive, const char* name,
                                 pt2kit_value** out);
 
-/* Sessions. They have the same weights, and each has a state of its own. */
+/* Sessions. They have the same weights, and each has a state of its own. The texts and ports that
+ * they return live as long as they do. */
 
 pt2kit_status pt2kit_session_new(const pt2kit_archive* archive, pt2kit_session** out);
+/* The same weights with a copy of the current state. */
+pt2kit_status pt2kit_session_fork(const pt2kit_session* session, pt2kit_session** out);
 pt2kit_status pt2kit_session_reset(pt2kit_session* session);
 void pt2kit_session_free(pt2kit_session* session);
+pt2kit_status pt2kit_session_program(const pt2kit_session* session, const char* name,
+                                     const pt2kit_program** out);
 
 /* With NULL for `program` it is the only one, or else "model". A NULL input stands for None. */
 pt2kit_status pt2kit_run(const pt2kit_session* session, const char* program,
                          pt2kit_value* const* inputs, size_t input_count, pt2kit_value** outputs,
                          size_t output_count);
+/* The same by the names of the ports: every input, and the outputs that you want, in any order. */
+pt2kit_status pt2kit_run_named(const pt2kit_session* session, const char* program,
+                               const char* const* input_names, pt2kit_value* const* inputs,
+                               size_t input_count, const char* const* output_names,
+                               pt2kit_value** outputs, size_t output_count);
+
+/* Weights. Each list of names gives NULL past the last. A value is the tensor itself, no copy. */
+
+const char* pt2kit_parameter_at(const pt2kit_session* session, size_t index);
+pt2kit_status pt2kit_parameter(const pt2kit_session* session, const char* name, pt2kit_value** out);
+const char* pt2kit_buffer_at(const pt2kit_session* session, size_t index);
+pt2kit_status pt2kit_buffer(const pt2kit_session* session, const char* name, pt2kit_value** out);
+/* Whatever a program writes to, even a constant. */
+const char* pt2kit_state_at(const pt2kit_session* session, size_t index);
+pt2kit_status pt2kit_state(const pt2kit_session* session, const char* name, pt2kit_value** out);
+
+/* Writes the parameters and buffers as safetensors: those of one program, or with NULL of all. */
+pt2kit_status pt2kit_save_weights(const pt2kit_session* session, const char* path,
+                                  const char* program);
+/* Overwrites them from such a file, between calls, or changes nothing if it is refused. It reaches
+ * every session of the archive, but for the buffers that are state. */
+pt2kit_status pt2kit_load_weights(pt2kit_session* session, const char* path, const char* program);
 
 /* Values. A dtype has torch's name: "float32", "float64", "bfloat16", "int64", "uint8", "bool". */
 
 /* A tensor on the caller's row-major memory, which must outlive it and the outputs of its calls. */
 pt2kit_status pt2kit_from_buffer(void* data, const char* dtype, const int64_t* sizes, size_t rank,
                                  pt2kit_value** out);
-/* It takes over the tensor, and calls its deleter. */
+/* Each takes over the tensor, and calls its deleter once, even if it refuses it. Strides must not
+ * be negative. A tensor that is marked as read-only is copied. */
 pt2kit_status pt2kit_from_dlpack(struct DLManagedTensor* tensor, pt2kit_value** out);
+pt2kit_status pt2kit_from_dlpack_versioned(struct DLManagedTensorVersioned* tensor,
+                                           pt2kit_value** out);
 pt2kit_status pt2kit_from_int(int64_t number, pt2kit_value** out);
 pt2kit_status pt2kit_from_float(double number, pt2kit_value** out);
 pt2kit_status pt2kit_from_bool(int truth, pt2kit_value** out);
@@ -108,6 +158,8 @@ pt2kit_status pt2kit_to_buffer(const pt2kit_value* tensor, const char* dtype, vo
                                size_t size);
 /* The tensor's own memory. The caller calls the result's deleter. */
 pt2kit_status pt2kit_to_dlpack(const pt2kit_value* tensor, struct DLManagedTensor** out);
+pt2kit_status pt2kit_to_dlpack_versioned(const pt2kit_value* tensor,
+                                         struct DLManagedTensorVersioned** out);
 /* It also takes a bool. */
 pt2kit_status pt2kit_to_int(const pt2kit_value* value, int64_t* out);
 pt2kit_status pt2kit_to_float(const pt2kit_value* value, double* out);
@@ -120,11 +172,11 @@ pt2kit_status pt2kit_to_device(const pt2kit_value* tensor, const char* device, p
 void pt2kit_record_gradients(int is_on);
 /* Asks for the gradient of an input. */
 pt2kit_status pt2kit_require_gradient(pt2kit_value* tensor);
-/* NULL past the last. */
-const char* pt2kit_parameter_at(const pt2kit_session* session, size_t index);
-pt2kit_status pt2kit_parameter(const pt2kit_session* session, const char* name, pt2kit_value** out);
 /* `gradient` is that of the loss with respect to `output`, or NULL if `output` is the loss. */
 pt2kit_status pt2kit_backward(const pt2kit_value* output, const pt2kit_value* gradient);
+/* The same, but another backward may pass through the call's graph. */
+pt2kit_status pt2kit_backward_keeping_graph(const pt2kit_value* output,
+                                            const pt2kit_value* gradient);
 /* The gradient that has built up, or a none value. The tensor is left without one. */
 pt2kit_status pt2kit_take_gradient(pt2kit_value* tensor, pt2kit_value** out);
 /* Overwrites a tensor, such as a parameter, with one of the same sizes. */

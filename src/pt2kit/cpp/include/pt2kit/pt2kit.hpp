@@ -7,6 +7,7 @@
 #include <pt2kit/options.hpp>
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -35,6 +36,11 @@ struct Program {
 };
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+using NamedValues = std::map<std::string, c10::IValue>;
+
+// The threads that one call computes on, for every session and every thread of the process.
+void set_threads(int count);
+int threads();
 
 // The programs of an archive with one state between them. A copy is the same session.
 class Session {
@@ -44,17 +50,28 @@ class Session {
   // the autograd history of that state. Any others run side by side.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs,
                                const std::string& program = "") const;
+  // The same, with the inputs and the outputs under the names of their ports.
+  NamedValues run_named(const NamedValues& inputs, const std::string& program = "") const;
 
   const Program& program(const std::string& name = "") const;
 
   // Gives the state its saved values again, once a running call has ended.
   void reset();
+  // The same weights with a copy of the current state, once a running call has ended.
+  Session fork() const;
 
   // Each tensor once, under its first name. What a program does not write to belongs to every
   // session of the archive, so training one trains them all.
   NamedTensors named_parameters() const;
   NamedTensors named_buffers() const;
+  NamedTensors named_state() const;  // Whatever a program writes to, even a constant.
   std::vector<at::Tensor> parameters() const;
+
+  // Writes the parameters and buffers as safetensors: those of one program, or else of all.
+  void save_weights(const std::filesystem::path& path, const std::string& program = "") const;
+  // Overwrites them from such a file, between calls, or changes nothing if it is refused. It
+  // reaches every session of the archive, but for the buffers that are state.
+  void load_weights(const std::filesystem::path& path, const std::string& program = "");
 
  private:
   friend class Archive;
