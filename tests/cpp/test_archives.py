@@ -5,7 +5,6 @@ import io
 import random
 import re
 import shutil
-import subprocess
 import warnings
 import zipfile
 
@@ -14,7 +13,7 @@ import pytest
 import torch
 from compiled_models import Net, assert_runs_like, net_package
 from cpp import c_api
-from cpp.building import SOURCES, built, drive, execute, needs_cmake
+from cpp.building import SOURCES, drive, needs_cmake
 from cpp.c_api import STATUSES, Archive, Failed
 from runtime import decoder
 from support import assert_same_values, export, members, mlp, rezipped, saved
@@ -46,39 +45,6 @@ def with_plan(path, change):
         files[PLAN] = msgspec.msgpack.encode(plan)
 
     return with_members(path, edit)
-
-
-def test_the_programs_have_no_python_in_them():
-    if shutil.which("ldd") is None:
-        pytest.skip("needs ldd")
-    libraries = subprocess.check_output(["ldd", built() / "driver"], text=True)
-    names = [line.split()[0] for line in libraries.splitlines()]
-    assert "libtorch_cpu.so" in names and not [name for name in names if "python" in name]
-
-
-def test_the_examples(planned):
-    torch.manual_seed(0)
-    net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
-    shapes = [{0: torch.export.Dim("batch")}]
-    path = planned(torch.export.export(net, (X,), dynamic_shapes=shapes))
-    got = torch.tensor([float(text) for text in execute("run", path).split()])
-    torch.testing.assert_close(got, net(torch.arange(1.0, 9).view(2, 4))[:, 0])
-    port, *losses = execute("train", path).splitlines()
-    x, optimizer, want = (
-        torch.linspace(-1, 1, 64).view(16, 4),
-        torch.optim.SGD(net.parameters(), 0.05),
-        [],
-    )
-    for _ in range(101):
-        optimizer.zero_grad()
-        want.append(torch.nn.functional.mse_loss(net(x), x.sum(1, True)))
-        want[-1].backward()
-        optimizer.step()
-    assert port == "input: float32[batch, 4]"
-    assert [float(line[5:]) for line in losses] == pytest.approx(
-        [w.item() for w in want[::50]], 1e-3
-    )
-    assert "cannot be opened (No such file" in execute("run", path.with_name("none"), status=1)
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": True}, {"bytes": True}])

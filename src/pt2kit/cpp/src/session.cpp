@@ -15,12 +15,25 @@ namespace pt2kit {
 namespace detail {
 namespace {
 
-// The copy of an object or a quantized tensor, neither of which lies on the plan's storages.
-IValue copy_of_opaque(const IValue& value) {
+// An object or a quantized tensor of `from`, for its fork `to`. The storages do not hold all of it.
+IValue copy_for_fork(const IValue& value, const State& from, const State& to) {
   if (!value.isObject()) return value.deepcopy();
   const c10::ClassTypePtr type = value.toObjectRef().type();
+  const IValue held = type->getMethod("__getstate__")({value});
+  IValue::HashIdentityIValueMap copies;  // A view of other state stays one.
+  held.visit([&](const IValue& part) {
+    for (const auto& [number, bytes] : from.storages) {
+      if (!part.isTensor() || !part.toTensor().defined()) break;
+      const at::Tensor& old = part.toTensor();
+      if (!old.has_storage() || !old.is_alias_of(bytes)) continue;
+      copies[part] = at::empty({0}, old.options())
+                         .set_(to.storages.at(number).storage(), old.storage_offset(), old.sizes(),
+                               old.strides());
+    }
+    return false;
+  });
   const IValue made = c10::ivalue::Object::create(c10::StrongTypePtr(nullptr, type), 1);
-  type->getMethod("__setstate__")({made, type->getMethod("__getstate__")({value}).deepcopy()});
+  type->getMethod("__setstate__")({made, held.deepcopy(copies)});
   return made;
 }
 
@@ -55,11 +68,13 @@ void State::restore(const State* origin) {
   const std::lock_guard lock(origin ? origin->mutex : mutex);  // No one else has a new fork yet.
   const c10::InferenceMode ordinary(false);
   for (const auto& [number, own] : storages) own.copy_(contents->saved(number));
+  if (origin) {
+    for (const auto& [number, bytes] : origin->storages) storages[number] = bytes.clone();
+  }
   const FindStorage find = [&](uint64_t number) {
     const at::Tensor& saved = contents->saved(number);
     if (!contents->plan->storages[number].is_state) return saved;
-    if (!storages.count(number))
-      storages[number] = (origin ? origin->storages.at(number) : saved).clone();
+    if (!storages.count(number)) storages[number] = saved.clone();
     return storages[number];
   };
   std::map<uint64_t, IValue> own;
@@ -73,7 +88,7 @@ void State::restore(const State* origin) {
       if (!own.count(number)) {
         own[number] = contents->make_weight(uses[at], find);
         if (origin && (!own[number].isTensor() || own[number].toTensor().is_quantized())) {
-          own[number] = copy_of_opaque(origin->weights[program][at]);
+          own[number] = copy_for_fork(origin->weights[program][at], *origin, *this);
         }
         if (own[number].isTensor()) tensors.push_back(own[number].toTensor());
       }
