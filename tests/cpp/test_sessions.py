@@ -10,6 +10,7 @@ from cpp import c_api
 from cpp.building import needs_cmake
 from cpp.c_api import Archive, Failed, call, from_value, make, to_value
 from support import assert_same_values, export, mlp
+from torchbind_library import torchbind_library  # noqa: F401
 
 pytestmark = [needs_cmake, pytest.mark.filterwarnings("ignore:The models .* share state")]
 X = torch.ones(3, 4)
