@@ -166,7 +166,6 @@ class Reader:
                 model.samples = self._samples(model, storages) if samples else None
         _tie(model, entry, directory.where(paths.MANIFEST))
         model.writes = entry.writes
-        model.was_planned = paths.PLAN in directory.members
         model.save = self._save_of(name, is_recorded=entry is self.manifest.programs.get(name))
         return check_model(model, self.limits, self.trust)
 

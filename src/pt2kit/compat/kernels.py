@@ -20,10 +20,14 @@ _GENERAL_KEYS: Final = (
 
 
 class Registration(NamedTuple):
-    has_python_schema: bool
     has_python_kernel: bool
     #: The source files of its schema, its kernels and its fake, in Python or in C++.
     files: list[str]
+
+
+@needs_private
+def has_python_schema(op: Any) -> bool:
+    return op.name() in torch.library._defs
 
 
 @needs_private
@@ -42,7 +46,6 @@ def registration_of(op: Any, device_type: str) -> Registration:
     if (fake := torch._library.simple_registry.singleton.find(name).fake_impl.kernel) is not None:
         files.append(fake.source.rpartition(":")[0])
     return Registration(
-        has_python_schema=name in torch.library._defs,
         has_python_kernel=any(f"{stem}/{one}" in torch.library._impls for one in spellings),
         files=files,
     )

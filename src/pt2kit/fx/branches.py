@@ -20,10 +20,14 @@ def check_branches(
     """Raise ValueError unless the `assumptions` of the trace exclude only sizes of 1.
 
     Kernels often ask that with no effect on their results, so both are then run on such sizes.
+    They are always run on sizes of 0, which tracing rules out without noting it.
     """
     sympy = import_module("sympy")
     sizes = [n for one in operands for n in getattr(one, "shape", [one]) if type(n) is torch.SymInt]
     own = set().union(*(symbolic_parts(size)[0].free_symbols for size in sizes))
+    usual = dict.fromkeys(own, 3) | {
+        symbol: hint for symbol, hint, *_ in map(symbolic_parts, sizes) if symbol in own and hint
+    }
     compared = set()
     for condition in assumptions:
         symbols = condition.free_symbols
@@ -31,13 +35,20 @@ def check_branches(
         if condition.subs(from_two) is not sympy.true:
             raise ValueError(f"it branches on whether {condition}")
         compared |= symbols & own
-    for ones in dict.fromkeys([*(frozenset([one]) for one in compared), frozenset(compared)]):
-        values = {symbol: 1 if symbol in ones else 3 for symbol in own}
-        if ones and not _agree(_run(kernel, operands, values), _run(traced, operands, values)):
-            raise ValueError("it computes something else for a size of 1")
+    for small, symbols in (0, own), (1, compared):
+        for chosen in filter(None, {frozenset(symbols), *(frozenset([one]) for one in symbols)}):
+            values = usual | dict.fromkeys(chosen, small)
+            if (expected := _run(kernel, operands, values)) is None:
+                continue
+            try:
+                found = _run(traced, operands, values)
+                torch.testing.assert_close(found, expected, equal_nan=True)
+            except (AssertionError, TypeError):
+                raise ValueError(f"it computes something else for a size of {small}") from None
 
 
 def _run(function: Callable[..., Any], fakes: Sequence[Any], values: Mapping[Any, int]) -> Any:
+    """Return the results and then the operands of a call on made-up data, or None if it fails."""
     generator = torch.Generator().manual_seed(0)
 
     def real(fake: Any) -> Any:
@@ -49,14 +60,9 @@ def _run(function: Callable[..., Any], fakes: Sequence[Any], values: Mapping[Any
         numbers = torch.rand(list(map(real, fake.shape)), generator=generator) + 0.5
         return numbers.to(fake.device, fake.dtype)
 
-    with torch.no_grad():
-        operands = list(map(real, fakes))
-        return [*function(*operands), *operands]
-
-
-def _agree(first: list[Any], second: list[Any]) -> bool:
     try:
-        torch.testing.assert_close(first, second, equal_nan=True)
-    except AssertionError:
-        return False
-    return True
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            operands = list(map(real, fakes))
+            return [*function(*operands), *operands]
+    except Exception:  # A kernel may raise anything.
+        return None

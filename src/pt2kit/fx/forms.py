@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, Final, NoReturn
 
@@ -10,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from pt2kit.checks import Checked
-from pt2kit.checks.allowed_operators import in_libtorch, trust_name
+from pt2kit.checks.allowed_operators import trust_name
 from pt2kit.compat.dispatcher import OpOverload
 from pt2kit.compat.eager import ordinary_tensors
 from pt2kit.compat.kernels import assumptions_of, kernel_of, real_tensors, registration_of, trace
@@ -25,9 +26,9 @@ from pt2kit.objects.decode.arguments import ArgumentDecoder, Operators
 from pt2kit.objects.decode.values import decoder_without_data
 from pt2kit.objects.devices import Placement
 from pt2kit.objects.encode.values import ValueEncoder
-from pt2kit.objects.operators import operator_name, operator_schema
-from pt2kit.objects.origins import device_type_among, is_native, record_origins
-from pt2kit.plans.without_python import call_key, foreign_operators, values_among
+from pt2kit.objects.operators import find_operator, operator_name, operator_schema
+from pt2kit.objects.origins import device_type_among, needs_python, record_origins
+from pt2kit.plans.without_python import call_key, values_among
 from pt2kit.schema.arguments import (
     arguments_of,
     description_of,
@@ -60,29 +61,29 @@ _REMEDY: Final = Remedy(
 
 def add_forms(checked: Checked) -> None:
     """Change the notes of a live program. Raise for an operator that cannot be traced."""
-    foreign = [name for name in foreign_operators(checked) if name.startswith("torch.ops.")]
-    targets = {name for name in foreign if not name.startswith("torch.ops.export.")}
+    device = device_type_among(checked.usage.devices)
+    names = (name for name in checked.usage.targets if not name.startswith("torch.ops.export."))
+    found = {name: find_operator(name, TRUST_ALL, checked.model.where) for name in names}
+    targets = {name for name, op in found.items() if needs_python(op, device)}
     if not targets:
         return
-    tracer = _Tracer(checked)
+    tracer = _Tracer(checked, device)
     forms: dict[bytes, Form] = {}
     for graph in checked.graphs():
         for node in (node for node in graph.nodes if node.target in targets):
-            op = tracer.calls.operators[node.target]
-            if not is_native(op, tracer.device) and (key := call_key(node, graph)) not in forms:
+            if (key := call_key(node, graph)) not in forms:
                 forms[key] = tracer.form(node, graph)
-    if forms:
-        notes_of(checked.model.program).forms = list(forms.values())
+    notes_of(checked.model.program).forms = list(forms.values())
 
 
 class _Tracer(ArgumentDecoder):
     """It traces in a shape environment of its own, so the caller's program learns no guard."""
 
-    def __init__(self, checked: Checked) -> None:
+    def __init__(self, checked: Checked, device: str) -> None:
         decoder = decoder_without_data(Placement(), TRUST_ALL, checked.limits)
         super().__init__(Operators(checked, decoder))
         self.checked = checked
-        self.device = device_type_among(checked.usage.devices)
+        self.device = device
         self.examples = ExampleDecoder(_with_sizes_from_one(checked), Placement())
 
     def missing(self, name: Any, value: Any = None) -> NoReturn:
@@ -127,19 +128,16 @@ class _Tracer(ArgumentDecoder):
             operands = [self._example(description_of(arg, call)) for arg in call.inputs]
             module = trace(function, operands, self.examples.mode, replacements)
             ops = [one.target for one in module.graph.nodes if isinstance(one.target, OpOverload)]
-            foreign = [one for one in ops if not in_libtorch(operator_name(one))]
-            inner = [one for one in foreign if not is_native(one, self.device)]
+            inner = [one for one in ops if needs_python(one, self.device)]
             if not set(inner) - replacements.keys():
                 break
             replacements |= {one: self._kernel(one) for one in inner}
         check_branches(function, module, operands, assumptions_of(self.examples.mode))
-        record_origins(self.checked.model.program, foreign, self.device)
+        record_origins(self.checked.model.program, ops, self.device)
         return _encoded(module)
 
     def _kernel(self, op: Any) -> Callable[..., Any]:
-        if op.name().startswith("quantized_decomposed::choose_qparams") and op.name().endswith(
-            ".tensor"
-        ):
+        if re.fullmatch(r"quantized_decomposed::choose_qparams(_symmetric)?\.tensor", op.name()):
             return functools.partial(_choose_qparams, is_symmetric="symmetric" in op.name())
         if not registration_of(op, self.device).has_python_kernel:
             raise ValueError(f"{op.name()} has a schema in Python, and no such kernel")

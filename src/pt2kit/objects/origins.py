@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from pt2kit.checks.allowed_operators import in_libtorch
-from pt2kit.compat.kernels import registration_of
+from pt2kit.compat.dispatcher import OpOverload
+from pt2kit.compat.kernels import has_python_schema, registration_of
 from pt2kit.objects.operators import operator_name
 from pt2kit.schema.origins import OPERATOR_ORIGINS, Origin
 from pt2kit.schema.program import Device, Program, notes_of
@@ -26,15 +27,20 @@ def device_type_among(devices: Iterable[Device]) -> str:
     return min({device.type for device in devices} - {"cpu", "meta"}, default="cpu")
 
 
-def is_native(op: Any, device_type: str) -> bool:
-    found = registration_of(op, device_type)
-    return not (found.has_python_schema or found.has_python_kernel)
+def needs_python(op: Any, device_type: str) -> bool:
+    """Tell whether Python defines an operator, or computes one that libtorch does not have."""
+    if not isinstance(op, OpOverload):
+        return False
+    if has_python_schema(op) or in_libtorch(operator_name(op)):
+        return has_python_schema(op)
+    return registration_of(op, device_type).has_python_kernel
 
 
 def record_origins(program: Program, operators: Iterable[Any], device_type: str) -> None:
     """Add to the program's notes those of the `operators` that come from outside torch."""
     for op in operators:
-        if not in_libtorch(operator_name(op)) and (origin := _origin_of(op, device_type)):
+        is_foreign = isinstance(op, OpOverload) and not in_libtorch(operator_name(op))
+        if is_foreign and (origin := _origin_of(op, device_type)):
             row = [getattr(origin, field) for field in origin.__struct_fields__]
             if row not in (rows := notes_of(program).values.setdefault(OPERATOR_ORIGINS, [])):
                 rows.append(row)
@@ -46,7 +52,7 @@ def library_files(op: Any, device_type: str) -> dict[str, Path]:
     A library holds the path of each source file that registers something, and the operator's name.
     """
     registration = registration_of(op, device_type)
-    if registration.has_python_schema:
+    if has_python_schema(op):
         return {}
     name = op.name().partition("::")[2].partition(".")[0]
     modules = _modules_by_file()
@@ -73,7 +79,7 @@ def _origin_of(op: Any, device_type: str) -> Origin | None:
     if not module and op.namespace in ("export", "prims", "quantized_decomposed"):
         return None
     distribution, version = _distribution_of(module.partition(".")[0]) if module else ("", "")
-    native = is_native(op, device_type)
+    native = not needs_python(op, device_type)
     return Origin(operator_name(op), native, module, distribution, version, list(libraries))
 
 

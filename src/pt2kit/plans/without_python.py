@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Final
 
 import msgspec
@@ -45,15 +45,11 @@ def without_python(
     """Rewrite what can be. A target that `keeps` accepts stays, though it has a form."""
     model = on_inner_tensors(checked)
     notes = model.program.notes
-    bodies = {
-        call_key(node, form.call): form.body
-        for form in (notes.forms if notes else ())
-        for node in form.call.nodes
-        if not keeps(node.target)
-    }
-    if bodies:
+    calls = [(node, form) for form in (notes.forms if notes else ()) for node in form.call.nodes]
+    if targets := {node.target for node, _ in calls if not keeps(node.target)}:
+        bodies = {call_key(node, form.call): form.body for node, form in calls}
         module = model.program.graph_module
-        module = replace(module, graph=_with_forms(module.graph, bodies))
+        module = replace(module, graph=_with_forms(module.graph, targets, bodies))
         model = replace(model, program=replace(model.program, graph_module=module))
     return checked if model is checked.model else check_model(model, checked.limits, trust)
 
@@ -77,20 +73,20 @@ def call_key(node: Node, graph: Graph) -> bytes:
     return msgspec.json.encode([node.target, inputs, list(map(described, node.outputs))])
 
 
-def _with_forms(graph: Graph, bodies: Mapping[bytes, Graph]) -> Graph:
+def _with_forms(graph: Graph, targets: Set[str], bodies: Mapping[bytes, Graph]) -> Graph:
     names = Names(names_in(graph))
 
     def inside(leaf: Argument) -> Argument:
         if (subgraph := leaf.get("as_graph")) is None:
             return leaf
-        return {"as_graph": Subgraph(subgraph.name, _with_forms(subgraph.graph, bodies))}
+        return {"as_graph": Subgraph(subgraph.name, _with_forms(subgraph.graph, targets, bodies))}
 
     nodes = []
     for node in graph.nodes:
         if node.target.startswith(HIGHER_ORDER):
             inputs = [replace(one, arg=with_leaves(one.arg, inside)) for one in node.inputs]
             node = replace(node, inputs=inputs)
-        elif not in_libtorch(node.target) and (body := bodies.get(call_key(node, graph))):
+        elif node.target in targets and (body := bodies.get(call_key(node, graph))):
             node = _region(node, names.fresh(f"{node.name or 'call'}_form"), body)
         nodes.append(node)
     notes = graph.notes and replace(graph.notes, picks={}, order=None, attribute_names=[])
@@ -121,16 +117,13 @@ def refuse_missing_operators(checked: Checked) -> None:
     """Raise unless libtorch or a recorded library has each operator of a rewritten program."""
     origins = origins_of(checked.model)
     for target, place in foreign_operators(checked).items():
-        if (origin := origins.get(target)) is not None:
-            is_linked = origin.is_native
-        else:  # Before origins were recorded, a plan was made for whatever its user would link.
-            namespace = (split_operator(target) or ("",))[0]
-            is_linked = checked.model.was_planned and namespace not in _IN_PYTHON
-        if not is_linked:
+        # torch's saves record no origins, and their users link what they know to be in C++.
+        is_in_python = (split_operator(target) or ("",))[0] in _IN_PYTHON
+        if not (origins[target].is_native if target in origins else not is_in_python):
             raise UnsupportedError(
                 f"{checked.model.where}: {place}: the C++ runtime would lack the operator "
-                f"{quote(trust_name(target))}. libtorch does not have it, and the archive has "
-                "neither its ATen form nor a record of its library.",
+                f"{quote(trust_name(target))}. It is defined in Python, and the archive does not "
+                "have its ATen form.",
                 "Import its package, load the program, and save it with cpp=True. If it has "
                 "been decomposed, save the program from before that.",
             )

@@ -16,7 +16,7 @@ from pt2kit.errors import CallError, quote
 from pt2kit.limits import TRUST_ALL, Progress
 from pt2kit.objects.loading import Loading
 from pt2kit.objects.operators import find_operator
-from pt2kit.objects.origins import device_type_among, is_native
+from pt2kit.objects.origins import device_type_among, needs_python
 from pt2kit.plans.without_python import foreign_operators
 from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, unlike
 from pt2kit.replay.player import AFTER, Answer, Player
@@ -253,7 +253,7 @@ def _needs_of_python(player: Player) -> Iterator[str]:
         device = device_type_among(checked.usage.devices)
         for target, place in foreign_operators(checked).items():
             is_planned = module.runtime in ("cpp", "fast")
-            if is_planned and not is_native(find_operator(target, TRUST_ALL, name), device):
+            if is_planned and needs_python(find_operator(target, TRUST_ALL, name), device):
                 yield (
                     f"The plan of {quote(name)} cannot run without Python, which defines the "
                     f"operator of {place}. Load the program, and save it with cpp=True."

@@ -43,8 +43,6 @@ class Model(msgspec.Struct):
     writes: list[str] | None = None
     #: None for the models of a save that is under way, unless they were loaded.
     save: Save | None = None
-    #: Whether the archive that it was read from has a plan for C++.
-    was_planned: bool = False
 
     def table(self, table: Table) -> dict[str, Value]:
         return getattr(self, table)
