@@ -92,7 +92,7 @@ def test_a_backward_is_the_operators_own_or_fails(planned, monkeypatch):
     monkeypatch.setattr("pt2kit.runtime.loader.is_registered", lambda target: False)
     result = pt2kit.load_module(path, "cpp")(torch.ones(4, 3))
     assert torch.equal(result, torch.ones(4, 3))
-    with pytest.raises(RuntimeError, match="in_python::rounded .* form has no backward"):
+    with pytest.raises(RuntimeError, match="in_python.rounded.* form has no backward"):
         result.sum().backward()
 
 

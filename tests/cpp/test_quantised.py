@@ -19,7 +19,7 @@ KINDS = ("int8 weights", "int8 dynamic", "pt2e static", "pt2e dynamic")
 
 
 class Regions(nn.Module):
-    """Its weights are read inside a region and inside branches."""
+    """One of its weights is read both inside a region and outside."""
 
     def __init__(self):
         super().__init__()

@@ -101,7 +101,7 @@ def _region(node: Node, name: str, body: Graph) -> Node:
         target=f"{HIGHER_ORDER}wrap",
         inputs=[NamedArgument("", arg, POSITIONAL) for arg in args],
         outputs=values_among(node.outputs),
-        metadata={**node.metadata, FORM_OF: trust_name(node.target)},
+        metadata={**node.metadata, FORM_OF: node.target},
         is_hop_single_tensor_return=False,
         name=name,
     )

@@ -100,7 +100,8 @@ class Match:
             raise UnsupportedError(
                 f"{self._label}: {quote(whole)} is quantised, or of another tensor subclass, and "
                 f"is stored as {some(parts)}. The checkpoint has one plain tensor for it.",
-                "Load the checkpoint into the model, quantise that, and export it again.",
+                "Load the checkpoint into the model, quantise that, and export it again. Only an "
+                "archive from pt2kit convert --precision takes float checkpoints.",
             )
 
     def _likely_names(self) -> tuple[str, Remedy | None]:
