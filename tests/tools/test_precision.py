@@ -156,6 +156,28 @@ def test_fast_reads_the_codes_and_makes_no_floats_of_them(precision, form):
         assert torch.equal(pt2kit.load_module(io.BytesIO(small), "cpp")(x), plain(x))
 
 
+@needs_cpp
+@pytest.mark.parametrize("has_library", [True, False])
+def test_fast_reads_codes_with_zero_points_and_follows_their_changes(has_library, monkeypatch):
+    def forward(m, x):
+        x = nn.functional.conv1d(x, (m.filters - m.zeros[..., None]) * m.scales[..., None])
+        return nn.functional.linear(x, (m.codes - m.zeros) * m.scales)
+
+    torch.manual_seed(0)
+    eager, x = Function(forward), torch.randn(2, 4, 34)
+    eager.register_buffer("filters", torch.randint(-128, 128, (16, 4, 3), dtype=torch.int8))
+    eager.register_buffer("codes", torch.randint(-128, 128, (16, 32), dtype=torch.int8))
+    eager.register_buffer("zeros", torch.zeros(16, 1, dtype=torch.int64))
+    eager.register_buffer("scales", torch.rand(16, 1) / 100)
+    if not has_library:
+        monkeypatch.setattr("pt2kit.runtime.fast._has_library", lambda: False)
+    fast = load_fast(io.BytesIO(saved(torch.export.export(eager, (x,)))))
+    assert not steps_of(fast)["sub"] and not steps_of(fast)["mul"]
+    assert_near(fast(x), eager(x))
+    fast.zeros[3] = eager.zeros[3] = 100
+    assert_near(fast(x), eager(x))
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_fast_without_a_compiler(original, precision, monkeypatch):
     monkeypatch.setattr("pt2kit.runtime.fast._has_library", lambda: False)

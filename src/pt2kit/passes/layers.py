@@ -49,6 +49,7 @@ def fuse_layers(graph: Rewriter) -> None:
             "x": call.args["input"],
             "weight": weight,
             "scales": None,
+            "zero_points": None,
             "rounds": False,
             "head_size": 0,
         }

@@ -1,8 +1,9 @@
 """Has fused layers read a weight as it is stored: in bfloat16, or as integers with scales.
 
-The nodes that make floats of it must be a cast, a product with a scale for each output, or the
-unpacking of int4 groups that a conversion spells out. A linear layer on int8 also takes over the
-rounding of its input's rows. An embedding of such floats makes only the rows that it looks up.
+The nodes that make floats of it must be a cast, a product with a scale for each output, perhaps
+after its zero point is taken off, or the unpacking of int4 groups that a conversion spells out. A
+linear layer on int8 also takes over the rounding of its input's rows. An embedding of such floats
+makes only the rows that it looks up.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _CASTS: Final = ("to", "_to_copy", "type_as")
 class _Stored(NamedTuple):
     codes: Value
     scales: Value | None = None
+    zero_points: Value | None = None
 
 
 def fuse_stored_weights(graph: Rewriter) -> None:
@@ -30,14 +32,15 @@ def fuse_stored_weights(graph: Rewriter) -> None:
         if (stored := _elements(graph, call, weight) or _groups(graph, weight)) is None:
             continue
         args: dict[str, Any] = {one.name: call.args.get(one.name) for one in call.node.inputs}
-        args |= {"weight": stored.codes, "scales": stored.scales}
+        args |= {"weight": stored.codes, "scales": stored.scales, "zero_points": stored.zero_points}
         if "rounds" in args and _dtype(graph, stored.codes) == "int8":
             unrounded = _before_rounding(graph, call, args["x"])
             args |= {"x": unrounded or args["x"], "rounds": unrounded is not None}
         graph.rewrite(call, call.op, **args)
     for call in graph.calls("embedding"):
         table = call.args["weight"]
-        if graph.suits_kernels(table) and (stored := _elements(graph, call, table)) is not None:
+        stored = _elements(graph, call, table) if graph.suits_kernels(table) else None
+        if stored is not None and stored.zero_points is None:
             _look_up_first(graph, call, stored)
 
 
@@ -55,6 +58,16 @@ def _before_cast(graph: Rewriter, value: Value) -> Value:
     return operand if graph.tensor(operand).device == graph.tensor(value).device else value
 
 
+def _before_shift(graph: Rewriter, value: Value) -> tuple[Value, Value | None]:
+    """Find the codes and the zero points of which `value` is the difference, or else itself."""
+    shift = graph.source(value, "sub")
+    if shift is None or shift.args.get("alpha", 1) != 1:
+        return value, None
+    if _dtype(graph, shift.args["other"]) not in ("int32", "int64"):
+        return value, None
+    return shift.args["self"], shift.args["other"]
+
+
 def _elements(graph: Rewriter, user: Call, weight: Value) -> _Stored | None:
     """Find the bfloat16 or int8 numbers of a weight, and the scales of its outputs."""
     sizes = graph.sizes(weight)
@@ -62,10 +75,11 @@ def _elements(graph: Rewriter, user: Call, weight: Value) -> _Stored | None:
         for operand, scales in product.either_way():
             if graph.meta(operand) is None or not graph.suits_kernels(scales):
                 continue
-            codes = _before_cast(graph, operand)
-            has_scales = graph.sizes(scales) == (sizes[0], *[1] * (len(sizes) - 1))
-            if has_scales and _dtype(graph, codes) == "int8" and graph.sizes(codes) == sizes:
-                return _Stored(codes, scales)
+            codes, zero_points = _before_shift(graph, _before_cast(graph, operand))
+            column = (sizes[0], *[1] * (len(sizes) - 1))
+            has_columns = graph.sizes(scales) == graph.sizes(zero_points or scales) == column
+            if has_columns and _dtype(graph, codes) == "int8" and graph.sizes(codes) == sizes:
+                return _Stored(codes, scales, zero_points)
         return None
     permute = graph.source(weight, *PERMUTES) if len(sizes) == 2 else None
     is_flipped = permute is not None and graph.order_of(permute) == [1, 0]

@@ -61,6 +61,7 @@ def convolution_arguments(graph: Rewriter, call: Call) -> dict[str, Any] | None:
         "x": x,
         "weight": args["weight"],
         "scales": None,
+        "zero_points": None,
         "windows": list(map(list, windows)),
         "groups": groups,
     }

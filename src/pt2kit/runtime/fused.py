@@ -37,16 +37,18 @@ def fused_steps() -> dict[str, Callable[..., Any]]:
     return {FUSED + name: step for name, step in steps.items()}
 
 
-def _floats(codes: Tensor, scales: Tensor | None) -> Tensor:
+def _floats(codes: Tensor, scales: Tensor | None, zero_points: Tensor | None) -> Tensor:
+    if zero_points is not None:
+        codes = codes - zero_points
     if codes.dtype == torch.uint8:
         codes = torch.cat([codes & 15, codes >> 4], -1).float() - 8
     return codes.float() if scales is None else codes * scales
 
 
 def linear(
-    x: Tensor, codes: Tensor, scales: Any, rounds: bool, head_size: int, *epilogue: Any
+    x: Tensor, codes: Tensor, scales: Any, zeros: Any, rounds: bool, head_size: int, *epilogue: Any
 ) -> Tensor:
-    weight = _floats(codes, scales).flatten(1)
+    weight = _floats(codes, scales, zeros).flatten(1)
     scale, shift, *rest = epilogue
     if rounds:
         step = x.abs().amax(-1, keepdim=True).clamp(min=LEAST_MAGNITUDE) * (1 / LEVELS)
@@ -59,10 +61,10 @@ def linear(
 
 
 def convolution(
-    x: Tensor, codes: Tensor, scales: Any, windows: Any, groups: int, *epilogue: Any
+    x: Tensor, codes: Tensor, scales: Any, zeros: Any, windows: Any, groups: int, *epilogue: Any
 ) -> Tensor:
     axes = [Sliding(*window) for window in windows]
-    weight = _floats(codes, scales).reshape(len(codes), -1, *(axis.taps for axis in axes))
+    weight = _floats(codes, scales, zeros).reshape(len(codes), -1, *(axis.taps for axis in axes))
     if any(axis.before != axis.after for axis in axes):
         x = functional.pad(x, [pad for axis in axes[::-1] for pad in (axis.before, axis.after)])
         axes = [axis._replace(before=0) for axis in axes]

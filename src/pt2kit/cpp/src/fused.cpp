@@ -198,8 +198,15 @@ kernels::Weight coded_weight(KernelCall& call, Args a, Size inputs, Size taps) {
 
 bool is_coded(const IValue& weight) { return weight.toTensor().scalar_type() != at::kFloat; }
 
-// The input, the weight, its scales, whether the input's rows are rounded, the size of the heads
-// that the result is parted into or 0, and an epilogue.
+// Of a weight, its scales and its zero points, the first. The kernels know no zero points, so it
+// becomes floats unless they are all 0, as they usually are.
+IValue without_zero_points(Args a) {
+  if (a[2].isNone() || !a[2].toTensor().any().item<bool>()) return a[0];
+  return a[0].toTensor().sub(a[2].toTensor()).mul(a[1].toTensor());
+}
+
+// The input, the weight, its scales and zero points, whether the input's rows are rounded, the size
+// of the heads that the result is parted into or 0, and an epilogue.
 IValue fused_linear(Args a, Bodies) {
   KernelCall call;
   const at::Tensor& x = call.contiguous(call.floats(a[0]));
@@ -207,10 +214,11 @@ IValue fused_linear(Args a, Bodies) {
   const Size inputs = x.size(-1), rows = x.numel() / inputs;
   kernels::Weight weight;
   std::shared_ptr<const uint16_t> narrow;
-  if (is_coded(a[1])) {
+  const IValue stored = without_zero_points(a.slice(1));
+  if (is_coded(stored)) {
     weight = coded_weight(call, a.slice(1), inputs, 1);
   } else {
-    const at::Tensor& given = call.floats(a[1]);
+    const at::Tensor& given = call.floats(stored);
     TORCH_CHECK(given.dim() == 2 && given.numel() && inputs == given.size(1),
                 "cannot apply a weight of the sizes ", given.sizes(), " to ", x.sizes());
     const at::Tensor& floats =
@@ -233,10 +241,10 @@ IValue fused_linear(Args a, Bodies) {
                               .x_step = inputs,
                               .rows = rows,
                               .weight = weight,
-                              .epilogue = epilogue_of(call, a.slice(5), y, outputs),
+                              .epilogue = epilogue_of(call, a.slice(6), y, outputs),
                               .y = y.data_ptr<float>()};
-  if (rows) (a[3].toBool() ? form().rounded_linear : form().linear)(layer, call);
-  if (const Size head_size = a[4].toInt()) {
+  if (rows) (a[4].toBool() ? form().rounded_linear : form().linear)(layer, call);
+  if (const Size head_size = a[5].toInt()) {
     TORCH_CHECK(y.dim() == 3 && head_size > 0 && outputs % head_size == 0);
     const int64_t parted[] = {sizes[0], outputs / head_size, sizes[1], head_size};
     const int64_t strides[] = {sizes[1] * outputs, head_size, outputs, 1};
@@ -290,24 +298,26 @@ kernels::Weight float_filters(KernelCall& call, const at::Tensor& given, Size in
           .tap_step = is_channels_last ? inputs : 1};
 }
 
-// The input, the weight, its scales, the windows, the count of groups, and an epilogue.
+// The input, the weight, its scales and zero points, the windows, the count of groups, and an
+// epilogue.
 IValue fused_convolution(Args a, Bodies) {
   KernelCall call;
-  const kernels::Images x = images_of(call, call.floats(a[0]), items_of(a[3]));
-  const Size groups = a[4].toInt(), taps = x.height.taps * x.width.taps;
+  const kernels::Images x = images_of(call, call.floats(a[0]), items_of(a[4]));
+  const Size groups = a[5].toInt(), taps = x.height.taps * x.width.taps;
   TORCH_CHECK(groups > 0 && groups <= x.channels && x.channels % groups == 0, "cannot part ",
               x.channels, " channels into ", groups, " groups");
   const Size inputs = x.channels / groups;
-  const kernels::Weight weight = is_coded(a[1])
+  const IValue stored = without_zero_points(a.slice(1));
+  const kernels::Weight weight = is_coded(stored)
                                      ? coded_weight(call, a.slice(1), inputs, taps)
-                                     : float_filters(call, call.floats(a[1]), inputs, taps);
+                                     : float_filters(call, call.floats(stored), inputs, taps);
   TORCH_CHECK(weight.outputs % groups == 0);
   at::Tensor y = new_images(x, weight.outputs, a[0].toTensor().dim());
   if (!x.count) return y;
   form().convolution({.x = x,
                       .weight = weight,
                       .groups = groups,
-                      .epilogue = epilogue_of(call, a.slice(5), y, weight.outputs),
+                      .epilogue = epilogue_of(call, a.slice(6), y, weight.outputs),
                       .y = y.data_ptr<float>()},
                      call);
   return y;
@@ -419,8 +429,8 @@ IValue fused_rotary(Args a, Bodies) {
 }
 
 const Builtin fused_table[] = {
-    {"fused.linear", 12, 12, fused_linear},
-    {"fused.convolution", 12, 12, fused_convolution},
+    {"fused.linear", 13, 13, fused_linear},
+    {"fused.convolution", 13, 13, fused_convolution},
     {"fused.max_pool", 2, 2, fused_max_pool},
     {"fused.attention", 9, 9, fused_attention},
     {"fused.norm", 6, 6, fused_norm},
