@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +25,7 @@ from pt2kit.schema.program import TensorMeta
 from pt2kit.syntax.treespec import Tree
 
 if TYPE_CHECKING:
+    from pt2kit.archive.reader import Reader
     from pt2kit.replay.examples import Example
     from pt2kit.runtime.profiling import Profile
 
@@ -39,7 +41,7 @@ def run_once(
     runtime: str,
     ignore_machine: bool,
     seed: int | None,
-    on_profile: Callable[[Profile], object] | None = None,
+    on_profile: Callable[[Profile, list[list[int]], Reader, str], object] | None = None,
     **load_options: Any,
 ) -> dict[str, Any]:
     """Load a model, call it with the given values, and return its outputs by name."""
@@ -49,25 +51,32 @@ def run_once(
         args, kwargs = _arguments(loading, name, given)
         options = RunnerOptions(ignore_machine=ignore_machine)
         module = modules_of(loading, [name], runtime, options)[name]
-    try:
         if on_profile is not None:
             from pt2kit.runtime.profiling import profile
             from pt2kit.runtime.session import first_session
 
             session = first_session({name: module})
             module = session[name]
-            on_profile(profile(session, name, args, kwargs))
-        if seed is not None:
-            torch.manual_seed(seed)
-        with torch.no_grad():
-            result = module(*args, **kwargs)
+            with _naming_failures(reader.label):
+                found, origins = profile(session, name, args, kwargs)
+            on_profile(found, origins, reader, name)
+    if seed is not None:
+        torch.manual_seed(seed)
+    with _naming_failures(reader.label), torch.no_grad():
+        result = module(*args, **kwargs)
+    leaves, _ = pytree.tree_flatten_with_path(result)
+    return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves}
+
+
+@contextmanager
+def _naming_failures(label: str) -> Iterator[None]:
+    try:
+        yield
     except Pt2Error:
         raise
     except Exception as error:  # Operators raise all kinds.
         problem = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
-        raise Pt2Error(f"{reader.label}: the program failed with {problem}") from error
-    leaves, _ = pytree.tree_flatten_with_path(result)
-    return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves}
+        raise Pt2Error(f"{label}: the program failed with {problem}") from error
 
 
 def example_of(loading: Loading, model: str | None, given: Given) -> Example:

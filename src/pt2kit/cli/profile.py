@@ -1,4 +1,4 @@
-"""What ``pt2kit run --profile`` prints."""
+"""What ``pt2kit run --profile`` prints, and its page."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Final
 from pt2kit.cli.terminal import Styled, say, say_table
 
 if TYPE_CHECKING:
+    from pt2kit.archive.reader import Reader
     from pt2kit.runtime.profiling import Profile, StepTime
 
 _MOST_ROWS: Final = 12
@@ -38,6 +39,29 @@ def say_profile(found: Profile) -> None:
     gone = max(0, found.exported_nodes - count - len(others))
     say()
     say(f"Of {found.exported_nodes} nodes, {count} were fused, and {gone} dropped or kept.")
+
+
+def page_of(found: Profile, origins: list[list[int]], reader: Reader, name: str) -> str:
+    """Draw the exported graph, with the time of each step on the node that does its work."""
+    from pt2kit.tools.diff.counterparts import nodes_in_order
+    from pt2kit.tools.draw.overlay import Overlay, Reading
+    from pt2kit.tools.draw.render import draw_overlays, file_name
+    from pt2kit.tools.draw.scene import kind_of
+
+    checked = reader.program(name, samples=False)
+    kinds = [kind_of(node.target) for node in nodes_in_order(checked.graph)]
+    total = sum(step.seconds for step in found.steps)
+    nodes = defaultdict[int, list[Reading]](list)
+    # What a pass has added stands for no node, and counts with the step after it.
+    main = len(kinds) - 1
+    for step, places in zip(found.steps[::-1], origins[::-1], strict=True):
+        main = next((at for at in places if kinds[at] == "compute"), places[-1] if places else main)
+        nodes[main].append(Reading(share=step.seconds / (total or 1)))
+        for at in places if step.fuses else ():
+            nodes[at].append(Reading(details=(("Fused as", _pattern_of(step)),)))
+    facts = {"runtime": found.runtime, "threads": found.threads, "calls": found.calls}
+    overlays = {name: Overlay(checked, nodes)}
+    return draw_overlays(file_name(reader.label), overlays, profile=facts | {"seconds": total})
 
 
 def _layer_of(step: StepTime) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from pt2kit.cli import options, running
-from pt2kit.cli.profile import say_profile
+from pt2kit.cli.profile import page_of, say_profile
 from pt2kit.cli.terminal import Styled, progress_bar, say, say_json
 from pt2kit.limits import Limits
 
@@ -34,7 +34,10 @@ from pt2kit.limits import Limits
 @click.option(
     "--max-tokens", type=click.IntRange(1), metavar="N", help="The longest reply. By default 256."
 )
-@options.output("Save the outputs as .safetensors, .npz or, if there is just one, .npy.")
+@options.output(
+    "Save the outputs as .safetensors, .npz or, if there is just one, .npy. With --profile, "
+    "an .html file gets the graph page, coloured by time."
+)
 @running.runtime
 @running.device
 @running.ignore_machine
@@ -88,25 +91,42 @@ def run(
     if (as_json or profile) and output == options.STANDARD:
         flag = "--json" if as_json else "--profile"
         raise click.UsageError(f"{flag} and the outputs cannot both go to standard output.")
-    if output not in (None, options.STANDARD) and not output.endswith(
-        (".safetensors", ".npz", ".npy")
-    ):
-        raise click.UsageError(f"{output!r} must end in .safetensors, .npz or .npy.")
+    is_page = profile and (output or "").lower().endswith((".html", ".htm"))
+    endings = ".safetensors", ".npz", ".npy"
+    if output not in (None, options.STANDARD) and not (is_page or output.endswith(endings)):
+        raise click.UsageError(
+            f"{output!r} must end in .safetensors, .npz or .npy, or with --profile in .html."
+        )
     target = None if output is None else options.destination(output)
     settings = options.with_signature(settings)
     profiles: list[Any] = []
-    settings["on_profile"] = profiles.append if profile else None
+    pages: list[str] = []
+
+    def keep(found: Any, *origin: Any) -> None:
+        profiles.append(found)
+        if is_page:
+            pages.append(page_of(found, *origin))
+
+    settings["on_profile"] = keep if profile else None
     with running.torch_with(imports):
         from pt2kit.cli import one_call, tensor_files
+        from pt2kit.container import atomic_output
         from pt2kit.container.identity import refuse_overwriting
 
         given = running.read_inputs(inputs, target, limits)
         f = options.source(file)
         if target is not None:
             refuse_overwriting(target, f)
+            if is_page:
+                from pt2kit.tools.draw.render import refuse_replacing_with_picture
+
+                refuse_replacing_with_picture(target)
         with progress_bar("Loading") as progress:
             outputs = one_call.run_once(f, given, limits=limits, progress=progress, **settings)
-    if target is not None:
+    if target is not None and is_page:
+        with atomic_output(target) as out:
+            out.write(pages[0].encode())
+    elif target is not None:
         tensor_files.write_outputs(target, outputs)
     described = [
         one_call.describe(name, value, as_json and target is None)

@@ -49,6 +49,10 @@ class OutputCheck(msgspec.Struct, frozen=True):
     beyond: int
     """How many of the `elements` are beyond the tolerance."""
     elements: int
+    rtol: float | None = None
+    """What it was held to. None if the types differ, or it is no tensor or float."""
+    atol: float | None = None
+    """None if each element's own comes from the rounding around it."""
 
 
 class CheckReport(msgspec.Struct, frozen=True):
@@ -113,6 +117,8 @@ def _output_check(model: str, example: int, name: str, kind: str, found: Distanc
         actual=found.actual,
         beyond=found.beyond,
         elements=found.elements,
+        rtol=found.rtol,
+        atol=found.atol,
     )
 
 

@@ -7,12 +7,13 @@ inputs that the other side had, which tells a node that adds error from one that
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from pt2kit.container import File, atomic_output
 from pt2kit.container.identity import refuse_overwriting
@@ -32,6 +33,7 @@ from pt2kit.replay.lockstep import WatchedModel, run_in_step
 from pt2kit.replay.plain_values import is_measurable
 from pt2kit.replay.sides import CallPair, Matchup, Side, input_order, matchup_of, open_sides
 from pt2kit.replay.state import between_states
+from pt2kit.syntax.stack_traces import shorten_paths
 from pt2kit.tools.diff.counterparts import (
     Counterparts,
     Dataflow,
@@ -39,7 +41,8 @@ from pt2kit.tools.diff.counterparts import (
     counterparts,
     module_prefixes,
 )
-from pt2kit.tools.draw.errors import ErrorMap, NodeError
+from pt2kit.tools.draw.overlay import Overlay, Reading
+from pt2kit.tools.listing.shapes import Shapes, readable_shapes
 
 _INPUT_NUMBER = re.compile(r"(?<=^input )\d+")
 
@@ -129,11 +132,9 @@ def compare_files(
     with open_sides(a, b, model, runtime, device, trust, limits) as sides:
         matchup = matchup_of(sides, examples, ignore_machine)
         comparer = _Comparer(matchup, tolerances, progress)
-        comparison, turn, first = comparer.run()
+        comparison = comparer.run()
         if page is not None:
-            from pt2kit.tools.draw.render import draw_errors
-
-            text = draw_errors(comparison.a, comparison.b, _error_map(turn, first))
+            text = comparer.page()
             with atomic_output(page) as out:
                 out.write(text.encode())
     return comparison
@@ -141,7 +142,7 @@ def compare_files(
 
 def compare_sides(sides: tuple[Side, Side]) -> Comparison:
     """Compare two open archives on their examples."""
-    return _Comparer(matchup_of(sides, None, ignore_machine=False), Tolerances(), None).run()[0]
+    return _Comparer(matchup_of(sides, None, ignore_machine=False), Tolerances(), None).run()
 
 
 class _Pairing:
@@ -224,28 +225,60 @@ class _Comparer:
             return _Turn(pairings[name], calls, numbers[name] - 1)
 
         self._sequences = [list(map(turn, sequence)) for sequence in matchup.sequences]
+        self._turns = [turn for sequence in self._sequences for turn in sequence]
+        self._nans: list[Point | None] = [None, None]
 
-    def run(self) -> tuple[Comparison, _Turn, Counterparts | None]:
-        nans: list[Point | None] = [None, None]
-        turns = [turn for sequence in self._sequences for turn in sequence]
-        self._total = sum(turn.size for turn in turns) or 1
+    def run(self) -> Comparison:
+        self._total = sum(turn.size for turn in self._turns) or 1
         for sequence in self._sequences:
             self._reset()
             for turn in sequence:
                 self._measure(turn)
-                nans = [nans[n] or model.first_nan for n, model in enumerate(turn.pairing.models)]
-        turn, first = self._cause(max(turns, key=lambda turn: turn.badness))
+                for n, model in enumerate(turn.pairing.models):
+                    self._nans[n] = self._nans[n] or model.first_nan
+        self._place = self._cause(max(self._turns, key=lambda turn: turn.badness))
         if self._progress is not None:
             self._progress(self._total, self._total)
+        return self._report()
+
+    def page(self) -> str:
+        """Draw each program of the first side: in the call at fault, or else in its worst."""
+        from pt2kit.tools.draw.render import draw_overlays, file_name
+
+        at_fault, first = self._place
+        worst: dict[str, _Turn] = {}
+        for turn in self._turns:
+            name = turn.calls[0].model
+            worst[name] = max(worst.get(name, turn), turn, key=lambda turn: turn.badness)
+        worst[at_fault.calls[0].model] = at_fault
+        reader = self._players[0].reader
+        if not (drawn := [name for name in reader.program_names if name in worst]):
+            raise UnsupportedError(
+                f"{reader.label}: has only compiled code for {quote(at_fault.calls[0].model)}, "
+                "so no graph to draw.",
+                "Put the archive that has the program first.",
+            )
+        # The page is made to be passed on, so its source lines name no folder.
+        for model in (model for turn in worst.values() for model in turn.pairing.models):
+            if model.flow is not None:
+                shorten_paths(model.flow.checked.graph)
+        found = self._report()
+        found = replace(found, a=file_name(found.a), b=file_name(found.b), layers=())
+        overlays = {name: _overlay(worst[name], first, self._nans) for name in drawn}
+        return draw_overlays(f"{found.a} against {found.b}", overlays, comparison=found)
+
+    def _report(self) -> Comparison:
+        turn, first = self._place
+        turns, nans, notes = self._turns, self._nans, list(self._notes)
         outputs = tuple(output for turn in turns for output in turn.outputs)
         state = tuple(one for turn in turns for one in turn.state)
         if all(one.type == "None" for one in outputs + state):
             self._problems.append("The calls have no output that could be compared.")
         if first is not None:
-            self._notes += _lone_inputs(first)
+            notes += _lone_inputs(first)
             a, b = turn.pairing.models
-            self._notes += filter(None, (a.fusion_note(first.a), b.fusion_note(first.b)))
-        comparison = Comparison(
+            notes += filter(None, (a.fusion_note(first.a), b.fusion_note(first.b)))
+        return Comparison(
             a=self._players[0].reader.label,
             b=self._players[1].reader.label,
             ok=not self._problems and all(turn.is_ok for turn in turns),
@@ -256,11 +289,10 @@ class _Comparer:
             layers=tuple(_layers(turn)),
             nan_in_a=None if nans[0] is None else _node_info(nans[0]),
             nan_in_b=None if nans[1] is None else _node_info(nans[1]),
-            notes=tuple(dict.fromkeys(self._notes)),
+            notes=tuple(dict.fromkeys(notes)),
             state=state,
             problems=tuple(dict.fromkeys(self._problems)),
         )
-        return comparison, turn, first
 
     def _pairing(self, own: str, other: str) -> _Pairing:
         a = WatchedModel(self._players[0], own, lambda: None)
@@ -391,20 +423,39 @@ def _as_narrow(a: Any, b: Any) -> tuple[Any, Any]:
     return a.to(dtype), b.to(dtype)
 
 
-def _error_map(turn: _Turn, first: Counterparts | None) -> ErrorMap:
-    model = turn.pairing.models[0]
-    reader = model.player.reader
-    if model.name not in reader.program_names:
-        raise UnsupportedError(
-            f"{reader.label}: has only compiled code for {quote(model.name)}, so no graph to draw.",
-            "Put the archive that has the program first.",
-        )
-    checked = model.flow.checked if model.flow else reader.program(model.name, samples=False)
-    nodes = {
-        (id(pair.a.step.node.outputs), pair.a.ref.name): NodeError(
-            found.relative, turn.added_by(pair).relative, pair is first
-        )
-        for pair, found in sorted(turn.errors.items(), key=lambda item: item[0] is first)
-    }
-    outputs = {output.name: output.relative for output in turn.outputs}
-    return ErrorMap(model.name, checked, nodes, outputs)
+def _overlay(turn: _Turn, first: Counterparts | None, nans: list[Point | None]) -> Overlay:
+    a, b = turn.pairing.models
+    nodes = defaultdict[int, list[Reading]](list)
+    positions = {point: at for (at, _), point in a.flow.by_place.items()} if a.flow else {}
+    if b.flow is not None:
+        shapes = readable_shapes(b.flow.checked)
+        for pair, found in turn.errors.items():
+            added = turn.added_by(pair).relative if turn.added else None
+            may_add = found.largest and added != 0
+            weights = tuple(turn.pairing.changed_weights(pair) if may_add else ())
+            roles = ("first",) * (pair is first) + ("nan_in_b",) * (pair.b is nans[1])
+            details = tuple(_other_side(pair, found, shapes))
+            reading = Reading(found.relative, added, weights, roles, details=details)
+            nodes[positions[pair.a]].append(reading)
+    if nans[0] is not None and nans[0] in positions:
+        nodes[positions[nans[0]]].append(Reading(roles=("nan_in_a",)))
+    checked = a.flow.checked if a.flow else a.player.reader.program(a.name, samples=False)
+    outputs = {output.name: Reading(output.relative) for output in turn.outputs}
+    return Overlay(checked, nodes, outputs, (("Colours", f"of call #{turn.number}"),))
+
+
+def _other_side(pair: Counterparts, found: Distance, shapes: Shapes) -> Iterator[tuple[str, str]]:
+    other = pair.b
+    if pair.lone is pair.a:
+        yield "In B", "no such node"
+    else:
+        label = "Only in B" if pair.lone is other else "Node in B"
+        yield label, f"{other.step.name} ({other.step.target})"
+        if other.source not in ("", pair.a.source):
+            yield "Source in B", other.source
+    if found.largest and found.place is None:
+        yield "Result", f"{found.expected} in A, {found.actual} in B"
+        return
+    yield "Result in B", shapes.type_of(other.ref)
+    if found.place is not None:
+        yield "Furthest apart", f"{found.expected} in A, {found.actual} in B, at {[*found.place]}"

@@ -78,6 +78,9 @@ class Distance(NamedTuple):
     actual: str = ""
     #: The norm of the difference over that of the larger side.
     relative: float = 0.0
+    #: What it was held to, as `Tolerances.of` gives it. None for what was not subtracted.
+    rtol: float | None = None
+    atol: float | None = None
 
 
 def distance(
@@ -137,7 +140,7 @@ class _Chunk(NamedTuple):
 def _between(
     expected: torch.Tensor, actual: torch.Tensor, rtol: float, atol: float | None
 ) -> Distance:
-    found = Distance(elements=expected.numel())
+    found = Distance(elements=expected.numel(), rtol=rtol, atol=atol)
     is_alike = (expected.dtype, expected.device) == (actual.dtype, actual.device)
     if is_alike and torch.equal(expected, actual):
         return found

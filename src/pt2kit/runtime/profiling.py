@@ -18,9 +18,10 @@ from pt2kit.runtime.cpp_library import native_classes
 from pt2kit.runtime.graph_runtime import GraphRuntime
 from pt2kit.runtime.module import call_flat, state_of_module
 from pt2kit.runtime.session import Session
-from pt2kit.schema.arguments import graphs_in, names_made, subgraphs_of
+from pt2kit.schema.arguments import names_made, subgraphs_of
 from pt2kit.schema.program import Node
 from pt2kit.syntax.module_stack import NO_MODULE, read_stack
+from pt2kit.tools.diff.counterparts import nodes_in_order
 
 _MOST_CALLS: Final = 20
 _ENOUGH_SECONDS: Final = 1.0
@@ -45,8 +46,11 @@ class Profile(msgspec.Struct):
     steps: list[StepTime]
 
 
-def profile(session: Session, name: str, args: Any, kwargs: Any) -> Profile:
-    """Time calls of a model, each on copies of the inputs and from the saved state."""
+def profile(session: Session, name: str, args: Any, kwargs: Any) -> tuple[Profile, list[list[int]]]:
+    """Time calls of a model, each on copies of the inputs and from the saved state.
+
+    It also returns, for each step, where its exported nodes stand in `nodes_in_order`.
+    """
     module = session[name]
     own = state_of_module(module)
     runtime = own.runtime
@@ -64,29 +68,32 @@ def profile(session: Session, name: str, args: Any, kwargs: Any) -> Profile:
         session.reset()
 
     call(None)  # It fills the caches and the tables.
-    least = defaultdict[str, float](lambda: math.inf)
+    least = defaultdict[object, float](lambda: math.inf)
     end = time.perf_counter() + _ENOUGH_SECONDS
     calls = 0
     while not calls or (calls < _MOST_CALLS and time.perf_counter() < end):
         calls += 1
-        for node, seconds in _timed(runtime, call).items():
-            least[node] = min(least[node], seconds)
-    steps = [
-        StepTime(
-            node=_name_of(node),
-            operator=_operator_of(node),
-            module=_module_of(node),
-            fuses=list(map(_operator_of, sources)) if node.target.startswith(FUSED) else [],
-            seconds=least.pop(_name_of(node)),
-        )
-        for node, sources in runtime.steps()
-        if _name_of(node) in least
-    ]
-    count = sum(len(graph.nodes) for graph in graphs_in(runtime.graph))
-    return Profile(runtime.name, torch.get_num_threads(), calls, count, steps)
+        for step, seconds in _timed(runtime, call).items():
+            least[step] = min(least[step], seconds)
+    places = {id(node.outputs): n for n, node in enumerate(nodes_in_order(runtime.graph))}
+    found = Profile(runtime.name, torch.get_num_threads(), calls, len(places), [])
+    origins = []
+    for node, sources in runtime.steps():
+        if (key := _name_of(node) if runtime.runs_in_cpp else id(node)) in least:
+            fuses = list(map(_operator_of, sources)) if node.target.startswith(FUSED) else []
+            found.steps.append(
+                StepTime(
+                    _name_of(node), _operator_of(node), _module_of(node), fuses, least.pop(key)
+                )
+            )
+            origins.append(
+                [places[id(one.outputs)] for one in sources if id(one.outputs) in places]
+            )
+    return found, origins
 
 
-def _timed(runtime: GraphRuntime, call: Callable[[Any], None]) -> dict[str, float]:
+def _timed(runtime: GraphRuntime, call: Callable[[Any], None]) -> dict[Any, float]:
+    """Time each step: by the id of its node or, in C++, by its name."""
     if runtime.runs_in_cpp:
         stopwatch = native_classes().Stopwatch()
         try:
@@ -94,13 +101,13 @@ def _timed(runtime: GraphRuntime, call: Callable[[Any], None]) -> dict[str, floa
         finally:
             found = stopwatch.stop()
         return dict(found)
-    seconds = defaultdict[str, float](float)
+    seconds = defaultdict[int, float](float)
 
     def watch(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = function(*args, **kwargs)
-            seconds[_name_of(node)] += time.perf_counter() - start
+            seconds[id(node)] += time.perf_counter() - start
             return result
 
         return function if any(subgraphs_of(node)) else timed

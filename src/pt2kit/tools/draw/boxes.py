@@ -67,10 +67,14 @@ class Box(msgspec.Struct, eq=False, omit_defaults=True):
     #: Of a program: names with their values, and dynamic sizes with their bounds.
     facts: list[tuple[str, str]] = []
     ranges: list[tuple[str, str]] = []
-    #: On the page of a comparison, as in `NodeError`. They are text, since JSON has no infinity.
+    #: Labels and texts, for the panel.
+    details: list[tuple[str, str]] = []
+    #: As in `Reading`. The errors are text, since JSON has no infinity.
     error: str | None = None
     added: str | None = None
-    is_first: bool = False
+    changed: list[str] = []
+    roles: list[str] = []
+    share: float | None = None
 
     children: list[Box] = []
     wires: list[Wire] = []
@@ -78,10 +82,13 @@ class Box(msgspec.Struct, eq=False, omit_defaults=True):
     axis: int = 0
     row: int = 0
     column: int = 0
-    #: When it is a leaf or is folded: the box, and the box with its captions.
+    #: When it is a leaf or is folded: the box, and how far right of its axis the captions lie.
     width: int = 0
     height: int = 0
-    outer_width: int = 0
+    captions_start: int = 0
+    captions_end: int = 0
+    #: When it is unfolded: the room for its title, left of the edges that come in.
+    heading_width: int = 0
 
     def measure(self) -> None:
         widths = (columns_of(line) * SMALL_CHAR for line in self.lines)
@@ -89,8 +96,16 @@ class Box(msgspec.Struct, eq=False, omit_defaults=True):
         ports = PITCH * max(len(self.inputs), len(self.outputs))
         self.width = 2 * round((max(title, ports, 56, *widths) + 24) / 2)
         self.height = 28 + LINE * len(self.lines)
-        captions = (2 * round(columns_of(text) * SMALL_CHAR / 2) for text in self.captions)
-        self.outer_width = max([self.width, *captions])
+        self.captions_start = max(self.ports(self.outputs).values(), default=0) + PITCH
+        longest = max(map(columns_of, self.captions), default=0)
+        self.captions_end = self.captions_start + round(longest * SMALL_CHAR)
+        self.heading_width = round(title) + 2 * PITCH if self.children else 0
+
+    def ports(self, values: list[int]) -> dict[int, int]:
+        """Where the edges of these values meet it, from its axis."""
+        spacing = 2 if 2 * PITCH * len(values) <= self.width else 1
+        first = -((len(values) - 1) * spacing // 2)
+        return {value: (first + n * spacing) * PITCH for n, value in enumerate(values)}
 
 
 class Scene(msgspec.Struct):

@@ -40,16 +40,19 @@ class Frame:
         self.box, self.x, self.y = box, 0, 0
         self.is_open = bool(box.children) and depth >= 0
         self.children = []
-        self.left = self.right = box.outer_width // 2
+        self.left = box.width // 2
+        self.right = max(self.left, box.captions_end)
         self.height = box.height + LINE * len(box.captions)
         #: Where each value comes in and goes out, from the axis.
-        self._entries, self._exits = _ports(box, box.inputs), _ports(box, box.outputs)
+        self._entries, self._exits = box.ports(box.inputs), box.ports(box.outputs)
         if self.is_open:
             self.children = [
                 Frame(child, -1 if child.kind == "checks" else depth - 1) for child in box.children
             ]
             self._measure_columns()
             self._measure_rows()
+            if self._entries:
+                self.left = max(self.left, box.heading_width - min(self._entries.values()))
 
     def _measure_columns(self) -> None:
         box = self.box
@@ -155,12 +158,6 @@ class Frame:
 def _padded(extent: int) -> int:
     """Such that the columns lie whole pitches apart."""
     return (extent + _PADDING) // PITCH * PITCH + _HALF
-
-
-def _ports(box: Box, values: list[int]) -> dict[int, int]:
-    spacing = 2 if 2 * PITCH * len(values) <= box.width else 1
-    first = -((len(values) - 1) * spacing // 2)
-    return {value: (first + n * spacing) * PITCH for n, value in enumerate(values)}
 
 
 def _choose_tracks(turns: Iterable[Turn]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections import Counter, defaultdict
 from itertools import groupby
 from typing import Final
@@ -79,7 +80,8 @@ def _gist(nodes: list[Box]) -> str:
     """The nodes that do the work, by their module if they are one, or else the commonest."""
     names = [node.lines[0] if node.cls else node.title for node in nodes if node.kind == "compute"]
     counts = Counter(names or (node.title for node in nodes))
-    return shortened(", ".join(name for name, _ in counts.most_common(_WIDTH)), _WIDTH)
+    text = ", ".join(name for name, _ in counts.most_common(_WIDTH))
+    return textwrap.shorten(text, max(_WIDTH, len(text.partition(",")[0]) + 3), placeholder=" …")
 
 
 def _gather_ends(boxes: list[Box], kind: str) -> list[Box]:

@@ -7,11 +7,11 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from html import escape
 from importlib import resources
 from string import Template
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 
@@ -24,14 +24,16 @@ from pt2kit.errors import quote
 from pt2kit.gc_pause import paused_gc
 from pt2kit.limits import DEFAULT_LIMITS, TRUST_ALL, Limits
 from pt2kit.syntax.stack_traces import shorten_paths
+from pt2kit.tools.display import printable
 from pt2kit.tools.draw.boxes import LINE, Box, Scene
-from pt2kit.tools.draw.errors import ErrorMap
 from pt2kit.tools.draw.geometry import Frame
+from pt2kit.tools.draw.overlay import Overlay
 from pt2kit.tools.draw.scene import build_scene
 
 _SCRIPTS: Final = (
     *("model.js", "geometry.js", "drawing.js", "view.js", "overview.js"),
-    *("search.js", "details.js", "errors.js", "place.js", "pointer.js", "controls.js"),
+    *("query.js", "search.js", "details.js", "comparison.js", "profile.js"),
+    *("place.js", "pointer.js", "controls.js"),
 )
 _COLOURS: Final = {
     "input": "#d9f2e0",
@@ -78,7 +80,7 @@ def draw(
         # A picture is made to be passed on, so it names no folder.
         for checked in programs.values():
             shorten_paths(checked.graph)
-        title = os.path.basename(reader.label.rstrip("/"))
+        title = file_name(reader.label)
         with paused_gc():
             scene = build_scene(title, programs, is_outlined=format == "html" and depth is None)
             if format == "html":
@@ -87,13 +89,26 @@ def draw(
             return (_to_svg if format == "svg" else _to_dot)(scene, levels)
 
 
-def draw_errors(a: str, b: str, errors: ErrorMap) -> str:
-    """The page of one program, coloured by how far a second one is from it."""
-    title = " against ".join(os.path.basename(label.rstrip("/")) for label in (a, b))
-    shorten_paths(errors.checked.graph)
+def draw_overlays(title: str, overlays: Mapping[str, Overlay], **report: Any) -> str:
+    """The page of some programs, coloured by a `comparison` or a `profile`, which it also shows."""
+    programs = {name: overlay.checked for name, overlay in overlays.items()}
+    for checked in programs.values():
+        shorten_paths(checked.graph)
     with paused_gc():
-        programs = {errors.name: errors.checked}
-        return _to_page(build_scene(title, programs, is_outlined=True, errors=errors), None)
+        scene = build_scene(title, programs, is_outlined=True, overlays=overlays)
+        return _to_page(scene, None, **_printable(msgspec.to_builtins(report)))
+
+
+def file_name(label: str) -> str:
+    return os.path.basename(label.rstrip("/"))
+
+
+def _printable(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _printable(item) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(_printable, data))
+    return printable(data) if isinstance(data, str) else data
 
 
 def refuse_replacing_with_picture(f: File) -> None:
@@ -103,13 +118,13 @@ def refuse_replacing_with_picture(f: File) -> None:
     )
 
 
-def _to_page(scene: Scene, depth: int | None) -> str:
+def _to_page(scene: Scene, depth: int | None, **report: Any) -> str:
     """One file, whose policy lets only our script run and nothing be fetched.
 
     Without a `depth`, it opens on an overview that fits the window.
     """
     script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
-    data = msgspec.json.encode({"scene": scene, "depth": depth}).decode()
+    data = msgspec.json.encode({"scene": scene, "depth": depth, **report}).decode()
     return Template(_asset("page.html")).substitute(
         title=escape(scene.title),
         style=_asset("style.css") + _asset("page.css"),
@@ -167,7 +182,7 @@ def _box(frame: Frame) -> Iterator[str]:
     for number, line in enumerate(box.lines):
         yield _text("line", x, y + 34 + LINE * number, line)
     for number, line in enumerate(box.captions):
-        yield _text("caption", x, y + box.height + 14 + LINE * number, line)
+        yield _text("caption", x + box.captions_start, y + box.height + 14 + LINE * number, line)
     yield "</g>"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Final
@@ -11,10 +10,10 @@ from pt2kit.checks import Checked
 from pt2kit.syntax.module_stack import StackEntry
 from pt2kit.tools.display import printable, shortened
 from pt2kit.tools.draw.boxes import Box, Placed, Scene, SceneValue, boxes_in, caption, connect, nest
-from pt2kit.tools.draw.errors import ErrorMap
-from pt2kit.tools.draw.facts import facts_of, ranges_of
+from pt2kit.tools.draw.facts import WeightSizes, ranges_of
 from pt2kit.tools.draw.grid import arrange
 from pt2kit.tools.draw.outline import outline
+from pt2kit.tools.draw.overlay import Overlay, add_up_shares, show_readings
 from pt2kit.tools.listing.code import ModuleStacks
 from pt2kit.tools.listing.flow import Operand, bookkeeping_of, is_number, operands_of, refs_of
 from pt2kit.tools.listing.graph import Body, Ref, Step, Term, listing, subgraphs, term_text
@@ -41,14 +40,17 @@ def build_scene(
     programs: Mapping[str, Checked],
     *,
     is_outlined: bool,
-    errors: ErrorMap | None = None,
+    overlays: Mapping[str, Overlay] = {},
 ) -> Scene:
     scene = Scene(printable(title), Box("programs", ""), [], [])
     traces: dict[str, int] = {}
     for name, checked in programs.items():
-        scene.root.children.append(whole := _Drawer(scene, traces, checked, errors).program(name))
+        drawer = _Drawer(scene, traces, overlays.get(name) or Overlay(checked, {}))
+        scene.root.children.append(whole := drawer.program(name))
         if is_outlined:
             outline(whole)
+        drawer.sizes.show(whole, scene.values)
+        add_up_shares(whole)
     if len(programs) == 1:
         (scene.root,) = scene.root.children
     scene.traces = [printable(text, keep="\n") for text in traces]
@@ -60,15 +62,15 @@ def build_scene(
 
 
 class _Drawer:
-    def __init__(
-        self, scene: Scene, traces: dict[str, int], checked: Checked, errors: ErrorMap | None
-    ) -> None:
-        self.errors = errors
+    def __init__(self, scene: Scene, traces: dict[str, int], overlay: Overlay) -> None:
+        checked = overlay.checked
+        self.overlay = overlay
         self.values = scene.values
         self.traces = traces
-        self.facts = facts_of(checked)
+        self.sizes = WeightSizes(checked)
         self.record = read_record(checked.model)
         self.checked = folded(checked)
+        self.readings = overlay.by_node(n for graph in self.checked.graphs() for n in graph.nodes)
         self.shapes = readable_shapes(self.checked)
         self.stacks = ModuleStacks(self.checked)
         self.numbers: dict[Ref | Body, int] = {}
@@ -83,7 +85,7 @@ class _Drawer:
         outputs = sorted(checked.outputs, key=lambda output: not output.is_for_caller)
         boxes += [self.output(o.label, [body.outputs[o.position]]) for o in outputs]
         whole = Box("group", _line(name), name=printable(name), cls="program", children=boxes)
-        whole.facts = self.facts
+        whole.facts = [*self.overlay.details, *self.sizes.facts()]
         whole.ranges = ranges_of(self.shapes)
         return whole
 
@@ -138,16 +140,16 @@ class _Drawer:
         box = Box("output", _line(label), name=printable(label))
         box.args = [("", self.spelled(term)) for term in terms]
         box.inputs = self.edges(token for term in terms for token in term)
-        if self.errors and label in self.errors.outputs:
-            box.error = json.dumps(self.errors.outputs[label])
         if not box.inputs:
             box.lines = [_line(", ".join(term_text(term, self.inlined) for term in terms))]
+        if reading := self.overlay.outputs.get(label):
+            show_readings(box, [reading])
+            box.lines.append(f"relative error {reading.error:.2g}")
         return box
 
     def node(self, step: Step, is_wired: bool = True) -> Box:
         title, stack = _short_name(step.target), self.stacks.of(step)
-        kinds = (kind for kind, names in _KINDS.items() if re.fullmatch(f"({names})_?", title))
-        box = Box(next(kinds, "node"), _line(title), self.lines(step), name=printable(step.name))
+        box = Box(kind_of(step.target), _line(title), self.lines(step), name=printable(step.name))
         box.target, box.module = printable(step.target), printable(stack[-1][1] if stack else "")
         box.args = [(printable(name), self.spelled(term)) for name, term in step.args]
         box.results = [self.number(ref) for ref in step.results]
@@ -155,14 +157,8 @@ class _Drawer:
             box.inputs, box.outputs = self.edges(step.tokens()), list(box.results)
         if trace := step.node.metadata.get("stack_trace"):
             box.trace = self.traces.setdefault(trace, len(self.traces))
-        measured = self.errors.nodes if self.errors else {}
-        if found := [
-            measured[key]
-            for r in step.results
-            if (key := (id(step.node.outputs), r.name)) in measured
-        ]:
-            error, added, box.is_first = map(max, zip(*found, strict=True))
-            box.error, box.added = json.dumps(error), json.dumps(added)
+        if readings := self.readings[id(step.node.outputs)]:
+            show_readings(box, readings)
         return box
 
     def lines(self, step: Step) -> list[str]:
@@ -214,6 +210,12 @@ class _Drawer:
 def short_type(text: str) -> str:
     """``f32[2, 3]`` for ``float32[2, 3]``."""
     return re.sub(r"^(bf|f|i|u|c)(?:loat|nt|int|omplex)(?=\d)", r"\1", text)
+
+
+def kind_of(target: str) -> str:
+    name = _short_name(target.removeprefix("torch.ops."))
+    kinds = (kind for kind, names in _KINDS.items() if re.fullmatch(f"({names})_?", name))
+    return next(kinds, "node")
 
 
 def _short_name(target: str) -> str:

@@ -4,7 +4,7 @@ const search = byId("search");
 
 function goToOverview() {
   go(() => {
-    marks.selected = root;
+    mark(root);
     showOverview();
   });
 }
@@ -18,10 +18,16 @@ function foldAll() {
 }
 
 function unfold(isWanted) {
-  const wanted = groups.filter((group) => group.kind !== "checks" && isWanted(group));
+  const wanted = groups.filter((group) => group.kind !== "checks" && !group.open && isWanted(group));
   const isInSight = marks.selected !== root && !wayTo(marks.selected).some(Boolean);
   const anchor = isInSight ? marks.selected : boxAt(stage.clientWidth / 2, stage.clientHeight / 3);
-  go(() => redrawAround(anchor, () => wanted.forEach((group) => (group.open = true))));
+  const distance = (group) => Math.hypot(...wayTo(group));
+  const [nearest] = wanted.filter(isShown).sort((a, b) => distance(a) - distance(b));
+  go(() => {
+    redrawAround(anchor, () => wanted.forEach((group) => (group.open = true)));
+    if (wanted.includes(anchor)) bringIntoView(anchor);
+    else if (nearest && !isInSight && wanted.every(distance)) bringIntoView(nearest);
+  });
 }
 
 /** The selected group, or the one around the selected node. */
@@ -43,6 +49,12 @@ function clear() {
   if (!wasSearching) select(root);
 }
 
+// A button that kept the focus would take Enter and Space from the selection.
+document.querySelector("body > header").onmousedown = (event) => {
+  if (!event.target.closest("button")) return;
+  event.preventDefault();
+  canvas.focus();
+};
 byId("overview").onclick = goToOverview;
 byId("unfold-all").onclick = () => unfold(() => true);
 byId("unfold-level").onclick = () => unfold(isShown);
@@ -61,6 +73,7 @@ const SEARCH_KEYS = {
   ArrowUp: () => stepThroughHits(-1),
   Escape: clear,
 };
+const RESULT_KEYS = { ArrowDown: SEARCH_KEYS.ArrowDown, ArrowUp: SEARCH_KEYS.ArrowUp };
 const KEYS = {
   "/": () => search.select(),
   "?": () => byId("keys").showModal(),
@@ -92,6 +105,7 @@ function actionOf({ key, target, ctrlKey, metaKey, altKey }) {
   if (byId("keys").open) return null;
   if (ctrlKey || metaKey || altKey) return key === "f" && !altKey && KEYS["/"];
   if (target === search) return SEARCH_KEYS[key];
+  if (byId("found").contains(target) && RESULT_KEYS[key]) return RESULT_KEYS[key];
   return KEYS[key] ?? (!byId("panel").contains(target) && VIEW_KEYS[key] || !target.closest("button") && PRESS_KEYS[key]);
 }
 
@@ -107,4 +121,5 @@ onpagehide = () => record(false);
 onresize = () => pan(0, 0);
 
 byId("summary").textContent = `${count(root.nodes)} ${root.nodes === 1 ? "node" : "nodes"}`;
+if (comparison) byId("summary").replaceChildren(verdict("span"));
 restore();

@@ -6,20 +6,29 @@ const MOST_ENDS = 8;
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   made.className = className;
-  made.append(...children);
+  for (const child of children) addTo(made, child);
   return made;
+}
+
+/** A line may break between the parts of a path, and at the underscores of a part too long for a line. */
+function addTo(parent, child) {
+  if (typeof child !== "string") return parent.append(child);
+  const parts = child.split(/(?<=[./(])(?=[\p{L}_])/u).flatMap((part) => (/\S{25}/.test(part) ? part.split(/(?<=_)(?!_)/) : part));
+  parts.forEach((part, n) => parent.append(...(n ? [document.createElement("wbr")] : []), part));
 }
 
 const link = (text, onclick) => Object.assign(element("button", "link", text), { onclick });
 const linkTo = (box, text = nameOf(box)) => link(text, () => visit(box));
 const faint = (text) => element("span", "faint", text);
 const row = (...children) => element("div", "row", ...children);
+const pairRow = ([name, ...value]) => element("div", "row pair", faint(`${name} `), element("span", "", ...value));
+const legend = (keys, first) => element("div", "legend", ...keys.map((text, n) => element("span", `key shade-${first + n}`, text)));
 const count = (number) => number.toLocaleString("en");
 const typed = (type) => (type ? [" ", element("span", "faint type", type)] : []);
 
 /** The first rows, and a link that adds more. */
 function listOf(items, rowOf, most = MOST_LISTED) {
-  const rows = items.slice(0, most).map(rowOf);
+  const rows = items.slice(0, most).map((item) => rowOf(item));
   if (items.length <= most) return rows;
   const more = row(link(`and ${count(items.length - most)} more`, () => {
     const added = listOf(items.slice(most), rowOf);
@@ -40,13 +49,13 @@ function valueParts({ source, name, type }) {
 function argumentRow([name, term]) {
   const parts = term.flatMap((token) => (typeof token === "number" ? valueParts(scene.values[token]) : token));
   const made = row(faint(name && `${name} = `));
-  for (const part of parts) made.append(part);
+  for (const part of parts) addTo(made, part);
   return made;
 }
 
-function userRow(user) {
+function userRow(user, ...before) {
   const where = placeOf(user);
-  return row(linkTo(user), faint(where ? ` in ${where}` : ""));
+  return row(...before, linkTo(user), faint(where ? ` in ${where}` : ""));
 }
 
 function resultRow(number) {
@@ -62,13 +71,18 @@ function framesOf(trace) {
   return frames.filter(Boolean).reverse().sort((a, b) => isGenerated(a) - isGenerated(b));
 }
 
+const isTorchs = (frame) => /^File "(torch\/|<eval_with_key>)/.test(frame);
+const onlyForwards = (frame) => frame.endsWith("(*args, **kwargs)");
+
 function describeNode(box) {
   const frames = box.trace === undefined ? [] : framesOf(scene.traces[box.trace]);
+  const own = frames.filter((frame) => !isTorchs(frame) && !onlyForwards(frame));
   return [
     ...section("Module", box.module ? [box.module] : [], (path) => row(path, faint(box.cls ? ` ${box.cls}` : ""))),
+    ...section("Source", own.slice(0, 1), (frame) => element("pre", "source", frame)),
     ...section(box.target ? "Arguments" : "Comes from", box.args, argumentRow),
     ...section("Results", box.results, resultRow),
-    ...section("Stack trace, innermost call first", frames, (frame) => element("pre", "", frame)),
+    ...section("Stack trace, innermost call first", frames, (frame) => element("pre", own.includes(frame) ? "frame" : "frame library", frame)),
   ];
 }
 
@@ -96,7 +110,6 @@ function describeProgram(program) {
     const value = scene.values[box.results[0]] ?? box.taken[0];
     return row(linkTo(box), ...typed(value?.type || box.lines[0]));
   };
-  const pairRow = ([name, value]) => element("div", "row pair", faint(`${name} `), element("span", "", value));
   return [
     ...[...program.facts, ["Nodes", count(program.nodes)]].map(pairRow),
     ...section("Inputs", ends("input"), endRow, MOST_ENDS),
@@ -112,9 +125,17 @@ function describe(box) {
   return listOf(root.children, programRows, MOST_ENDS);
 }
 
+const headingOf = (text) => Object.assign(element("h2", "", text), { id: "heading", tabIndex: -1 });
+
+function showValue(number) {
+  const { name, type, source, users } = scene.values[number];
+  const ends = [...section("Made by", source ? [source] : [], userRow), ...section("Used by", users, userRow)];
+  byId("details").replaceChildren(headingOf(name), element("div", "faint", type), ...ends);
+}
+
 function showDetails(box) {
-  const heading = Object.assign(element("h2", ""), { id: "heading", tabIndex: -1 });
-  for (const part of (box === root ? scene.title : nameOf(box)).split(/(?<=\.)/)) heading.append(part, element("wbr", ""));
+  const heading = headingOf(box === root ? scene.title : nameOf(box));
+  const measured = comparison ? describeErrors(box) : profile ? describeTime(box) : [];
   const sort = box.target ?? box.cls ?? box.kind;
   const program = programName(box);
   const notes = box === root
@@ -124,9 +145,14 @@ function showDetails(box) {
   byId("details").replaceChildren(
     element("header", "", heading, ...(isGroup(box) && box !== root ? [fold] : [])),
     ...notes.filter(Boolean).map((note) => element("div", "faint", note)),
-    element("article", "", ...describeErrors(box), ...describe(box)),
+    element("article", "", ...measured, ...box.details.map(pairRow), ...findingsIn(box), ...describe(box)),
   );
-  byId("details").scrollTop = 0;
+}
+
+/** The lists that follow a box's own figures. */
+function findingsIn(box) {
+  const lists = !isGroup(box) ? [] : comparison ? listErrors(box) : profile ? listSlowest(box) : [];
+  return lists.length ? [...lists, element("h3", "", box.facts ? "The program" : "")] : [];
 }
 
 function showBreadcrumb(box) {

@@ -1,7 +1,7 @@
 // The elements of what is unfolded, and the marks of the selection and the search on them.
 
-/** With the root selected, nothing is. */
-const marks = { selected: root, found: [] };
+/** With the root selected, nothing is, unless `value` is the number of an edge's value. */
+const marks = { selected: root, value: null, found: [] };
 const HEADING = 24;
 let shown = [];
 let drawnWires = [];
@@ -20,7 +20,7 @@ function draw() {
     }
     if (box === root) continue;
     if (box.open) rectangle("border", box.x - box.left, box.y, box.left + box.right, box.tall, borders);
-    box.element = shape("g", { class: box.open ? "bar" : `box ${box.kind}${shadeOf(box)}`, "data-box": box.number }, fronts);
+    box.element = shape("g", { class: box.open ? "bar" : `box ${box.kind}${comparison ? errorShade(box) : profile ? timeShade(box) : ""}`, "data-box": box.number }, fronts);
     (box.open ? drawHeading : drawBox)(box, box.element);
   }
   byId("world").replaceChildren(borders, wires, fronts);
@@ -30,10 +30,11 @@ function draw() {
 function drawHeading(box, parent) {
   const [x, width] = [box.x - box.left, box.left + box.right];
   rectangle("", x, box.y, width, HEADING, parent);
-  const text = label("heading", x + 9, box.y + 17, `▾ ${box.title}`, parent);
-  if (box.cls && 8 * box.title.length + 7 * box.cls.length + 44 < width) {
-    shape("tspan", { class: "line", dx: 9, "font-size": 11, "font-weight": 400 }, text).textContent = box.cls;
-  }
+  label("heading", x + 9, box.y + 17, `▾ ${box.title}`, parent);
+  // The title lies left of the edges that come in, and a note may lie right of them.
+  const taken = [...box.entries.values()].reduce((most, entry) => Math.max(most, box.x + entry), x + box.heading_width);
+  const note = box.share === undefined ? box.cls : percent(box.share);
+  if (note && taken + 7 * note.length + 2 * PITCH < x + width) label("note", x + width - 9, box.y + 17, note, parent);
 }
 
 function drawBox(box, parent) {
@@ -41,7 +42,7 @@ function drawBox(box, parent) {
   rectangle("shape", box.x - box.width / 2, box.y, box.width, box.height, parent);
   label("title", box.x, box.y + 18, isGroup(box) ? `▸ ${box.title}` : box.title, parent);
   box.lines.forEach((line, n) => label("line", box.x, box.y + 34 + LINE * n, line, parent));
-  box.captions.forEach((line, n) => label("caption", box.x, box.y + box.height + 14 + LINE * n, line, parent));
+  box.captions.forEach((line, n) => label("caption", box.x + box.captions_start, box.y + box.height + 14 + LINE * n, line, parent));
 }
 
 function drawMarks() {
@@ -52,7 +53,7 @@ function drawMarks() {
     box.element.classList.toggle("found", found.has(box));
     box.element.classList.toggle("holds", holding.has(box));
   }
-  const lit = new Set([...marks.selected.inputs, ...marks.selected.outputs]);
+  const lit = new Set([marks.value, ...marks.selected.inputs, ...marks.selected.outputs]);
   for (const [path, value] of drawnWires) {
     if (path.classList.toggle("lit", lit.has(value))) path.parentNode.append(path); // Over the others.
   }

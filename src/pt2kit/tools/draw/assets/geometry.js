@@ -3,13 +3,15 @@
 const [LINE, PITCH, HALF, HEADER, PADDING, ABOVE_TRACKS, BELOW_TRACKS] = [15, 8, 4, 16, 12, 8, 13];
 
 function measure(box) {
-  box.left = box.right = box.outer_width / 2;
+  box.left = box.width / 2;
+  box.right = Math.max(box.left, box.captions_end);
   box.tall = box.height + LINE * box.captions.length;
   [box.entries, box.exits] = [ports(box, box.inputs), ports(box, box.outputs)];
   if (!box.open) return;
   box.children.forEach(measure);
   measureColumns(box);
   measureRows(box);
+  for (const entry of box.entries.values()) box.left = Math.max(box.left, box.heading_width - entry);
 }
 
 function measureColumns(box) {

@@ -2,10 +2,10 @@
 
 const byId = (id) => document.getElementById(id);
 const clamp = (number, low, high) => Math.max(low, Math.min(high, number));
-const { scene, depth: firstDepth } = JSON.parse(byId("data").textContent);
+const { scene, depth: firstDepth, comparison, profile } = JSON.parse(byId("data").textContent);
 const root = scene.root;
 const boxes = [];
-const LISTS = ["lines", "captions", "inputs", "outputs", "args", "results", "children", "wires", "ranges"];
+const LISTS = ["lines", "captions", "inputs", "outputs", "args", "results", "children", "wires", "ranges", "details", "changed", "roles"];
 
 for (const value of scene.values) value.users = [];
 register(root, null);

@@ -9,26 +9,33 @@ function go(change, isNew = true) {
   record(isNew && address() !== before, address());
 }
 
-function visit(box, isNew = true) {
-  go(() => reveal((marks.selected = box)), isNew);
+function mark(box, value = null) {
+  Object.assign(marks, { selected: box, value });
+  return box;
 }
 
-function select(box) {
-  go(() => (marks.selected = box));
+function visit(box, isNew = true) {
+  go(() => reveal(mark(box)), isNew);
+}
+
+function select(box, value) {
+  go(() => mark(box, value));
 }
 
 function toggle(group) {
   go(() => {
-    marks.selected = group;
+    mark(group);
     redrawAround(group, () => (group.open = !group.open));
-    pan(...wayTo(group));
+    bringIntoView(group);
   });
 }
 
 function showSelection() {
   const focused = document.activeElement;
   marks.selected = ancestors(marks.selected).find((group) => !group.open) ?? marks.selected;
-  showDetails(marks.selected);
+  if (marks.value === null) showDetails(marks.selected);
+  else showValue(marks.value);
+  byId("details").scrollTop = 0;
   showBreadcrumb(marks.selected);
   markResult();
   drawMarks();
@@ -55,13 +62,15 @@ function address() {
   });
   const query = byId("search").value;
   const find = query && `&${new URLSearchParams({ find: query })}`;
-  return `#at=${marks.selected.number}&open=${runs.map((run) => run.join("-")).join()}${find}`;
+  const value = marks.value === null ? "" : `&value=${marks.value}`;
+  return `#at=${marks.selected.number}&open=${runs.map((run) => run.join("-")).join()}${value}${find}`;
 }
 
 /** Goes where the URL says. What it does not say, or says wrongly, is as in the overview. */
 function restore() {
   const [, at, open, rest] = /^#at=(\d+)&open=([\d,-]*)(&.*)?$/.exec(location.hash) ?? [];
-  marks.selected = boxes[at] ?? root;
+  const value = Number(/&value=(\d+)/.exec(rest)?.[1]);
+  mark(boxes[at] ?? root, scene.values[value] && value);
   if (boxes[at]) {
     unfoldTo(0);
     for (const [first, last = first] of open.split(",").filter(Boolean).map((run) => run.split("-").map(Number))) {

@@ -46,11 +46,19 @@ addEventListener("pointermove", (event) => {
 
 for (const end of ["pointerup", "pointercancel"]) addEventListener(end, (event) => pointers.delete(event.pointerId));
 
+/** An edge is too thin to hit, so one that is a few pixels away counts. */
+function wireNear({ clientX, clientY }) {
+  const offsets = [0, 1, -1, 2, -2, 3, -3, 4, -4].flatMap((offset) => [[offset, 0], [0, offset]]);
+  return offsets.map(([dx, dy]) => document.elementFromPoint(clientX + dx, clientY + dy)).find((found) => found?.matches(".wire"));
+}
+
 canvas.onclick = (event) => {
   // The second click of a double click would undo the first.
   if (wasDragged || event.detail > 1) return;
   const box = boxes[event.target.closest("[data-box]")?.dataset.box] ?? root;
-  if (isGroup(box) && box !== root) toggle(box);
+  const wire = box === root && wireNear(event);
+  if (wire) select(root, Number(wire.dataset.value));
+  else if (isGroup(box) && box !== root) toggle(box);
   else select(box);
 };
 

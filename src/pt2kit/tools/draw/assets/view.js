@@ -53,15 +53,22 @@ function redrawAround(box, change) {
 }
 
 /** The shortest move that puts `box` on screen. Of a box too wide for that, the axis counts. */
-function wayTo(box) {
+function wayTo(box, height = GLIMPSE) {
   const isWide = (box.left + box.right) * view.scale > stage.clientWidth;
   const [left, right] = isWide ? [GLIMPSE / 2, GLIMPSE / 2] : [box.left, box.right];
   const way = (offset, from, to, room) =>
     Math.max(-offset - from * view.scale, Math.min(0, room - offset - to * view.scale));
   return [
     way(view.x, box.x - left, box.x + right, stage.clientWidth),
-    way(view.y, box.y - HALF, box.y + Math.min(box.tall, GLIMPSE), stage.clientHeight),
+    way(view.y, box.y - HALF, box.y + Math.min(box.tall, height), stage.clientHeight),
   ];
+}
+
+/** All of `box`, on a smaller scale if that can still be read, or else as much as fits from its top. */
+function bringIntoView(box) {
+  const fitting = Math.min(stage.clientWidth / (box.left + box.right + MARGIN), stage.clientHeight / (box.tall + MARGIN));
+  if (READABLE <= fitting && fitting < view.scale) zoom(fitting / view.scale);
+  pan(...wayTo(box, box.tall + HALF));
 }
 
 /** Unfolds the way to `box`, and moves to it unless it could already be read. */
