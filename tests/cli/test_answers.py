@@ -61,7 +61,7 @@ def test_compare_names_the_place_and_draws_the_page(files, tmp_path):
     out = command("compare", *files, "-o", page := tmp_path / "page.html", status=1).out
     assert "module   blocks.1.out\n" in out and "blocks.1.out.weight changed" in out
     assert out.index("layer by layer") < out.rindex("head")
-    assert page.read_text(encoding="utf-8").count('"is_first":true') == 1
+    assert page.read_text(encoding="utf-8").count('"roles":["first"]') == 1
     found = command("compare", *files, "--json", status=1).json
     assert found["first"]["module"] == "blocks.1.out" and found["layers"][0]["error"] == 0
     assert "must end in .html" in error_of("compare", *files, "-o", files[1])

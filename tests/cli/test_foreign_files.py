@@ -30,6 +30,7 @@ WRITERS = {
     "dot": ("out.dot", "graph", "a.pt2", "-o"),
     "compare": ("out.html", "compare", "a.pt2", "a.pt2", "-o"),
     "run": ("out.safetensors", "run", "a.pt2", "-o"),
+    "profile": ("out.html", "run", "a.pt2", "--profile", "-o"),
     "npy": ("out.npy", "run", "a.pt2", "-o"),
     "npz": ("out.npz", "run", "a.pt2", "-o"),
 }

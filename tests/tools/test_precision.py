@@ -332,7 +332,9 @@ def test_stale_examples_are_not_blamed_on_the_precision(original, tmp_path):
     pt2kit.replace_weights(
         io.BytesIO(original), checkpoint, path := tmp_path / "a.pt2", partial=True
     )
-    with pytest.raises(pt2kit.errors.MismatchError, match="original does not give its recorded answers"):
+    with pytest.raises(
+        pt2kit.errors.MismatchError, match="original does not give its recorded answers"
+    ):
         converted(path.read_bytes(), "int8")
 
 

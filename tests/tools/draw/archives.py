@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import OrderedDict
 
 import plain_programs as plain
 import torch
@@ -79,6 +80,26 @@ def branches():
         return torch.cond(x.sum() > 0, lambda y: m.first(y), lambda y: y.cos(), (x.exp(),))
 
     return saved(export(forward, torch.ones(2, 4), first=nn.Linear(4, 4)))
+
+
+class Stage(nn.Sequential):
+    def __init__(self, before, after):
+        super().__init__(nn.Conv1d(before, after, 1), nn.BatchNorm1d(after), nn.ReLU())
+
+
+@functools.cache
+def staged_model():
+    """Like a ResNet, it has buffers, and stages of unlike sizes."""
+    torch.manual_seed(0)
+    stages = nn.Sequential(Stage(4, 8), Stage(8, 512), Stage(512, 4))
+    model = nn.Sequential(OrderedDict(stages=stages)).eval()
+    return model, saved(torch.export.export(model, (torch.randn(2, 4, 64),)))
+
+
+def in_modules(paths):
+    """A chain with two nodes in each of these modules."""
+    nodes = [step(f"v_{n + 1}", f"v_{n}", path=paths[n // 2]) for n in range(2 * len(paths))]
+    return archive(nodes, ["v_0"], [f"v_{len(nodes)}"])
 
 
 def step(name, *sources, path=()):

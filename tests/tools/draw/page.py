@@ -19,6 +19,25 @@ _WIRES = """
     const wires = [...document.querySelectorAll(".wire")];
     return wires.map((wire) => [wire.dataset.value, wire.getAttribute("d")]);
 """
+_PASTE = "arguments[0].value = arguments[1]; arguments[0].dispatchEvent(new Event('input'))"
+_LINES = """
+    const texts = (box, kind) => [...box.querySelectorAll(kind)].map((text) => text.textContent);
+    const boxes = [...document.querySelectorAll(".box")];
+    return boxes.map((box) => [texts(box, ".title")[0], texts(box, ".line")]);
+"""
+_BROKEN_WORDS = """
+    const panel = document.getElementById("panel");
+    const walker = document.createTreeWalker(panel, NodeFilter.SHOW_TEXT);
+    const [range, broken] = [new Range(), []];
+    while (walker.nextNode()) {
+        for (const { 0: word, index } of walker.currentNode.data.matchAll(/[a-z0-9]+/gi)) {
+            range.setStart(walker.currentNode, index);
+            range.setEnd(walker.currentNode, index + word.length);
+            if (range.getClientRects().length > 1) broken.push(word);
+        }
+    }
+    return broken;
+"""
 
 
 class Page:
@@ -66,6 +85,16 @@ class Page:
         # Clicks in one place would count as a double click.
         actions.move_by_offset(9, 9).perform()
 
+    def click_at(self, x, y):
+        builder = ActionBuilder(self.browser, duration=0)
+        builder.pointer_action.move_to_location(x, y).click()
+        builder.perform()
+
+    def paste(self, query):
+        """The results that are listed, without the cost of typing."""
+        self.run(_PASTE, self.find("#search"), query)
+        return self.texts("#results button")
+
     def press(self, *keys):
         ActionChains(self.browser, duration=0).send_keys(*keys).perform()
 
@@ -111,6 +140,22 @@ class Page:
     def place(self):
         """What is selected, what is unfolded, and what is on screen."""
         return self.text("#heading"), self.texts(".title"), self.view
+
+    @property
+    def facts(self):
+        """The panel's labels, each with its first text."""
+        cells = self.texts("#details .pair > span")
+        return {label.strip(): text for label, text in zip(cells[-2::-2], cells[::-2], strict=True)}
+
+    @property
+    def lines(self):
+        """The lines of the boxes, by title."""
+        return dict(self.run(_LINES))
+
+    @property
+    def broken_words(self):
+        """The runs of letters and digits in the panel that lie on two lines."""
+        return self.run(_BROKEN_WORDS)
 
     @property
     def wires(self):

@@ -43,11 +43,21 @@ class WeightSizes:
             taken = (values[n] for _, term in box.args for n in term if isinstance(n, int))
             return frozenset(value.name for value in taken if value.is_weight)
         if not box.facts and box.kind != "checks":
-            box.details = self._rows(paths) + box.details
+            box.details += self._rows(paths)
             for kind, (count, size) in self._total(paths).items():
                 what = f"{_short(count)} parameters, " if kind == "parameter" else f"{kind}s "
                 box.lines.append(what + bytes_text(size))
+        if box.kind == "layers":
+            counts = {
+                one.title: self._count(one.module) for one in box.children if one.module and one.cls
+            }
+            if max(counts.values()) > min(counts.values()):
+                largest = max(counts, key=counts.__getitem__)
+                box.lines.append(f"largest: {largest}, {_short(counts[largest])}")
         return paths
+
+    def _count(self, path: str) -> int:
+        return self._total(frozenset({path})).get("parameter", (0, 0))[0]
 
     def _rows(self, paths: frozenset[str]) -> list[tuple[str, str]]:
         totals = self._total(paths).items()

@@ -144,7 +144,8 @@ class _Drawer:
             box.lines = [_line(", ".join(term_text(term, self.inlined) for term in terms))]
         if reading := self.overlay.outputs.get(label):
             show_readings(box, [reading])
-            box.lines.append(f"relative error {reading.error:.2g}")
+            error = f"{reading.error:.1e}".replace("e-0", "e-") if reading.error else "0"
+            box.lines.append(f"relative error {error}")
         return box
 
     def node(self, step: Step, is_wired: bool = True) -> Box:

@@ -150,7 +150,7 @@ function nearestTo(terms) {
       if (!known.has(name)) known.set(name, (2 * [...pairsIn(name)].filter((pair) => wanted.has(pair)).length) / (wanted.size + name.length + 1));
       return known.get(name);
     };
-    const namesIn = ({ all }) => [...all.split(/[\s.]/), ...all.split(/[\s._]/)];
+    const namesIn = ({ all }) => (isNumber(term.word) ? [] : [...all.split(/[\s.]/), ...all.split(/[\s._]/)]);
     return (texts) => (term.has(texts) ? 1 : namesIn(texts).reduce((most, name) => Math.max(most, likeness(name)), 0));
   });
   const scoreOf = (box) => scorers.map((scorer) => scorer(textsOf(box))).reduce((sum, score) => sum + (score < 0.4 ? 0 : score), 0);

@@ -6,6 +6,7 @@ const MARGIN = 24;
 /** How much of a tall group must be on screen, from its top. */
 const GLIMPSE = 160;
 const fitScale = () => Math.min(stage.clientWidth / (root.left + root.right), stage.clientHeight / root.tall, 1);
+const scaleForWidth = (box) => stage.clientWidth / (box.left + box.right + MARGIN);
 
 /** A drawing that fits stays wholly on screen, and one that does not leaves no side empty. */
 function moveView(x, y) {
@@ -66,7 +67,7 @@ function wayTo(box, height = GLIMPSE) {
 
 /** All of `box`, on a smaller scale if that can still be read, or else as much as fits from its top. */
 function bringIntoView(box) {
-  const fitting = Math.min(stage.clientWidth / (box.left + box.right + MARGIN), stage.clientHeight / (box.tall + MARGIN));
+  const fitting = Math.min(scaleForWidth(box), stage.clientHeight / (box.tall + MARGIN));
   if (READABLE <= fitting && fitting < view.scale) zoom(fitting / view.scale);
   pan(...wayTo(box, box.tall + HALF));
 }
@@ -76,7 +77,8 @@ function reveal(box) {
   const folded = ancestors(box).filter((group) => !group.open);
   if (folded.length) redrawAround(folded[0], () => folded.forEach((group) => (group.open = true)));
   if (box === root || (!folded.length && view.scale >= LEGIBLE && !wayTo(box).some(Boolean))) return;
-  centre(box, view.scale < LEGIBLE ? COMFORTABLE : view.scale);
+  const scale = view.scale < LEGIBLE ? COMFORTABLE : view.scale;
+  centre(box, scaleForWidth(box) < READABLE ? scale : Math.min(scale, scaleForWidth(box)));
 }
 
 function centre(box, scale) {
