@@ -48,9 +48,8 @@ class WeightSizes:
                 what = f"{_short(count)} parameters, " if kind == "parameter" else f"{kind}s "
                 box.lines.append(what + bytes_text(size))
         if box.kind == "layers":
-            counts = {
-                one.title: self._count(one.module) for one in box.children if one.module and one.cls
-            }
+            layers = (one for one in box.children if one.kind == "group" and one.module)
+            counts = {layer.title: self._count(layer.module) for layer in layers}
             if max(counts.values()) > min(counts.values()):
                 largest = max(counts, key=counts.__getitem__)
                 box.lines.append(f"largest: {largest}, {_short(counts[largest])}")
