@@ -580,7 +580,9 @@ def test_a_profile_colours_boxes_by_their_share_of_the_time(show, write, tmp_pat
     page.click("#unfold-level")
     page.click("#unfold-level")
     for n in range(3):
-        share = sum(s["seconds"] for s in steps if s["module"].startswith(f"stages.{n}")) / total
+        # What the passes add at the end counts with the last node.
+        own = (s for s in steps if (s["module"] or "stages.2").startswith(f"stages.{n}"))
+        share = sum(step["seconds"] for step in own) / total
         assert page.lines[f"▸ {n}"][-1] == f"{share:.1%} of the time"
         shade = 1 + sum(share >= least for least in (0.001, 0.01, 0.1, 0.3))
         assert f"▸ {n}" in page.texts(f".box.shade-{shade} .title")
