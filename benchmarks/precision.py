@@ -94,7 +94,8 @@ def minilm(options: argparse.Namespace) -> None:
 
             model = onnx.load(files.onnx(opset))
             del model.graph.value_info[:]  # Its shape inference contradicts the exporter's.
-            quantize_dynamic(model, path)
+            # It would take opset 23's Attention for its own operator of that name.
+            quantize_dynamic(model, path, op_types_to_quantize=["MatMul", "Gather"])
 
         paths[f"ONNX Runtime, opset {opset}"] = files.kept(f"{opset}.int8.onnx", quantise)
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
