@@ -118,6 +118,14 @@ def test_the_numbers_are_those_of_plain_rounding():
         assert_near(pt2kit.load_module(io.BytesIO(converted(data, precision)))(x), want)
 
 
+def test_the_smallest_layers_get_more_bits():
+    net = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 256), nn.Linear(256, 512))
+    data = saved(torch.export.export(net, (torch.randn(2, 32),)))
+    for precision, wanted in ("int8", [None, "int8", "int8"]), ("int4", [None, "int8", "int4"]):
+        found = weights_in(converted(data, precision))
+        assert [found[f"{layer}.weight"].precision for layer in range(3)] == wanted
+
+
 def test_int4_loses_less_than_giving_each_peak_the_last_level():
     torch.manual_seed(0)
     layer = nn.Linear(256, 64, bias=False)

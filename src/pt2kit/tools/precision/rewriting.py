@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Final, NamedTuple
 
 from msgspec.structs import replace
@@ -41,6 +42,9 @@ from pt2kit.tools.precision.uses import PRODUCTS, Use, uses_of_weights
 #: Smaller weights, and those with shorter rows, save next to nothing.
 _LEAST_ELEMENTS: Final = 256
 _LEAST_WIDTH: Final = 16
+#: The smallest weights stay floats up to the first share of all numbers, and int8 up to the second.
+_SHARE_IN_FLOATS: Final = 0.015
+_SHARE_IN_INT8: Final = 0.08
 _FLOAT32: Final = DTYPE_BY_NAME["float32"].code
 
 
@@ -63,11 +67,13 @@ class Rewrite:
             weights = dict(_float_weights(checked))
             for use in (use for use in self._uses[program] if use.weight in weights):
                 uses[weights[use.weight].view].append(use)
-        #: By the weight's `Tensor.view`.
-        self.choices = {
-            key: Choice(name, tensor, stored)
+        choices = [
+            Choice(name, tensor, stored)
             for key, (name, tensor) in self._free.items()
             if (stored := _storing(tensor, uses[key], precision)) is not None
+        ]
+        self.choices: dict[object, Choice] = {
+            choice.tensor.view: choice for choice in _sparing_the_smallest(choices)
         }
 
     def programs(self, encoder: Encoder) -> dict[str, Checked]:
@@ -190,6 +196,25 @@ def _storing(tensor: Tensor, uses: list[Use], precision: Precision) -> StoredWei
     if coding == "int4" and ("lookup" in kinds or stored.width % GROUP):
         stored = replace(stored, coding="int8")
     return stored if stored.width >= _LEAST_WIDTH else None
+
+
+def _sparing_the_smallest(choices: list[Choice]) -> Iterator[Choice]:
+    """Give the smallest weights more bits, which costs little room.
+
+    They lose most, since they are summed over least: ResNet-50's first stage has 1% of its numbers,
+    and makes most of its error in int8.
+    """
+    counts = Counter(choice.tensor.numel for choice in choices)
+    sizes = sorted(counts)
+    totals = dict(zip(sizes, accumulate(size * counts[size] for size in sizes), strict=True))
+    for choice in choices:
+        share = totals[choice.tensor.numel] / totals[sizes[-1]]
+        if share <= _SHARE_IN_FLOATS:
+            continue
+        if share <= _SHARE_IN_INT8 and choice.stored.coding == "int4":
+            yield choice._replace(stored=replace(choice.stored, coding="int8"))
+        else:
+            yield choice
 
 
 def _apart(tensor: Tensor) -> Tensor:
