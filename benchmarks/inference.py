@@ -20,6 +20,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -207,14 +208,20 @@ def generation(options: argparse.Namespace) -> None:
     """SmolLM2-135M in tokens a second, for a prompt of 128 and for 64 more from an empty cache."""
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"))
     archive = Files("smollm2", options.folder).kept("pt2", example["package"])
+    sessions = {f"mmap={m}": pt2kit.load_modules(archive, "fast", mmap=m) for m in (True, False)}
+    print_rates(sessions, options)
+
+
+def print_rates(sessions: Mapping[str, pt2kit.Session], options: argparse.Namespace) -> None:
+    """Give the sessions and llama.cpp's files three turns each, and print the best of each."""
     for threads in options.threads:
         torch.set_num_threads(threads)
-        for mmap in (True, False):
-            prefill, decode = session_rates(pt2kit.load_modules(archive, "fast", mmap=mmap))
-            print(f"{threads} thread(s), fast, mmap={mmap}: {prefill:.0f} and {decode:.1f}")
-        for file in options.gguf:
-            prefill, decode = llama_rates(options.llama_bench, file, threads)
-            print(f"{threads} thread(s), llama.cpp, {file}: {prefill:.0f} and {decode:.1f}")
+        turns = {name: partial(session_rates, session) for name, session in sessions.items()}
+        turns |= {f: partial(llama_rates, options.llama_bench, f, threads) for f in options.gguf}
+        rounds = [{name: turn() for name, turn in turns.items()} for _ in range(3)]
+        for name in turns:
+            prefill, decode = map(max, *(found[name] for found in rounds))
+            print(f"{threads} thread(s), {name}: {prefill:.0f} and {decode:.1f}", flush=True)
 
 
 def session_rates(session: pt2kit.Session) -> list[float]:

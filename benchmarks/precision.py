@@ -15,13 +15,13 @@ import os
 import re
 import runpy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import transformers
-from inference import CASES, least_times, llama_rates, session_rates
+from inference import CASES, least_times, print_rates
 from peers import Files, onnx_engine
 
 import pt2kit
@@ -32,11 +32,11 @@ PICTURES += ("coins", "moon", "clock", "brick", "grass", "gravel", "immunohistoc
 WINDOW = 256
 
 
-def _archives(files: Files, original: str) -> dict[str, str]:
+def _archives(files: Files, original: str, precisions: Iterable[str]) -> dict[str, str]:
     def converter(precision: str) -> Callable[[str], object]:
         return lambda path: pt2kit.convert(original, path, precision=precision, max_error=math.inf)
 
-    return {"float32": original} | {p: files.kept(f"{p}.pt2", converter(p)) for p in PRECISIONS}
+    return {"float32": original} | {p: files.kept(f"{p}.pt2", converter(p)) for p in precisions}
 
 
 def _paragraphs() -> list[str]:
@@ -86,7 +86,7 @@ def minilm(options: argparse.Namespace) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
     files = Files("minilm", options.folder)
-    paths = _archives(files, files.archive())
+    paths = _archives(files, files.archive(), PRECISIONS)
     for opset in 20, 23:
 
         def quantise(path: str, opset: int = opset) -> None:
@@ -114,7 +114,7 @@ def resnet50(options: argparse.Namespace) -> None:
     import skimage
 
     files = Files("resnet50", options.folder)
-    paths = _archives(files, files.archive())
+    paths = _archives(files, files.archive(), PRECISIONS)
     pixels = []
     for name in PICTURES:
         picture = torch.from_numpy(getattr(skimage.data, name)()) / 255
@@ -133,7 +133,8 @@ def resnet50(options: argparse.Namespace) -> None:
 def _smollm2(options: argparse.Namespace) -> tuple[str, dict[str, str]]:
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"))
     files = Files("smollm2", options.folder)
-    return example["MODEL"], _archives(files, files.kept("pt2", example["package"]))
+    original = files.kept("pt2", example["package"])
+    return example["MODEL"], _archives(files, original, ("int8", "int4"))
 
 
 def perplexity(options: argparse.Namespace) -> None:
@@ -151,7 +152,11 @@ def perplexity(options: argparse.Namespace) -> None:
         ]
         return f"{torch.stack(losses).mean().exp():.2f}"
 
-    print("\n| | Size | Perplexity |")
+    def weight_bytes(path: str) -> int:
+        with pt2kit.open(path) as archive:
+            return sum(size for member, size in archive.members.items() if "/weights/" in member)
+
+    print("\n| | Size | Of the weights alone | Perplexity |")
     for precision, path in paths.items():
         session = pt2kit.load_modules(path, "fast", mmap=True)
 
@@ -160,7 +165,8 @@ def perplexity(options: argparse.Namespace) -> None:
             steps = [session["decode"](input_ids=token) for token in window.T[:, None]]
             return torch.stack(steps).flatten(1)
 
-        print(f"| {precision} | {_share(path, paths)} | {of(decoded)} |", flush=True)
+        weights = weight_bytes(path) / weight_bytes(paths["float32"])
+        print(f"| {precision} | {_share(path, paths)} | {weights:.1%} | {of(decoded)} |")
     for scheme in "F32", "Q8_0", "Q4_0":
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         for path, weight in model.named_parameters():
@@ -170,20 +176,14 @@ def perplexity(options: argparse.Namespace) -> None:
                 kind = gguf.GGMLQuantizationType[own]
                 numbers = gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)
                 weight.copy_(torch.from_numpy(numbers))
-        print(f"| {scheme} | | {of(lambda window, model=model: model(window).logits[0])} |")
+        print(f"| {scheme} | | | {of(lambda window, model=model: model(window).logits[0])} |")
 
 
 def generation(options: argparse.Namespace) -> None:
     """SmolLM2's tokens a second, for a prompt of 128 and for 64 more from an empty cache."""
     _, paths = _smollm2(options)
-    for threads in options.threads:
-        torch.set_num_threads(threads)
-        for name, path in paths.items():
-            rates = session_rates(pt2kit.load_modules(path, "fast"))
-            print("{} thread(s), {}: {:.0f} and {:.1f}".format(threads, name, *rates), flush=True)
-        for file in options.gguf:
-            rates = llama_rates(options.llama_bench, file, threads)
-            print("{} thread(s), llama.cpp, {}: {:.0f} and {:.1f}".format(threads, file, *rates))
+    del paths["float32"]
+    print_rates({name: pt2kit.load_modules(path, "fast") for name, path in paths.items()}, options)
 
 
 SUITES = {suite.__name__: suite for suite in (minilm, resnet50, perplexity, generation)}
