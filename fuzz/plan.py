@@ -1,4 +1,4 @@
-"""Fuzz the C++ reader of archives and plans under AddressSanitizer. It needs clang and torch.
+"""Fuzz the C++ readers of archives, plans and safetensors. It needs clang and torch.
 
     python fuzz/plan.py --seconds 600
 
@@ -35,8 +35,9 @@ def seeds() -> Iterator[bytes]:
     with tarfile.open(ROOT / "tests" / "versions" / "corpus" / "archives.tar.xz") as corpus:
         chosen = [one for one in corpus if "2.13." in one.name and one.name.endswith(".pt2")]
         files += [corpus.extractfile(one).read() for one in chosen]
-    entry = {"dtype": "F32", "shape": [2, 0], "data_offsets": [0, 0], "more": [None, {"a": 1.5}]}
-    yield json.dumps({"__metadata__": {"a": "b"}, 'é\n"\U0001f600': entry}, indent=1).encode()
+    entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8], "more": [None, {"a": 1.5}]}
+    header = {"__metadata__": {"a": "b"}, 'é\n"\U0001f600': entry, "bias": entry}
+    yield from (json.dumps(header, indent=indent).encode() + bytes(8) for indent in (None, 1))
     for data in files:
         with contextlib.suppress(pt2kit.Pt2Error), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -61,20 +62,13 @@ def repacked(data: bytes) -> Iterator[bytes]:
 
 def build(program: Path) -> None:
     home = Path(torch.__file__).parent
-    sources = sorted(SOURCES.glob("src/**/*.cpp"))
-    units = [path for path in sources if path.stem not in ("python", "direct")]
-    text = "".join(f'#include "{path}"\n' for path in (*units, ROOT / "fuzz" / "plan.cpp"))
-    command = [
-        "clang++",
-        "-std=c++20",
-        "-O1",
-        "-gline-tables-only",
-        "-x",
-        "c++",
-        "-",
-        "-o",
-        program,
-    ]
+    units = [path for path in SOURCES.glob("src/*.cpp") if path.stem not in ("python", "direct")]
+    text = "".join(f'#include "{path}"\n' for path in (*sorted(units), ROOT / "fuzz" / "plan.cpp"))
+    compiler, kernels = ["clang++", "-std=c++20"], program.with_name("kernels.o")
+    # No program is run, so the kernels need neither speed nor a sanitiser.
+    source = SOURCES / "src" / "kernels" / "kernels.cpp"
+    subprocess.run([*compiler, "-c", source, "-o", kernels], check=True)
+    command = [*compiler, "-O1", "-gline-tables-only", kernels, "-x", "c++", "-", "-o", program]
     command += ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=undefined"]
     command += ["-fno-sanitize=vptr", f"-I{SOURCES}/include", f"-I{SOURCES}/src"]
     command += [f"-isystem{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
@@ -95,6 +89,8 @@ def main() -> int:
         "max_len": LONGEST,
         "timeout": 10,
         "malloc_limit_mb": 256,
+        "rss_limit_mb": 2048,
+        "close_fd_mask": 2,  # The warnings of a stale fast plan. Reports still show.
         "artifact_prefix": f"{options.out}/",
         "print_final_stats": 1,
     }

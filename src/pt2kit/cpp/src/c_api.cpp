@@ -1,5 +1,6 @@
 // pt2kit.h in terms of pt2kit.hpp. No exception leaves it.
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <pt2kit/pt2kit.h>
 #include <pt2kit/pt2kit.hpp>
@@ -173,14 +174,14 @@ const pt2kit_program* listed(const pt2kit::Program& program, const inner::Listin
       [&](const pt2kit_program& one) { return one.name == program.name.c_str(); });
 }
 
-pt2kit_session session_handle(const pt2kit::Session& session,
-                              std::shared_ptr<inner::Listing> listing) {
+// `origin` is the handle of an archive or of another session.
+pt2kit_session session_handle(const pt2kit::Session& session, const auto* origin) {
   const auto names = [](const pt2kit::NamedTensors& tensors) {
     std::vector<std::string> found;
     for (const auto& named : tensors) found.push_back(named.first);
     return found;
   };
-  return {session, std::move(listing), names(session.named_parameters()),
+  return {session, origin->listing, names(session.named_parameters()),
           names(session.named_buffers()), names(session.named_state())};
 }
 
@@ -273,17 +274,11 @@ pt2kit_status pt2kit_extra_file(const pt2kit_archive* archive, const char* name,
 }
 
 pt2kit_status pt2kit_session_new(const pt2kit_archive* archive, pt2kit_session** out) {
-  return create(out, [&] {
-    const pt2kit::Session made = given(archive)->archive.session();
-    return session_handle(made, archive->listing);
-  });
+  return create(out, [&] { return session_handle(given(archive)->archive.session(), archive); });
 }
 
 pt2kit_status pt2kit_session_fork(const pt2kit_session* session, pt2kit_session** out) {
-  return create(out, [&] {
-    const pt2kit::Session made = given(session)->session.fork();
-    return session_handle(made, session->listing);
-  });
+  return create(out, [&] { return session_handle(given(session)->session.fork(), session); });
 }
 
 pt2kit_status pt2kit_session_reset(pt2kit_session* session) {
@@ -466,7 +461,11 @@ pt2kit_status pt2kit_to_buffer(const pt2kit_value* tensor, const char* dtype, vo
                   ", not ", size, " of ", dtype, ".");
     }
     const auto type = source.options().device(at::kCPU);
-    if (size) at::from_blob(given(data), source.sizes(), type).copy_(source);
+    if (size && inner::is_aligned(given(data), source.scalar_type())) {
+      at::from_blob(data, source.sizes(), type).copy_(source);
+    } else if (size) {
+      std::memcpy(data, at::empty(source.sizes(), type).copy_(source).const_data_ptr(), size);
+    }
   });
 }
 

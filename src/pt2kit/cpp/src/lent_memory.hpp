@@ -8,6 +8,11 @@
 
 namespace pt2kit::detail {
 
+// C aligns a complex number only to its parts, where torch's kernels need the whole.
+inline bool is_aligned(const void* data, at::ScalarType dtype) {
+  return reinterpret_cast<uintptr_t>(data) % c10::elementSize(dtype) == 0;
+}
+
 // Without `strides`, it is row-major.
 inline void check_lent_layout(const void* data, at::ScalarType dtype, int64_t rank,
                               const int64_t* sizes, const int64_t* strides) {
@@ -16,8 +21,7 @@ inline void check_lent_layout(const void* data, at::ScalarType dtype, int64_t ra
   };
   constexpr uint64_t most = uint64_t{1} << 56;
   require(rank >= 0 && rank <= 64 && (sizes || !rank), "needs from 0 to 64 sizes.");
-  require(!c10::isQIntType(dtype),
-          "has a quantized dtype, which needs a scale. Pass its integers.");
+  require(!c10::isQIntType(dtype), "has a quantized dtype and no scale. Pass its integers.");
   const bool is_empty = std::count(sizes, sizes + rank, 0);
   uint64_t count = 1, span = 0;
   for (int64_t dim = 0; dim < rank; ++dim) {
@@ -30,10 +34,8 @@ inline void check_lent_layout(const void* data, at::ScalarType dtype, int64_t ra
                 reach < most && (span += reach) < most,
             "is larger than any memory.");
   }
-  const size_t alignment = c10::elementSize(dtype) / (c10::isComplexType(dtype) ? 2 : 1);
   require(is_empty || data, "has NULL for its data.");
-  require(is_empty || reinterpret_cast<uintptr_t>(data) % alignment == 0,
-          "is not aligned to its elements. Pass a copy.");
+  require(is_empty || is_aligned(data, dtype), "is not aligned to its elements. Pass a copy.");
 }
 
 // The last copy of the result calls the tensor's deleter.
@@ -56,8 +58,7 @@ inline at::Tensor tensor_on(DLTensor lent, std::shared_ptr<void> owner) try {
   check_lent_layout(lent.data, at::toScalarType(lent.dtype), lent.ndim, lent.shape, lent.strides);
   std::vector<int64_t> strides(lent.strides, lent.strides + (lent.strides ? lent.ndim : 0));
   const bool is_empty = std::count(lent.shape, lent.shape + lent.ndim, 0);
-  for (size_t dim = 0; dim < strides.size();
-       ++dim) {  // These lead to no element, so may be anything.
+  for (size_t dim = 0; dim < strides.size(); ++dim) {  // One that is never taken may be anything.
     if (is_empty || (lent.shape[dim] == 1 && strides[dim] >> 56)) strides[dim] = 1;
   }
   if (lent.strides) lent.strides = strides.data();

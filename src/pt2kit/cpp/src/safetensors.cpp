@@ -145,9 +145,7 @@ std::string header_of(const NamedTensors& tensors) {
   return std::string(reinterpret_cast<const char*>(&size), sizeof size) + json;
 }
 
-}  // namespace
-
-StoredTensors parse_safetensors_header(std::string_view json, const Limits& limits) {
+StoredTensors parse_header(std::string_view json, const Limits& limits) {
   JsonReader in{json};
   StoredTensors found;
   in.items('{', [&](const std::string& name) {
@@ -170,6 +168,8 @@ StoredTensors parse_safetensors_header(std::string_view json, const Limits& limi
   return found;
 }
 
+}  // namespace
+
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, const Limits& limits)
     : stream_(path, std::ios::binary | std::ios::ate) {
   if (!stream_) fail(Kind::file, "cannot be opened (", std::strerror(errno), ").");
@@ -180,7 +180,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, const Limits
   enforce("json_bytes", limits.json_bytes, size, "its header");
   std::string json(size, '\0');
   stream_.read(json.data(), size);
-  tensors = parse_safetensors_header(json, limits);
+  tensors = parse_header(json, limits);
   start_ += size;
 }
 

@@ -14,8 +14,6 @@ struct StoredTensor {
 };
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-StoredTensors parse_safetensors_header(std::string_view json, const Limits& limits);
-
 class SafetensorsFile {
  public:
   SafetensorsFile(const std::filesystem::path& path, const Limits& limits);
