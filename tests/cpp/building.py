@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import filelock
+import numpy
 import pytest
 import torch
 
@@ -82,7 +83,7 @@ def drive(path, action, *inputs, status=0, **options):
     found = {}
     for name, described in map(str.split, output.splitlines()):
         _, sizes, file = described.split(":")
-        flat = torch.frombuffer(bytearray(Path(file).read_bytes()), dtype=torch.float32)
+        flat = torch.from_numpy(numpy.fromfile(file, numpy.float32))
         found[name] = flat.view([int(size) for size in sizes.split(",") if size])
         os.unlink(file)
     return found

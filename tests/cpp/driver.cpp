@@ -55,6 +55,10 @@ int main(int count, char** arguments) try {
   }
   pt2kit::Options options;
   options.mmap = set["mmap"];
+  options.fast = set["fast"];
+  for (const auto& [name, value] : set) {
+    if (name.starts_with("libraries/")) options.trust.push_back(name);
+  }
   pt2kit::Limits& limits = options.limits;
   for (const auto& [name, limit] : {std::pair{"members", &limits.members},
                                     {"json_bytes", &limits.json_bytes},

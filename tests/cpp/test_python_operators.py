@@ -149,7 +149,7 @@ def test_check_runs_the_form_that_the_plan_has():
 def test_check_fails_on_an_old_plan_that_needs_python(runtime, monkeypatch):
     with monkeypatch.context() as as_released:
         as_released.setattr("pt2kit.fx.forms.add_forms", lambda checked: None)
-        as_released.setattr("pt2kit.plans.without_python.refuse_missing_operators", id)
+        as_released.setattr("pt2kit.plans.without_python.operators_to_link", lambda checked: {})
         data = saved(program_of(rounded), cpp=True, examples=True)
     assert pt2kit.check(io.BytesIO(data))
     (problem,) = pt2kit.check(io.BytesIO(data), runtime=runtime).problems

@@ -44,6 +44,7 @@ def save(
     strip: bool = False,
     examples: ExamplesArgument = None,
     cpp: bool = False,
+    libraries: bool = False,
     digest: bool = False,
     weights: File | None = None,
     prefix: str = "",
@@ -69,6 +70,7 @@ def save(
         strip=strip,
         examples=examples,
         cpp=cpp,
+        libraries=libraries,
         digest=digest,
         weights=weights,
         prefix=prefix,
@@ -97,6 +99,7 @@ def package_pt2(
     strip: bool = False,
     examples: ExamplesArgument = None,
     cpp: bool = False,
+    libraries: bool = False,
     digest: bool = False,
     weights: File | None = None,
     prefix: str = "",
@@ -126,6 +129,8 @@ def package_pt2(
             a list of `Example`, tuples of arguments or dicts of keywords, which run in order.
             Or another archive, whose examples are taken with their answers.
         cpp: Add the plan that lets a C or C++ program run the archive without Python.
+        libraries: Pack the shared libraries of the operators that are written in C++. A loader
+            that lacks those operators loads them if its ``trust`` allows it.
         digest: End the file in its own SHA-256, so that a cache can fetch only what has changed
             even if the reader gives no ``sha256``.
         weights: A safetensors checkpoint whose values are streamed into the archive, as for
@@ -144,6 +149,8 @@ def package_pt2(
     check_opset_argument("opset_version", opset_version)
     if type(pickle_protocol) is not int or not -1 <= pickle_protocol <= 5:
         raise ValueError(f"pickle_protocol must be from 0 to 5, not {quote(pickle_protocol)}")
+    if not isinstance(libraries, bool):
+        raise TypeError(f"libraries must be True or False, not {quote(libraries)}")
     check_progress_argument(progress)
     writer = new_writer(target, extra_files, pickle_protocol, executorch_files)
     if weights is None and (prefix or rename or cast or partial or ignore_unknown or device):
@@ -200,6 +207,11 @@ def package_pt2(
 
             for program in checked.values():
                 add_forms(program)
+        if libraries:
+            from pt2kit.objects.libraries import library_members
+
+            for name, data in library_members(checked.values()).items():
+                writer.add_file(name, data)
         # The collector is never paused while a server is waited for.
         with paused_gc() if weights is None else nullcontext(), within_stack("The archive"):
             writer.add_models(checked, builds)

@@ -12,8 +12,8 @@ from pt2kit.container import Member
 from pt2kit.errors import Pt2Error, quote
 
 _OURS: Final = (
-    r"pt2kit/(?:manifest\.json|plan\.msgpack(?:\.fast)?|examples\.json|models/.+\.json"
-    r"|weights/weight_\d+|examples/.+|extra/.+)"
+    r"pt2kit/(?:manifest\.json|plan\.msgpack(?:\.fast|\.origins)?|examples\.json"
+    r"|models/.+\.json|weights/weight_\d+|examples/.+|extra/.+)"
 )
 _IN_FLAT: Final = re.compile(
     rf"{_OURS}|version|extra_files/.+"

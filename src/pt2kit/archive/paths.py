@@ -38,6 +38,10 @@ BINARY_EXTRA: Final = "pt2kit/extra/"
 PLAN: Final = "pt2kit/plan.msgpack"
 #: Its name starts as that of the plan does, so an older pt2kit does not carry a stale one over.
 FAST_PLAN: Final = "pt2kit/plan.msgpack.fast"
+#: Where the operators that the plan needs came from, for the errors of C++.
+PLAN_ORIGINS: Final = "pt2kit/plan.msgpack.origins"
+#: A rewrite carries these over unread, as it does the members of other tools.
+LIBRARIES: Final = "pt2kit/libraries/"
 EXAMPLES: Final = "pt2kit/examples.json"
 EXAMPLE_TENSORS: Final = "pt2kit/examples/"
 EXAMPLE_STATE: Final = "pt2kit/examples/state.json"

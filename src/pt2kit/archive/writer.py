@@ -122,7 +122,7 @@ class Writer(Draft):
     def add_plan(self) -> None:
         """Add the plan for C++, once the models have been added."""
         from pt2kit.archive.plan import plans_for
-        from pt2kit.plans.without_python import refuse_missing_operators, without_python
+        from pt2kit.plans.without_python import operators_to_link, without_python
 
         if self._lookalikes:
             raise open_question(
@@ -133,8 +133,11 @@ class Writer(Draft):
             )
         for name, plan in plans_for(self.members()).items():
             self.add_file(name, plan)
+        origins: dict[str, str] = {}
         for checked in self._programs.values():
-            refuse_missing_operators(without_python(checked, TRUST_ALL))
+            origins |= operators_to_link(without_python(checked, TRUST_ALL))
+        if origins:
+            self.add_file(paths.PLAN_ORIGINS, msgspec.msgpack.encode(sorted(origins.items())))
 
     def write(self, f: File, progress: Progress | None = None) -> None:
         write_zip(f, self.members(), progress)

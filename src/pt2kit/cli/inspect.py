@@ -114,6 +114,9 @@ def say_summary(found: Overview, in_full: bool) -> None:
             ]
             by_models.setdefault(label, []).append(row)
         say_groups(by_models)
+    if found.libraries:
+        say()
+        say_groups({"native code": [[name, f"for {where}"] for name, where in found.libraries]})
     if found.examples:
         say()
         calls = [[name, counted(n, "recorded call")] for name, n in found.examples.items()]
@@ -182,7 +185,7 @@ def _need_rows(program: ProgramInfo, *, sharing: str | None) -> Iterator[Row]:
     needs = [need for need in program.requirements if need.name not in program.needs_trust]
     for need in sorted(needs, key=lambda need: need.kind != "pt2kit"):
         kind = "pt2kit, for" if need.kind == "pt2kit" else f"the {need.kind}"
-        yield [Styled(f"{kind} {need.name}", "yellow")]
+        yield [Styled(f"{kind} {need.name}{need.origin and f', from {need.origin}'}", "yellow")]
     if sharing is not None:
         yield [Styled(f"pt2kit.load_modules, for the state that it {sharing}", "yellow")]
     elif not program.needs_trust and not needs:

@@ -78,7 +78,8 @@ def _say_report(report: Report) -> None:
     for warning in report.warnings:
         say(Styled("  warning: ", "yellow"), warning)
     for need in report.requirements:
-        say(Styled(f"  needs {need.kind}: ", "dim"), need.name, Styled(f" ({need.place})", "dim"))
+        details = Styled(f" ({need.place}){need.origin and f': {need.origin}'}", "dim")
+        say(Styled(f"  needs {need.kind}: ", "dim"), need.name, details)
     for build in report.builds:
         say_verified_build(build)
 

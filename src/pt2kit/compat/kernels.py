@@ -31,6 +31,11 @@ def has_python_schema(op: Any) -> bool:
 
 
 @needs_private
+def registered_namespaces() -> set[str]:
+    return {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+
+@needs_private
 def registration_of(op: Any, device_type: str) -> Registration:
     name = op.name()
     dump = torch._C._dispatch_dump(name)

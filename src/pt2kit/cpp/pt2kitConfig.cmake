@@ -28,8 +28,8 @@ else()
   target_link_options(pt2kit::libtorch INTERFACE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
 endif()
 
-set(_pt2kit_sources archive builtins c_api checkpoints crc executor fast fused linking narrow
-  numbers plan pool safetensors session sha256 values zip)
+set(_pt2kit_sources archive builtins c_api checkpoints crc executor fast fused libraries
+  linking narrow numbers plan pool safetensors session sha256 values zip)
 list(TRANSFORM _pt2kit_sources REPLACE ".+" "${CMAKE_CURRENT_LIST_DIR}/src/\\0.cpp")
 # The kernels are optimized in any kind of build, since they are of no use otherwise.
 set(_pt2kit_kernels "${CMAKE_CURRENT_LIST_DIR}/src/kernels/kernels.cpp")

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import Builds, Programs, parted_groups
 from pt2kit.checks import Checked
+from pt2kit.checks.allowed_operators import in_libtorch
 from pt2kit.checks.unused import lack_of_data
 from pt2kit.container import File
 from pt2kit.container.urls import CacheDir, StorageOptions, Stores
@@ -165,6 +166,13 @@ class Loading:
     def expect_devices(self, programs: Iterable[Checked]) -> None:
         """Note the programs' devices first, since where one goes depends on the others."""
         self.placement.map.used.update(*(checked.usage.devices for checked in programs))
+
+    def register_operators(self, programs: Collection[Checked]) -> None:
+        """Import or load what defines their missing operators, as far as ``trust`` allows."""
+        if not all(in_libtorch(target) for checked in programs for target in checked.usage.targets):
+            from pt2kit.objects.libraries import register_missing
+
+            register_missing(self.reader, programs)
 
     def check_use(self, checked: Checked) -> None:
         """Check that a program can run here, unless it is loaded to ``meta`` to be looked at."""

@@ -25,10 +25,11 @@ from pt2kit.compat.dispatcher import (
     register_lazy_operators,
     torch_extension_handlers,
 )
-from pt2kit.errors import NotRegisteredError, UnsupportedError, quote
+from pt2kit.errors import NotRegisteredError, Remedy, UnsupportedError, quote
 from pt2kit.limits import TRUST_ALL, Trust
 from pt2kit.locks import ForkSafeLock
 from pt2kit.schema.arguments import HIGHER_ORDER
+from pt2kit.schema.origins import Origin
 from pt2kit.schema.program import KEYWORD, POSITIONAL
 
 
@@ -89,7 +90,7 @@ def operator_schema(target: Any) -> Any:
     return operator_schema_of(target) if isinstance(target, OpOverload) else None
 
 
-def find_operator(name: str, trust: Trust, where: str) -> Any:
+def find_operator(name: str, trust: Trust, where: str, origin: Origin | None = None) -> Any:
     """The operator for a name that has passed the checks."""
     if name.startswith("#"):
         found = _find_extension(name, where)
@@ -110,16 +111,24 @@ def find_operator(name: str, trust: Trust, where: str) -> Any:
         overload = (split_operator(name) or ("", "", None))[2] or "default"
         shown = trust_name(name) + ("" if overload == "default" else f".{overload}")
         raise NotRegisteredError(
-            f"{where}: the operator {quote(shown)} is not registered in torch {torch.__version__}.",
-            (
-                "Load the file with the torch that wrote it, or a newer one."
-                if is_torch
-                else "Import the package that defines it, or call torch.ops.load_library, first."
-            ),
+            f"{where}: the operator {quote(shown)} is not registered in torch {torch.__version__}."
+            + (f" It is from {origin}." if origin else ""),
+            "Load the file with the torch that wrote it, or a newer one."
+            if is_torch
+            else _how_to_register(origin),
         )
     if reason := reason_for_trust(name, found):
         trust.require(trust_name(name), reason, where)
     return found
+
+
+def _how_to_register(origin: Origin | None) -> Remedy:
+    if origin and any("/" not in name for name in origin.libraries):  # It is in no package.
+        return Remedy("Give that to torch.ops.load_library first, or save with libraries=True.")
+    if origin and origin.module:
+        template = "Install that. Then import {} first or, if you trust this file, pass {trust}."
+        return Remedy(template, quote(origin.module), trust={origin.module})
+    return Remedy("Import the package that defines it, or call torch.ops.load_library, first.")
 
 
 def is_registered(name: str) -> bool:

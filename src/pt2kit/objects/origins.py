@@ -120,7 +120,9 @@ def _package_around(path: Path) -> Path | None:
 def _distribution_of(package: str) -> tuple[str, str]:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return package, importlib.metadata.version(package)
-    # This reads every distribution's list of files, so it comes second.
+    if "-packages" not in str(getattr(sys.modules.get(package), "__file__", "")):
+        return "", ""
+    # This reads every distribution's list of files, so it comes last.
     for name in sorted(filter(None, importlib.metadata.packages_distributions().get(package, ()))):
         return name, importlib.metadata.version(name)
     return "", ""

@@ -113,13 +113,15 @@ def foreign_operators(checked: Checked) -> dict[str, str]:
     return {target: place for target, place in targets if not in_libtorch(target)}
 
 
-def refuse_missing_operators(checked: Checked) -> None:
-    """Raise unless libtorch or a recorded library has each operator of a rewritten program."""
+def operators_to_link(checked: Checked) -> dict[str, str]:
+    """Return the known origins of what a rewritten program links, or raise if it needs Python."""
     origins = origins_of(checked.model)
+    linked = {}
     for target, place in foreign_operators(checked).items():
+        namespace, _, overload = split_operator(target) or ("", "", None)
+        origin = origins.get(target)
         # torch's saves record no origins, and their users link what they know to be in C++.
-        is_in_python = (split_operator(target) or ("",))[0] in _IN_PYTHON
-        if not (origins[target].is_native if target in origins else not is_in_python):
+        if not origin.is_native if origin else namespace in _IN_PYTHON:
             raise UnsupportedError(
                 f"{checked.model.where}: {place}: the C++ runtime would lack the operator "
                 f"{quote(trust_name(target))}. It is defined in Python, and the archive does not "
@@ -127,3 +129,6 @@ def refuse_missing_operators(checked: Checked) -> None:
                 "Import its package, load the program, and save it with cpp=True. If it has "
                 "been decomposed, save the program from before that.",
             )
+        if origin:
+            linked[f"{trust_name(target)}.{overload}".removesuffix(".default")] = str(origin)
+    return linked

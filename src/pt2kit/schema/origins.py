@@ -20,7 +20,7 @@ class Origin(msgspec.Struct, frozen=True, array_like=True):
     target: str
     #: Whether its schema and its kernel were both registered in C++.
     is_native: bool
-    #: Importing this registers it.
+    #: The one that registered it, its library or its fake.
     module: str
     distribution: str
     version: str
@@ -34,7 +34,7 @@ class Origin(msgspec.Struct, frozen=True, array_like=True):
         if self.distribution:
             parts.append(f"the distribution {quote(f'{self.distribution} {self.version}')}")
         language = "C++" if self.is_native else "Python"
-        return ", in ".join(parts) or f"{language} code of the program that saved it"
+        return ", ".join(parts) or f"{language} code of the program that saved it"
 
 
 def origins_of(model: Model) -> dict[str, Origin]:

@@ -186,9 +186,14 @@ void Contents::load() {
   const std::lock_guard lock(mutex_);
   if (is_loaded_) return;
   linked.clear();
-  for (const Plan::Entry* entry : chosen_) {  // Before any weight is read.
-    naming([&] { return "program " + quote(entry->program.name); },
-           [&] { linked.emplace_back(*entry, fast_codes_[entry->program.name], options); });
+  load_libraries();
+  try {
+    for (const Plan::Entry* entry : chosen_) {  // Before any weight is read.
+      naming([&] { return "program " + quote(entry->program.name); },
+             [&] { linked.emplace_back(*entry, fast_codes_[entry->program.name], options); });
+    }
+  } catch (const Error& error) {
+    fail(error.kind(), error.what(), origin_in(error.what()));
   }
   if (!zip_->members().count(root_ + std::string(fast_plan_member))) {  // All later ones have that.
     for (Linked& program : linked) program.trusting_step = program.code.step_with_fixed_strides();

@@ -71,6 +71,10 @@ class Contents {
   void read_fast_plan();
   void choose_programs();
   void refuse_parted_state() const;
+  // Loads those of the archive's libraries whose operators are needed and missing.
+  void load_libraries();
+  // A sentence on where the operator that a refusal names came from, if that is recorded.
+  std::string origin_in(std::string_view message);
   at::Tensor read_storage(uint64_t number);
 
   std::unique_ptr<ZipFile> zip_;

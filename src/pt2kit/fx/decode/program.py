@@ -81,6 +81,7 @@ def decode_function(
 def load_programs(loading: Loading, names: list[str]) -> dict[str, ExportedProgram]:
     with loading.refusing_all(names):
         programs = {name: loading.program(name) for name in names}
+        loading.register_operators(programs.values())
         loading.reader.join(programs, {})
         settle_ranks(loading.reader, programs, {}, loading.map_location)
         loading.expect_devices(programs.values())

@@ -92,8 +92,13 @@ class ProgramEncoder:
             strip_model(model)
         schemas = {target.name: target.schema for target in encoder.encoding.targets.values()}
         checked = check_model(model, UNLIMITED, TRUST_ALL, schemas)
+        # A loaded program has no source to look at, and keeps the assertion that it came with.
+        if "torch.ops.torchvision.nms.default" in checked.usage.targets and program not in SAVES:
+            from pt2kit.fx.kept_boxes import with_any_box_count
+
+            checked = with_any_box_count(program, checked)
         operators = (target.op for target in encoder.encoding.targets.values())
-        record_origins(model.program, operators, device_type_among(checked.usage.devices))
+        record_origins(checked.model.program, operators, device_type_among(checked.usage.devices))
         if checked.ranks is not None and not is_of_rank:
             from pt2kit.tools.ranks.versions import renewed_version
 

@@ -15,6 +15,7 @@ from pt2kit.objects.devices import torch_dtype
 from pt2kit.objects.operators import Binding, bind, find_operator, operator_schema
 from pt2kit.schema.arguments import HIGHER_ORDER, items_of, label_of_node, variant
 from pt2kit.schema.dtypes import DTYPE_BY_CODE, LAYOUTS, MEMORY_FORMATS
+from pt2kit.schema.origins import origins_of
 from pt2kit.schema.program import Argument, Node, NodeReference, ObjectReference, Subgraph
 
 #: torch's JSON has no tuples, and these refuse lists.
@@ -33,10 +34,11 @@ class Operators:
         refuse_process_indices(checked)
         self.model, self.decoder = checked.model, decoder
         self.operators = dict(own or {})
+        origins = origins_of(checked.model)
         for name, place in checked.usage.targets.items():
             if name not in self.operators:
                 where = f"{checked.model.where}: {place}"
-                self.operators[name] = find_operator(name, decoder.trust, where)
+                self.operators[name] = find_operator(name, decoder.trust, where, origins.get(name))
         self._bindings: dict[tuple[Any, ...], Binding] = {}
 
     def binding(self, node: Node) -> Binding:

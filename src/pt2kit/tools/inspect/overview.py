@@ -10,6 +10,7 @@ import msgspec
 
 from pt2kit.archive.directory import Directory
 from pt2kit.archive.examples import counts_by_model, read_recordings
+from pt2kit.archive.libraries import libraries_in
 from pt2kit.archive.lookalikes import find_lookalikes
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import tensors_of
@@ -159,6 +160,8 @@ class Overview(msgspec.Struct, omit_defaults=True):
     state: list[StateInfo]
     may_share_state: list[str] = []
     """The models that look as if they share state, where the archive does not say."""
+    libraries: list[tuple[str, str]] = []
+    """The name by which each packed library is trusted, and its platform."""
     examples: dict[str, int] = {}
     code: dict[str, str] = {}
     canonical: dict[str, str] = {}
@@ -176,6 +179,7 @@ def overview_of(reader: Reader, model: str | None, *, code: bool, canonical: boo
         extra_files=list_extras(reader),
         members=members_of(reader),
         state=[],
+        libraries=[(one.trust_name, one.platform) for one in libraries_in(reader.directory)],
     )
     seen: set[object] = set()
     programs = {}

@@ -237,10 +237,10 @@ def _add_files(merged: Contents, contents: Contents, prefix: str, label: str) ->
                 in_folders,
             )
     for name, payload in contents.others.items():
-        is_executorch = name.startswith(paths.EXECUTORCH)
-        first = merged.others.setdefault(name if is_executorch else prefix + name, payload)
+        has_own_place = name.startswith((paths.EXECUTORCH, paths.LIBRARIES))
+        first = merged.others.setdefault(name if has_own_place else prefix + name, payload)
         if first is not payload and not same_bytes(first, payload):
             raise Pt2Error(
                 f"{label}: {quote(name)} differs from that of an earlier archive.",
-                "Package one of them under another name." if is_executorch else in_folders,
+                "Package one of them under another name." if has_own_place else in_folders,
             )

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from typing import Final, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from pt2kit.archive import paths
+from pt2kit.archive.libraries import libraries_in
 from pt2kit.archive.reader import Reader
 from pt2kit.archive.sharing import tensors_of
 from pt2kit.checks.portability import refuse_process_indices
@@ -132,6 +134,9 @@ class Verification:
                 self.requirements.append(Requirement("native code", name, paths.BUILDS + name))
                 with self.step(paths.BUILDS + name):
                     self.build(reader, name)
+            for one in libraries_in(reader.directory):
+                need = Requirement("native code", one.trust_name, paths.LIBRARIES, one.platform)
+                self.requirements.append(need)
             with self.step(paths.EXAMPLES):
                 self.examples(reader)
             with self.step(paths.PLAN):
@@ -187,7 +192,7 @@ class Verification:
 
     def program(self, checked: Checked, member: str) -> None:
         for need in requirements_of(checked):
-            self.requirements.append(Requirement(need.kind, need.name, f"{member}: {need.place}"))
+            self.requirements.append(replace(need, place=f"{member}: {need.place}"))
         values = {f"weight {quote(name)}": value for _, name, value in checked.model.entries()}
         self.tensors(values | {"a sample input": checked.model.samples}, member)
         if lack := lack_of_data(checked):

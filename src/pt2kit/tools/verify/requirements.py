@@ -18,6 +18,7 @@ from pt2kit.checks.allowed_operators import (
 from pt2kit.container import read_all
 from pt2kit.limits import Limits
 from pt2kit.schema import json_io
+from pt2kit.schema.origins import origins_of
 from pt2kit.versions.aten import operator_problem
 from pt2kit.versions.releases import RELEASES
 
@@ -32,20 +33,23 @@ class Requirement(msgspec.Struct, frozen=True):
     """Something that only the loading process can settle."""
 
     kind: Literal["operator", "class", "pt2kit", "native code"]
-    """An operator or class to register, a feature that stock torch lacks, or a compiled build."""
+    """An operator or class to register, a feature that stock torch lacks, or compiled code."""
     name: str
     place: str
     """The first use."""
+    origin: str = ""
+    """Where an operator came from, if the save recorded it, or the platform of a library."""
 
 
 def requirements_of(checked: Checked) -> list[Requirement]:
     usage = checked.usage
-    operators: dict[str, str] = {}
+    origins = origins_of(checked.model)
+    operators: dict[str, tuple[str, str]] = {}
     for target, place in usage.targets.items():
         if not _every_torch_has(target):
-            operators.setdefault(trust_name(target), place)
+            operators.setdefault(trust_name(target), (place, str(origins.get(target, ""))))
     return [
-        *(Requirement("operator", name, place) for name, place in operators.items()),
+        *(Requirement("operator", name, *details) for name, details in operators.items()),
         *(Requirement("class", name, place) for name, place in usage.classes.items()),
         *(Requirement("pt2kit", wording(need), "the program") for need in checked.model.needs),
     ]

@@ -53,7 +53,8 @@ struct Options {
   bool fast = false;
   // The programs to load. By default, all.
   std::vector<std::string> programs;
-  // Operators to allow that read files, use the network or the like, such as "aten::from_file".
+  // Operators to allow that read files, use the network or the like, such as "aten::from_file",
+  // and the archive's libraries that may be loaded, such as "libraries/torchvision/_C.so".
   std::vector<std::string> trust;
   Limits limits;
   // The digest that the whole file must have, as sha256sum prints it. The file is then read once,
