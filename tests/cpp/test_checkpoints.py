@@ -96,6 +96,22 @@ def test_the_fast_runtime_drops_what_it_made_of_the_old_weights(planned, file, m
         torch.testing.assert_close(session(x)[0], layer(seed)(x))
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+def test_weights_of_a_lower_precision_are_swapped_as_they_are_stored(planned, file, precision):
+    x, paths = torch.randn(2, 64), []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        paths.append(planned(torch.export.export(torch.nn.Linear(64, 64), (x,))))
+        pt2kit.convert(paths[-1], paths[-1], precision=precision)
+    old, new = (Archive(path, fast=True).session() for path in paths)
+    assert not old(x)[0].equal(new(x)[0])
+    new.save_weights(file)
+    old.load_weights(file)
+    assert_same_values(old(x), new(x))
+    pt2kit.replace_weights(paths[0], file, paths[0])
+    assert_same_values(Archive(paths[0], fast=True).session()(x), new(x))
+
+
 def test_of_the_state_a_parameter_reaches_every_session_and_a_buffer_only_one(planned, file):
     w = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
     program = export(lambda m: m.w.add_(1) + m.b.add_(1), w=w, buffers={"b": torch.zeros(1)})

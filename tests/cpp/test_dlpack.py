@@ -89,6 +89,7 @@ def test_a_tensor_is_taken(is_versioned, fields, want):
     ("fields", "problem"),
     [
         ({"strides": (-1,), "byte_offset": 28}, "input: .*negative stride.*contiguous copy"),
+        ({"shape": (1,), "code": 5, "bits": 128, "byte_offset": 8}, "input: .*not aligned"),
         ({"shape": (-4,)}, "input: .*negative size"),
         ({"ndim": -1}, "input: .*0 to 64 sizes"),
         ({"shape": None, "ndim": 1}, "input: .*0 to 64 sizes"),
@@ -155,6 +156,15 @@ def test_a_program_writes_to_the_callers_memory_unless_that_is_read_only(planned
         assert lent.is_deleted_once()
 
 
+@pytest.mark.parametrize("offset", [1, 8, 16])
+def test_elements_are_copied_to_any_address(offset):
+    memory = torch.zeros(160, dtype=torch.uint8)
+    for source in (torch.arange(16.0).cdouble()[::2] * 1j, torch.tensor(2j).cdouble().expand(8)):
+        address = c_void_p(memory.data_ptr() + offset)
+        call("to_buffer", to_value(source), b"complex128", address, c_size_t(128))
+        assert memory[offset : offset + 128].clone().view(torch.complex128).equal(source)
+
+
 def test_a_versioned_tensor_is_lent_without_a_copy():
     source = torch.arange(6.0).view(2, 3).t()[1:]
     call("to_dlpack_versioned", to_value(source), byref(lent := POINTER(Versioned)()))
@@ -171,6 +181,7 @@ def test_a_versioned_tensor_is_lent_without_a_copy():
         (b"float32", (-1, -4), 0, "negative size"),
         (b"float32", (1 << 32, 1 << 32), 0, "larger than any memory"),
         (b"float64", (1,), 4, "not aligned"),
+        (b"complex128", (1,), 8, "not aligned"),
         (b"qint8", (4,), 0, "quantized"),
     ],
 )

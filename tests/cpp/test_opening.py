@@ -3,6 +3,7 @@
 import hashlib
 import io
 import random
+import subprocess
 import warnings
 import zipfile
 from ctypes import byref, c_char, c_char_p, c_size_t
@@ -10,7 +11,7 @@ from ctypes import byref, c_char, c_char_p, c_size_t
 import pytest
 import torch
 from cpp import c_api
-from cpp.building import needs_cmake
+from cpp.building import SOURCES, needs_cmake
 from cpp.c_api import Archive, Failed
 from support import assert_same_values, export, members, mlp, saved
 
@@ -97,6 +98,21 @@ def test_the_digest_is_that_of_hashlib():
         content = chance.randbytes(size)
         with pytest.raises(Failed, match=f"^wrong_file: .*is {digest_of(content)}, not 0"):
             Archive(content, sha256="0" * 64)
+
+
+def test_the_digest_is_the_same_without_the_processors_instructions(tmp_path):
+    source = """
+        #include "sha256.cpp"
+        #include <cstdio>
+        int main() {
+          for (std::string text; text.size() < 256; text += char(255 - text.size()))
+            std::puts(pt2kit::detail::sha256(text).c_str());
+        }
+    """
+    command = ["g++", "-std=c++20", "-DPT2KIT_PORTABLE_SHA256", f"-I{SOURCES / 'src'}", "-xc++"]
+    subprocess.run([*command, "-", "-o", tmp_path / "hash"], input=source, text=True, check=True)
+    want = [digest_of(bytes(range(255, 255 - size, -1))) for size in range(256)]
+    assert subprocess.check_output(tmp_path / "hash", text=True).split() == want
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": True}, {"fast": True}, {"verify": False}])
