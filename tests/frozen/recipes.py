@@ -395,6 +395,16 @@ def plan():
     return torch.export.export(net, (args,), dynamic_shapes=(shapes,))
 
 
+@recipe(cpp=True)
+def plan_with_forms():
+    import torch.ao.quantization.fx._decomposed
+
+    ops, scheme = torch.ops.quantized_decomposed, (0.5, 1, 0, 5, torch.uint8)
+    return export(
+        lambda m, x: ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *scheme), *scheme)
+    )
+
+
 @recipe(cpp=True, target="2.8")
 def plan_with_pickled_weights():
     return export(lambda m, x: x * m.a + m.b, a=torch.nn.Parameter(ramp() + 1), b=ramp(8)[1::2])
