@@ -86,7 +86,7 @@ class _Tracer(ArgumentDecoder):
         self.device = device
         self.examples = ExampleDecoder(_with_sizes_from_one(checked), Placement())
 
-    def missing(self, name: Any, value: Any = None) -> NoReturn:
+    def missing(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("it takes an object")
 
     subgraph = attribute = missing

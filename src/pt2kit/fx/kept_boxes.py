@@ -92,8 +92,8 @@ def _check_sizes(checked: Checked, graph: Graph, node: Node, counts: set[Expr]) 
     is_wrong = name in _CLAMPING and len(made) < len(taken)
     if name.startswith("squeeze"):
         sizes = tensors_among(arguments_of(node), graph)[0].sizes
-        given = node.inputs[1].arg if node.inputs[1:] else {"as_ints": range(len(sizes))}
-        dims = given["as_ints"] if "as_ints" in given else [given.get("as_int", 0)]
+        given = node.inputs[1].arg if node.inputs[1:] else {}
+        dims = [given["as_int"]] if "as_int" in given else given.get("as_ints", range(len(sizes)))
         is_wrong = any(sizes[dim].as_int is None for dim in dims)
     for size in made:
         with contextlib.suppress(LookupError, ArithmeticError):

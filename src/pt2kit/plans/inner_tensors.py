@@ -63,7 +63,7 @@ def on_inner_tensors(checked: Checked) -> Model:
 
 
 def _tensors_in(value: Value) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, part in view.parts.items() if (view := subclass_view(value)) else ():
         inner = {"": part} if isinstance(part, Tensor) else _tensors_in(part)
         found |= {f".{key}{way}": tensor for way, tensor in inner.items()}
@@ -103,7 +103,7 @@ def _inputs_behind(editor: GraphEditor, node: Node, name: str) -> list[tuple[Gra
         return []
     if (arg := {"as_tensor": Name(name)}) not in call.shared:
         return []
-    place = call.operands.index(arg)  # type: ignore[arg-type]
+    place = call.operands.index(arg)
     bodies = editor.subgraphs(node)
     return [(body, value_name(body.graph.inputs[place]) or "") for body in bodies]
 
