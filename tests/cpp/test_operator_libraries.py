@@ -145,7 +145,8 @@ def test_the_tools_show_origins_and_keep_libraries(folder, trusted, tmp_path):
     assert stock_load(packed.read_bytes()).module()(X).tolist() == [3, 5, 7]
 
     pt2kit.convert(packed, converted := tmp_path / "a.pt2", strip=True)
-    pt2kit.merge([converted, folder / "both.pt2"], merged := tmp_path / "b.pt2", prefix_extras=True)
+    sources = converted, folder / "both.pt2"
+    pt2kit.merge(sources, merged := tmp_path / "b.pt2", prefix_extras=True, share_state=False)
     report = pt2kit.verify(merged)
     platforms = [need.origin for need in report.requirements if need.name == trusted]
     assert report.ok and sorted(platforms) == ["darwin-aarch64-torch2.1", this_platform()]

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from support import saved, stock_load, stock_saved
-from torch import Tensor, nn
+from torch import nn
 
 import pt2kit
 from pt2kit.errors import UnsupportedError
@@ -14,12 +14,11 @@ from pt2kit.errors import UnsupportedError
 try:
     import torchvision  # noqa: F401
 except (ImportError, RuntimeError):  # It claims what torchvision's does, and suppresses nothing.
+    LIBRARY = torch.library.Library("torchvision", "FRAGMENT")
+    LIBRARY.define("nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    LIBRARY.impl("nms", lambda dets, scores, _: scores.argsort(descending=True), "CPU")
 
-    @torch.library.custom_op("torchvision::nms", mutates_args=())
-    def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-        return scores.argsort(descending=True)
-
-    @nms.register_fake
+    @torch.library.register_fake("torchvision::nms", lib=LIBRARY)
     def _(dets, scores, iou_threshold):
         return dets.new_empty(torch.library.get_ctx().new_dynamic_size(min=2), dtype=torch.long)
 

@@ -9,7 +9,7 @@ from pt2kit.archive.directory import Directory
 from pt2kit.container import Member
 
 
-class Library(NamedTuple):
+class PackedLibrary(NamedTuple):
     #: The system, the processor and torch's release, such as ``linux-x86_64-torch2.13``.
     platform: str
     #: Of the operators that a program takes from it.
@@ -23,6 +23,8 @@ class Library(NamedTuple):
         return f"libraries/{self.name}"
 
 
-def libraries_in(directory: Directory) -> list[Library]:
+def libraries_in(directory: Directory) -> list[PackedLibrary]:
     found = {tuple(path.split("/", 2)): m for path, m in directory.under(paths.LIBRARIES).items()}
-    return [Library(way[0], way[1], way[2], member) for way, member in found.items() if way[2:]]
+    return [
+        PackedLibrary(way[0], way[1], way[2], member) for way, member in found.items() if way[2:]
+    ]

@@ -121,7 +121,7 @@ class _Tracer(ArgumentDecoder):
             args, kwargs = self.call_arguments(node)
             return [one for one in pytree.tree_leaves(kernel(*args, **kwargs)) if one is not None]
 
-        if not call.outputs and not operator_schema(op).is_mutable:
+        if not (operator_schema(op).returns or operator_schema(op).is_mutable):
             raise ValueError("it has no result, so it is there for what it does in Python")
         replacements = {torch.ops.aten.lift_fresh.default: _spelled_out}
         while True:  # Each round takes apart the operators in Python that the last one met.

@@ -14,7 +14,7 @@ from typing import Final
 import torch
 
 from pt2kit.archive import paths
-from pt2kit.archive.libraries import Library, libraries_in
+from pt2kit.archive.libraries import PackedLibrary, libraries_in
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
 from pt2kit.checks.allowed_operators import in_libtorch, split_operator, trust_name
@@ -95,7 +95,7 @@ def register_missing(reader: Reader, programs: Collection[Checked]) -> None:
             _load(one, reader.label)
 
 
-def _load(library: Library, label: str) -> None:
+def _load(library: PackedLibrary, label: str) -> None:
     """Load it from a folder of our own, under a name that the archive has not chosen."""
     with tempfile.TemporaryDirectory(prefix="pt2kit-", ignore_cleanup_errors=True) as folder:
         (path := Path(folder, "operators.so")).write_bytes(library.member.read())

@@ -29,7 +29,7 @@ from pt2kit.errors import NotRegisteredError, Remedy, UnsupportedError, quote
 from pt2kit.limits import TRUST_ALL, Trust
 from pt2kit.locks import ForkSafeLock
 from pt2kit.schema.arguments import HIGHER_ORDER
-from pt2kit.schema.origins import Origin
+from pt2kit.schema.origins import OperatorOrigin
 from pt2kit.schema.program import KEYWORD, POSITIONAL
 
 
@@ -90,7 +90,7 @@ def operator_schema(target: Any) -> Any:
     return operator_schema_of(target) if isinstance(target, OpOverload) else None
 
 
-def find_operator(name: str, trust: Trust, where: str, origin: Origin | None = None) -> Any:
+def find_operator(name: str, trust: Trust, where: str, origin: OperatorOrigin | None = None) -> Any:
     """The operator for a name that has passed the checks."""
     if name.startswith("#"):
         found = _find_extension(name, where)
@@ -122,7 +122,7 @@ def find_operator(name: str, trust: Trust, where: str, origin: Origin | None = N
     return found
 
 
-def _how_to_register(origin: Origin | None) -> Remedy:
+def _how_to_register(origin: OperatorOrigin | None) -> Remedy:
     if origin and any("/" not in name for name in origin.libraries):  # It is in no package.
         return Remedy("Give that to torch.ops.load_library first, or save with libraries=True.")
     if origin and origin.module:

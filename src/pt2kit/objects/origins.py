@@ -18,7 +18,7 @@ from pt2kit.checks.allowed_operators import in_libtorch
 from pt2kit.compat.dispatcher import OpOverload
 from pt2kit.compat.kernels import has_python_schema, registration_of
 from pt2kit.objects.operators import operator_name
-from pt2kit.schema.origins import OPERATOR_ORIGINS, Origin
+from pt2kit.schema.origins import OPERATOR_ORIGINS, OperatorOrigin
 from pt2kit.schema.program import Device, Program, notes_of
 
 
@@ -70,7 +70,7 @@ def library_files(op: Any, device_type: str) -> dict[str, Path]:
     return found
 
 
-def _origin_of(op: Any, device_type: str) -> Origin | None:
+def _origin_of(op: Any, device_type: str) -> OperatorOrigin | None:
     libraries = library_files(op, device_type)
     by_file = _modules_by_file()
     modules = [by_file.get(str(path)) or name.partition("/")[0] for name, path in libraries.items()]
@@ -80,7 +80,7 @@ def _origin_of(op: Any, device_type: str) -> Origin | None:
         return None
     distribution, version = _distribution_of(module.partition(".")[0]) if module else ("", "")
     native = not needs_python(op, device_type)
-    return Origin(operator_name(op), native, module, distribution, version, list(libraries))
+    return OperatorOrigin(operator_name(op), native, module, distribution, version, list(libraries))
 
 
 def _modules_by_file() -> dict[str, str]:

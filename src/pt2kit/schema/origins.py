@@ -14,7 +14,7 @@ from pt2kit.schema.model import Model
 OPERATOR_ORIGINS: Final = "operator_origins"
 
 
-class Origin(msgspec.Struct, frozen=True, array_like=True):
+class OperatorOrigin(msgspec.Struct, frozen=True, array_like=True):
     """What the saving process could tell of one operator. What it could not is empty."""
 
     target: str
@@ -37,10 +37,10 @@ class Origin(msgspec.Struct, frozen=True, array_like=True):
         return ", ".join(parts) or f"{language} code of the program that saved it"
 
 
-def origins_of(model: Model) -> dict[str, Origin]:
+def origins_of(model: Model) -> dict[str, OperatorOrigin]:
     """Return the recorded origins by target. torch's own saves record none."""
     notes = model.program.notes
     if notes is None or OPERATOR_ORIGINS not in notes.values:
         return {}
-    origins = json_io.convert(notes.values[OPERATOR_ORIGINS], list[Origin], model.where)
+    origins = json_io.convert(notes.values[OPERATOR_ORIGINS], list[OperatorOrigin], model.where)
     return {origin.target: origin for origin in origins}
