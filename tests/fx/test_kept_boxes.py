@@ -60,7 +60,7 @@ class WithHead(nn.Module):
             boxes = boxes / 2
         with torch.no_grad():
             found = kept(boxes, scores)
-        return self.refine(found[:3]), found.sum(0)
+        return self.refine(found[:3]), torch.relu(found.sum(0)).neg(), found.shape[0]
 
 
 class Branch(nn.Module):

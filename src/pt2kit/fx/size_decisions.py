@@ -31,7 +31,7 @@ Function = Callable[..., Any]
 def check_no_decisions(nodes: Sequence[torch.fx.Node], start: int) -> None:
     """Raise ValueError if the code that ran from the node at `start` on may decide on a size."""
     traces = [node.meta.get("stack_trace") or "" for node in nodes[start:]]
-    if not _FRAME.search(traces[0]):
+    if not (running := [_forward_at(*frame)[0] for frame in _FRAME.findall(traces[0])]):
         raise ValueError("the program does not say where its source is")
     stacks = (node.meta.get("nn_module_stack") or {} for node in nodes)
     submodules = {path.rpartition(".")[2] for stack in stacks for path, _ in stack.values()}
@@ -40,28 +40,23 @@ def check_no_decisions(nodes: Sequence[torch.fx.Node], start: int) -> None:
     for file, line in frames:
         forward, cls = _forward_at(file, line)
         # A module that was called later has been given what came before, from its first line on.
-        is_running = any(f == file and _has_line(forward, n) for f, n in _FRAME.findall(traces[0]))
-        waiting.append((forward, cls, line if is_running else 0))
+        waiting.append((forward, cls, line if forward in running else 0))
     seen = set()
     for function, cls, line in waiting:
         if function not in seen and not _is_torchs(function):
             seen.add(function)
-            called = _Source(function, cls, line, submodules).checked_calls()
+            called = _Source(function, cls, line, submodules).checked_calls(function is running[0])
             waiting += [(one, cls, 0) for one in called]
 
 
-def _forward_at(file: str, line: int) -> tuple[Function, type]:
+def _forward_at(file: str, line: int | str) -> tuple[Function, type]:
     for cls in subclasses_of(torch.nn.Module):
         forward = inspect.unwrap(vars(cls).get("forward"))  # type: ignore[arg-type]
         is_in_file = inspect.isfunction(forward) and forward.__code__.co_filename == file
-        if is_in_file and _has_line(forward, line):
+        lines = [n for *_, n in forward.__code__.co_lines() if n] if is_in_file else [0]
+        if min(lines) <= int(line) <= max(lines):
             return forward, cls
     raise ValueError(f"no module has the forward of {file}:{line}")
-
-
-def _has_line(function: Function, line: int | str) -> bool:
-    lines = [number for *_, number in function.__code__.co_lines() if number]
-    return min(lines) <= int(line) <= max(lines)
 
 
 def _is_torchs(thing: object) -> bool:
@@ -87,7 +82,7 @@ class _Source:
         self.names = vars(builtins) | sys.modules | function.__globals__
         self.names |= inspect.getclosurevars(function).nonlocals
 
-    def checked_calls(self) -> Iterator[Function]:
+    def checked_calls(self, is_outermost: bool) -> Iterator[Function]:
         """Check where each size goes, and yield the functions in Python that are called."""
         sizes: list[ast.AST] = []
         for node in self.nodes:
@@ -97,11 +92,11 @@ class _Source:
             elif isinstance(node, ast.Attribute) and node.attr in ("shape", "nbytes"):
                 sizes.append(node)
         for size in sizes:
-            names = self._names_given(size)
+            names = self._names_given(size, is_outermost)
             found = (one for one in self.nodes if isinstance(one, ast.Name) and one.id in names)
             sizes += [one for one in found if isinstance(one.ctx, ast.Load) and one not in sizes]
 
-    def _names_given(self, size: ast.AST) -> set[str]:
+    def _names_given(self, size: ast.AST, is_outermost: bool) -> set[str]:
         """Follow a size through arithmetic to its use, and return the variables that get it."""
         use = self.parents[size]
         while isinstance(use, _ARITHMETIC) or (type(use) is ast.Subscript and use.value is size):
@@ -116,19 +111,21 @@ class _Source:
             called = self._called(use)
             if (is_torchs or called) and all(map(_is_torchs, called)):
                 return set()
-        elif isinstance(use, ast.Subscript):
+        elif isinstance(use, ast.Subscript) or (is_outermost and isinstance(use, ast.Return)):
             return set()
         raise ValueError(f"{self._place(size)} may decide on the size {ast.unparse(size)}")
 
     def _called(self, call: ast.Call) -> list[Function]:
         name = _name_of(call)
-        first, *rest = ast.unparse(call.func).split(".")
+        spelled = ast.unparse(call.func)
+        first, *rest = spelled.split(".")
+        is_dotted = all(map(str.isidentifier, rest))
         found: list[Any] = []
         if first in ("self", "super()") and rest == [name]:
             bases = {base for cls in self.classes for base in cls.__mro__}
             found = [getattr(base, name) for base in bases if name in vars(base)]
             is_known = name in self.submodules
-        elif first in self.names and first not in self.function.__code__.co_varnames:
+        elif is_dotted and first in self.names and first not in self.function.__code__.co_varnames:
             found = [functools.reduce(lambda a, b: getattr(a, b, None), rest, self.names[first])]
             is_known = isinstance(found[0], type) or inspect.isbuiltin(found[0])
             is_known |= _is_torchs(found[0]) or (found[0] is None and first == "torch")
@@ -137,7 +134,7 @@ class _Source:
             is_known &= bool(rest)
         functions = [inspect.unwrap(one) for one in found if inspect.isfunction(one)]
         if not (is_known or functions):
-            raise ValueError(f"{self._place(call)} calls {ast.unparse(call.func)}, of unknown code")
+            raise ValueError(f"{self._place(call)} calls {spelled}, of unknown code")
         return functions
 
     def _place(self, node: Any) -> str:

@@ -23,7 +23,7 @@ from pt2kit.errors import Remedy, UnsupportedError, quote
 from pt2kit.limits import TRUST_ALL
 from pt2kit.locks import ForkSafeLock
 from pt2kit.objects.operators import find_operator, is_registered
-from pt2kit.objects.origins import device_type_among, library_files
+from pt2kit.objects.origins import device_type_among, library_files, modules_by_file
 from pt2kit.schema.origins import origins_of
 from pt2kit.syntax.pickle_calls import TORCHBIND
 
@@ -41,12 +41,13 @@ def this_platform() -> str:
 def library_members(programs: Iterable[Checked]) -> dict[str, bytes]:
     """Read the libraries of the C++ operators that live programs and their forms call."""
     files: dict[tuple[str, str], Path] = {}
+    modules = modules_by_file()
     for checked in programs:
         where = checked.model.where
         device = device_type_among(checked.usage.devices)
         for origin in (one for one in origins_of(checked.model).values() if one.is_native):
             op = find_operator(origin.target, TRUST_ALL, where)
-            if not (found := library_files(op, device)):
+            if not (found := library_files(op, device, modules)):
                 raise _not_found(where, trust_name(origin.target))
             files |= {(op.namespace, name): path for name, path in found.items()}
         for name in (name for name in checked.usage.classes if name.startswith(TORCHBIND)):

@@ -24,7 +24,7 @@ from pt2kit.schema.arguments import (
     value_name,
     with_leaves,
 )
-from pt2kit.schema.origins import origins_of
+from pt2kit.schema.origins import IN_TORCHS_PYTHON, origins_of
 from pt2kit.schema.program import (
     FORM_OF,
     POSITIONAL,
@@ -36,7 +36,7 @@ from pt2kit.schema.program import (
 )
 
 #: Namespaces that are known to exist only in Python.
-_IN_PYTHON: Final = ("export", "prims", "quantized_decomposed", "torchao")
+_IN_PYTHON: Final = (*IN_TORCHS_PYTHON, "torchao")
 
 
 def without_python(

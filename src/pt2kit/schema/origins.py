@@ -12,6 +12,8 @@ from pt2kit.schema.model import Model
 
 #: The key in `ProgramNotes.values`, where any pt2kit keeps what it does not know.
 OPERATOR_ORIGINS: Final = "operator_origins"
+#: The namespaces that torch defines in Python. Their origin is not recorded.
+IN_TORCHS_PYTHON: Final = ("export", "prims", "quantized_decomposed")
 
 
 class OperatorOrigin(msgspec.Struct, frozen=True, array_like=True):
