@@ -123,6 +123,14 @@ def test_an_operator_that_is_there_for_its_effects_is_refused():
         saved(program_of(lambda x: (log(x), x)[1]), cpp=True)
 
 
+def test_an_operator_that_decomposing_has_wrapped_is_refused():
+    double = operator(lambda x: (x.mul_(2), None)[1], lambda x: None, "(Tensor(a!) x) -> ()")
+    program = program_of(lambda x: (double(x), x)[1])
+    assert saved(program, cpp=True)
+    with pytest.raises(UnsupportedError, match="would lack the operator.*from before that"):
+        saved(program.run_decompositions({}), cpp=True)
+
+
 def test_a_save_runs_no_kernel_unless_it_is_for_cpp_and_leaves_the_program_alone():
     calls = []
     program = program_of(operator(lambda x: calls.append(1) or x.reshape(-1).view(x.shape) + 1))

@@ -37,7 +37,8 @@ _NEED_PYTHON = {
 REFUSED_IN_CPP = {
     "cpp": _NEED_PYTHON,
     "plan": _NEED_PYTHON
-    | {"input_enum", "subclass_of_parameter", "weight_fake", "weight_mkldnn", "weight_sparse_coo"},
+    | {"input_enum", "subclass_of_parameter", "weight_fake", "weight_mkldnn", "weight_sparse_coo"}
+    | {"op_mutating_functionalized"},
 }
 
 

@@ -133,7 +133,7 @@ class _Tracer(ArgumentDecoder):
                 break
             replacements |= {one: self._kernel(one) for one in inner}
         check_branches(function, module, operands, assumptions_of(self.examples.mode))
-        record_origins(self.checked.model.program, ops, self.device)
+        record_origins(self.checked.model.program, map(operator_name, ops), self.device)
         return _encoded(module)
 
     def _kernel(self, op: Any) -> Callable[..., Any]:

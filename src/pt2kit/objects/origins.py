@@ -18,7 +18,8 @@ from msgspec.structs import astuple
 from pt2kit.checks.allowed_operators import in_libtorch
 from pt2kit.compat.dispatcher import OpOverload
 from pt2kit.compat.kernels import has_python_schema, registration_of
-from pt2kit.objects.operators import operator_name
+from pt2kit.limits import TRUST_ALL
+from pt2kit.objects.operators import find_operator, is_registered, operator_name
 from pt2kit.schema.origins import IN_TORCHS_PYTHON, OPERATOR_ORIGINS, OperatorOrigin
 from pt2kit.schema.program import Device, Program, notes_of
 
@@ -39,11 +40,11 @@ def needs_python(op: Any, device_type: str) -> bool:
     return registration_of(op, device_type).has_python_kernel
 
 
-def record_origins(program: Program, operators: Iterable[Any], device_type: str) -> None:
-    """Add to the program's notes those of the `operators` that come from outside torch."""
-    ops = (op for op in operators if isinstance(op, OpOverload))
-    ops = (op for op in ops if op.namespace not in IN_TORCHS_PYTHON)
-    foreign = [op for op in ops if not in_libtorch(operator_name(op))]
+def record_origins(program: Program, targets: Iterable[str], device_type: str) -> None:
+    """Add to the program's notes those of the `targets` that come from outside torch."""
+    names = (name for name in targets if not in_libtorch(name) and is_registered(name))
+    ops = (find_operator(name, TRUST_ALL, "") for name in names)
+    foreign = [op for op in ops if op.namespace not in IN_TORCHS_PYTHON]
     modules = modules_by_file() if foreign else {}
     for op in foreign:
         row = list(astuple(_origin_of(op, device_type, modules)))

@@ -97,8 +97,8 @@ class ProgramEncoder:
             from pt2kit.fx.kept_boxes import with_any_box_count
 
             checked = with_any_box_count(program, checked)
-        operators = (target.op for target in encoder.encoding.targets.values())
-        record_origins(checked.model.program, operators, device_type_among(checked.usage.devices))
+        usage = checked.usage
+        record_origins(checked.model.program, usage.targets, device_type_among(usage.devices))
         if checked.ranks is not None and not is_of_rank:
             from pt2kit.tools.ranks.versions import renewed_version
 
