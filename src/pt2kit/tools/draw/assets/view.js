@@ -6,6 +6,7 @@ const MARGIN = 24;
 /** How much of a tall group must be on screen, from its top. */
 const GLIMPSE = 160;
 const fitScale = () => Math.min(stage.clientWidth / (root.left + root.right), stage.clientHeight / root.tall, 1);
+const scaleForWidth = (box) => stage.clientWidth / (box.left + box.right + MARGIN);
 
 /** A drawing that fits stays wholly on screen, and one that does not leaves no side empty. */
 function moveView(x, y) {
@@ -53,15 +54,22 @@ function redrawAround(box, change) {
 }
 
 /** The shortest move that puts `box` on screen. Of a box too wide for that, the axis counts. */
-function wayTo(box) {
+function wayTo(box, height = GLIMPSE) {
   const isWide = (box.left + box.right) * view.scale > stage.clientWidth;
   const [left, right] = isWide ? [GLIMPSE / 2, GLIMPSE / 2] : [box.left, box.right];
   const way = (offset, from, to, room) =>
     Math.max(-offset - from * view.scale, Math.min(0, room - offset - to * view.scale));
   return [
     way(view.x, box.x - left, box.x + right, stage.clientWidth),
-    way(view.y, box.y - HALF, box.y + Math.min(box.tall, GLIMPSE), stage.clientHeight),
+    way(view.y, box.y - HALF, box.y + Math.min(box.tall, height), stage.clientHeight),
   ];
+}
+
+/** All of `box`, on a smaller scale if that can still be read, or else as much as fits from its top. */
+function bringIntoView(box) {
+  const fitting = Math.min(scaleForWidth(box), stage.clientHeight / (box.tall + MARGIN));
+  if (READABLE <= fitting && fitting < view.scale) zoom(fitting / view.scale);
+  pan(...wayTo(box, box.tall + HALF));
 }
 
 /** Unfolds the way to `box`, and moves to it unless it could already be read. */
@@ -69,7 +77,8 @@ function reveal(box) {
   const folded = ancestors(box).filter((group) => !group.open);
   if (folded.length) redrawAround(folded[0], () => folded.forEach((group) => (group.open = true)));
   if (box === root || (!folded.length && view.scale >= LEGIBLE && !wayTo(box).some(Boolean))) return;
-  centre(box, view.scale < LEGIBLE ? COMFORTABLE : view.scale);
+  const scale = view.scale < LEGIBLE ? COMFORTABLE : view.scale;
+  centre(box, scaleForWidth(box) < READABLE ? scale : Math.min(scale, scaleForWidth(box)));
 }
 
 function centre(box, scale) {
