@@ -45,14 +45,17 @@ def main() -> int:
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in (*names, "libstdc++.so")
     ]
-    flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all -g1"
-    (folder := ROOT / "build" / "sanitize" / sanitizers.replace(",", "-")).mkdir(
-        parents=True, exist_ok=True
-    )
+    folder = ROOT / "build" / "sanitize" / sanitizers.replace(",", "-")
+    folder.mkdir(parents=True, exist_ok=True)
     environment = os.environ | OPTIONS
     environment["ASAN_OPTIONS"] += ":detect_leaks=0"  # Python frees little when it ends.
-    environment |= {"CC": f"gcc {flags}", "CXX": f"g++ {flags}", "TMPDIR": str(folder)}
-    environment["LD_PRELOAD"] = " ".join(libraries)
+    environment |= {"TMPDIR": str(folder), "LD_PRELOAD": " ".join(libraries)}
+    # The flags come last, to undo the kernels' -O2: with the checks, that takes many minutes.
+    flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all -g1 -O0"
+    for variable, compiler in ("CC", "gcc"), ("CXX", "g++"):
+        (wrapper := folder / compiler).write_text(f'#!/bin/sh\nexec {compiler} "$@" {flags}\n')
+        wrapper.chmod(0o755)
+        environment[variable] = str(wrapper)
     command = [sys.executable, "-c", START, "tests/cpp", "--capture=sys", *LEFT_OUT, *arguments]
     return subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
 
