@@ -187,7 +187,7 @@ spread.register_fake(lambda first, others, step: torch.empty_like(first))
 
 
 @pytest.mark.parametrize("form", ["plain", "auto_functionalized", "auto_functionalized_v2"])
-def test_a_custom_operator_that_writes(in_cpp, form):
+def test_a_custom_operator_that_writes(in_cpp, form, monkeypatch):
     def function(m, x, y):
         return spread(x[1:], [y.T[1::2], m.total], 0.5) + m.total.sum()
 
@@ -201,6 +201,8 @@ def test_a_custom_operator_that_writes(in_cpp, form):
                 patch.setattr(module, name, chosen)
             program = program.run_decompositions()
         assert f"higher_order.{form}(" in program.graph_module.code
+        # It stands in for an operator in C++, since one in Python is refused in this form.
+        monkeypatch.setattr("pt2kit.plans.without_python.operators_to_link", lambda checked: {})
     ours, theirs = in_cpp(program), copy.deepcopy(program.module())
     for _ in range(2):
         assert_same_values(run(ours, (X, X + 1)), run(theirs, (X, X + 1)))
