@@ -123,6 +123,14 @@ def test_an_operator_that_is_there_for_its_effects_is_refused():
         saved(program_of(lambda x: (log(x), x)[1]), cpp=True)
 
 
+def test_an_operator_that_decomposing_has_wrapped_is_refused():
+    double = operator(lambda x: (x.mul_(2), None)[1], lambda x: None, "(Tensor(a!) x) -> ()")
+    program = program_of(lambda x: (double(x), x)[1])
+    assert saved(program, cpp=True)
+    with pytest.raises(UnsupportedError, match="would lack the operator.*from before that"):
+        saved(program.run_decompositions({}), cpp=True)
+
+
 def test_a_save_runs_no_kernel_unless_it_is_for_cpp_and_leaves_the_program_alone():
     calls = []
     program = program_of(operator(lambda x: calls.append(1) or x.reshape(-1).view(x.shape) + 1))
@@ -149,7 +157,7 @@ def test_check_runs_the_form_that_the_plan_has():
 def test_check_fails_on_an_old_plan_that_needs_python(runtime, monkeypatch):
     with monkeypatch.context() as as_released:
         as_released.setattr("pt2kit.fx.forms.add_forms", lambda checked: None)
-        as_released.setattr("pt2kit.plans.without_python.refuse_missing_operators", id)
+        as_released.setattr("pt2kit.plans.without_python.operators_to_link", lambda checked: {})
         data = saved(program_of(rounded), cpp=True, examples=True)
     assert pt2kit.check(io.BytesIO(data))
     (problem,) = pt2kit.check(io.BytesIO(data), runtime=runtime).problems

@@ -86,7 +86,7 @@ class _Tracer(ArgumentDecoder):
         self.device = device
         self.examples = ExampleDecoder(_with_sizes_from_one(checked), Placement())
 
-    def missing(self, name: Any, value: Any = None) -> NoReturn:
+    def missing(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("it takes an object")
 
     subgraph = attribute = missing
@@ -121,7 +121,7 @@ class _Tracer(ArgumentDecoder):
             args, kwargs = self.call_arguments(node)
             return [one for one in pytree.tree_leaves(kernel(*args, **kwargs)) if one is not None]
 
-        if not call.outputs and not operator_schema(op).is_mutable:
+        if not (operator_schema(op).returns or operator_schema(op).is_mutable):
             raise ValueError("it has no result, so it is there for what it does in Python")
         replacements = {torch.ops.aten.lift_fresh.default: _spelled_out}
         while True:  # Each round takes apart the operators in Python that the last one met.
@@ -133,7 +133,7 @@ class _Tracer(ArgumentDecoder):
                 break
             replacements |= {one: self._kernel(one) for one in inner}
         check_branches(function, module, operands, assumptions_of(self.examples.mode))
-        record_origins(self.checked.model.program, ops, self.device)
+        record_origins(self.checked.model.program, map(operator_name, ops), self.device)
         return _encoded(module)
 
     def _kernel(self, op: Any) -> Callable[..., Any]:
