@@ -13,8 +13,8 @@ import pt2kit
 from pt2kit.errors import InputError
 
 
-def create_app(path):
-    pipeline = pt2kit.Pipeline(pt2kit.load_modules(path, mmap=True))
+def create_app(path, runtime="python"):
+    pipeline = pt2kit.Pipeline(pt2kit.load_modules(path, runtime, mmap=True))
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 16 << 20
 

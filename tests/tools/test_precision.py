@@ -326,6 +326,7 @@ def test_the_examples_keep_their_answers_and_still_catch_a_wrong_model(
         relative(pt2kit.load_module(path)(ids()), Net()(ids())), rel=0.02
     )
     assert not pt2kit.check(path, tolerances=1e-5).ok
+    assert ": ok" in command("check", path).out
     save_file({"up.bias": torch.ones(96)}, checkpoint := tmp_path / "bias.safetensors")
     pt2kit.replace_weights(path, checkpoint, path, partial=True)
     assert not pt2kit.check(path).ok

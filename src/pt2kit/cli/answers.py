@@ -188,7 +188,9 @@ def _output_row(output: OutputCheck) -> list[Cell]:
             f"off by {output.error:.3g} at {list(output.index)}: "
             f"{output.actual}, not {output.expected}"
         )
-        if not output.ok:
+        if output.ok:
+            found += f" (relative error {output.relative:.2g})"
+        else:
             found += f" ({output.beyond:,} of {output.elements:,} beyond tolerance)"
     else:
         found = "equal" if output.ok else f"{output.actual}, not {output.expected}"
@@ -250,7 +252,7 @@ def compare(
     limits: Limits,
     **settings: Any,
 ) -> int:
-    """Run A and B, or A twice, on the same inputs and name the first place where they part.
+    """Run A and B, or A twice, on the same inputs and name the first place where they diverge.
 
     Without -i it uses the recorded examples, or else the sample inputs. Exits with 1 if the
     outputs or the state differ, or one side lacks a model.
@@ -294,7 +296,7 @@ def _say_comparison(found: Comparison, in_full: bool) -> None:
             rows.append(["source in B", other.source])
     if first.weights:
         rows.append(["weights", f"{', '.join(first.weights)} changed"])
-    heading = "Within the tolerance, they part most" if found.ok else "They first part"
+    heading = "Within the tolerance, they diverge most" if found.ok else "They first diverge"
     rows += [["adds", f"{first.added:.1e}"]]
     _say_node(f"{heading} in {found.model} #{found.example}", first, rows)
     if in_full or not found.ok:

@@ -132,10 +132,10 @@ def _shortened(calls: list[Example]) -> Iterator[Example]:
     sample = min(calls, key=_count_of_short_sizes)
     leaves, structure = pytree.tree_flatten((sample.args, sample.kwargs))
     for group, size in itertools.product(groups.values(), (1, 0)):
-        tensors = _tensors_in(sample)
+        short = _tensors_in(sample)
         for place, dim in group:
-            tensors[place] = tensors[place].narrow(dim, 0, size).contiguous()
-        cut = iter(tensors)
+            short[place] = short[place].narrow(dim, 0, size).contiguous()
+        cut = iter(short)
         own = [next(cut) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         yield Example(*pytree.tree_unflatten(own, structure), seed=sample.seed)
 

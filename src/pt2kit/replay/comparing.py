@@ -400,7 +400,7 @@ def _lone_inputs(first: Counterparts) -> Iterator[str]:
     for points, side in zip(first.lone_inputs, ("second", "first"), strict=True):
         for point in points:
             source = f" ({point.source})" if point.source else ""
-            yield f"They first part after {point.step.name}{source}, which the {side} side lacks."
+            yield f"They first diverge after {point.step.name}{source}, which the {side} side lacks."
 
 
 def _node_info(point: Point) -> NodeInfo:

@@ -27,7 +27,7 @@ class Tolerances:
     """The ``tolerances`` argument."""
 
     def __init__(self, given: TolerancesArgument = None) -> None:
-        self.is_default = given is None
+        self.is_default = given is None or given == {}
         is_by_dtype = isinstance(given, Mapping)
         self._inexact = None if given is None or is_by_dtype else _parsed(given)
         pairs = given.items() if isinstance(given, Mapping) else ()
