@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -45,3 +46,22 @@ def test_links_lead_somewhere(page):
 def test_ci_runs_the_readmes_test_command():
     (command,) = re.findall(r"^python3 .*pytest.*", PAGES[0].read_text(encoding="utf-8"), re.M)
     assert command in (ROOT / ".ci" / "run").read_text(encoding="utf-8").splitlines()
+
+
+def texts_in(path):
+    """The strings of a source file, with neighbouring ones joined and no docstring or comment."""
+    source = path.read_text(encoding="utf-8")
+    if path.suffix != ".py":
+        return re.findall(r'"(.*)"', re.sub(r'"\s+"|//.*', "", source))
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    constants = (n.value for n in nodes if isinstance(n, ast.Constant) and n not in docstrings)
+    return [text for text in constants if isinstance(text, str)]
+
+
+def test_each_message_that_troubleshooting_quotes_is_in_the_source():
+    cells = re.findall(r"^\| (`.*?) \|", prose(ROOT / "docs" / "troubleshooting.md"), re.MULTILINE)
+    quotes = re.findall(r"`(.+?)`", " ".join(cells))
+    files = (path for path in (ROOT / "src").rglob("*") if path.suffix in (".py", ".cpp", ".hpp"))
+    source = "\n".join(text for path in files for text in texts_in(path))
+    assert quotes and [quote for quote in quotes if quote not in source] == []

@@ -1,6 +1,7 @@
 """``public_api.txt`` lists what programs may rely on. Lines are added to it, and never removed."""
 
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -79,7 +80,29 @@ def test_whatever_is_public_is_pinned():
     assert sorted(surface() - PINNED) == []
 
 
-def test_the_manual_names_everything_public():
-    manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    names = [*pt2kit.__all__, *ERRORS, *(f"distributed.{name}" for name in distributed.__all__)]
-    assert [name for name in names if f"`{name}`" not in manual] == []
+def test_the_reference_names_everything_public():
+    """Each name and command has a section. test_reference.py holds that to its description."""
+    docs = Path(__file__).parents[1] / "docs"
+    sections = {}
+    for page, prefix in (("api.md", "pt2kit."), ("command.md", "pt2kit ")):
+        text = (docs / page).read_text(encoding="utf-8")
+        for section in re.split(r"^#{2,3} ", text, flags=re.MULTILINE):
+            sections[prefix + section.partition("\n")[0].strip("`")] = section
+
+    def words(*titles):
+        return set(re.findall(r"[\w-]+", " ".join(sections[title] for title in titles)))
+
+    missing = []
+    for line in surface():
+        if match := re.fullmatch(r"pt2kit\.errors\.(\w+) is a \w+", line):
+            found = match[1] in words("pt2kit.Kinds of error") or f"pt2kit.{match[1]}" in sections
+        elif match := re.fullmatch(r"(pt2kit [a-z][a-z -]+?)(?: (-\S+))?", line):
+            found = match[1] in sections and (
+                not match[2] or match[2] in words(match[1], "pt2kit Shared options")
+            )
+        elif match := re.match(r"(pt2kit\.(?:distributed\.|errors\.)?\w+)", line):
+            found = match[1] in sections
+        else:
+            found = line.split()[-1] in words("pt2kit # The command")
+        missing += [] if found else [line]
+    assert sorted(missing) == []

@@ -32,12 +32,13 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: python -m pip install -e ".[lint]"
+      - run: python -m pip install -e ".[lint,docs]"
       - run: ruff check .
       - run: ruff format --check .
       - run: git ls-files -z '*.c' '*.h' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
       - run: mypy
       - run: lint-imports
+      - run: mkdocs build --strict
 
   test:
     if: github.event_name != 'schedule'

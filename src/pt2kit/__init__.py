@@ -1,7 +1,35 @@
 """Fast, safe and portable PT2 archives for PyTorch.
 
 The names in ``__all__``, `pt2kit.distributed` and the classes in `pt2kit.errors` are public. All
-else is private.
+else is private. Any number of threads may save and load at once.
+
+A file is a path, a binary file object, a pipe, or [a URL](storage.md), and an archive that is read
+may also be an unpacked folder. A path is replaced only once the new file is whole. It keeps its
+mode, and a symlink is written through unless it leads to a blob of the Hugging Face cache. On
+Windows, a write fails if the file is still open or mapped after two seconds. What must be read
+twice, or cannot be streamed, waits in ``TMPDIR``.
+
+Args:
+    f: The file of the archive.
+    src: The archive to read.
+    dst: The archive to write, which may be `src`. A file of another kind is never replaced.
+    model: The name of a program or a build. Without it, a call that needs one takes the only one,
+        or else the one named ``model``, and a call that can take several takes all.
+    sha256: The digest that the whole file must have, with or without ``sha256:``. A private copy in
+        ``TMPDIR`` is checked and then read, so without a cache only forked processes share its
+        mapped pages.
+    signature: A `SignatureBundle` that the whole file must match, checked in the same way.
+    trust: True, or the names of what to allow that is [refused by default](security.md#trust). An
+        operator is named as ``namespace::name``, which covers all its overloads.
+    limits: The `Limits` on what the archive may ask for.
+    progress: A function that is called with the bytes done so far and the total. A file that is
+        pinned or cached is counted first.
+    storage_options: The options of a URL's fsspec backend or, with URLs of several kinds, a dict of
+        them by scheme. For a web URL, those that tune fsspec's own client, such as ``timeout``, are
+        ignored, and unknown ones are an error.
+    cache_dir: A folder that [keeps what is fetched](storage.md#the-cache), by default
+        ``$PT2KIT_CACHE_DIR``. False turns that off. It holds whole files, so with it even a look at
+        one model fetches all of an archive.
 """
 
 from __future__ import annotations

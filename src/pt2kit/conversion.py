@@ -49,34 +49,55 @@ def convert(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> PrecisionReport | None:
-    """Write the archive `src` again as `dst`, which may be the same path. It needs no torch.
+    """Write an archive again for another precision, release or device, or make one of TorchScript.
 
-    With `inputs`, `src` is a TorchScript file, which torch loads and runs. With `precision`, torch
-    runs the result to measure its error, and a report is returned.
+    It needs no torch, except with `inputs` or `precision`. With `precision`, torch runs the result
+    to measure its error, and a `PrecisionReport` is returned. The members that other tools added
+    are carried over, but for hidden and ``.pt2`` files in an unpacked folder.
+
+    With `inputs`, `src` is [a TorchScript file](torchscript.md), which torch loads and runs. If
+    ``forward`` is the only method that is called, its program is named ``model``. An argument that
+    no call gives keeps its default, and is no input. The weights of a frozen file become buffers
+    named ``constant``, ``constant_1`` and so on. The script's code is converted in this way:
+
+    - A test of ranks, flags, strings or fixed sizes keeps only the side that is taken, a loop of
+      fixed length is unrolled, and ``print`` and warnings are dropped.
+    - A ``raise`` or an ``assert`` fails the call with a ``RuntimeError`` that has its message.
+    - A ``squeeze`` of a dynamic size fails the calls in which that is 1, unless its result only
+      goes on to the outputs. A slice such as ``x[:2]`` or ``x[1:]`` fails those that are too short.
+    - A loop that starts a list or changes a shape in its first round must run in every call.
+    - An attribute that is assigned becomes state, which starts from the file's values. It may start
+      as None or empty, and the state may take up to eight combinations of shapes.
+
+    The archive must then give the script's answers, within the tolerances of `check`, on your calls
+    and with each dynamic size at 1, at 2, past yours and past each bound that was assumed. If it
+    only refuses some of those other sizes, a warning says which it needs. A bound above 1,024 and
+    above eight times the given size is reported without being tried.
 
     Args:
         inputs: Calls of the script, each a tuple of arguments, a dict of keywords or an `Example`
             whose ``model`` names a method. Or a dict of such lists by method. Sizes and integers
             that differ between the calls are dynamic.
         dynamic: More dimensions that are dynamic, by the name of their input.
-        precision: How to store the layers' weights: ``bfloat16``, ``int8``, ``int4``, or
-            ``int8-dynamic``, which also rounds the inputs of linear layers.
+        precision: [How to store](precision.md) the layers' weights: ``bfloat16``, ``int8``,
+            ``int4``, or ``int8-dynamic``, which also rounds the inputs of linear layers.
         keep: Names or glob patterns of the layers and weights that stay as they are.
-        max_error: The relative error of an output past which the result is refused. By default it
-            suits the precision. Infinity also accepts a result that cannot be run here.
-        target: The torch release that must read `dst`. By default it is the one that wrote
-            `src`, or 2.9 if that is older than 2.6.
+        max_error: The relative error of an output past which the result is refused. The default
+            [suits the precision](precision.md#how-much-it-costs). Infinity also accepts a result
+            that cannot be run here.
+        target: The torch release that must read the result. By default it is the one that wrote the
+            source, or 2.9 if that is older than 2.6 or cannot read the result.
         models: The names of the programs and compiled builds to keep. By default, all.
         strip: Leave out stack traces, recorded examples and the values of the sample inputs.
-        device: Where the programs are to run: a device, or a dict from saved devices to new
-            ones. It moves what ``map_location`` would, and this machine need not have the device.
-        drop_unused: Leave out the weights that a program never reads.
+        device: Where the programs are to run: a device, or a dict from saved devices to new ones.
+            It moves what ``map_location`` would, and this machine need not have the device.
+        drop_unused: Leave out the weights that a program never uses, also from its state dict.
         drop_builds: Leave out the compiled builds, which cannot move to another device.
-        cpp: Whether `dst` has the plan that lets C and C++ run it. By default, if `src` has one
-            or is a TorchScript file.
+        cpp: Whether `dst` has the plan that lets C and C++ run it. By default, if `src` has one or
+            is a TorchScript file.
         digest: Whether `dst` ends in its own SHA-256, for caches. By default, if `src` does.
-        share_state: Whether state that looks shared is, where `src` does not say. `dst` then
-            does. `load_modules` describes it. False also lets `models` part shared state.
+        share_state: Record whether state that looks shared is, where the source does not say, as a
+            plan for C++ needs. `load_modules` describes it. False also lets `models` split it.
     """
     src, dst = bind_urls(src, dst, storage_options=storage_options, cache_dir=cache_dir)
     if inputs is None and dynamic is not None:

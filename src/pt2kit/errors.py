@@ -23,19 +23,21 @@ def _as_parameter(name: str, value: Any) -> str:
 
 
 class Remedy:
-    """What to do about an error. As text, it names the library's parameters.
+    """Says what to do about an error. As text, it names the library's parameters.
 
-    `template` has a numbered field for each of `values`, and a named one for each option.
+    `options` maps each of those to the value to pass, or to None if you must choose one. For
+    ``limits`` the value is a dict of the limit and the first amount that went past it, and the file
+    may need more. To make one, give a `template` with a numbered field for each of `values`, and a
+    named one for each option.
     """
 
     def __init__(self, template: str = "", /, *values: object, **options: Any) -> None:
         self._template = template
         self._values = values
-        #: The parameters to pass, each with its value, or with None if the caller must choose one.
         self.options = options
 
     def spelled(self, spell: Callable[[str, Any], str]) -> str:
-        """The text, with ``spell(name, value)`` in the place of each option."""
+        """Return the text, with what `spell` makes of each option's name and value in its place."""
         options = {name: spell(name, value) for name, value in self.options.items()}
         return self._template.format(*self._values, **options)
 
@@ -61,7 +63,11 @@ class _Explained(Exception):
 
 
 class Pt2Error(_Explained, RuntimeError):
-    """The base of every error about an archive or a program."""
+    """Every error about an archive or a program derives from this ``RuntimeError``.
+
+    Its message is its `problem`, which is a string, and then its `remedy`, which is a `Remedy`. A
+    wrong argument is a plain ``TypeError`` or ``ValueError`` instead.
+    """
 
 
 class MissingFileError(Pt2Error, FileNotFoundError):
@@ -73,7 +79,7 @@ class FileAccessError(Pt2Error, OSError):
 
 
 class FilePermissionError(FileAccessError, PermissionError):
-    """A `FileAccessError` that ``except PermissionError`` still catches."""
+    """The operating system or a server refused a read or a write."""
 
 
 class BadNameError(Pt2Error, ValueError):
@@ -83,7 +89,7 @@ class BadNameError(Pt2Error, ValueError):
 
 
 class NotAnArchiveError(Pt2Error):
-    """The file is something other than a PT2 archive."""
+    """The file is something other than a PT2 archive, which the message names."""
 
 
 class CorruptArchiveError(Pt2Error):
@@ -107,7 +113,7 @@ class MismatchError(Pt2Error):
 
 
 class RankError(Pt2Error):
-    """A program is for another rank, world size or group than this process has."""
+    """A program is for another rank, world size or group, or its ranks are of two versions."""
 
 
 class UntrustedError(Pt2Error):
@@ -142,7 +148,7 @@ class InputError(Pt2Error, ValueError, AssertionError):
 
 
 class Pt2Warning(_Explained, UserWarning):
-    """The call worked, with a consequence that the caller should know about."""
+    """The call worked, with a consequence. It has a `problem` and a `remedy`, as an error does."""
 
 
 def warn(problem: str, remedy: Remedy | str = "") -> None:

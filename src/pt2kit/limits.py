@@ -20,7 +20,7 @@ Needs = Mapping[str, tuple[str, str]]
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
-    """Caps on what an archive may ask of a reader. Each is far above real use."""
+    """Caps what an archive may ask of a reader. Each default is far above real use."""
 
     members: int = 1_000_000
     """Members in one zip file or folder."""

@@ -29,7 +29,7 @@ _SWAPS: Final[dict[str, tuple[Call, Call]]] = {}
 
 
 class TorchPatch:
-    """What `patch_torch` returns. It is in force until `undo`, or the end of its ``with`` block."""
+    """Keeps `patch_torch` in force until `undo`, or the end of its ``with`` block."""
 
     def __init__(self, load_options: Mapping[str, Any]) -> None:
         self._load_options = load_options
@@ -53,10 +53,20 @@ class TorchPatch:
 def patch_torch(**load_options: Any) -> TorchPatch:
     """Make torch's calls that save, load and package be pt2kit's, in every thread.
 
+    Those are the [calls that save, load and package](migrating.md) in ``torch.export`` and
+    ``torch._inductor``, also in a module that is imported later or has run ``from torch.export
+    import load``. A function that was kept under another name or inside an object is not reached,
+    so patch before you import a library that does that.
+
+    The calls keep torch's conventions: a load takes only the model named ``model`` unless you name
+    another, and a compiled package has no program. A program that torch could not read back is an
+    error. Each refusal is also logged to the logger ``pt2kit``, since some callers swallow errors.
+
     Args:
         load_options: For every load: `model`, `device`, `map_location`, `mmap`, `prefetch`,
             `verify`, `sha256`, `signature`, `trust`, `limits`, `progress`, `ignore_machine`,
-            `storage_options` and `cache_dir`.
+            `storage_options` and `cache_dir`. The options of several patches add up, and the newest
+            wins. A `sha256` holds for every file that any thread loads meanwhile.
     """
     _check_options(load_options)
     patch = TorchPatch(load_options)

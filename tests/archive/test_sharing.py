@@ -32,7 +32,9 @@ def assert_generates(f, seed=0):
 
 
 def test_saving_a_group_warns_and_saving_others_does_not(apart):
-    with pytest.warns(pt2kit.Pt2Warning, match=r"\['decode', 'prefill'\] share state.*stock torch"):
+    with pytest.warns(
+        pt2kit.Pt2Warning, match=r"\['decode', 'prefill'\] share state.*, and torch will not"
+    ):
         saved(programs_of(Decoder()))
     with warnings.catch_warnings():
         warnings.simplefilter("error", pt2kit.Pt2Warning)

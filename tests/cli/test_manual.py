@@ -1,26 +1,39 @@
-"""The shell examples of the command's page."""
+"""The shell examples of the guides to the tools."""
 
 import re
 import shlex
 from pathlib import Path
 
 import numpy as np
+import pytest
 from cli.shell import command, written
 from support import mlp
 
 from pt2kit import cli
 
-PAGE = Path(__file__).parents[2] / "docs" / "command.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_each_runs_and_every_subcommand_has_one(tmp_path, monkeypatch):
+def commands_in(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+    lines = re.findall(r"(?:^|\$\()pt2kit ([^)\n]*)", "".join(blocks), re.M)
+    return [line.partition("#")[0] for line in lines]
+
+
+@pytest.mark.parametrize("page", ["tools.md", "graph-page.md", "releasing.md"])
+def test_each_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     written(tmp_path / "model.pt2", mlp(0))
     written(tmp_path / "tuned.pt2", mlp(1))
     np.save("x.npy", np.ones((3, 4), "f4"))
-    blocks = re.findall(r"^```sh\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.S | re.M)
-    lines = [shlex.split(line)[1:] for line in "".join(blocks).splitlines()]
+    # A signature needs other programs, and the fast runtime a compiler. Each has its own tests.
+    lines = [line for line in commands_in(DOCS / page) if "--signature" not in line]
+    assert lines
     for line in lines:
-        command(*line, status=int(line[0] in ("diff", "compare")))
-    elsewhere = {"completion", "export", "fetch", "cache"}  # These need a shell or a server.
-    assert {line[0] for line in lines} == cli.command.commands.keys() - elsewhere
+        words = shlex.split(line.replace("--runtime fast", "--runtime python"))
+        command(*words, status=int(words[0] in ("diff", "compare") and "tuned.pt2" in words))
+
+
+def test_every_subcommand_has_one():
+    shown = {line.split()[0] for page in DOCS.glob("*.md") for line in commands_in(page)}
+    assert shown == cli.command.commands.keys() - {"completion"}  # Its help has the examples.

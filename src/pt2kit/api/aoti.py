@@ -48,19 +48,24 @@ def aoti_compile_and_package(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> Any:
-    """Compile a program, or several by name, and write one archive. Returns `package_path`.
+    """Compile a program with AOTInductor, write it as an archive, and return `package_path`.
+
+    torch's compiler refuses a program that writes to one view of a storage and reads another. A
+    program with a raw Triton kernel is stored as its build alone, with a warning.
 
     Args:
+        exported_program: One program, or a dict of them by name.
         package_path: A path, a binary file or an fsspec URL. By default, a new path in the
             temporary folder.
         inductor_configs: Options for torch's compiler.
         include_program: Also store the program, without stack traces or sample values.
         share_weights: Store equal weights once across all models. Only pt2kit loads the result.
-        target: The torch release whose ``torch.export.load`` must read the program too, which
-            takes a second copy of the weights.
-        examples: As for `package_pt2`. The build must give the program's answers to them, or
-            nothing is written.
-        tolerances: For that, as in `check`.
+        target: The torch release whose ``torch.export.load`` must read the program too, which takes
+            a second copy of the weights.
+        examples: As for `save`. The build must give the program's answers, or nothing is written.
+        tolerances: How far those answers may be off, as for `check`.
+
+    `save` describes the other options.
     """
     from pt2kit.fx.encode.program import ProgramEncoder
     from pt2kit.fx.saving import new_writer, portable_programs, programs_by_name, warn_of_loading
@@ -137,7 +142,11 @@ def package_aoti(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> F:
-    """Write an archive of compiled code alone, as `package_pt2` does."""
+    """Write compiled code alone to the file `archive_file`, and return that.
+
+    The compiling machine's folders are blanked in the sources and, on Linux, in the library. A
+    package of sources alone keeps them.
+    """
     from pt2kit.api.save import package_pt2
 
     return package_pt2(
@@ -177,13 +186,13 @@ def aoti_load_package(
     """Load one compiled model, and nothing else. This runs native code from the archive.
 
     Args:
+        path: The file of the archive.
         run_single_threaded: Leave out torch's locks, as CUDA graphs require.
-        device_index: Which GPU. By default, the current one.
-        model: Which build. By default it is the only one, or else the one named ``model``.
+        device_index: Which GPU. By default, that of `map_location`, or else the current one.
         num_runners: How many calls may run at once.
         use_stream_affinity: Keep each GPU stream on one of those. It needs a recent torch.
-        ignore_machine: Load a build that seems to be for another CPU, GPU or torch. If it is,
-            the process may crash.
+        ignore_machine: Load a build that seems to be for another CPU, GPU or torch. If it is, the
+            process may crash.
 
     `load` describes the other options.
     """
@@ -211,7 +220,13 @@ def load_package(
     device_index: int = -1,
     **options: Any,
 ) -> CompiledModel:
-    """Call `aoti_load_package` as ``torch._inductor.package.load_package`` is called."""
+    """Load the build `model_name`, with the positional parameters of torch's function.
+
+    Args:
+        options: Any other keywords of `aoti_load_package`.
+
+    `aoti_load_package` describes the other options.
+    """
     options.setdefault("model", None if model_name == DEFAULT_MODEL else model_name)
     return aoti_load_package(
         path, run_single_threaded, device_index, num_runners=num_runners, **options

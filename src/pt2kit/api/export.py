@@ -41,18 +41,27 @@ def export(
 ) -> PrecisionReport | None:
     """Export a model, and write it to `f` if the archive gives the eager model's answers.
 
+    A module of your own is put in eval mode, and its state is saved as it was before the calls.
+    Those are given as the ``examples`` of `save` are. They run in order, a single one twice, and
+    each dynamic size is also tried at 1 and 0. A module that counts its calls in a plain attribute
+    is refused. If the program can have no plan for C++, a warning says why.
+
+    A language model's programs both append to its cache, and ``reset()`` empties it. A call that
+    would overrun it raises a ``RuntimeError`` and leaves it as it was. If a preprocessor does more
+    than resize, crop and normalise, the archive takes only tensors, and a warning says so.
+
     Args:
         source: A name on the Hugging Face Hub, or a folder of such a model. Or a function that
             returns a module and a list of sample calls, or its name as ``package.module:function``.
-        task: What the model does, if its files do not say.
+        task: [What the model does](exporting.md#pretrained-models), if its files do not say. A
+            classifier with one label and no ``problem_type`` is taken for a reranker.
         revision: A branch, tag or commit on the Hub.
         context: How many tokens the cache of a language model holds. By default 1,024, or as many
             as the model has positions for.
-        precision: How to store the weights. `convert` describes it, `keep` and `max_error`, and
-            the report that is then returned.
         trust_remote_code: Run Python code that comes with the model.
         progress: Called with the steps done and their number: loading, exporting, and writing.
-        storage_options: As for `load`.
+
+    `convert` describes the other options.
     """
     check_progress_argument(progress)
     if task is not None and task not in TASKS:

@@ -19,7 +19,11 @@ def export_for_training(
     preserve_module_call_signature: tuple[str, ...] = (),
     prefer_deferred_runtime_asserts_over_guards: bool = False,
 ) -> ExportedProgram:
-    """Export the training graph, which keeps in-place and composite operators as they are."""
+    """Export the training graph, which keeps in-place and composite operators as they are.
+
+    `mod`, `args`, `kwargs`, `dynamic_shapes`, `strict`, `preserve_module_call_signature` and
+    `prefer_deferred_runtime_asserts_over_guards` are those of ``torch.export.export``.
+    """
     return torch.export.export(
         mod,
         args,

@@ -26,7 +26,21 @@ def fingerprint(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> str:
-    """A cache key: a version prefix, then the SHA-256 of the `canonical_form`."""
+    """Return a cache key: ``pt2kit-1:`` and the SHA-256 of the `canonical_form`.
+
+    It is the same in every process, and in every release of pt2kit that gives that prefix. It
+    covers the graph, the ranges and guards, the structure of inputs and outputs, and the names,
+    dtypes, shapes and devices of inputs and weights, with the inputs' strides. It ignores the names
+    of nodes and symbols, metadata, sample inputs, extra files, the format, and the weights' strides
+    and ties.
+
+    A tensor subclass counts by its attributes, so a file that does not record them has another key
+    than its program. A raw Triton kernel gives a key that matches no other, with a warning.
+
+    Args:
+        program_or_file: An ``ExportedProgram``, or the file of an archive.
+        weights: Also cover the values of the weights and constants, which reads them all.
+    """
     (program_or_file,) = bind_urls(
         program_or_file, storage_options=storage_options, cache_dir=cache_dir
     )
@@ -42,13 +56,11 @@ def canonical_form(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> str:
-    """The signature, ranges, guards, weight shapes and graph of a program, as text.
+    """Return the signature, ranges, guards, weight shapes and graph of a program, as text.
 
     It is the same for a program and its file, however symbols and nodes are named.
 
-    Args:
-        weights: Also cover the values of the weights and constants, which reads them all.
-        model: Which program, if the archive has several.
+    `fingerprint` describes the other options.
     """
     (program_or_file,) = bind_urls(
         program_or_file, storage_options=storage_options, cache_dir=cache_dir

@@ -26,11 +26,14 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class PT2ArchiveContents:
-    """What `load_pt2` returns."""
+    """Holds what `load_pt2` has loaded."""
 
     exported_programs: dict[str, ExportedProgram]
+    """The programs by name."""
     aoti_runners: Mapping[str, CompiledModel]
+    """The builds by name. The code of one is loaded when it is taken out."""
     extra_files: dict[str, Any]
+    """Text, bytes or JSON values by name."""
 
 
 def load(
@@ -54,26 +57,37 @@ def load(
 ) -> ExportedProgram:
     """Load one program, as ``torch.export.load`` does, from an archive of any torch release.
 
+    It keeps the graph with its names and metadata, the ranges and guards, and the weights' strides,
+    ties and layouts. The metadata ``custom`` may hold plain data, enums, dtypes and devices, and
+    ``graph_module.meta["dim_names"]`` has the name of each ``Dim``. A program that shares state
+    with another is loaded alone, with a warning.
+
+    Import custom operators, tensor subclasses and torchbind classes first. A namedtuple, dataclass
+    or ``ModelOutput`` that the process has not registered gets a stand-in with the same fields, and
+    ``example_inputs`` has an instance of each input's. For a ``DynamicCache``, pass on the stand-in
+    that another program returned.
+
+    Its ``module()`` gives the ``GraphModule`` that torch's would, on the same weights and with any
+    edits, but sooner. That raises torch's own errors for a wrong size or structure, and applies the
+    other rules of `ProgramModule` unless you set ``validate_inputs = False``. It cannot be pickled,
+    and a deep copy lacks those rules, as does the module of a copied or derived program. Do not
+    clone a program through its ``__dict__``, since the clone would run the original. After
+    ``unflatten``, a string input with quotes or escapes may need ``check_input_constraints =
+    False``.
+
     Args:
-        f: A path, a binary file or an fsspec URL.
         extra_files: A dict that receives every extra file of the archive.
-        expected_opset_version: Versions that the program must have been saved with.
-        model: Which program. By default it is the only one, or else the one named ``model``.
-        device: The one device to load to, in place of `map_location`.
-        map_location: As in ``torch.load``. With ``"meta"`` no weight is read.
-        mmap: Make the weights copy-on-write views of the file, which nothing may then
-            overwrite in place.
+        expected_opset_version: Versions by name. A recorded one that differs is an error, and a
+            missing one a warning.
+        device: The one device to load to. It is short for `map_location`, so give only one.
+        map_location: Where the weights and the devices in the graph go. One device takes everything
+            but the CPU part of a program that also uses another. In a dict, ``"cuda"`` matches
+            every index. A function is called as by ``torch.load``, once for each device. ``"meta"``
+            reads no weight. Autocast follows its tensors, and may cast other operators there.
+        mmap: Make the weights copy-on-write views of the file, which nothing may then overwrite in
+            place. On a URL it has an effect only with a cache.
         prefetch: With `mmap`, first pull the weights into the page cache in large reads.
         verify: Check the CRC of every member that is read.
-        sha256: The digest that the whole file must have. A private copy is checked and then read.
-        signature: A signature that the whole file must have, checked in the same way.
-        trust: True, or the names of operators and classes to allow that are refused by default.
-        limits: Caps on what the archive may ask for.
-        progress: Called with the bytes of tensor data read so far and the total.
-        storage_options: For the fsspec backend of a URL. With URLs of several kinds in one call,
-            a dict of them by scheme.
-        cache_dir: A folder that keeps what is fetched, for all of this user's processes. By default
-            it is ``$PT2KIT_CACHE_DIR``. Without that, or with False, nothing is cached.
     """
     options = LoadOptions.among(locals())
     if extra_files is not None and not isinstance(extra_files, MutableMapping):
@@ -112,11 +126,16 @@ def load_pt2(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> PT2ArchiveContents:
-    """Load all that an archive holds, or with `model` only that one.
+    """Load all that an archive holds, or with `model` only that one, as torch's does.
 
-    A build's code is loaded when it is taken out of ``aoti_runners``. It gets its weights wherever
-    they lie, so `load_weights_from_disk` changes nothing. `load` and `aoti_load_package` describe
-    the other options.
+    Weights that were one storage when saved are one again, and those that were only equal never see
+    each other's writes. The programs share their state, and the builds share another.
+
+    Args:
+        load_weights_from_disk: It changes nothing, since a build gets its weights wherever they
+            lie.
+
+    `load` and `aoti_load_package` describe the other options.
     """
     options = LoadOptions.among(locals())
     runner_options = RunnerOptions(

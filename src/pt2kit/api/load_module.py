@@ -42,7 +42,10 @@ def load_module(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> ProgramModule:
-    """A module that behaves like ``load(f).module()`` and is ready much sooner.
+    """Load one model as a `ProgramModule`, which is ready much sooner than ``load(f).module()``.
+
+    A program with an unusual higher-order operator, such as ``flex_attention``, runs through FX and
+    so starts more slowly.
 
     Args:
         runtime: ``"python"``; ``"cpp"`` for pt2kit's C++ interpreter, which is compiled on first
@@ -52,9 +55,8 @@ def load_module(
             ``"cpp"``. The module's ``runtime`` attribute says which one runs it.
         share_state: False loads a program that shares state with another, or looks as if it does,
             with a state of its own. Otherwise that is refused.
-        ignore_machine: As in `aoti_load_package`.
 
-    `load` describes the other options.
+    `load` and `aoti_load_package` describe the other options.
     """
     options = LoadOptions.among(locals())
     runner_options = RunnerOptions(ignore_machine=ignore_machine)
@@ -86,13 +88,16 @@ def load_modules(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> Session:
-    """A module for each model, with the weights once and the state shared as it was when saved.
+    """Load an archive's models as a `Session`, with the weights once and the state shared.
 
     Args:
-        model: One or several. By default, all that `runtime` can run.
+        model: One name or several. By default, all that `runtime` can run.
         share_state: Whether state that looks shared is, in an archive that does not say: one that
             torch wrote, or whose programs were saved apart. False also allows leaving out a model
             that shares state. What the archive does say of the loaded models holds either way.
+            State looks shared if some program writes to it and it has one dtype, layout and name in
+            each, and None then raises an error. With True it starts from the first model's values,
+            and the models have their other weights in common too, unless two of one name differ.
 
     `load_module` describes the other options.
     """

@@ -57,7 +57,48 @@ def save(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Save one program, as ``torch.export.save`` does. `package_pt2` describes the options."""
+    """Write a program as an archive, under the name ``model``, as ``torch.export.save`` does.
+
+    A program that calls a raw Triton kernel, a stream or code from ``torch.compile`` is refused, so
+    wrap such a kernel with ``torch.library.triton_op``. ExecuTorch's Edge dialect is refused too,
+    so save the program from before ``to_edge``.
+
+    A program from ``meta`` that is [in doubt](scale.md#when-to-use-fake-tensors) is first rehearsed
+    on fakes of the real device, which may clear it. So do `examples` with the eager model's
+    ``outputs``. torch's files record no rehearsal, so load one and save it with `weights`.
+
+    Args:
+        ep: The ``ExportedProgram``.
+        extra_files: Text, bytes or JSON values by name. Each comes back as it went in.
+        opset_version: Whole numbers by name, which ``expected_opset_version`` is checked against.
+        pickle_protocol: The protocol of the members that torch expects as pickles.
+        target: The torch release that must read the file, such as ``"2.7"``. What it cannot read is
+            then an error. By default it is the running release, and that is a warning.
+        strip: Leave out stack traces and the values of the sample inputs. The input checks stay.
+        examples: Calls to record with their answers, for `check`. True records the sample inputs. A
+            list has tuples of arguments, dicts of keywords or an `Example` for each call. Another
+            archive gives its examples with their answers, and must have none of other models.
+        cpp: Add the plan that lets a C or C++ program run the archive without Python. Loading the
+            program and saving it again needs this again.
+        libraries: Pack the shared libraries of the operators that are written in C++. A loader that
+            lacks those operators loads them if its ``trust`` allows it.
+        digest: End the file in its own SHA-256, so that a cache can fetch only what has changed
+            even if the reader gives no ``sha256``.
+        weights: A checkpoint to stream the weights from: a safetensors file, the index of its
+            shards, or their folder. ``hf://org/repo@revision`` names a repository, and on a web
+            server a folder's URL ends in ``/``. One name of a tied weight is enough. Real constants
+            and non-persistent buffers are kept, and so is a real cache of a program without data.
+        prefix: What the program's names have before the checkpoint's, such as ``"model."``.
+        rename: A function from the checkpoint's names to the program's, or a dict of rules such as
+            ``{"attention.query": "q_proj"}``. A rule replaces or removes whole parts, from dot to
+            dot. All apply at once, the longest first, and then the prefix. A name that fits only as
+            it was stays so. The rules that an error suggests are a guess, so check them.
+        cast: Convert among ``bfloat16``, ``float16``, ``float32`` and ``float64`` with torch's
+            rounding, and among the integers. A value that the new dtype cannot hold is an error.
+        partial: Keep the parameters and buffers that the checkpoint lacks, in place of an error.
+        ignore_unknown: Skip the checkpoint's tensors that the program lacks.
+        device: What takes the place of ``meta``, by default the CPU. This machine need not have it.
+    """
     if not isinstance(ep, ExportedProgram):
         raise TypeError(not_a_program("ep", ep))
     package_pt2(
@@ -112,33 +153,22 @@ def package_pt2(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> F:
-    """Write an archive to `f`, a path, a binary file or an fsspec URL, and return `f`.
+    """Write several programs or builds as one archive, with their weights once, and return `f`.
+
+    A build must have the inputs, outputs and parameter values of the program of its name. With
+    `weights`, programs share the weights and the state that they shared on ``meta``.
 
     Args:
         exported_programs: One program, which is named ``model``, or several by name.
-        aoti_files: What ``torch._inductor.aot_compile`` returned, or several such lists by name.
-            A build has the name of the program that it was compiled from.
-        extra_files: Text, bytes or JSON values by name. Each comes back as it went in.
-        opset_version: Versions to record, which ``expected_opset_version`` is checked against.
+        aoti_files: What ``torch._inductor.aot_compile`` returned, or several such lists by name. A
+            build has the name of the program that it was compiled from.
+        executorch_files: Bytes by name, such as a ``.pte`` file, for ``data/executorch/``.
         share_weights: Store the builds' weights once with the programs', and with each other's.
-            Only pt2kit loads such a build.
-        target: The torch release that must read the file, such as ``"2.7"``. What it cannot
-            read is then an error. By default it is the running release, and that is a warning.
-        strip: Leave out stack traces and the values of the sample inputs.
-        examples: Calls to record with their answers, for `check`: True for the sample inputs, or
-            a list of `Example`, tuples of arguments or dicts of keywords, which run in order.
-            Or another archive, whose examples are taken with their answers.
-        cpp: Add the plan that lets a C or C++ program run the archive without Python.
-        libraries: Pack the shared libraries of the operators that are written in C++. A loader
-            that lacks those operators loads them if its ``trust`` allows it.
-        digest: End the file in its own SHA-256, so that a cache can fetch only what has changed
-            even if the reader gives no ``sha256``.
-        weights: A safetensors checkpoint whose values are streamed into the archive, as for
-            programs that were exported on ``meta``. `replace_weights` describes it and the six
-            options that follow it.
-        progress: Called with the bytes written so far and the total.
-        storage_options: As for `load`.
-        cache_dir: As for `load`, for `weights` and `examples` that are URLs.
+            Only pt2kit loads such a build. Compile it with ``aot_inductor.package_constants_in_so``
+            off and ``always_keep_tensor_constants`` on. A build with pickled weights beside its
+            program is always written so, with a warning.
+
+    `save` describes the other options.
     """
     if all(part is None for part in (exported_programs, aoti_files, extra_files, executorch_files)):
         raise ValueError("Nothing to save: pass exported_programs, aoti_files or extra_files")

@@ -301,7 +301,7 @@ class Reader:
             raise CorruptArchiveError(f"{problem}, but the program itself lies in {whole}.")
         self._warn(
             f"{problem}, so {paths.MANIFEST} is ignored for it.",
-            "The program loads as stock torch would load it; save it again to fix this.",
+            "The program loads as torch would load it; save it again to fix this.",
         )
         return ProgramEntry("")
 

@@ -52,10 +52,17 @@ def _leave_closed_pipe() -> int:
 def command() -> None:
     """Look inside, compare, convert and run PyTorch PT2 archives.
 
-    Only `export`, `run`, `record`, `check` and `compare` need torch.
+    Only `export`, `run`, `record`, `check`, `compare`, and `convert` with --precision or --inputs
+    need torch.
 
-    A FILE is a path, a URL such as s3://bucket/model.pt2, or - for standard input or output.
-    The exit status is 0 for success, 1 for findings or differences, and 2 for an error.
+    A FILE is a path, a URL such as s3://bucket/model.pt2, or - for standard input or output. The
+    exit status is 0 for success, 1 for findings or differences, and 2 for an error. An error is a
+    line or two on standard error, and PT2KIT_DEBUG=1 adds the traceback. JSON has infinities and
+    NaN as strings. NO_COLOR turns colour off.
+
+    An output replaces only an empty file or one of its own kind, such as an archive, a picture that
+    pt2kit drew or outputs that it saved. For .npy that is any NumPy file, and a URL that cannot be
+    read is written unasked. Only an archive may be written over its own input.
     """
 
 

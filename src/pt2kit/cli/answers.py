@@ -99,8 +99,8 @@ def record(
 ) -> None:
     """Record calls and their answers in an archive, for `pt2kit check` to replay.
 
-    With -i it adds one call. Otherwise it records the answers of the examples that are there
-    again, and gives a model that has none its sample inputs.
+    With -i it adds one call. Otherwise it records the answers of the examples that are there again,
+    and gives a model that has none its sample inputs.
     """
     if bool(inputs) + samples + (origin is not None) > 1:
         raise click.UsageError("Give only one of --input, --samples and --from.")
@@ -141,7 +141,11 @@ def _maker(inputs: tuple[str, ...], output: File | None, limits: Limits) -> Any:
 def check(
     file: str, imports: tuple[str, ...], in_full: bool, as_json: bool, **settings: Any
 ) -> int:
-    """Replay the recorded examples. Exits with 1 if an answer differs, or none is recorded."""
+    """Replay the recorded examples. Exits with 1 if an answer differs, or none is recorded.
+
+    `pt2kit.check` has the rules. A tolerance such as 0,5 is refused, since it may be one number
+    with a decimal comma, so write 0.5 or 0,5.0.
+    """
     with running.torch_with(imports), progress_bar("Checking", is_bytes=False) as progress:
         from pt2kit.api import answers
 
@@ -228,10 +232,19 @@ def _say_notes(notes: Sequence[str]) -> None:
     help="As for run. Given twice, it is that of A and then of B.",
 )
 @click.option(
-    "--device", metavar="DEVICE", multiple=True, callback=_to_pair, help="Where to run, likewise."
+    "--device",
+    metavar="DEVICE",
+    multiple=True,
+    callback=_to_pair,
+    help="Where to run. It may be given twice.",
 )
 @click.option(
-    "-m", "--model", metavar="NAME", multiple=True, callback=_to_pair, help="Which model, likewise."
+    "-m",
+    "--model",
+    metavar="NAME",
+    multiple=True,
+    callback=_to_pair,
+    help="Which model. It may be given twice.",
 )
 @_tolerances
 @running.ignore_machine
@@ -254,8 +267,8 @@ def compare(
 ) -> int:
     """Run A and B, or A twice, on the same inputs and name the first place where they diverge.
 
-    Without -i it uses the recorded examples, or else the sample inputs. Exits with 1 if the
-    outputs or the state differ, or one side lacks a model.
+    Without -i it uses the recorded examples, or else the sample inputs. Exits with 1 if the outputs
+    or the state differ, or one side lacks a model. `pt2kit.compare` has the rules.
     """
     if output is not None and not output.lower().endswith((".html", ".htm")):
         raise click.UsageError(f"{output!r} must end in .html.")

@@ -64,7 +64,10 @@ def _chosen_cache() -> Cache:
 @options.pin
 @options.limits
 def fetch(url: str, limits: Limits, **settings: Any) -> None:
-    """Bring an archive into the cache, and print its path there."""
+    """Bring an archive into the cache, and print its path there.
+
+    The path does not keep the file there: a later download may remove it to make room.
+    """
     from pt2kit.archive.reader import Reader
     from pt2kit.container.cache.folder import CachedFile
     from pt2kit.container.files import is_url

@@ -34,8 +34,9 @@ _STEPS = ("Loading and running the model", "Exporting", "Replaying its answers, 
 def export(source: str, output: str, **settings: Any) -> None:
     """Export a model to an archive that is shown to give the model's answers.
 
-    SOURCE is a name on the Hugging Face Hub, a folder of such a model, or a function that returns
-    a module and a list of sample calls, as package.module:function or file.py:function.
+    SOURCE is a name on the Hugging Face Hub, a folder of such a model, or a function that returns a
+    module and a list of sample calls, as package.module:function or file.py:function.
+    `pt2kit.export` has the details.
     """
     target = options.destination(output)
     imports: tuple[str, ...] = ()

@@ -36,7 +36,12 @@ if TYPE_CHECKING:
 def inspect(
     file: str, model: str | None, in_full: bool, as_json: bool, limits: Limits, **listings: bool
 ) -> None:
-    """Say what an archive holds and needs. No weights are read."""
+    """Say what an archive holds and needs. No weights are read.
+
+    The summary has each program's format, inputs, outputs, ranges, guards, weights and fingerprint,
+    the state and the builds, and what loading needs. --members works even if a program cannot be
+    read.
+    """
     from pt2kit.archive.reader import Reader
     from pt2kit.tools.inspect.overview import members_of, overview_of
 

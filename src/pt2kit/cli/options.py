@@ -99,8 +99,8 @@ def output(help: str, *, required: bool = False) -> Callable[[Any], Any]:
 def pin(command: Any) -> Any:
     """The options that say which file is meant. `with_signature` gathers them."""
     for name, metavar, help in (
-        ("--issuer", "URL", "The OIDC issuer of that identity."),
-        ("--identity", "NAME", "Or the signer's Sigstore identity."),
+        ("--issuer", "URL", "The OIDC issuer of --identity."),
+        ("--identity", "NAME", "The signer's Sigstore identity, in place of a key."),
         ("--public-key", "FILE", "The signer's public key."),
         ("--signature", "FILE", "A model-signing bundle that must be of this file."),
         ("--sha256", "DIGEST", "The digest that the whole file must have."),
@@ -146,7 +146,7 @@ trust = click.option(
     metavar="NAME",
     multiple=True,
     callback=_to_trust,
-    help="Allow this operator or class, or with 'all' anything. May be repeated.",
+    help="Allow this operator, class, module or library, or with 'all' anything. May be repeated.",
 )
 limits = click.option(
     "--limit",

@@ -141,7 +141,12 @@ def convert(
     models: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Write an archive again for another precision, release or device, or one of TorchScript."""
+    """Write an archive again for another precision, release or device, or one of TorchScript.
+
+    For TorchScript, a call is written as x.npy,16000 or x=x.npy,sr=16000, or is one .npz or
+    .safetensors file. Strings and containers can be given only to `pt2kit.convert`, which has the
+    details.
+    """
     from pt2kit import conversion
 
     with ExitStack() as stack:
@@ -266,7 +271,10 @@ def get(file: str, name: str, output: str | None, limits: Limits) -> None:
 def set_(
     file: str, name: str, content: str | None, text: str | None, output: str | None, limits: Limits
 ) -> None:
-    """Add or replace the extra file NAME with the file CONTENT. Nothing else changes."""
+    """Add or replace the extra file NAME with the file CONTENT. Nothing else changes.
+
+    An extra file that loads as a JSON value must stay valid JSON.
+    """
     from pt2kit.container import Buffer, Payload, whole_file
     from pt2kit.container.identity import refuse_same_file
     from pt2kit.tools.rewrite.extra import put_extra

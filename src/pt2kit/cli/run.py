@@ -67,7 +67,12 @@ def run(
     limits: Limits,
     **settings: Any,
 ) -> None:
-    """Run a program on its sample inputs, or on your tensors, texts or pictures."""
+    """Run a program on its sample inputs, or on your tensors, texts or pictures.
+
+    Each -i goes by position, or under the name that inspect shows, which an input that was exported
+    by keyword or in a dict needs. If you give one input, give them all, since samples are never
+    mixed with your values. Running a model is not sandboxed.
+    """
     if texts or images:
         model = settings.pop("model")
         seed = settings.pop("seed")

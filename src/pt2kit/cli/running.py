@@ -33,13 +33,13 @@ inputs = click.option(
     metavar="[NAME=]VALUE",
     type=options.PATH,
     multiple=True,
-    help="A .npy file, a number, or a .safetensors file whose keys name inputs. May be repeated.",
+    help="A .npy file, a number, or a .safetensors or .npz file of named inputs. May be repeated.",
 )
 runtime = click.option(
     "--runtime",
     type=RUNTIME,
     default="python",
-    help=f"As in pt2kit.load_module. {_WITH_BUILDS} may run native code from the archive.",
+    help=f"As in `pt2kit.load_module`. {_WITH_BUILDS} may run native code from the archive.",
 )
 device = click.option("--device", metavar="DEVICE", help="Where to run, such as cpu or cuda:0.")
 ignore_machine = click.option(

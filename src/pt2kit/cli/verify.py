@@ -26,7 +26,7 @@ _MOST_OF_A_KIND = 20
 @click.option(
     "--strict",
     is_flag=True,
-    help="Also fail for a warning, or if loading needs more than stock torch: custom operators, "
+    help="Also fail for a warning, or if loading needs more than torch: custom operators, "
     "classes, native code or pt2kit. --trust allows these by name.",
 )
 @click.option("-q", "--quiet", is_flag=True, help="Print only the files that fail.")
@@ -43,7 +43,10 @@ def verify(
     limits: Limits,
     **settings: Any,
 ) -> int:
-    """Check that archives are intact and safe to load. Exits with 1 if any is not."""
+    """Check that archives are intact and safe to load. Exits with 1 if any is not.
+
+    `pt2kit.verify` has the rules, and `pt2kit.Finding` the kinds of finding.
+    """
     from pt2kit.container.pinning import pin_of
     from pt2kit.tools.verify.findings import Verification
 
@@ -103,7 +106,8 @@ def diff(
 ) -> int:
     """Say what changed from A to B. Exits with 1 if anything did.
 
-    The names of nodes and symbols, node metadata, sample inputs and the format do not count.
+    For a weight it gives the number of elements that changed, and the largest change. `pt2kit.diff`
+    says what counts.
     """
     from pt2kit.tools.diff import archives as tool
 

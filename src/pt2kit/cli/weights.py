@@ -49,7 +49,10 @@ def weights() -> None:
 @options.model
 @options.limits
 def export(file: str, output: str, **settings: Any) -> None:
-    """Write the parameters and buffers as safetensors. A tied weight is written once."""
+    """Write the parameters and buffers as safetensors. A tied weight is written once.
+
+    `pt2kit.export_weights` says what it replaces and what it refuses.
+    """
     from pt2kit.tools.weights.export import export_weights
 
     with progress_bar("Exporting") as progress:
@@ -85,8 +88,7 @@ def replace(file: str, checkpoint: str, output: str | None, as_json: bool, **set
     """Put the values of a checkpoint into the programs and compiled builds.
 
     CHECKPOINT is a .safetensors file, the index of its shards, or their folder or repository.
-    Names, shapes and dtypes must match. One name of a tied weight is enough. A program that was
-    exported on meta or with fake weights gets its data in this way.
+    `pt2kit.replace_weights` has the rules.
     """
     from pt2kit.tools.weights.replace import replace_weights
 

@@ -32,9 +32,13 @@ _MAKE_ROOM = "Set TMPDIR to a folder that has room for a copy of it."
 
 @dataclasses.dataclass(frozen=True)
 class SignatureBundle:
-    """An OpenSSF model signature of one archive, and who must have made it.
+    """Names an OpenSSF model signature of one archive, and who must have made it.
 
-    Give either `public_key`, a PEM file, or a Sigstore `identity` with its OIDC `issuer`.
+    Args:
+        bundle: The file of the signature. Sign the ``.pt2`` file itself, and not its folder.
+        public_key: The signer's key, as a PEM file.
+        identity: In place of a key, the signer's Sigstore identity. That needs Sigstore's servers.
+        issuer: The OIDC issuer of that identity.
     """
 
     bundle: File

@@ -48,9 +48,19 @@ def load_module(
 ) -> ProgramModule:
     """Load this rank's module, and read only its own bytes.
 
+    No rank waits for another, so a load may fail on one alone. The first call checks that all have
+    loaded one version. Two calls at once on one group raise a `RankError`, as does every later one.
+    The functional collectives need no `trust` here. Each program names the device of its rank, so
+    pass `map_location` if this rank's is another.
+
+    To run builds, have each rank compile what ``pt2kit.load`` gives for its ``model.rank0``,
+    ``model.rank1`` and so on, and `merge` the packages under those names. A build needs the world
+    and the groups that it was compiled in.
+
     Args:
-        mesh: The ranks that run the model together, as many as it was saved on, with the groups
-            that its collectives are to use. By default, all ranks.
+        mesh: A ``DeviceMesh`` or a ``ProcessGroup`` of the ranks that run the model together, with
+            the size and shape that it was saved on. By default, all ranks. With ``mesh["tp"]``,
+            four processes serve two copies of an archive of two ranks.
         model: Which program, if each rank saved several.
 
     `pt2kit.load_module` describes the other options.
@@ -89,7 +99,10 @@ def load_modules(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> Session:
-    """Load this rank's modules as `load_module` does, with their weights and state shared."""
+    """Load this rank's modules as a `Session`, with their weights and state shared.
+
+    `pt2kit.distributed.load_module` describes the other options.
+    """
     from pt2kit.runtime.session import first_session
 
     options = LoadOptions.among(locals())

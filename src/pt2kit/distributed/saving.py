@@ -40,11 +40,18 @@ def save(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Write the program of each rank, or several by name, as one archive. Every rank calls it.
+    """Write the program of each rank as one archive. Every rank calls it.
 
     DTensor weights become this rank's plain shards, and equal weights are stored once. Only rank 0
     uses `f`, `extra_files` and `progress`. It returns on all ranks when the archive is whole, and
-    raises on all if it fails on any.
+    raises on all if it fails on any. The ranks wait for up to a day, whatever your group's timeout
+    is. A replicated DTensor that differs between the ranks is a `RankError`.
+
+    Args:
+        ep: This rank's program, or a dict of them by name. It must take and return plain tensors,
+            and should not be decomposed beforehand, which loses the places of its shards.
+
+    `pt2kit.save` describes the other options.
     """
     if not has_process_group():
         remedy = "Call torch.distributed.init_process_group first, or use pt2kit.save."

@@ -37,15 +37,18 @@ _Crcs = dict[tuple[int, int], list[tuple[int, int, int]]]
 
 
 class StorageReader(dcp.StorageReader):
-    """Shards or reshards the weights of any archive. Each rank fetches the rows that it needs.
+    """Lets ``torch.distributed.checkpoint.load`` fill a state dict of any layout from any archive.
 
-    The archive stays open until `close`, or the end of a ``with`` block.
+    It also works without ranks, and on the files that ranks saved with their DTensors, after
+    `merge`. Each rank fetches the whole rows that it needs. Shards may be uneven or strided. A
+    ``Partial`` weight is refused, and so is a strided shard whose rows the archive does not record.
 
     Args:
         model: Only this program or build, on all its ranks.
         prefix: What the archive's names have before the state dict's, such as ``"model."``.
         group: The ``process_group`` of the load, if it is given one.
-        verify: Check CRCs, which the ranks work out together from the parts that each has read.
+        verify: Check CRCs, which the ranks work out together from the parts that each has read. A
+            part that no rank needs is then read too.
     """
 
     def __init__(
@@ -78,6 +81,7 @@ class StorageReader(dcp.StorageReader):
         self.close()
 
     def close(self) -> None:
+        """Close the archive, as the end of a ``with`` block does."""
         self._reader.container.close()
 
     @classmethod

@@ -92,6 +92,6 @@ def warn_of_loading(writer: Writer, programs: Mapping[str, Checked]) -> None:
     if writer.manifest.programs or not writer.pickled_weights:  # Else stock torch shares it too.
         for group in writer.manifest.sharing or ():
             warn(
-                f"The models {quote(group, 400)} share state, and stock torch will not share it.",
+                f"The models {quote(group, 400)} share state, and torch will not share it.",
                 "Load them with pt2kit.load_modules.",
             )

@@ -11,10 +11,10 @@ from pt2kit.errors import Pt2Error
 
 
 class NamedTupleAdapter(FlatArgsAdapter):
-    """For ``torch.export.unflatten(program, NamedTupleAdapter())``.
+    """Lets the namedtuples of a call differ from those of the export.
 
-    Namedtuples are matched by field name. A field that the program does not know is dropped,
-    and one that it needs and does not get is named in a `Pt2Error`.
+    Pass one to ``torch.export.unflatten(program, adapter)``. Fields are matched by name. One that
+    the program does not know is dropped, and one that it lacks is named in a `Pt2Error`.
     """
 
     def adapt(
@@ -25,6 +25,10 @@ class NamedTupleAdapter(FlatArgsAdapter):
         metadata: dict[str, Any] | None = None,
         obj: Any = None,
     ) -> list[Any]:
+        """Order `input_args`, which are laid out as `input_spec`, as `target_spec` has them.
+
+        torch calls this, and its `metadata` and `obj` are those of ``FlatArgsAdapter``.
+        """
         return _select(target_spec, input_spec, list(input_args), "inputs")
 
 

@@ -47,7 +47,12 @@ _HANDLERS_LOCK = ForkSafeLock()
 
 
 def register_extension(op_type: type, handler: ExtensionHandler) -> None:
-    """Save nodes whose target is an `op_type` as ``#namespace:name``, and load them back."""
+    """Save nodes whose target is an `op_type` as ``#namespace:name``, and load them back.
+
+    `handler` has the methods ``namespace()``, ``to_op_name(op)``, ``from_op_name(name)`` and
+    ``op_schema(op)``. Register it before saving and before loading. Handlers that are registered
+    with torch work too.
+    """
     methods = ("namespace", "to_op_name", "from_op_name", "op_schema")
     if not isinstance(op_type, type) or not all(hasattr(handler, name) for name in methods):
         raise TypeError(

@@ -33,14 +33,18 @@ HIDDEN_STATE = "has compiled code that keeps state to itself, which is not compa
 
 
 class OutputCheck(msgspec.Struct, frozen=True):
-    """One output of one call, or one tensor of the state after it, beside what it should be."""
+    """Compares an output of a call, or a tensor of the state after it, with what it should be."""
 
     model: str
+    """The model that was called."""
     example: int
     """Which of the model's examples, from 0."""
     name: str
+    """The name of the output or of the state."""
     type: str
+    """Its type as text, such as ``float32[3, 4]``."""
     ok: bool
+    """Whether it is within the tolerance."""
     error: float
     """The largest absolute difference. It is infinite for another type, or for a lone NaN."""
     relative: float
@@ -48,11 +52,13 @@ class OutputCheck(msgspec.Struct, frozen=True):
     index: tuple[int, ...] | None
     """Where the largest is. None if nothing differs, or the types do."""
     expected: str
+    """The value that should be there, or the type."""
     actual: str
-    """The two values there, or the two types."""
+    """The value that is there, or the type."""
     beyond: int
     """How many of the `elements` are beyond the tolerance."""
     elements: int
+    """How many it has."""
     rtol: float | None = None
     """What it was held to. None if the types differ, or it is no tensor or float."""
     atol: float | None = None
@@ -60,18 +66,22 @@ class OutputCheck(msgspec.Struct, frozen=True):
 
 
 class CheckReport(msgspec.Struct, frozen=True):
-    """What `check` found. It is true if the archive passed."""
+    """Says what `check` found. It is true if the archive passed."""
 
     file: str
+    """The name of the archive."""
     ok: bool
     """Whether something was compared, all of it is within tolerance, and there is no problem."""
     outputs: tuple[OutputCheck, ...]
+    """The outputs of every call."""
     problems: tuple[str, ...]
     """The reasons to fail that are no output's, such as a call that raised an error."""
     notes: tuple[str, ...]
+    """What could not be compared, such as state that a build keeps inside its library."""
     recorded_with: tuple[dict[str, str], ...]
     """The environments in which the examples were recorded."""
     checked_with: dict[str, str]
+    """The environment of this run."""
     state: tuple[OutputCheck, ...] = ()
     """The buffers and caches that each call changed, or should have."""
 

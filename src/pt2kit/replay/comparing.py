@@ -48,18 +48,20 @@ _INPUT_NUMBER = re.compile(r"(?<=^input )\d+")
 
 
 class NodeInfo(msgspec.Struct, frozen=True):
-    """A node of a graph, and where it came from."""
+    """Describes a node of a graph, and where it came from."""
 
     module: str
     """The path of the innermost module, or an empty string for the model itself."""
     node: str
+    """The name of the node."""
     operator: str
+    """The operator that it calls."""
     source: str
     """The file, the line and its code, or an empty string in a stripped archive."""
 
 
 class Divergence(NodeInfo, frozen=True):
-    """A node of the first program, and how far the second is from it there."""
+    """Describes a node of the first program, and how far the second is from it there."""
 
     other: NodeInfo | None
     """Its counterpart in the second program."""
@@ -74,14 +76,18 @@ class Divergence(NodeInfo, frozen=True):
 
 
 class Comparison(msgspec.Struct, frozen=True):
-    """What `compare` found. It is true if outputs and state agree, and there is no problem."""
+    """Says what `compare` found. It is true if the two sides agree."""
 
     a: str
+    """The name of the first side."""
     b: str
+    """The name of the second side."""
     ok: bool
+    """Whether outputs and state agree, and there is no problem."""
     outputs: tuple[OutputCheck, ...]
     """Of every call, with `a` as what is expected."""
     model: str
+    """The model that `first` and `layers` are of."""
     example: int
     """The call that `first` and `layers` are of."""
     first: Divergence | None
@@ -89,9 +95,11 @@ class Comparison(msgspec.Struct, frozen=True):
     layers: tuple[Divergence, ...]
     """The calls of modules in order, each under its node that adds most."""
     nan_in_a: NodeInfo | None
+    """The first node of `a` that makes a NaN, in any call."""
     nan_in_b: NodeInfo | None
-    """The first node that makes a NaN, in any call."""
+    """The same for `b`."""
     notes: tuple[str, ...]
+    """What could not be compared."""
     state: tuple[OutputCheck, ...] = ()
     """The buffers and caches that a call changed on either side."""
     problems: tuple[str, ...] = ()
@@ -400,7 +408,9 @@ def _lone_inputs(first: Counterparts) -> Iterator[str]:
     for points, side in zip(first.lone_inputs, ("second", "first"), strict=True):
         for point in points:
             source = f" ({point.source})" if point.source else ""
-            yield f"They first diverge after {point.step.name}{source}, which the {side} side lacks."
+            yield (
+                f"They first diverge after {point.step.name}{source}, which the {side} side lacks."
+            )
 
 
 def _node_info(point: Point) -> NodeInfo:

@@ -39,13 +39,20 @@ from pt2kit.schema.values import tensors_in
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """One call of a model, for the argument ``examples``. It keeps copies of its tensors.
+    """Stands for one call of a model, in the argument ``examples``.
+
+    It copies its tensors when it is made, so you can reuse a buffer. If the eager call writes to an
+    input, give that call a clone. An exported program shares its buffers with the eager model, so
+    get the outputs of a stateful one from a copy of it.
 
     Args:
         model: Which model, if the archive has several.
-        outputs: What the eager model returned for this call. By default the archive's own
-            answer is recorded.
+        outputs: What the eager model returned for this call. By default the archive's own answer is
+            recorded. If the two disagree, a save raises a `MismatchError` and writes nothing, while
+            `record` warns and keeps these for `check` to report.
         seed: What torch's random generators are seeded with before the call.
+        args: The positional arguments.
+        kwargs: The keyword arguments.
     """
 
     args: tuple[Any, ...] = ()

@@ -34,7 +34,48 @@ _ALONE = contextlib.nullcontext()
 
 
 class ProgramModule(WeightHolder):
-    """What `pt2kit.load_module` returns. Weights are looked up on each call, as in any module."""
+    """Runs a program or a build as a ``torch.nn.Module``, on any runtime.
+
+    **Inputs.** ``inspect.signature(module.forward)`` shows the parameters, and all must be given.
+    Those that were exported by keyword are keyword-only. A namedtuple or a dataclass may be any
+    with the same fields. Sizes, ranges and guards are checked, and the program keeps the default
+    dtype of its export. For what the trace did not see, these rules hold:
+
+    - An input with other strides or another offset is copied if the graph relies on them, and what
+      the program writes is copied back. Export drops a ``contiguous()`` that does nothing to the
+      sample, so a write to its result is a write to the input.
+    - Another kind of dtype, such as ``uint8`` for ``float32``, is refused. Another width is
+      promoted as in eager code, unless the graph names the old dtype, reads its bits or holds one
+      of its limits. The same goes for ``to(dtype)``.
+    - Two inputs in one memory are refused if one would miss a write to the other. Two that were one
+      tensor at export must be equal, though torch's own archives do not record that.
+
+    **Runtimes.** ``fast`` and ``aoti`` have no backward. ``aoti`` also refuses other dtypes, a
+    ``to`` that changes anything, tracing and ``vmap``, and is a graph break for ``torch.compile``.
+    ``cpp`` calls operators below Python, so a ``TorchFunctionMode`` does not see them, and it
+    refuses a tensor with its own ``__torch_function__``. There, a frozen torchao weight becomes
+    buffers such as ``weight.qdata``.
+
+    **State.** A result never lies in the state's memory. Backward works within one call, and raises
+    if it reaches state that an earlier call computed, unless you ``detach_()`` that first. To
+    compile a stateful module as one graph, call it under ``torch.no_grad()``.
+
+    **Weights.** ``load_state_dict``, an assignment, ``register_buffer`` and ``register_parameter``
+    change a weight for every program and session that was loaded with this one. They change state
+    only in this session, though a parameter from a state dict reaches all. An assignment that would
+    untie weights or split a view off the state is refused, so use ``copy_``. ``to`` applies to all
+    those modules too. It moves constants and the devices in the graph, casts no constant, and for
+    ``meta`` discards the saved state.
+
+    **Hooks.** Those on the module run as usual, and a new session has none. Submodules only hold
+    weights, so they cannot be called or replaced, and refuse forward and backward hooks, ``prune``
+    and the old ``weight_norm`` and ``spectral_norm``. State dict hooks work, and so does
+    ``parametrize``, for the one program on which it is registered.
+
+    **Copies.** A pickle or a deep copy has its own weights and current state, and modules that are
+    copied in one call still share theirs. Through ``torch.multiprocessing`` a worker gets the
+    weights in shared memory, and its own state.
+    """
 
     #: No weight can have this name, since `safe_path` changes all of its form.
     __pt2kit_state__: ModuleState
@@ -46,10 +87,11 @@ class ProgramModule(WeightHolder):
 
     @property
     def extra_files(self) -> Mapping[str, Any]:
-        """The extra files of the archive as it was loaded: text, bytes or JSON values."""
+        """The archive's extra files as it was loaded. Each look-up decodes and checks one anew."""
         return self.__pt2kit_state__.extra_files
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Check `args` and `kwargs`, and run the model on them."""
         signature = self.__pt2kit_state__.signature
         if is_traced():
             results = _traced(self, args, kwargs)
@@ -58,7 +100,10 @@ class ProgramModule(WeightHolder):
         return signature.out_spec.unflatten(results)
 
     def train(self: M, mode: bool = True) -> M:
-        """Set ``training``, which changes no result. Refuses a mode that the graph contradicts."""
+        """Set ``training`` to `mode`, which changes no result. It starts as True.
+
+        A dropout or a batch norm that was exported in the other mode raises a `ModeError`.
+        """
         runtime = state_of_module(self).runtime
         wanted = "train" if mode else "eval"
         if isinstance(mode, bool) and (node := runtime.mode_conflicts.get(wanted)):
@@ -84,7 +129,7 @@ class ProgramModule(WeightHolder):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Load as torch does, between the calls of the stateful modules of every session."""
+        """Load `state_dict` as torch does with `strict` and `assign`, between stateful calls."""
         with family_of(self).paused():
             try:
                 return super().load_state_dict(state_dict, strict, assign)

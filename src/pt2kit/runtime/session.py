@@ -16,10 +16,12 @@ from pt2kit.runtime.state import SessionState, StateKey, holding
 
 
 class Session(Mapping[str, ProgramModule]):
-    """What `pt2kit.load_modules` returns: modules by name, which share their state.
+    """Maps names to modules that share one state. `load_modules` returns one.
 
-    Sessions have the same weights and their own state, so they run side by side. Calls that use
-    one session's state take turns.
+    Sessions have the same weights and their own state, so they run side by side. Calls that use one
+    session's state take turns, and `fork`, `reset`, `to`, an assignment and a copy wait for a
+    running one. On a build, each session loads the code again at its first call. To put a session
+    in a parent module, use ``torch.nn.ModuleDict(session)``.
     """
 
     def __init__(self, saved: dict[str, ProgramModule], start: Session | None = None) -> None:
@@ -47,19 +49,22 @@ class Session(Mapping[str, ProgramModule]):
         return next(iter(self.values())).extra_files
 
     def new_session(self) -> Session:
-        """The same weights with a state of their own, which starts from the saved values."""
+        """Return a session on the same weights, whose state starts from the saved values."""
         return Session(self._saved)
 
     def fork(self) -> Session:
-        """The same weights with a copy of the current state, once any running call has ended."""
+        """Return a session on the same weights, with a copy of the current state.
+
+        A build that has state inside its code cannot be forked once it has run.
+        """
         return Session(self._saved, self)
 
     def reset(self) -> None:
-        """Give this session's state the saved values again, once any running call has ended."""
+        """Give this session's state the saved values again, in place."""
         reset_models(self, self)
 
     def to(self, *args: Any, **kwargs: Any) -> Session:
-        """Move or cast every module of every session, as ``torch.nn.Module.to`` does."""
+        """Move or cast the modules of every session. `args` and `kwargs` are those of torch's."""
         next(iter(self.values())).to(*args, **kwargs)
         return self
 

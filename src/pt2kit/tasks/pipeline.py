@@ -17,9 +17,15 @@ from pt2kit.tasks.texts import Prompt, TextEncoder
 
 
 class Pipeline:
-    """Answers texts or pictures with what `load_modules` gives for an archive of `export`.
+    """Answers texts or pictures with an archive of `export`, from any number of threads.
 
-    Any number of threads may use it at once.
+    A text past the model's limit is an `InputError` for a classifier, and is cut with a warning for
+    an embedding or a reranker. The name of a special token in a text becomes that token. Pictures
+    are turned upright and resized with Pillow, so transformers' torchvision backend gives slightly
+    other pixels. For a batch, pass what the tokenizer's ``encode_batch`` gives to the module.
+
+    Args:
+        session: What `load_modules` gives for the archive.
     """
 
     def __init__(self, session: Session) -> None:
@@ -39,10 +45,20 @@ class Pipeline:
 
     @property
     def task(self) -> str:
+        """The task that the archive was exported for."""
         return str(self._card.task)
 
     def __call__(self, given: Any, pair: str | None = None) -> dict[str, Any]:
-        """Answer one text, pair of texts or picture, with plain data that suits JSON."""
+        """Answer one text, pair of texts or picture, with plain data that suits JSON.
+
+        The dict has an ``embedding``, a reranker's ``score``, a reply's ``text`` and ``tokens``, a
+        classifier's ``labels`` with the best first, or ``entities``. A label has its ``label`` and
+        ``score``, and an entity also its ``start``, ``end`` and ``text``.
+
+        Args:
+            given: A text, or a picture as a path, a binary file or one of Pillow's images.
+            pair: The second text for a classifier, or the document for a reranker.
+        """
         if pair is not None and self.task not in ("reranking", "text-classification"):
             raise InputError(f"A model for {self.task} takes no pair of texts.")
         if self.task == "text-generation":
@@ -63,7 +79,12 @@ class Pipeline:
         return self._ranked(scores)
 
     def reply(self, prompt: Prompt, max_tokens: int | None = None) -> Reply:
-        """Start a greedy reply, on a cache of its own, to a text or to a list of messages."""
+        """Start a greedy reply of up to `max_tokens` to `prompt`, a text or a list of messages.
+
+        It has a cache of its own. Of the model's settings, only the end tokens and the repetition
+        penalty apply. A prompt that leaves no room in the cache is an `InputError`, and so is a
+        reply that fills it, after the text so far.
+        """
         if self.task != "text-generation":
             raise InputError(f"A model for {self.task} generates no text.")
         tokens = self._encoder.prompt_tokens(prompt)

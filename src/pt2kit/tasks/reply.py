@@ -15,13 +15,14 @@ _LARGER_CACHE = Remedy("Shorten the prompt, or export with a larger {context}.",
 
 
 class Reply(Iterator[str]):
-    """What `Pipeline.reply` returns. Iterating over it generates the text, piece by piece."""
+    """Generates the text of a reply, piece by piece, as you iterate over it."""
 
-    #: The tokens and the text so far.
     tokens: list[int]
+    """The tokens so far."""
     text: str
-    #: Whether the model has ended the reply itself.
+    """The text so far."""
     is_complete: bool
+    """Whether the model has ended the reply itself."""
 
     def __init__(
         self,

@@ -75,7 +75,7 @@ def _read_payloads(
             if has_data and dtypes.setdefault(member, tensor.dtype) != tensor.dtype:
                 raise CorruptArchiveError(
                     f"{directory.where(member)}: {quote(name)} reads it as {tensor.dtype.name}, "
-                    "and another tensor as another dtype, which stock torch misreads.",
+                    "and another tensor as another dtype, which torch misreads.",
                     "Save the program again with pt2kit.",
                 )
     return values

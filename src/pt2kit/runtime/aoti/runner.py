@@ -27,7 +27,22 @@ from pt2kit.runtime.state import ModuleState, alive
 
 
 class CompiledModel(ProgramModule):
-    """A `ProgramModule` on a build, with the methods of torch's ``AOTICompiledModel``."""
+    """Runs a build as a `ProgramModule`, with the methods of torch's ``AOTICompiledModel``.
+
+    The code reads the module's own tensors, so a write through ``.data`` counts as in eager code.
+    Its parameters need no gradient, so it can be a frozen part of a model in training. Its memory
+    is given back as soon as it is dropped.
+
+    If torch compiled weights into the code and they are not found to be the program's, as after
+    freezing, every call runs the program, and loading warns of that. Weights that lie only inside
+    the library can be replaced but not read: ``state_dict()`` raises, and a copy starts from the
+    packaged values. After the first call, a copy is refused if the code has state that cannot be
+    read, such as a torchbind object.
+
+    A build without its program takes the non-tensor inputs of its first call and no others. Unless
+    pt2kit compiled it, all its weights but the parameters count as state. One with no weights needs
+    `load_constants` first, and those of torch 2.6 and 2.7 take no new ones.
+    """
 
     @property
     def loader(self) -> Any:
@@ -36,9 +51,11 @@ class CompiledModel(ProgramModule):
         return _runtime_of(own).loader(own.weights())
 
     def get_metadata(self) -> dict[str, str]:
+        """Return the build's metadata: torch's entries, and those that its author added."""
         return _runtime_of(state_of_module(self)).code.metadata()
 
     def get_constant_fqns(self) -> list[str]:
+        """Return the names of the weights that the code reads."""
         return list(_runtime_of(state_of_module(self)).facts.expected)
 
     def load_constants(
@@ -51,8 +68,13 @@ class CompiledModel(ProgramModule):
     ) -> None:
         """Replace weights by name: all that are given or, if one does not fit, none.
 
-        The values are copied to where the weights lie, as a captured CUDA graph requires. A call
-        in another thread has either all the old weights or all the new.
+        The values are copied to where the weights lie, as a captured CUDA graph requires. A call in
+        another thread has either all the old weights or all the new.
+
+        An earlier ``state_dict()`` sees the new values too, so clone it to keep the old. Memory
+        that another build, another process or the caller also has is never overwritten, so such a
+        weight moves at its first update. A weight that was compiled into the code is refused. Among
+        the runners of `load_pt2`, only this one's weights change.
 
         Args:
             constants_map: Such as the model's ``state_dict()``.

@@ -45,10 +45,12 @@ def diff(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> list[Difference]:
-    """What changed in signatures, ranges, graphs, weights, state, builds and extra files.
+    """List what changed from the archive `a` to `b`. The list is empty if nothing did.
 
-    The list is empty if nothing did. The names of nodes and symbols, node metadata, sample
-    inputs and the format's version do not count.
+    It compares signatures, ranges, guards, graphs, weights, the sharing of state, builds and extra
+    files. The names of nodes and symbols, node metadata, sample inputs and the format do not count.
+    Graphs are compared as they are: two releases may trace one model to different nodes, and
+    converting for torch 2.8 or earlier may turn guards into nodes.
 
     Args:
         model: Compare only this program. An archive with just one needs no such name.

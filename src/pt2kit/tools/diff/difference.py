@@ -18,15 +18,18 @@ DifferenceKind = Literal[
 
 
 class Difference(msgspec.Struct, frozen=True):
-    """One thing that is not the same in two archives."""
+    """Describes one thing that is not the same in two archives."""
 
     kind: DifferenceKind
+    """``program``, ``signature``, ``range``, ``guard``, ``graph``, ``weight``, ``state``,
+    ``build``, or ``extra`` for extra and ExecuTorch files.
+    """
     place: str
     """The input, size, node, weight or file."""
     before: str | None
-    """None if only the second archive has it."""
+    """What the first archive has, as text, or None if only the second has it."""
     after: str | None
-    """None if only the first has it."""
+    """What the second has, or None if only the first has it."""
     model: str | None = None
     """The program or build. None for an extra file."""
     deviation: Deviation | None = None
@@ -45,17 +48,20 @@ _BLOCK: Final = 1 << 16  #: Elements.
 
 
 class Deviation(msgspec.Struct, frozen=True):
-    """The numeric difference between two versions of a weight."""
+    """Measures the difference between two versions of a weight."""
 
     changed: int
     """The number of elements that differ."""
     elements: int
+    """The number of all its elements."""
     largest: float
     """The largest absolute difference. It is infinite if a NaN or an infinity came or went."""
     index: tuple[int, ...]
     """Where that is."""
     before: str
+    """The old value there."""
     after: str
+    """The new value there."""
 
 
 class _Worst(NamedTuple):

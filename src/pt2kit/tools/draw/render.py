@@ -62,11 +62,10 @@ def draw(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> str:
-    """The text of a picture of an archive's graphs. It needs neither torch nor Graphviz.
+    """Return [a picture](graph-page.md) of an archive's graphs as text. It needs no torch.
 
     Args:
-        format: A page with folding and search that works offline, an SVG image, or DOT.
-        model: Only this program.
+        format: ``html`` for a page with folding and search that works offline, ``svg`` or ``dot``.
         depth: Fold the modules that lie more than this many levels down.
     """
     if format not in ("html", "svg", "dot"):

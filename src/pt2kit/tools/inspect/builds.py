@@ -27,22 +27,34 @@ _UNKNOWN = "not recorded"
 
 
 class BuildInfo(msgspec.Struct, frozen=True):
-    """A compiled build, and what it runs on. What it does not record is None."""
+    """Describes a compiled build, and what it runs on. What it does not record is None."""
 
     name: str
+    """The name of its model."""
     bytes: int
+    """The size of its files."""
     torch_version: str | None
+    """The torch that compiled it."""
     device: str | None
+    """The kind of device that it runs on."""
     platform: str | None
+    """The operating system."""
     machine: str | None
+    """The kind of processor."""
     instruction_set: str | None
+    """The vector instructions that it needs."""
     compute_capability: str | None
+    """The architecture of its GPU."""
     needs_pt2kit: bool
-    """Whether it shares its weights, which stock torch cannot load."""
+    """Whether it shares its weights, which torch cannot load."""
     inputs: tuple[ValueInfo, ...] | None
+    """What it takes."""
     outputs: tuple[ValueInfo, ...] | None
+    """What it returns."""
     ranges: tuple[RangeInfo, ...]
+    """The bounds of its dynamic sizes."""
     guards: tuple[str, ...]
+    """Further conditions on the inputs."""
     weights: tuple[WeightInfo, ...] | None
     """Those that the code reads."""
     has_weights: bool | None
@@ -50,6 +62,7 @@ class BuildInfo(msgspec.Struct, frozen=True):
     metadata: dict[str, str]
     """torch's entries, and those that the author added."""
     requirements: tuple[Requirement, ...]
+    """What the loading process must have."""
 
 
 def summarise_build(reader: Reader, name: str, build: CheckedBuild | None = None) -> BuildInfo:

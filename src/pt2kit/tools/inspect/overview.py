@@ -29,7 +29,11 @@ from pt2kit.tools.rewrite.extra import ExtraInfo, list_extras
 
 
 class Archive(NotAFile):
-    """An open archive. Each part is read when it is asked for, so keep it open until then."""
+    """Reads each part of an archive when it is asked for, so keep it open until then.
+
+    It takes the parameters of `open`. Its records are immutable, and ``msgspec.to_builtins`` makes
+    plain data of them.
+    """
 
     def __init__(
         self,
@@ -55,6 +59,7 @@ class Archive(NotAFile):
         return f"<pt2kit.Archive {self._reader.label}>"
 
     def close(self) -> None:
+        """Close the file, as the end of a ``with`` block does."""
         self._reader.container.close()
 
     @property
@@ -69,6 +74,7 @@ class Archive(NotAFile):
 
     @property
     def builds(self) -> list[BuildInfo]:
+        """The compiled builds. No code is loaded to describe them."""
         return [summarise_build(self._reader, name) for name in self._reader.build_files]
 
     @property
@@ -92,12 +98,12 @@ class Archive(NotAFile):
             return summarise(self._reader.program(self._reader.select_one(model)))
 
     def code(self, model: str | None = None) -> str:
-        """A program's graph as Python-like text, with shapes and modules."""
+        """Return the graph of the program `model` as Python-like text, with shapes and modules."""
         with within_stack(self._reader.label):
             return code_of_program(folded(self._reader.program(self._reader.select_one(model))))
 
     def read(self, member: str) -> bytes:
-        """The bytes of one of `members`, such as ``data/executorch/model.pte``."""
+        """Return the bytes of `member`, which is one of `members`, with its CRC checked."""
         if (found := self._reader.directory.members.get(member)) is None:
             problem = f"{self._reader.label}: has no member {quote(member)}."
             longer = [name for name in self.members if name.endswith(f"/{member}")]
@@ -116,7 +122,7 @@ def open(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> Archive:
-    """Open an archive of any torch release from a path, a binary file or an fsspec URL."""
+    """Open an `Archive` of any torch release, to see what it holds. It needs no torch."""
     return Archive(
         f,
         sha256=sha256,
@@ -133,7 +139,7 @@ def is_pt2_package(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> bool:
-    """Whether bytes or a file hold an archive in the layout of torch 2.8 and later.
+    """Say whether `serialized_model`, bytes or a file, has the layout of torch 2.8 and later.
 
     As with torch's function, a file that cannot be read gives False. Nothing is verified.
     """

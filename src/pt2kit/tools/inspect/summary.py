@@ -28,32 +28,44 @@ from pt2kit.versions.releases import format_of, schema_of
 
 
 class ValueInfo(msgspec.Struct, frozen=True):
-    """An input or an output."""
+    """Describes an input or an output."""
 
     name: str
+    """Its name, or its path in a container."""
     type: str
     """For people: ``float32[batch, 3]``, ``int(seq)``, or a constant's value."""
     dtype: str | None = None
+    """A tensor's dtype."""
     shape: tuple[int | str, ...] | None = None
+    """A tensor's sizes, with the dynamic ones as text."""
     device: str | None = None
+    """A tensor's device."""
 
 
 class RangeInfo(msgspec.Struct, frozen=True):
-    """The bounds of a dynamic size. None means unbounded."""
+    """Gives the bounds of a dynamic size."""
 
     name: str
+    """The name of its ``Dim``, or in torch's own files a symbol such as ``s77``."""
     min: int | None
+    """The least value, or None if there is no bound."""
     max: int | None
+    """The greatest value, or None if there is no bound."""
 
 
 class WeightInfo(msgspec.Struct, frozen=True):
-    """A parameter, buffer or constant. Only a tensor has a dtype and a shape."""
+    """Describes a parameter, buffer or constant."""
 
     name: str
+    """Its full name, as in a state dict."""
     kind: str
+    """``parameter``, ``buffer`` or ``constant``."""
     dtype: str | None
+    """Its dtype, or None if it is no tensor."""
     shape: tuple[int, ...] | None
+    """Its sizes, or None if it is no tensor."""
     bytes: int
+    """Its size as stored."""
     shares_with: str | None
     """The first weight that lies in the same storage."""
     is_used: bool = True
@@ -65,33 +77,41 @@ class WeightInfo(msgspec.Struct, frozen=True):
 
 
 class RankInfo(msgspec.Struct, frozen=True):
-    """The process that a program with collectives or DTensor weights was exported in."""
+    """Describes the process that a program with collectives or DTensors was exported in."""
 
     rank: int
+    """Its rank."""
     world_size: int
+    """The number of ranks."""
     mesh: tuple[int, ...] | None
-    """The shape of the first that its weights are on."""
+    """The shape of the first mesh that its weights are on."""
     placements: dict[str, tuple[str, ...]]
-    """Of each weight that is or was a DTensor."""
+    """Those of each weight that is or was a DTensor."""
 
 
 class ProgramInfo(msgspec.Struct, frozen=True):
-    """An exported program: what it takes, gives, holds and needs."""
+    """Describes an exported program: what it takes, gives, holds and needs."""
 
     name: str
+    """Its name in the archive."""
     torch_version: str
     """The torch that exported it."""
     format: str
     """The torch release whose format it is in."""
     schema: str
+    """The version of torch's schema that it is in."""
     inputs: tuple[ValueInfo, ...]
+    """What it takes."""
     outputs: tuple[ValueInfo, ...]
+    """What it returns."""
     mutates: tuple[str, ...]
     """The buffers, parameters and inputs whose updates the signature lists."""
     ranges: tuple[RangeInfo, ...]
+    """The bounds of its dynamic sizes."""
     guards: tuple[str, ...]
     """Conditions on the inputs beyond their shapes and ranges."""
     weights: tuple[WeightInfo, ...]
+    """Its parameters, buffers and constants."""
     parameter_count: int
     """Elements, with tied parameters counted once."""
     weight_bytes: int
@@ -99,20 +119,26 @@ class ProgramInfo(msgspec.Struct, frozen=True):
     operators: dict[str, int]
     """The number of calls of each, most used first."""
     requirements: tuple[Requirement, ...]
+    """What the loading process must have."""
     needs_trust: tuple[str, ...]
+    """The names that ``trust`` must hold to load it."""
     fingerprint: str
+    """Its `fingerprint`, without the weights' values."""
     ranks: RankInfo | None = None
+    """Where it was exported, if it is one rank's program."""
 
 
 class StateInfo(msgspec.Struct, frozen=True):
-    """A storage or an object that some program or build writes to."""
+    """Describes a storage or an object that some program or build writes to."""
 
     names: tuple[str, ...]
     """The weights that lie in it."""
     bytes: int
+    """Its size."""
     models: tuple[str, ...]
     """Those that have it. Several share it."""
     writers: tuple[str, ...]
+    """Those that write to it."""
 
 
 def summarise_state(state: Iterable[State]) -> list[StateInfo]:

@@ -25,11 +25,12 @@ from pt2kit.tools.weights.blanks import lacks_values
 
 
 class PrecisionReport(msgspec.Struct, frozen=True):
-    """What a conversion to a precision did."""
+    """Says what a conversion to a precision did."""
 
     bytes_before: int
+    """The size of the original archive."""
     bytes_after: int
-    """Of the two archives."""
+    """The size of the result."""
     weights: dict[str, str]
     """How each changed weight is stored: ``bfloat16``, ``int8`` or ``int4``."""
     error: float | None

@@ -100,10 +100,13 @@ def merge(
 ) -> None:
     """Bundle archives as `dst`, with equal weights stored once. It needs no torch.
 
+    ExecuTorch files and the members of other tools are carried along, and two of one name must be
+    equal.
+
     Args:
-        sources: Files, pairs of a name and a file, or a dict of files by name. A given name
-            becomes that of the archive's model or, if it has several, a prefix. Otherwise a
-            model keeps its name, unless that is ``model``, which becomes the name of its file.
+        sources: Files, pairs of a name and a file, or a dict of files by name. A given name becomes
+            that of the archive's model or, if it has several, a prefix. Otherwise a model keeps its
+            name, unless that is ``model``, which becomes the name of its file.
         prefix_extras: Put each archive's extra files in a folder of that name. Otherwise extra
             files of one name must be equal.
         cpp: Whether `dst` has a plan for C and C++. By default, if any of the sources has one.

@@ -59,9 +59,9 @@ def set_extra(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Write `src` as `dst`, which may be the same path, with one extra file added or replaced.
+    """Write an archive again with the extra file `name` added or replaced. No program is parsed.
 
-    `content` is text, bytes or a JSON value, and comes back as it went in. No program is parsed.
+    `content` is text, bytes or a JSON value, and comes back as it went in.
     """
     src, dst = bind_urls(src, dst, storage_options=storage_options, cache_dir=cache_dir)
     _, data, kind = encode_extra(name, content, "")

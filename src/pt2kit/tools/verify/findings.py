@@ -56,22 +56,29 @@ _KINDS: Final[dict[type[Pt2Error], FindingKind]] = {
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """A reason not to rely on an archive."""
+    """Gives a reason not to rely on an archive."""
 
     kind: FindingKind
+    """``damaged``, ``untrusted``, ``limit``, ``unsupported``, ``not an archive``, ``wrong file``
+    for a digest or a signature, ``unverified`` for a folder, which has no CRCs, or ``strict``.
+    """
     place: str
     """The member, or an empty string for the whole file."""
     message: str
+    """What is wrong, and what to do."""
 
 
 class Report(msgspec.Struct, frozen=True):
-    """What `verify` found. It is true if the archive passed."""
+    """Says what `verify` found. It is true if the archive passed."""
 
     file: str
+    """The name of the archive."""
     ok: bool
     """Whether there is no finding."""
     findings: tuple[Finding, ...]
+    """What is wrong with it."""
     requirements: tuple[Requirement, ...]
+    """What the loading process must have."""
     warnings: tuple[str, ...]
     """What loading would warn of."""
     builds: tuple[BuildInfo, ...] = ()
@@ -95,9 +102,13 @@ def verify(
 ) -> Report:
     """Check the CRC of every member, and every program and build by the rules of the loaders.
 
-    What is wrong with the content is a finding. With `strict`, so is each warning, and each
-    requirement that `trust` does not name. Only a file that cannot be read raises. One that lacks
-    the given `sha256` or `signature` is looked at no further.
+    It needs no torch. What is wrong with the content is a `Finding`, and only a file that cannot be
+    read raises. One that lacks the given `sha256` or `signature` is looked at no further. What only
+    the loading process can settle, such as a custom operator, is listed as a `Requirement`.
+
+    Args:
+        strict: Also fail for each warning, and for each requirement that `trust` does not name.
+            Native code goes by the name of its build or library.
     """
     stores = Stores(f, storage_options=storage_options, cache_dir=cache_dir)
     pin = pin_of(sha256, signature, progress, stores)
@@ -246,7 +257,7 @@ class Verification:
                         data.check()  # A zip tool gives a damaged inner file a good outer CRC.
         if empty:
             others = f", as are those of {len(empty) - 1} more" if len(empty) > 1 else ""
-            problem = f"{empty[0]}: its payload is empty{others}. Stock torch would load zeros."
+            problem = f"{empty[0]}: its payload is empty{others}. torch would load zeros."
             remedy = 'If it was exported with fake weights, load it with map_location="meta".'
             self.add("damaged", place, f"{place}: {problem}", Remedy(remedy))
 

@@ -30,11 +30,12 @@ _CODE_SUFFIXES = (".so", ".pyd", ".cpp")
 
 
 class Requirement(msgspec.Struct, frozen=True):
-    """Something that only the loading process can settle."""
+    """Names something that only the loading process can settle."""
 
     kind: Literal["operator", "class", "pt2kit", "native code"]
-    """An operator or class to register, a feature that stock torch lacks, or compiled code."""
+    """An operator or class to register, a feature that torch lacks, or compiled code."""
     name: str
+    """Its name, as ``trust`` takes it."""
     place: str
     """The first use."""
     origin: str = ""

@@ -36,17 +36,23 @@ def export_weights(
 ) -> None:
     """Write an archive's parameters and buffers as safetensors. It needs no torch.
 
-    The single file, the shards and the index of an earlier export to `dst` are removed. Any other
-    file under one of the new names is an error.
+    A tensor subclass goes out as its inner tensors. One rank's shard is refused, and so is a build
+    whose weights are only inside its code.
+
+    The file, the shards and the index of an earlier export to `dst` are removed once the new ones
+    are written, so the two sets are never mixed. A kill in that moment may leave some shards
+    without an index. Any other file under one of the new names is an error, and over HTTP so is a
+    change between one file and shards.
 
     Args:
-        dst: A file, or a folder for ``model.safetensors``.
-        model: Only this program or build.
+        dst: A file, or a folder for ``model.safetensors``. The name of a new folder ends in ``/``.
+        model: Only this program or build. By default all, and two weights of one name must be
+            equal.
         prefix: What to take off the front of the names, such as ``"model."``.
         exclude: Glob patterns of weights to leave out.
         constants: Add constants and non-persistent buffers.
-        untie: Write a tied weight under each of its names. Otherwise it is written under the
-            first, and the file's metadata maps the others to that.
+        untie: Write a tied weight under each of its names. Otherwise it is written under the first,
+            and the file's metadata maps the others to that.
         shard_bytes: Split into shards of at most this size, with an index.
     """
     if shard_bytes is not None and (type(shard_bytes) is not int or shard_bytes < 0):

@@ -45,11 +45,12 @@ if TYPE_CHECKING:
 
 
 class Replacement(msgspec.Struct, frozen=True):
-    """What `replace_weights` did."""
+    """Says what `replace_weights` did."""
 
     changed: tuple[str, ...]
     """The weights whose values are new, with those that share their memory."""
     dropped_builds: tuple[str, ...]
+    """The compiled builds that were left out."""
     unchanged: tuple[str, ...] = ()
     """All other weights and constants."""
     missing: tuple[str, ...] = ()
@@ -78,22 +79,21 @@ def replace_weights(
     storage_options: StorageOptions = None,
     cache_dir: CacheDir = None,
 ) -> Replacement:
-    """Write `src` as `dst`, which may be the same path, with the values of a checkpoint.
+    """Write an archive again with the values of a checkpoint. It needs no torch.
 
-    Names, shapes and dtypes must match. One name of a tied weight is enough. A program that was
-    exported on ``meta`` or with fake weights gets its data in this way. It needs no torch.
+    Names, shapes and dtypes must match, and ties and strides are kept. A program that was exported
+    on ``meta`` or with fake weights gets its data in this way, and each rank's program takes its
+    part of a whole checkpoint. Compiled builds get the new values too. If a changed weight may lie
+    inside a build's code, the call fails rather than leave it stale.
 
     Args:
-        checkpoint: A safetensors file, the index of its shards, or their folder or repository.
+        checkpoint: The safetensors files, as in the ``weights`` of `save`. Its ``F4`` is torch's
+            ``float4_e2m1fn_x2``, and a tensor of six bits can only be skipped.
         model: Only this program and its builds. State that others share with it stays shared.
-        prefix: What the archive's names have before the checkpoint's, such as ``"model."``.
-        rename: Parts of the checkpoint's names to the archive's, such as
-            ``{"attention.query": "q_proj"}``, or a function from one name to the other.
-        cast: Convert floating-point numbers, and integers, to the dtypes of the weights.
-        partial: Keep the parameters and buffers that the checkpoint lacks, in place of an error.
-        ignore_unknown: Skip the tensors that the archive lacks.
-        device: What takes the place of ``meta``. By default, the CPU.
         drop_builds: Leave out each compiled build that cannot take the new values.
+        target: The torch release that must read the result, as for `convert`.
+
+    `save` describes the other options.
     """
     replacer = Replacer(
         prefix=prefix,
