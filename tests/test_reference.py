@@ -1,12 +1,16 @@
 """The reference is what the docstrings and the help give, and they describe all that is public."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import click
 import pytest
 
 from pt2kit import cli
+
+if sys.version_info < (3, 11):
+    pytest.skip("griffe needs Python 3.11", allow_module_level=True)
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = runpy.run_path(str(ROOT / "scripts" / "reference.py"))

@@ -146,6 +146,8 @@ def package_aoti(
 
     The compiling machine's folders are blanked in the sources and, on Linux, in the library. A
     package of sources alone keeps them.
+
+    `package_pt2` describes the other options.
     """
     from pt2kit.api.save import package_pt2
 
