@@ -71,7 +71,8 @@ def build(program: Path) -> None:
     command = [*compiler, "-O1", "-gline-tables-only", kernels, "-x", "c++", "-", "-o", program]
     command += ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=undefined"]
     command += ["-fno-sanitize=vptr", f"-I{SOURCES}/include", f"-I{SOURCES}/src"]
-    command += [f"-isystem{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
+    command += [f"-isystem{home}/include", f"-isystem{home}/include/torch/csrc/api/include"]
+    command += [f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
     subprocess.run([*command, "-ltorch_cpu", "-lc10"], input=text, text=True, check=True)
 
 

@@ -51,7 +51,8 @@ def main() -> int:
     environment["ASAN_OPTIONS"] += ":detect_leaks=0"  # Python frees little when it ends.
     environment |= {"TMPDIR": str(folder), "LD_PRELOAD": " ".join(libraries)}
     # The flags come last, to undo the kernels' -O2: with the checks, that takes many minutes.
-    flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all -g1 -O0"
+    # GCC warns falsely under the thread sanitiser, and the ordinary build has -Werror.
+    flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all -g1 -O0 -w"
     for variable, compiler in ("CC", "gcc"), ("CXX", "g++"):
         (wrapper := folder / compiler).write_text(f'#!/bin/sh\nexec {compiler} "$@" {flags}\n')
         wrapper.chmod(0o755)
