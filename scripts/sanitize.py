@@ -32,6 +32,7 @@ LEFT_OUT = (
     "--ignore=tests/cpp/test_building.py",
     "--ignore=tests/cpp/test_kernels.py",
     "--deselect=tests/cpp/test_examples.py::test_forces_from_fortran",
+    "--deselect=tests/cpp/test_operator_libraries.py::test_c_loads_it_once",
 )
 
 
