@@ -131,10 +131,11 @@ struct RandomWeight {
 };
 
 void check_linear(const Form& form) {
-  const Size rows = any({1, 2, 3, 5, 6, 7, 8, 16, 17, 23, 32, 48, 64, 70, 131, 1203});
+  const Size rows = any({1, 1, 1, 2, 3, 5, 6, 7, 8, 16, 17, 23, 32, 48, 64, 70, 131, 1203});
   const Size outputs = rows > 200 ? any({3, 20}) : any({1, 3, 8, 17, 48, 64, 101, 200});
-  const Size inputs =
-      rows * outputs > 3000 ? any({1, 7, 36, 64}) : any({1, 5, 16, 33, 96, 100, 401, 864, 3301});
+  const Size inputs = rows * outputs > 3000
+                          ? any({1, 7, 36, 64})
+                          : any({1, 5, 16, 33, 96, 100, 160, 192, 256, 401, 864, 3301});
   const bool is_turned = any({0, 0, 0, 1});
   const RandomWeight stored(outputs, inputs, !is_turned);
   const Floats& weight = stored.floats;
@@ -142,6 +143,10 @@ void check_linear(const Form& form) {
   Floats x =
       numbers(rows * inputs, stored.coding == Coding::int8 && stored.scales.empty() ? 0.002f : 1);
   if (rounds && any({0, 0, 1})) x[generator() % x.size()] = any({0, 1}) ? NAN : INFINITY;
+  if (stored.coding == Coding::int4) {
+    std::fill_n(x.begin(), int4_group, any({0, 1}) * 1e-35f * any({0, 1}));
+    x[generator() % x.size()] = any({0, 0, 1}) ? NAN : 300.123f;
+  }
   if (rounds && any({0, 0, 1})) std::fill_n(x.begin(), inputs, 0);
   const Weight view = stored.seen_as(
       {nullptr, outputs, inputs, 1, is_turned ? 1 : inputs, is_turned ? outputs : 1});

@@ -18,7 +18,7 @@ from cpp import c_api
 from cpp.building import needs_cmake, needs_cpp
 from passes.running import assert_like_eager, assert_near, steps_of
 from runtime.decoder import Decoder, generate, programs_of
-from support import export, members, rezipped, run_python, saved
+from support import Function, export, members, rezipped, run_python, saved
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -369,3 +369,21 @@ def test_a_tensor_whose_class_overrides_functions_sees_each_call(archive):
     found = pt2kit.load_module(archive, "fast")(X.as_subclass(Counted))
     assert Counted.calls == 4
     assert_near(found.as_subclass(torch.Tensor), Net()(X).detach())
+
+
+def test_a_call_on_state_takes_the_short_way_once_and_gives_its_own_result(monkeypatch):
+    def forward(m, index):
+        m.count.add_(1)
+        return m.count[:2], m.count[index]
+
+    eager = Function(forward)
+    eager.register_buffer("count", torch.zeros(4))
+    data = saved(torch.export.export(eager, (torch.tensor([0]),)))
+    session = pt2kit.load_modules(io.BytesIO(data), "fast")
+    other = session.new_session()
+    monkeypatch.setattr("pt2kit.runtime.history.run_on_state", None)
+    first, _ = session["model"](torch.tensor([1]))
+    with pytest.raises(IndexError, match="out of bounds"):
+        session["model"](torch.tensor([9]))
+    assert session["model"](torch.tensor([1]))[1].tolist() == [3]
+    assert first.tolist() == other["model"](torch.tensor([1]))[0].tolist() == [1, 1]

@@ -34,8 +34,10 @@ class Runtime(ABC):
     @abstractmethod
     def __call__(self, weights: list[Any], leaves: list[Any]) -> list[Any]: ...
 
-    def try_directly(self, slots: WeightSlots, module: torch.nn.Module, leaves: list[Any]) -> Any:
-        """Make a whole call of a module without state, if there is a short way. Else give False."""
+    def try_directly(
+        self, slots: WeightSlots, module: torch.nn.Module, leaves: list[Any], has_state: bool
+    ) -> Any:
+        """Make a whole call of a module, if there is a short way. Else give False."""
         return False
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:

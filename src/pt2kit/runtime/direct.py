@@ -13,7 +13,8 @@ import torch
 from pt2kit.compat.eager import tensor_entry_points
 from pt2kit.runtime.weight_slots import WeightSlots
 
-#: From a module and its leaves to the results, or to False if the call needs the ordinary route.
+#: From a module and its leaves to the results. False asks for the ordinary route, and True says
+#: that the call has failed.
 DirectCall = Callable[[torch.nn.Module, list[Any]], Any]
 _FUNCTION = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.py_object, ctypes.py_object, ctypes.py_object
@@ -32,9 +33,12 @@ class DirectPlan(NamedTuple):
     sources: bytes
     #: The objects that the code takes.
     weights: bytes
+    has_state: bool
 
 
-def direct_call(runner: Any, slots: WeightSlots, taken: Sequence[int]) -> DirectCall | None:
+def direct_call(
+    runner: Any, slots: WeightSlots, taken: Sequence[int], has_state: bool
+) -> DirectCall | None:
     """Make the call for a runner that takes these slots. The caller keeps `runner` alive."""
     if (entry_points := tensor_entry_points()) is None:
         return None
@@ -57,5 +61,6 @@ def direct_call(runner: Any, slots: WeightSlots, taken: Sequence[int]) -> Direct
         keys=tuple(key for _, key in lookups),
         sources=array("i", [source for source, _ in lookups]).tobytes(),
         weights=weights.tobytes(),
+        has_state=has_state,
     )
     return functools.partial(_FUNCTION(function_address), plan)

@@ -80,20 +80,27 @@ class FastRuntime(CppRuntime):
             taken = [weights[slot] for slot in self._taken]
             self._runner.narrow([one if is_plain_tensor(one) else None for one in taken])
 
-    def try_directly(self, slots: WeightSlots, module: torch.nn.Module, leaves: list[Any]) -> Any:
+    def try_directly(
+        self, slots: WeightSlots, module: torch.nn.Module, leaves: list[Any], has_state: bool
+    ) -> Any:
         if self._direct is None:
-            is_possible = self._runner is not None and self._can_run_twice()
-            direct = direct_call(self._runner, slots, self._taken) if is_possible else None
+            is_possible = self._runner is not None and self._maps_tensors()
+            direct = is_possible and direct_call(self._runner, slots, self._taken, has_state)
             self._direct = direct or (lambda module, leaves: False)
-        return self._direct(module, leaves)
+        results = self._direct(module, leaves)
+        if results is True:
+            try:
+                native_classes().FastRunner.throw_direct_failure()
+            except RuntimeError as error:
+                self._raise_explained(error, leaves)
+        return results
 
-    def _can_run_twice(self) -> bool:
-        """Tell whether it only maps tensors to tensors, so that a failed call can be repeated."""
+    def _maps_tensors(self) -> bool:
+        """Tell whether it takes and gives only tensors, and needs nothing done to its inputs."""
         checked = self._checked
         args = checked.graph.inputs + checked.graph.outputs
         is_plain = self.optimized.is_plain_aten and self._layouts.has_plain_samples
-        writes = checked.written or checked.written_leaves
-        return is_plain and not writes and all("as_tensor" in arg for arg in args)
+        return is_plain and not checked.written_leaves and all("as_tensor" in arg for arg in args)
 
     @property
     def can_be_watched(self) -> bool:

@@ -116,12 +116,15 @@ class GraphRuntime(Runtime):
             else:
                 results = self._compute(weights, conformed)
         except RuntimeError as error:
-            if (explained := input_error_for(error, self._exported, leaves)) is None:
-                raise
-            raise explained from error
+            self._raise_explained(error, leaves)
         if conformed is leaves:
             return results
         return self._layouts.write_back(leaves, conformed, results)
+
+    def _raise_explained(self, error: RuntimeError, leaves: list[Any]) -> NoReturn:
+        if (explained := input_error_for(error, self._exported, leaves)) is None:
+            raise error
+        raise explained from error
 
     def traced(self, weights: list[Any], leaves: list[Any]) -> list[Any]:
         self._fx.make()

@@ -249,9 +249,9 @@ def call_flat(
     """
     own = module.__pt2kit_state__
     guard = own.signature.guard
-    if own.session is None and guard is None and watched is None and not own.still_blank:
-        results: list[Any] = own.runtime.try_directly(own.slots, module, leaves)
-        if results:
+    if guard is None and watched is None and not own.still_blank:
+        results = _try_directly(module, leaves)
+        if results is not False:
             return results
     if own.blanks is not None and own.still_blank:
         own.still_blank = own.blanks.still_blank(_blank_weights(own))
@@ -275,6 +275,16 @@ def call_flat(
     if own.blanks is not None and own.still_blank:
         own.blanks.check(_blank_weights(own), results)
     return results
+
+
+def _try_directly(module: ProgramModule, leaves: list[Any]) -> Any:
+    own = module.__pt2kit_state__
+    if own.session is None:
+        return own.runtime.try_directly(own.slots, module, leaves, False)
+    if own.session.overlaps:  # Those need checks in Python.
+        return False
+    with own.session.lock():
+        return own.runtime.try_directly(own.slots, module, leaves, True)
 
 
 def _blank_weights(own: ModuleState) -> dict[str, Any]:

@@ -11,6 +11,7 @@ extern "C" {
 void Py_DecRef(PyObject*);
 PyObject* PyObject_GenericGetAttr(PyObject*, PyObject*);
 PyObject* PyObject_GetItem(PyObject*, PyObject*);
+int PyObject_IsTrue(PyObject*);
 PyObject* PyObject_Type(PyObject*);
 PyObject* PyTuple_GetItem(PyObject*, intptr_t);
 PyObject* PyList_New(intptr_t);
@@ -44,7 +45,8 @@ struct DirectPlan {
         parameter_type(PyTuple_GetItem(tuple, 4)),
         keys(PyTuple_GetItem(tuple, 5)),
         sources(numbers_in(PyTuple_GetItem(tuple, 6))),
-        weights(numbers_in(PyTuple_GetItem(tuple, 7))) {}
+        weights(numbers_in(PyTuple_GetItem(tuple, 7))),
+        has_state(PyObject_IsTrue(PyTuple_GetItem(tuple, 8))) {}
 
   static c10::ArrayRef<int32_t> numbers_in(PyObject* bytes) {
     return {reinterpret_cast<const int32_t*>(PyBytes_AsString(bytes)),
@@ -67,7 +69,23 @@ struct DirectPlan {
   PyObject* (*wrap)(const at::TensorBase&);
   PyObject *address_name, *tensor_type, *parameter_type, *keys;
   c10::ArrayRef<int32_t> sources, weights;
+  bool has_state;
 };
+
+thread_local std::exception_ptr failure;
+
+// A later call may write to the state, and must not change a result.
+void copy_views(Values& results, Args weights) {
+  for (IValue& result : results) {
+    const auto holds_it = [&](const IValue& weight) {
+      return result.toTensor().is_alias_of(weight.toTensor());
+    };
+    if (result.isTensor() && result.toTensor().defined() &&
+        std::any_of(weights.begin(), weights.end(), holds_it)) {
+      result = result.toTensor().clone();
+    }
+  }
+}
 
 bool find_inputs(const DirectPlan& plan, PyObject* module, PyObject* leaves, Values& inputs) {
   std::vector<Owned> found(plan.sources.size() + 1);
@@ -95,6 +113,10 @@ bool find_inputs(const DirectPlan& plan, PyObject* module, PyObject* leaves, Val
 
 }  // namespace
 
+void throw_direct_failure() {
+  if (failure) std::rethrow_exception(std::exchange(failure, nullptr));
+}
+
 PyObject* call_directly(PyObject* given, PyObject* module, PyObject* leaves) {
   const DirectPlan plan(given);
   Values inputs;  // It holds them until the GIL is back, which dropping the last reference takes.
@@ -106,10 +128,13 @@ PyObject* call_directly(PyObject* given, PyObject* module, PyObject* leaves) {
   void* thread = PyEval_SaveThread();
   try {
     results = (*plan.code)(inputs);
-  } catch (const std::exception&) {  // The ordinary route raises it as Python's.
+    if (plan.has_state) copy_views(*results, Args(inputs).slice(0, plan.weights.size()));
+  } catch (const std::exception&) {
+    results.reset();
+    failure = std::current_exception();
   }
   PyEval_RestoreThread(thread);
-  if (!results) return PyBool_FromLong(false);
+  if (!results) return PyBool_FromLong(true);
   Owned list(PyList_New(results->size()));
   for (size_t at = 0; list && at < results->size(); ++at) {
     const IValue& result = (*results)[at];

@@ -79,6 +79,7 @@ TORCH_LIBRARY(pt2kit, library) {
       .def("run", &FastRunner::run)
       .def("narrow", &FastRunner::narrow)
       .def("addresses", &FastRunner::addresses)
+      .def_static("throw_direct_failure", &throw_direct_failure)
       .def_static("has_kernels", &has_kernels);
   library.class_<Stopwatch>("Stopwatch").def(torch::init<>()).def("stop", &Stopwatch::stop);
 }

@@ -49,9 +49,10 @@ struct Options {
   bool mmap = false;
   // Check the CRC of everything that is read.
   bool verify = true;
-  // Run the programs as runtime="fast" does in Python. Parameters then need no gradients.
+  // Run the programs as runtime="fast" does in Python. Parameters then need no gradients, and a
+  // call whose inputs do runs the ordinary plan.
   bool fast = false;
-  // The programs to load. By default, all.
+  // The programs to load. By default, all. Those that share state must be named together.
   std::vector<std::string> programs;
   // Operators to allow that read files, use the network or the like, such as "aten::from_file",
   // and the archive's libraries that may be loaded, such as "libraries/torchvision/_C.so".

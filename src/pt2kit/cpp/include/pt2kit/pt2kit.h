@@ -133,7 +133,8 @@ pt2kit_status pt2kit_load_weights(pt2kit_session* session, const char* path, con
 
 /* Values. A dtype has torch's name: "float32", "float64", "bfloat16", "int64", "uint8", "bool". */
 
-/* A tensor on the caller's row-major memory, which must outlive it and the outputs of its calls. */
+/* A tensor on the caller's row-major memory, which must outlive it and the outputs of its calls.
+ * Here and in DLPack, the address must be a multiple of the element's size. */
 pt2kit_status pt2kit_from_buffer(void* data, const char* dtype, const int64_t* sizes, size_t rank,
                                  pt2kit_value** out);
 /* Each takes over the tensor, and calls its deleter once, even if it refuses it. Strides must not

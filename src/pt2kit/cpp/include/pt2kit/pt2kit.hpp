@@ -38,7 +38,8 @@ struct Program {
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 using NamedValues = std::map<std::string, c10::IValue>;
 
-// The threads that one call computes on, for every session and every thread of the process.
+// The threads that one call computes on, for every session and every thread of the process. It must
+// be from 1 to 1,024.
 void set_threads(int count);
 int threads();
 
@@ -47,7 +48,7 @@ class Session {
  public:
   // Checks the inputs and runs a program, in the thread's grad mode. Without a name it is the
   // only program, or else "model". Calls of programs with state take turns, and each ends
-  // the autograd history of that state. Any others run side by side.
+  // the autograd history of that state. Any others run side by side. No result lies in the state.
   std::vector<c10::IValue> run(std::vector<c10::IValue> inputs,
                                const std::string& program = "") const;
   // The same, with the inputs and the outputs under the names of their ports.
@@ -67,7 +68,8 @@ class Session {
   NamedTensors named_state() const;  // Whatever a program writes to, even a constant.
   std::vector<at::Tensor> parameters() const;
 
-  // Writes the parameters and buffers as safetensors: those of one program, or else of all.
+  // Writes the parameters and buffers as safetensors: those of one program, or else of all. A tied
+  // weight has its first name. The file appears only once it is whole, and never replaces a zip.
   void save_weights(const std::filesystem::path& path, const std::string& program = "") const;
   // Overwrites them from such a file, between calls, or changes nothing if it is refused. It
   // reaches every session of the archive, but for the buffers that are state.
@@ -90,7 +92,7 @@ class Archive {
   const Program& program(const std::string& name = "") const;
 
   const std::vector<std::string>& extra_files() const;
-  std::string extra_file(const std::string& name) const;
+  std::string extra_file(const std::string& name) const;  // A JSON value comes as its text.
 
   // The first call finds the operators and reads the weights. Each later one copies the state.
   Session session() const;

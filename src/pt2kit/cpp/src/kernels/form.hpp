@@ -8,6 +8,7 @@
 #include "epilogue.hpp"
 #include "tile.hpp"
 #include "product.hpp"
+#include "digits.hpp"
 #include "linear.hpp"
 #include "rounding.hpp"
 #include "winograd.hpp"

@@ -43,8 +43,26 @@ void dot_products(const Linear& layer, Size row, Size first, Size gap, Size end)
   }
 }
 
-inline void multiply_by_dots(const Linear& layer, Range outputs) {
+// The floats that `multiply_by_dots` needs for the digits of a row, or 0 if it makes none.
+inline Size room_for_digits([[maybe_unused]] const Linear& layer) {
+#ifdef PT2KIT_AVX512
+  const bool suits = layer.rows == 1 && layer.weight.coding == Coding::int4;
+  if (suits && has_byte_products()) return digit_floats(layer.weight) + lanes;
+#endif
+  return 0;
+}
+
+inline void multiply_by_dots(const Linear& layer, Range outputs, [[maybe_unused]] float* room) {
   const Size gap = blocks_in(outputs.size(), streams);
+#ifdef PT2KIT_AVX512
+  auto* row = reinterpret_cast<RowDigits*>(round_up(reinterpret_cast<intptr_t>(room), cache_line));
+  if (room && make_digits(layer.x, layer.weight.inputs, row)) {
+    for (Size first = outputs.begin; first < outputs.begin + gap; ++first) {
+      digit_products<streams>(layer, row, first, gap, outputs.end);
+    }
+    return;
+  }
+#endif
   with_reader(layer.weight, [&]<typename Reader>(Reader) {
     for (Size first = outputs.begin; first < outputs.begin + gap; ++first) {
       for (Size row = 0; row < layer.rows; row += 3) {
@@ -104,9 +122,9 @@ inline void multiply_few_rows(const Linear& layer, Host& host) {
   const Size work = (8 + layer.rows) * weight.outputs * weight.inputs;
   const Size workers = workers_for(host, blocks_in(weight.outputs, 16), work);
   if (weight.input_step != 1) return multiply_by_inputs(layer, host, workers);
-  with_workers(host, workers, 0, [&](Size worker, float*) {
+  with_workers(host, workers, room_for_digits(layer), [&](Size worker, float* room) {
     const Range outputs = share_of(weight.outputs, worker, workers, 16);
-    multiply_by_dots(layer, outputs);
+    multiply_by_dots(layer, outputs, room);
     finish(layer.epilogue, {layer.y, weight.outputs, {0, layer.rows}, outputs});
   });
 }

@@ -42,13 +42,7 @@ inline void multiply_rounded_floats(Linear layer, Host& host) {
 #ifdef PT2KIT_AVX512
 // VNNI takes one side without a sign, so this is added to the levels, and taken off the sums.
 constexpr int32_t level_offset = 128;
-inline bool has_byte_products() { return __builtin_cpu_supports("avx512vnni"); }
 constexpr Size byte_tile_outputs(Size vectors) { return vectors == tile_vectors ? 6 : 8; }
-
-// In assembly, so that the rest of this form needs no VNNI.
-PT2KIT_INLINE void add_products(Integers& sums, Integers levels, Integers codes) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(codes));
-}
 
 PT2KIT_INLINE void store_bytes(uint8_t* to, Integers numbers) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
