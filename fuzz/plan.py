@@ -62,11 +62,11 @@ def repacked(data: bytes) -> Iterator[bytes]:
 
 def build(program: Path) -> None:
     home = Path(torch.__file__).parent
-    units = [path for path in SOURCES.glob("src/*.cpp") if path.stem not in ("python", "direct")]
+    units = [path for path in SOURCES.glob("src/*.cpp") if path.stem not in ("python", "kernels")]
     text = "".join(f'#include "{path}"\n' for path in (*sorted(units), ROOT / "fuzz" / "plan.cpp"))
     compiler, kernels = ["clang++", "-std=c++20"], program.with_name("kernels.o")
     # No program is run, so the kernels need neither speed nor a sanitiser.
-    source = SOURCES / "src" / "kernels" / "kernels.cpp"
+    source = SOURCES / "src" / "kernels.cpp"
     subprocess.run([*compiler, "-c", source, "-o", kernels], check=True)
     command = [*compiler, "-O1", "-gline-tables-only", kernels, "-x", "c++", "-", "-o", program]
     command += ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=undefined"]

@@ -11,7 +11,7 @@ add_subdirectory(../../examples/cpp examples)
 add_executable(driver driver.cpp)
 target_link_libraries(driver PRIVATE pt2kit::pt2kit)
 
-add_library(others OBJECT ${pt2kit_DIR}/src/python.cpp ${pt2kit_DIR}/src/direct.cpp
+add_library(others OBJECT ${pt2kit_DIR}/src/python.cpp ${pt2kit_DIR}/src/python/direct.cpp
   ../../fuzz/plan.cpp)
 target_include_directories(others PRIVATE ${pt2kit_DIR}/src)
 target_link_libraries(others PRIVATE pt2kit::pt2kit)

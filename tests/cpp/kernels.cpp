@@ -1,6 +1,6 @@
 // Each kernel in each form against plain loops in double precision, on sizes around every block.
 // Every buffer is exactly as large as it must be, so that the sanitisers see any step past one.
-#include "kernels/kernels.cpp"
+#include <kernels.cpp>
 
 #include <bit>
 #include <cstdio>

@@ -16,7 +16,11 @@ CHECKER = Path(__file__).with_name("kernels.cpp")
 
 def checker(*compiler):
     """It is built once for each text of the kernels, and kept in the temporary folder."""
-    files = [CHECKER, *sorted((SOURCES / "src" / "kernels").iterdir())]
+    files = [
+        CHECKER,
+        SOURCES / "src" / "kernels.cpp",
+        *sorted((SOURCES / "src" / "kernels").iterdir()),
+    ]
     digest = hashlib.sha256(b"".join([repr(compiler).encode(), *map(Path.read_bytes, files)]))
     path = Path(tempfile.gettempdir(), f"pt2kit-test-kernels-{digest.hexdigest()[:16]}")
     if not path.exists():

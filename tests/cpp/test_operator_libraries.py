@@ -187,3 +187,34 @@ def test_a_detector_runs_without_python_on_no_box_one_and_many(tmp_path, monkeyp
             torch.testing.assert_close(found, expected)
     message = drive(tmp_path / "bare.pt2", "run", picture, status=UNSUPPORTED)
     assert "'torchvision::nms'" in message and "the distribution 'torchvision 0." in message
+
+
+def test_no_import_loads_a_packed_library_again(tmp_path, monkeypatch):
+    (package := tmp_path / "both_kinds").mkdir()
+    (package / "__init__.py").write_text(
+        "import torch\n"
+        "@torch.library.custom_op('both_kinds::twice', mutates_args=())\n"
+        "def twice(x: torch.Tensor) -> torch.Tensor: return x * 2\n"
+        "twice.register_fake(lambda x: torch.empty_like(x))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    twice = importlib.import_module("both_kinds").twice
+    load_library()
+    scaler = torch.classes.pt2kit_test.Scaler(torch.full((3,), 2.0), 1)
+    both = export(lambda m, x: twice(torch.ops.pt2kit_test.scale(m.scaler, x)), X, scaler=scaler)
+    pt2kit.save(both, path := tmp_path / "a.pt2", cpp=True, libraries=True)
+    name = load_library().name
+    files = members(path.read_bytes()).items()
+    path.write_bytes(rezipped({k.replace(name, f"both_kinds/{name}"): v for k, v in files}).read())
+    code = """
+        import os, sys, torch, pt2kit
+        sys.path.append(os.path.dirname(sys.argv[1]))
+        for runtime, trust in ("python", ()), ("cpp", sys.argv[2:]), ("python", ["both_kinds"]):
+            try:
+                print(pt2kit.load_module(sys.argv[1], runtime, trust=trust)(torch.ones(3)).tolist())
+            except pt2kit.Pt2Error as error:
+                print(error)
+    """
+    first, second, third = run_python(code, path, f"libraries/both_kinds/{name}").splitlines()
+    assert "trust={'both_kinds'}" in first and second == "[6.0, 6.0, 6.0]"
+    assert "in a new process" in third

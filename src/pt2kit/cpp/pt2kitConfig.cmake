@@ -32,7 +32,7 @@ set(_pt2kit_sources archive builtins c_api checkpoints crc executor fast fused l
   linking narrow numbers plan pool safetensors session sha256 values zip)
 list(TRANSFORM _pt2kit_sources REPLACE ".+" "${CMAKE_CURRENT_LIST_DIR}/src/\\0.cpp")
 # The kernels are optimized in any kind of build, since they are of no use otherwise.
-set(_pt2kit_kernels "${CMAKE_CURRENT_LIST_DIR}/src/kernels/kernels.cpp")
+set(_pt2kit_kernels "${CMAKE_CURRENT_LIST_DIR}/src/kernels.cpp")
 set_source_files_properties("${_pt2kit_kernels}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(NOT MSVC)
   set_source_files_properties("${_pt2kit_kernels}" PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")

@@ -20,7 +20,8 @@ def check_branches(
     """Raise ValueError unless the `assumptions` of the trace exclude only sizes of 1.
 
     Kernels often ask that with no effect on their results, so both are then run on such sizes.
-    They are always run on sizes of 0, which tracing rules out without noting it.
+    They are always run on sizes of 0, which tracing rules out without noting it, and on the traced
+    sizes, since a kernel may notice that it is being traced.
     """
     sympy = import_module("sympy")
     sizes = [n for one in operands for n in getattr(one, "shape", [one]) if type(n) is torch.SymInt]
@@ -35,16 +36,17 @@ def check_branches(
         if condition.subs(from_two) is not sympy.true:
             raise ValueError(f"it branches on whether {condition}")
         compared |= symbols & own
+    trials = [("when it is traced", usual)]
     for small, symbols in (0, own), (1, compared):
         for chosen in filter(None, {frozenset(symbols), *(frozenset([one]) for one in symbols)}):
-            values = usual | dict.fromkeys(chosen, small)
-            if (expected := _run(kernel, operands, values)) is None:
-                continue
-            try:
-                found = _run(traced, operands, values)
-                torch.testing.assert_close(found, expected, equal_nan=True)
-            except (AssertionError, TypeError):
-                raise ValueError(f"it computes something else for a size of {small}") from None
+            trials.append((f"for a size of {small}", usual | dict.fromkeys(chosen, small)))
+    for occasion, values in trials:
+        if (expected := _run(kernel, operands, values)) is None:
+            continue
+        try:
+            torch.testing.assert_close(_run(traced, operands, values), expected, equal_nan=True)
+        except (AssertionError, TypeError):
+            raise ValueError(f"it computes something else {occasion}") from None
 
 
 def _run(function: Callable[..., Any], fakes: Sequence[Any], values: Mapping[Any, int]) -> Any:

@@ -29,6 +29,8 @@ from pt2kit.syntax.pickle_calls import TORCHBIND
 
 _PROCESSORS: Final = {"amd64": "x86_64", "arm64": "aarch64"}
 _LOCK: Final = ForkSafeLock()
+#: The top-level packages of which a packed library has been loaded.
+_PACKED: Final[set[str]] = set()
 
 
 def this_platform() -> str:
@@ -66,17 +68,27 @@ def _not_found(where: str, name: str) -> UnsupportedError:
     )
 
 
-def register_missing(reader: Reader, programs: Collection[Checked]) -> None:
-    """Import the trusted modules of operators that are missing, or else load their libraries."""
+def register_missing(reader: Reader, programs: Collection[Checked], takes_forms: bool) -> None:
+    """Import the trusted modules of operators that are missing, or else load their libraries.
+
+    With `takes_forms`, the caller can do without the operators that are written in Python.
+    """
     origins = {t: one for checked in programs for t, one in origins_of(checked.model).items()}
-    targets = {target for checked in programs for target in checked.usage.targets}
+    places = {
+        target: f"{checked.model.where}: {place}"
+        for checked in programs
+        for target, place in checked.usage.targets.items()
+    }
     missing = set()
-    for target in sorted(targets | origins.keys()):
+    for target in sorted(places.keys() | origins.keys()):
         if (parts := split_operator(target)) and not (in_libtorch(target) or is_registered(target)):
-            module = origins[target].module if target in origins else ""
-            if module and reader.trust.allows(module):
-                with contextlib.suppress(ImportError):  # The refusal then says what to install.
-                    importlib.import_module(module)
+            origin = origins.get(target)
+            is_optional = takes_forms and origin is not None and not origin.is_native
+            if origin and origin.module and reader.trust.allows(origin.module):
+                _import(origin.module, reader.label, is_optional)
+            # It is refused before any library is loaded, after which no import could bring it.
+            if origin and not origin.is_native and not is_optional and target in places:
+                find_operator(target, reader.trust, places[target], origin)
             missing.add(parts[0])
     with _LOCK():
         # torch ends the process if a second library defines a namespace.
@@ -94,6 +106,19 @@ def register_missing(reader: Reader, programs: Collection[Checked]) -> None:
         reader.trust.require_all({one.trust_name: (reason, reader.label) for one in usable})
         for one in {one.name: one for one in usable}.values():
             _load(one, reader.label)
+            _PACKED.add(one.name.partition("/")[0])
+
+
+def _import(module: str, label: str, is_optional: bool) -> None:
+    if module.partition(".")[0] not in _PACKED:
+        with contextlib.suppress(ImportError):  # The refusal then says what to install.
+            importlib.import_module(module)
+    elif not is_optional:
+        raise UnsupportedError(
+            f"{label}: needs {quote(module)}, whose library this process has loaded from an "
+            "archive. torch would end the process if the import loaded it again.",
+            "Import it first, in a new process.",
+        )
 
 
 def _load(library: PackedLibrary, label: str) -> None:

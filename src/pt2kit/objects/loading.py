@@ -167,12 +167,12 @@ class Loading:
         """Note the programs' devices first, since where one goes depends on the others."""
         self.placement.map.used.update(*(checked.usage.devices for checked in programs))
 
-    def register_operators(self, programs: Collection[Checked]) -> None:
+    def register_operators(self, programs: Collection[Checked], takes_forms: bool = False) -> None:
         """Import or load what defines their missing operators, as far as ``trust`` allows."""
         if not all(in_libtorch(target) for checked in programs for target in checked.usage.targets):
             from pt2kit.objects.libraries import register_missing
 
-            register_missing(self.reader, programs)
+            register_missing(self.reader, programs, takes_forms)
 
     def check_use(self, checked: Checked) -> None:
         """Check that a program can run here, unless it is loaded to ``meta`` to be looked at."""

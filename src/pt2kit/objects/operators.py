@@ -120,16 +120,18 @@ def find_operator(name: str, trust: Trust, where: str, origin: OperatorOrigin | 
             + (f" It is from {origin}." if origin else ""),
             "Load the file with the torch that wrote it, or a newer one."
             if is_torch
-            else _how_to_register(origin),
+            else _how_to_register(origin, trust),
         )
     if reason := reason_for_trust(name, found):
         trust.require(trust_name(name), reason, where)
     return found
 
 
-def _how_to_register(origin: OperatorOrigin | None) -> Remedy:
+def _how_to_register(origin: OperatorOrigin | None, trust: Trust) -> Remedy:
     if origin and any("/" not in name for name in origin.libraries):  # It is in no package.
         return Remedy("Give that to torch.ops.load_library first, or save with libraries=True.")
+    if origin and origin.module and trust.allows(origin.module):
+        return Remedy("Install that, and see that {} can be imported.", quote(origin.module))
     if origin and origin.module:
         template = "Install that. Then import {} first or, if you trust this file, pass {trust}."
         return Remedy(template, quote(origin.module), trust={origin.module})

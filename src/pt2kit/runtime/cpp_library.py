@@ -28,8 +28,8 @@ from pt2kit.runtime.code_cache import in_cache
 _HOME: Final = Path(__file__).parents[1] / "cpp"
 #: The sources, in the groups that are compiled as one, and side by side.
 _UNITS: Final = (
-    ("values", "linking", "executor", "numbers", "builtins", "python", "direct"),
-    ("fast", "fused", "narrow", "pool", "kernels/kernels"),
+    ("values", "linking", "executor", "numbers", "builtins", "python", "python/direct"),
+    ("fast", "fused", "narrow", "pool", "kernels"),
 )
 _LOCK: Final = ForkSafeLock()
 _INSTALL: Final = Remedy(

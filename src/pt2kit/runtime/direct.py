@@ -1,4 +1,4 @@
-"""A call that goes from a module's own tables straight to ``cpp/src/direct.cpp``."""
+"""A call that goes from a module's own tables straight to ``cpp/src/python/direct.cpp``."""
 
 from __future__ import annotations
 

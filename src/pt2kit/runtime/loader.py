@@ -140,7 +140,8 @@ class _Loader:
         for name in (name for name in names if name in has_program):
             with contextlib.suppress(*(_NOT_LOADABLE if name in self.builds else ())):
                 self.programs[name] = reader.program(name, samples=False)
-        loading.register_operators(self.programs.values())
+        takes_forms = bool(self.builds) or self.choice.graph_class().runs_in_cpp
+        loading.register_operators(self.programs.values(), takes_forms)
         reader.join(self.programs, self.builds)
         settle_ranks(reader, self.programs, self.builds, loading.map_location)
         loading.expect_devices(self.programs.values())

@@ -206,7 +206,7 @@ pt2kit_status backward_from(const pt2kit_value* output, const pt2kit_value* grad
   return guarded([&] {
     if (!tensor_of(output).requires_grad()) {
       inner::fail(inner::Kind::input, "The output has no gradient. Call ",
-                  "pt2kit_record_gradients(1) before pt2kit_run.");
+                  "pt2kit_record_gradients(1) before pt2kit_run, and open without fast.");
     }
     tensor_of(output).backward(gradient ? tensor_of(gradient) : at::Tensor(), keeps_graph);
   });

@@ -1,6 +1,6 @@
 // The operator libraries that an archive carries. objects/libraries.py has the same rules.
 #include <ATen/DynamicLibrary.h>
-#include <torch/version.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include <algorithm>
 #include <cstdlib>

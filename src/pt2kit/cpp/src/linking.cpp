@@ -64,7 +64,8 @@ void find_operator(Function& function, const Options& options) {
   const auto op = c10::Dispatcher::singleton().findSchema(name);
   if (!op) {
     fail(Kind::unsupported, "the operator ", quote(c10::toString(name)), " is not registered. ",
-         "Link or load the library that defines it, or use a newer libtorch.");
+         "Link or load the library that defines it, or save with libraries=True. If it is ",
+         "torch's own, use a newer libtorch.");
   }
   const c10::FunctionSchema& schema = op->schema();
   const auto& parameters = schema.arguments();

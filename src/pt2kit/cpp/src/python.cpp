@@ -3,8 +3,8 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
-#include "direct.hpp"
 #include "fast.hpp"
+#include "python/direct.hpp"
 
 namespace pt2kit::detail {
 namespace {

@@ -1,6 +1,6 @@
 // Compiles the kernels once for each instruction set. Pragmas choose it and flags do not, so that
 // no inline function of the standard library is compiled for a CPU that the user may lack.
-#include "kernels.hpp"
+#include "kernels/kernels.hpp"
 
 #if defined(__clang__) || __GNUC__ >= 12
 #include <algorithm>
@@ -37,7 +37,7 @@ constexpr Size registers = 32;
 #else
 constexpr Size registers = 16;
 #endif
-#include "form.hpp"
+#include "kernels/form.hpp"
 }  // namespace portable
 
 #ifdef __x86_64__
@@ -46,7 +46,7 @@ namespace avx2 {
 constexpr Size lanes = 8;
 constexpr Size registers = 16;
 #define PT2KIT_AVX2
-#include "form.hpp"
+#include "kernels/form.hpp"
 #undef PT2KIT_AVX2
 }  // namespace avx2
 PT2KIT_END_TARGET
@@ -56,7 +56,7 @@ namespace avx512 {
 constexpr Size lanes = 16;
 constexpr Size registers = 32;
 #define PT2KIT_AVX512
-#include "form.hpp"
+#include "kernels/form.hpp"
 #undef PT2KIT_AVX512
 }  // namespace avx512
 PT2KIT_END_TARGET

@@ -4,7 +4,7 @@
 
 #include <ATen/core/grad_mode.h>
 
-#include "fast.hpp"
+#include "../fast.hpp"
 
 // These belong to Python's stable ABI, so its headers are not needed.
 extern "C" {
