@@ -103,7 +103,7 @@ REFUSED = {
     "one row": (lambda x: x + (1 if x.shape[0] == 1 else 2), "something else for a size of 1"),
     "no row": (lambda x: x + 1 if x.numel() else x.double(), "something else for a size of 0"),
     "aware": (lambda x: x * (2 if type(x.shape[0]) is int else 3), "else when it is traced"),
-    "counter": (lambda x: x + next(NUMBERS), "depends on Python's state"),
+    "counter": (lambda x: x + next(NUMBERS), "else when it is traced"),
     "global": (lambda x: x + TABLE, "none of its arguments"),
     "wrong fake": (lambda x: x.double(), "different dtypes or sizes"),
 }

@@ -358,6 +358,27 @@ def test_a_result_that_is_far_off_is_refused_with_its_worst_layer(tmp_path, exam
     assert weights_in(small.read_bytes())["2.weight"].dtype == "float32"
 
 
+def test_a_layer_that_nothing_uses_is_not_blamed():
+    def forward(m, x):
+        m.idle(x)
+        return m.used(x)
+
+    eager = Function(forward, idle=nn.Linear(32, 32), used=nn.Linear(32, 32))
+    with pytest.raises(pt2kit.errors.MismatchError, match=r"add most are 'used' \([\d.]+\)\."):
+        converted(saved(torch.export.export(eager, (torch.randn(8, 32),))), "int8", max_error=0)
+
+
+def test_each_example_has_its_own_allowance():
+    layer = nn.Linear(32, 32, bias=False)
+    layer.weight.data[:, 0] = 20
+    calls = [(torch.eye(32)[:2],), (torch.eye(32)[1:3],)]
+    data = saved(torch.export.export(layer, calls[0]), examples=calls)
+    report = pt2kit.check(io.BytesIO(converted(data, "int8", max_error=1)))
+    first, second = map(float, report.recorded_with[0]["allowed relative error"].split())
+    assert report.ok and first == pytest.approx(report.outputs[1].relative, 0.01)
+    assert second == pytest.approx(1.25 * first, 0.01)
+
+
 def test_bfloat16_names_its_layers_too(original):
     with pytest.raises(pt2kit.errors.MismatchError, match="add most are '(embed|conv|up|head)'"):
         converted(original, "bfloat16", max_error=1e-6)
@@ -391,7 +412,7 @@ def test_keep_takes_layers_patterns_and_any_name_of_a_tie(original):
     dtypes = {name: weight.dtype for name, weight in found.items() if len(weight.shape) > 1}
     kept = dict.fromkeys(["down", "embed.weight", "head.weight"], "float32")
     assert dtypes == kept | {"conv.weight": "int4", "up.weight": "int4"}
-    with pytest.raises(pt2kit.Pt2Error, match="No float weight or layer is named 'haed'"):
+    with pytest.raises(pt2kit.Pt2Error, match="is named 'haed'.*nearest name is 'head.weight'"):
         converted(original, "int4", keep=["haed"])
 
 

@@ -22,7 +22,7 @@ from pt2kit.replay.distance import Distance, Tolerances, distance, type_text, un
 from pt2kit.replay.player import AFTER, Answer, Player
 from pt2kit.replay.state import against_record
 from pt2kit.runtime.registry import wanted_by
-from pt2kit.schema.examples import RecordedCall, Recording, tolerance_of
+from pt2kit.schema.examples import RecordedCall, Recording, tolerances_of
 
 _ABSENT = "nothing"
 _RANDOM = (
@@ -229,7 +229,7 @@ def check_archive(
     for recording in recordings:
         player.reset()
         has_failed = False
-        for call in recording.calls:
+        for call, allowed_error in zip(recording.calls, tolerances_of(recording), strict=True):
             report(next(done), len(calls))
             number = numbers[call.model]
             numbers[call.model] += 1
@@ -244,7 +244,7 @@ def check_archive(
                 has_failed = True
                 continue
             if call.model in wanted:
-                findings.add(call, number, answer, tolerance_of(recording))
+                findings.add(call, number, answer, allowed_error)
     report(len(calls), len(calls))
     compared = findings.outputs + findings.state
     if not findings.problems and not any(one.type != "None" for one in compared):

@@ -10,12 +10,13 @@ from pt2kit.archive.examples import counts_by_model
 from pt2kit.archive.reader import Reader
 from pt2kit.errors import MismatchError, Pt2Error, Pt2Warning, Remedy, quote
 from pt2kit.objects.loading import REPLAY_MMAP, Loading, LoadOptions
+from pt2kit.plans.unused_nodes import without_unused_nodes
 from pt2kit.replay.checking import check_archive, error_of
 from pt2kit.replay.comparing import compare_sides
 from pt2kit.replay.distance import Tolerances
 from pt2kit.replay.recording import sample_recordings
 from pt2kit.replay.sides import Side
-from pt2kit.schema.examples import with_tolerance
+from pt2kit.schema.examples import with_tolerances
 from pt2kit.tools.precision.shrinking import Measured
 from pt2kit.tools.rewrite.contents import Contents, write_contents
 
@@ -31,7 +32,7 @@ def measure(reader: Reader, contents: Contents, max_error: float) -> Measured | 
             samples = sample_recordings(
                 original, [n for n in contents.programs if n not in recorded]
             )
-            recordings = [with_tolerance(one, None) for one in (*contents.recordings, *samples)]
+            recordings = [with_tolerances(one, []) for one in (*contents.recordings, *samples)]
             if not recordings:
                 return None
             write_contents(Contents(contents.programs, recordings=recordings), file)
@@ -60,7 +61,8 @@ def _measured(original: Loading, result: Loading, max_error: float) -> Measured:
     error = error_of(worst)
     output = f"{worst.name} of example {worst.example} of {quote(worst.model)}"
     if error <= max_error:
-        return Measured(error, output, max(map(error_of, report.outputs + report.state)))
+        in_order = sorted(report.outputs + report.state, key=error_of)
+        return Measured(error, output, {(c.model, c.example): error_of(c) for c in in_order})
     problem = (
         f"{original.reader.label}: the result is far off, so nothing is written. Its {output} has "
         f"a relative error of {error:.3g}, where {max_error:g} is allowed."
@@ -76,9 +78,13 @@ def _measured(original: Loading, result: Loading, max_error: float) -> Measured:
             "Record them again with pt2kit record.",
         )
     costs: dict[str, float] = {}
-    changed = [layer for layer in comparison.ranked if layer.weights]
+    # Export keeps layers whose results nothing uses, such as BERT's pooler.
+    needed = without_unused_nodes(result.reader.program(worst.model, samples=False))
+    live = {node.name for graph in needed.graphs() for node in graph.nodes}
+    ranked = [layer for layer in comparison.ranked if (layer.other or layer).node in live]
+    changed = [layer for layer in ranked if layer.weights]
     # A weight that was only cast does not count as changed.
-    for layer in changed or [layer for layer in comparison.ranked if layer.module]:
+    for layer in changed or [layer for layer in ranked if layer.module]:
         costs.setdefault(layer.module or layer.weights[0], layer.added)
     names = list(costs)[:3]
     listed = ", ".join(f"{quote(name)} ({costs[name]:.2g})" for name in names)

@@ -68,7 +68,7 @@ from pt2kit.replay.examples import (
 )
 from pt2kit.replay.player import Player, open_for_replay
 from pt2kit.runtime.registry import wanted_by
-from pt2kit.schema.examples import RecordedCall, Recording, with_tolerance
+from pt2kit.schema.examples import RecordedCall, Recording, with_tolerances
 from pt2kit.tools.precision.record import MAX_ERRORS, read_record
 from pt2kit.tools.rewrite.extra import zip_like
 
@@ -209,11 +209,11 @@ def _recorded(
     # Where inputs are rounded, the least difference between runtimes moves some by a whole step.
     records = (read_record(player.signature(name).model) for name in player.states)
     rounds = any(record and record.precision == "int8-dynamic" for record in records)
-    tolerance = MAX_ERRORS["int8-dynamic"] / 2 if rounds else None
+    allowed = [MAX_ERRORS["int8-dynamic"] / 2] if rounds else []
     done = count()
     for sequence in takes:
         player.reset()
-        recording = with_tolerance(Recording(environment, []), tolerance)
+        recording = with_tolerances(Recording(environment, []), allowed)
         recordings.append(recording)
         for call, given in sequence:
             report(next(done), len(names))

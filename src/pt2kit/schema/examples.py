@@ -6,6 +6,7 @@ What they did to the state is in ``pt2kit/examples/state.json``, which an older 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Final, TypeAlias
 
 from pt2kit.schema.program import Sparse
@@ -56,18 +57,20 @@ class Recording(Sparse):
     calls: list[RecordedCall]
 
 
-def with_tolerance(recording: Recording, tolerance: float | None) -> Recording:
-    """Say how large the relative error of a whole output may be, as a smaller precision needs."""
+def with_tolerances(recording: Recording, tolerances: Sequence[float]) -> Recording:
+    """Say how large the relative error of a whole output may be: in each call, or in all."""
     environment = {key: text for key, text in recording.environment.items() if key != _TOLERANCE}
-    if tolerance is not None:
-        environment[_TOLERANCE] = f"{tolerance:.3g}"
+    if tolerances:
+        environment[_TOLERANCE] = " ".join(f"{tolerance:.3g}" for tolerance in tolerances)
     return Recording(environment, recording.calls)
 
 
-def tolerance_of(recording: Recording) -> float:
-    """Return that tolerance. It is 0 where there is none, or none that is a number."""
-    text = recording.environment.get(_TOLERANCE, "")
-    return float(text) if re.fullmatch(r"\d{1,9}(\.\d+)?(e-\d+)?", text) else 0
+def tolerances_of(recording: Recording) -> list[float]:
+    """Return that of each call. It is 0 where there is none, or none that is a number."""
+    texts = recording.environment.get(_TOLERANCE, "").split()
+    found = [float(t) if re.fullmatch(r"\d{1,9}(\.\d+)?(e-\d+)?", t) else 0 for t in texts]
+    count = len(recording.calls)
+    return found if len(found) == count else [max(found, default=0)] * count
 
 
 class RecordedExamples(Sparse):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Final, NamedTuple
@@ -144,10 +145,11 @@ def _free_weights(programs: Programs, keep: Collection[str]) -> dict[object, tup
             if patterns or is_fixed or name in trained or (program, name) in state:
                 bound.add(tensor.view)
     if idle:
-        some = next(iter(found.values()), ("",))[0]
+        names = [name for checked in programs.values() for name, _ in _float_weights(checked)]
+        some = next(iter(get_close_matches(min(idle), names, 1, cutoff=0)), "")
         problem = f"No float weight or layer is named {quote(min(idle))}."
         raise Pt2Error(
-            problem, Remedy("Check {keep}. The names are like {}.", quote(some), keep=None)
+            problem, Remedy("Check {keep}. The nearest name is {}.", quote(some), keep=None)
         )
     return {key: pair for key, pair in found.items() if key not in bound}
 

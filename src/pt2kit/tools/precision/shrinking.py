@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ from pt2kit.checks import Checked
 from pt2kit.container.read_plan import read_ahead
 from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
 from pt2kit.limits import Progress
-from pt2kit.schema.examples import with_tolerance
+from pt2kit.schema.examples import Recording, with_tolerances
 from pt2kit.schema.values import Tensor, tensors_in
 from pt2kit.tools.dense import elements_in
 from pt2kit.tools.precision.codes import Encoder
@@ -42,8 +44,8 @@ class PrecisionReport(msgspec.Struct, frozen=True):
 class Measured(NamedTuple):
     error: float
     output: str
-    #: The same over outputs and state.
-    largest: float
+    #: The same over the outputs and the state of each call, by its model and its number.
+    of_calls: dict[tuple[str, int], float]
 
 
 #: From the original, the result and the error that is allowed. None if there is no call to make.
@@ -90,13 +92,7 @@ class Shrinking:
         with read_ahead(elements_in(choice.tensor for choice in choices)):
             contents.programs = rewrite.programs(Encoder(stack, self._advance))
         measured = self._measured(reader, contents)
-        # Another runtime rounds other inputs up, which changes the error but not its size.
-        room = 2 if self._precision == "int8-dynamic" else 1.25
-        usual = MAX_ERRORS[self._precision]
-        tolerance = usual if measured is None else max(room * measured.largest, usual / 10)
-        if math.isinf(tolerance):
-            tolerance = usual
-        contents.recordings = [with_tolerance(one, tolerance) for one in contents.recordings]
+        contents.recordings = list(self._with_tolerances(contents.recordings, measured))
         self.report = PrecisionReport(
             bytes_before=reader.container.size,
             bytes_after=0,
@@ -110,6 +106,21 @@ class Shrinking:
         self.report = msgspec.structs.replace(self.report, bytes_after=total)
         if self._progress is not None:
             self._progress(self._total * (3 * total + done) // (4 * total), self._total)
+
+    def _with_tolerances(
+        self, recordings: list[Recording], measured: Measured | None
+    ) -> Iterator[Recording]:
+        # Another runtime rounds other inputs up, which changes the error but not its size.
+        room = 2 if self._precision == "int8-dynamic" else 1.25
+        usual = MAX_ERRORS[self._precision]
+        errors = {} if measured is None else measured.of_calls
+        least = max([usual / 10, *filter(math.isfinite, errors.values())])
+        numbers = defaultdict[str, Iterator[int]](itertools.count)
+        for recording in recordings:
+            keys = [(call.model, next(numbers[call.model])) for call in recording.calls]
+            own = [room * errors.get(key, math.inf) for key in keys]
+            allowed = [max(one, least) if math.isfinite(one) else usual for one in own]
+            yield with_tolerances(recording, allowed)
 
     def _advance(self, count: int) -> None:
         self._done += count
