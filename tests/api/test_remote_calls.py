@@ -46,7 +46,7 @@ def files():
 @pytest.fixture
 def http(request):
     server = request.getfixturevalue("http_server")
-    server.delay = 0.02
+    server.delay = 0.05
     server.tags = True
     return server
 

@@ -158,6 +158,12 @@ def test_a_library_that_cannot_be_found_is_refused(program, monkeypatch):
         pt2kit.save(program, io.BytesIO(), libraries=True)
 
 
+def test_an_object_that_poses_as_a_module_is_passed_over(program, monkeypatch):
+    poser = type("Poser", (), {"__slots__": (), "__class__": type(sys)})()  # As cffi's do.
+    monkeypatch.setitem(sys.modules, "poser", poser)
+    assert saved(program)
+
+
 def test_a_program_of_torchs_operators_has_nothing_added():
     program = export(lambda m, x: x.relu(), X)
     files = members(data := saved(program, cpp=True))

@@ -42,6 +42,7 @@ def weight_bytes(files):
     return sum(len(data) for name, data in files.items() if "/weight_" in name)
 
 
+@pytest.mark.slow
 def test_a_llama_is_saved_on_two_ranks_run_there_and_resharded(tmp_path):
     import_or_skip("transformers")
     with web_server() as server:

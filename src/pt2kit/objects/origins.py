@@ -56,7 +56,7 @@ def modules_by_file() -> dict[str, str]:
     """Name the imported modules outside torch. Asking one for ``__file__`` could import more."""
     found: dict[str, str] = {}
     for name, module in sys.modules.copy().items():
-        if name.partition(".")[0] not in _NEVER_ORIGINS and isinstance(module, type(sys)):
+        if name.partition(".")[0] not in _NEVER_ORIGINS and issubclass(type(module), type(sys)):
             file = object.__getattribute__(module, "__dict__").get("__file__")
             if isinstance(file, str):
                 found.setdefault(file, name)
