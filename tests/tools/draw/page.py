@@ -122,8 +122,8 @@ class Page:
     def shows_all(self, selector):
         """Whether these elements exist and lie wholly in the part of the window for the drawing."""
         ((left, top, right, bottom),), found = self.bounds("#stage"), self.bounds(selector)
-        is_inside = (
-            a >= left - 1 and b >= top - 1 and c <= right + 1 and d <= bottom + 1
+        is_inside = (  # Firefox counts half of the stroke.
+            a >= left - 2 and b >= top - 2 and c <= right + 2 and d <= bottom + 2
             for a, b, c, d in found
         )
         return bool(found) and all(is_inside)
