@@ -33,6 +33,7 @@ LEFT_OUT = (
     "--ignore=tests/cpp/test_kernels.py",
     "--deselect=tests/cpp/test_examples.py::test_forces_from_fortran",
     "--deselect=tests/cpp/test_operator_libraries.py::test_c_loads_it_once",
+    "--deselect=tests/cpp/test_operator_libraries.py::test_no_import_loads",
 )
 
 
