@@ -20,6 +20,13 @@ def planned(tmp_path):
     return planned
 
 
+@pytest.fixture
+def without_forms(monkeypatch):
+    """A plan then calls an operator in Python itself, as it would one in C++."""
+    monkeypatch.setattr("pt2kit.fx.forms.add_forms", lambda checked: None)
+    monkeypatch.setattr("pt2kit.plans.without_python.operators_to_link", lambda checked: {})
+
+
 @pytest.fixture(
     params=[pytest.param("python", marks=needs_cpp), pytest.param("c", marks=needs_cmake)]
 )

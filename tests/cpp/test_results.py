@@ -166,7 +166,7 @@ def test_an_unused_node_is_left_out_only_if_it_has_no_effect(in_cpp):
     assert "aten.linear" in program.graph_module.code and b"aten::linear" not in plan
 
 
-def test_values_are_freed_after_their_last_use(in_cpp):
+def test_values_are_freed_after_their_last_use(in_cpp, without_forms):
     def function(module, x):
         for _ in range(10):
             x, _ = count_alive(x)
@@ -187,7 +187,7 @@ spread.register_fake(lambda first, others, step: torch.empty_like(first))
 
 
 @pytest.mark.parametrize("form", ["plain", "auto_functionalized", "auto_functionalized_v2"])
-def test_a_custom_operator_that_writes(in_cpp, form, monkeypatch):
+def test_a_custom_operator_that_writes(in_cpp, form, without_forms):
     def function(m, x, y):
         return spread(x[1:], [y.T[1::2], m.total], 0.5) + m.total.sum()
 
@@ -201,8 +201,6 @@ def test_a_custom_operator_that_writes(in_cpp, form, monkeypatch):
                 patch.setattr(module, name, chosen)
             program = program.run_decompositions()
         assert f"higher_order.{form}(" in program.graph_module.code
-        # It stands in for an operator in C++, since one in Python is refused in this form.
-        monkeypatch.setattr("pt2kit.plans.without_python.operators_to_link", lambda checked: {})
     ours, theirs = in_cpp(program), copy.deepcopy(program.module())
     for _ in range(2):
         assert_same_values(run(ours, (X, X + 1)), run(theirs, (X, X + 1)))
