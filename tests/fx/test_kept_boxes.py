@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import saved, stock_load, stock_saved
+from support import TORCH, saved, stock_load, stock_saved
 from torch import nn
 
 import pt2kit
@@ -60,7 +60,8 @@ class WithHead(nn.Module):
             boxes = boxes / 2
         with torch.no_grad():
             found = kept(boxes, scores)
-        return self.refine(found[:3]), torch.relu(found.sum(0)).neg(), found.shape[0]
+        best = found[:3] if TORCH >= (2, 10) else found  # Before, that does not export.
+        return self.refine(best), torch.relu(found.sum(0)).neg(), found.shape[0]
 
 
 class Branch(nn.Module):

@@ -38,13 +38,14 @@ def on_inner_tensors(checked: Checked) -> Model:
     editor = GraphEditor(checked)
     state = dict(checked.model.state)
     constants = dict(checked.model.constants)
+    kept_whole = {*(checked.model.writes or ()), *(checked.ranks.shards if checked.ranks else ())}
     specs: list[InputSpec] = []
     old_specs = checked.model.program.graph_module.signature.input_specs
     for given, spec in zip(checked.inputs, old_specs, strict=True):
         name = given.target or ""
         table = state if name in state else constants
         is_frozen = isinstance(given.description, TensorMeta) and not (
-            given.description.requires_grad or name in (checked.model.writes or ())
+            given.description.requires_grad or name in kept_whole
         )
         tensors = _tensors_in(table.get(name)) if is_frozen else {}
         parts = _parts_read(editor, given.name, "") if tensors else None
