@@ -103,7 +103,7 @@ def _holds(file: str, texts: Iterable[bytes]) -> bool:
 def _name_in_package(path: Path, modules: Mapping[str, str]) -> str:
     """Name a file from the imported top-level package that it lies in, if there is one."""
     for folder in path.parents:
-        file = getattr(sys.modules.get(folder.name), "__file__", None)
+        file = getattr(sys.modules.get(folder.name), "__file__", "")
         if file in modules and Path(file).parent.resolve() == folder.resolve():
             return path.relative_to(folder.parent).as_posix()
     return path.name
