@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from support import mlp, run_python
 
 import pt2kit
-from pt2kit.errors import InputError, Pt2Error, Pt2Warning, UnsupportedError, UntrustedError
+from pt2kit.errors import InputError, Pt2Error, UnsupportedError, UntrustedError
 from pt2kit.exporting.preprocessing import image_steps
 from pt2kit.tasks.pictures import open_picture, pixels_of
 
@@ -65,8 +65,8 @@ def test_an_embedding_has_the_models_own_steps(tmp_path):
 
     pipeline = exported(tmp_path)
     assert pipeline(TEXT)["embedding"] == expected(TEXT)
-    with pytest.warns(Pt2Warning, match="longer than the 32 tokens"):
-        assert pipeline(TEXT * 9)["embedding"] == expected(TEXT * 9)
+    with pytest.raises(InputError, match="longer than the 32 tokens"):
+        pipeline(TEXT * 9)
     module = pt2kit.load_module(tmp_path / "a.pt2")
     padded = tokenizer(["q: a", "q: a longer one"], padding=True, return_tensors="pt")
     assert module(**padded)[0].tolist() == expected("a")

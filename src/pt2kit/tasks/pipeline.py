@@ -19,10 +19,10 @@ from pt2kit.tasks.texts import Prompt, TextEncoder
 class Pipeline:
     """Answers texts or pictures with an archive of `export`, from any number of threads.
 
-    A text past the model's limit is an `InputError` for a classifier, and is cut with a warning for
-    an embedding or a reranker. The name of a special token in a text becomes that token. Pictures
-    are turned upright and resized with Pillow, so transformers' torchvision backend gives slightly
-    other pixels. For a batch, pass what the tokenizer's ``encode_batch`` gives to the module.
+    A text past the model's limit is an `InputError`. The name of a special token in a text becomes
+    that token. Pictures are turned upright and resized with Pillow, so transformers' torchvision
+    backend gives slightly other pixels. For a batch, pass what the tokenizer's ``encode_batch``
+    gives to the module.
 
     Args:
         session: What `load_modules` gives for the archive.

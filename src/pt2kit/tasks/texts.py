@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import torch
 
-from pt2kit.errors import InputError, Pt2Error, quote, warn
+from pt2kit.errors import InputError, Pt2Error, quote
 from pt2kit.tasks.card import CHAT_TEMPLATE, TOKENIZER, Card, text_of_file, unreadable_file
 from pt2kit.tasks.optional import optional_module
 
@@ -35,17 +35,15 @@ class TextEncoder:
         self._template = text_of_file(files, CHAT_TEMPLATE) if CHAT_TEMPLATE in files else None
 
     def encode(self, text: str, pair: str | None = None) -> Any:
-        """Encode one text or a pair. Only search models cut a long one, as their library does."""
+        """Encode one text or a pair, and refuse what the model would see only in part."""
         card = self._card
         second = None if pair is None else _valid(pair)
         encoding = self.tokenizer.encode(card.prefix + _valid(text), second)
         if encoding.overflowing:
-            problem = (
-                f"The text is longer than the {card.max_length:,} tokens that the model takes."
+            raise InputError(
+                f"The text is longer than the {card.max_length:,} tokens that the model takes.",
+                "Split it.",
             )
-            if card.task not in ("embedding", "reranking"):
-                raise InputError(problem, "Split it.")
-            warn(f"{problem} Its end is left out.", "Split it to have all of it count.")
         if not encoding.ids:
             raise InputError("The text has no tokens.")
         return encoding
