@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 
 from pt2kit.checks.editing import GraphEditor
 from pt2kit.checks.subgraphs import subgraph_call
+from pt2kit.passes.rewriter import PERMUTES
 from pt2kit.schema.arguments import aten_name, names_made, value_name, value_names
 from pt2kit.schema.program import Node
 
@@ -23,7 +24,6 @@ PRODUCTS: Final = {
     "baddbmm": ("batch1", "batch2", True),
     "matmul": ("self", "other", True),
 }
-_TRANSPOSES: Final = ("t", "mT", "numpy_T", "transpose", "permute")
 #: These hand a weight on, or some of it.
 _PASSES_ON: Final = re.compile(
     r"alias|detach|clone|contiguous|to|_to_copy|type_as|expand|view|_unsafe_view|reshape"
@@ -67,7 +67,7 @@ def _uses(editor: GraphEditor, origins: dict[str, _Origin]) -> Iterator[Use]:
                 pairs = zip(inner.graph.inputs, call.operands, strict=True)
                 names = ((value_name(own) or "", value_name(outer)) for own, outer in pairs)
                 yield from _uses(inner, {own: origins[n] for own, n in names if n in origins})
-        elif op in _TRANSPOSES or _PASSES_ON.fullmatch(op):
+        elif op in PERMUTES or _PASSES_ON.fullmatch(op):
             for name in value_names([node.inputs[0].arg]):
                 if (origin := origins.get(name)) is not None:
                     is_flipped = origin.is_flipped != _swaps_last_two(op, node)
@@ -86,7 +86,7 @@ def _swaps_last_two(op: str, node: Node) -> bool:
     if op == "permute":
         dims = node.inputs[-1].arg.get("as_ints", [])
         return bool(dims) and dims[-1] not in (-1, len(dims) - 1)
-    return op in _TRANSPOSES
+    return op in PERMUTES
 
 
 def _role(op: str, argument: str) -> tuple[str, bool] | None:
