@@ -462,8 +462,12 @@ def test_wrong_options(original):
 
 def test_without_inputs_the_error_is_unknown_and_stripping_still_measures(original):
     pt2kit.convert(io.BytesIO(original), stripped := io.BytesIO(), strip=True)
-    with pytest.warns(pt2kit.Pt2Warning, match="error is not known"):
-        converted(stripped.getvalue(), "int8")
+    bare, out = stripped.getvalue(), io.BytesIO()
+    with pytest.raises(pt2kit.Pt2Error, match=r"(?s)error is not known.*max_error=inf"):
+        pt2kit.convert(io.BytesIO(bare), out, precision="int8")
+    assert not out.getvalue()
+    report = pt2kit.convert(io.BytesIO(bare), out, precision="int8", max_error=float("inf"))
+    assert report.error is None and report.weights
     report = pt2kit.convert(io.BytesIO(original), out := io.BytesIO(), precision="int8", strip=True)
     assert report.error > 0 and not pt2kit.open(out).examples
 

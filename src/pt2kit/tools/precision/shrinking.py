@@ -14,7 +14,7 @@ import msgspec
 from pt2kit.archive.reader import Reader
 from pt2kit.checks import Checked
 from pt2kit.container.read_plan import read_ahead
-from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote, warn
+from pt2kit.errors import Pt2Error, Remedy, UnsupportedError, quote
 from pt2kit.limits import Progress
 from pt2kit.schema.examples import Recording, with_tolerances
 from pt2kit.schema.values import Tensor, tensors_in
@@ -130,9 +130,12 @@ class Shrinking:
     def _measured(self, reader: Reader, contents: Contents) -> Measured | None:
         measured = self._measure(reader, contents, self._max_error)
         if measured is None and math.isfinite(self._max_error):
-            warn(
+            raise Pt2Error(
                 f"{reader.label}: has no examples and no sample inputs, so the error is not known.",
-                "Add examples to the original with pt2kit record.",
+                Remedy(
+                    "Add examples with pt2kit record, or pass {max_error} to do without.",
+                    max_error=math.inf,
+                ),
             )
         return measured
 
