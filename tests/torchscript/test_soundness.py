@@ -309,11 +309,18 @@ class CountsItsHead(nn.Module):
         return x / len(x[:2]) if x.max() > 10 else x
 
 
-def test_a_call_that_is_shorter_than_a_slice_fails():
-    module = converted(CountsItsHead)
-    torch.testing.assert_close(module(LARGE), LARGE / 2)
+class CountsItsSteps(nn.Module):
+    def forward(self, x):
+        return x.sum(0) + len(x.diff(dim=0))
+
+
+@pytest.mark.parametrize(("make", "rows"), [(CountsItsHead, 1), (CountsItsSteps, 0)])
+def test_a_call_that_is_too_short_for_a_traced_size_fails(make, rows):
+    module = converted(make)
+    x = LARGE.repeat(2, 1)
+    torch.testing.assert_close(module(x), make()(x))
     with pytest.raises(RuntimeError, match=r"size of 0 or 1.*line \d+"):
-        module(LARGE[:1])
+        module(LARGE[:rows])
 
 
 class Chunks(nn.Module):

@@ -16,11 +16,11 @@ from pt2kit.errors import quote
 from pt2kit.torchscript import builtins
 from pt2kit.torchscript.aliases import by_memory
 from pt2kit.torchscript.graphs import ScriptStep
+from pt2kit.torchscript.short_sizes import require_traced_sizes
 from pt2kit.torchscript.slots import Rows
 from pt2kit.torchscript.stand_ins import stand_ins
 from pt2kit.torchscript.tracer import (
     SYMBOLIC,
-    TOO_SHORT,
     Tracer,
     Untraceable,
     both,
@@ -118,7 +118,6 @@ class ScriptOperators:
         if name in _OF_NESTED:
             return self._nested(name, step, args)
         if name == "slice" and has_tensors:
-            self._require_reach(*args[:4])
             args[2:4] = apply(builtins.clamped, *args[:4])
         if name == "_convolution":  # Traces have it, with settings for cuDNN at its end.
             step = step._replace(kind="aten::convolution", detail="default")
@@ -151,14 +150,6 @@ class ScriptOperators:
                     lambda *two: getattr(torch, name)(*map(boxed, two)).item(), a, b
                 )
         return tracer.apply(getattr(torch, f"sym_{name}"), a, b)
-
-    def _require_reach(self, tensor: torch.Tensor, dim: int, *bounds: Any) -> None:
-        """Fail a call that is shorter than a slice which the trace takes to be within any size."""
-        tracer = self._tracer
-        size = tracer.apply(torch.Tensor.size, tensor, dim)
-        for reach in {abs(bound) for bound in bounds if type(bound) is int}:
-            if decided(reach <= size):
-                tracer.require(tracer.compare(operator.le, reach, size), TOO_SHORT)
 
     def _joined(self, function: Any, conditions: list[Any], first: bool) -> Any:
         return self._tracer.apply(functools.reduce, function, conditions, first)
@@ -206,7 +197,10 @@ class ScriptOperators:
         run = functools.partial(
             self._tracer.apply, stand_ins().get(target, target), *positional, **keywords
         )
-        return self._minding_rank(name, target, args, run)
+        result = self._minding_rank(name, target, args, run)
+        if not name.startswith("squeeze") and target not in stand_ins():
+            require_traced_sizes(self._tracer, target, positional, keywords, result)
+        return result
 
     def _minding_rank(self, name: str, target: Any, args: list[Any], run: Callable[[], Any]) -> Any:
         """Run an operator. A rank that each call decides may last only up to the outputs."""

@@ -249,14 +249,22 @@ class Tracer:
         if not any(isinstance(one, torch.SymInt | torch.SymFloat) for one in (a, b)):
             return True
         expr = _expr(a) - _expr(b)
-        sample = {size.node.expr: size.node.hint for size in self._sizes}
-        sample = {symbol: sample[symbol] for symbol in expr.free_symbols & sample.keys()}
-        for symbols, size in itertools.product([*([one] for one in sample), sample], (0, 1)):
+        for _, _, values in self.short_calls(expr.free_symbols):
             with suppress(ZeroDivisionError, TypeError):
-                value = expr.subs(sample | dict.fromkeys(symbols, size))
-                if relation(float(value), 0) != known:
+                if relation(float(expr.subs(values)), 0) != known:
                     return False
         return True
+
+    def short_calls(self, symbols: set[Any]) -> Iterator[tuple[list[Any], int, dict[Any, int]]]:
+        """Set each input size among `symbols` to 0 and to 1, and then all of them.
+
+        Yields the sizes that are set, their value, and the value of each symbol.
+        """
+        sizes = {size.node.expr: size for size in self._sizes if size.node.expr in symbols}
+        sample = {symbol: size.node.hint for symbol, size in sizes.items()}
+        groups = [[symbol] for symbol in sizes] + [list(sizes)] * (len(sizes) > 1)
+        for group, short in itertools.product(groups, (0, 1)):
+            yield [sizes[symbol] for symbol in group], short, sample | dict.fromkeys(group, short)
 
     def require(self, condition: Any, message: str) -> None:
         """Make a call fail unless `condition` holds."""
