@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Final
 import msgspec
 
 from pt2kit.errors import quote
+from pt2kit.gc_pause import paused_gc
 
 if TYPE_CHECKING:
     from pt2kit.archive.reader import Wanted
@@ -27,7 +28,8 @@ class RuntimeChoice(msgspec.Struct, frozen=True, kw_only=True):
 
     def graph_class(self) -> type[GraphRuntime]:
         module, _, name = self.graph_runtime.rpartition(".")
-        return getattr(importlib.import_module(f"pt2kit.runtime.{module}"), name)
+        with paused_gc():  # Else these imports may set off a pass over all of torch's objects.
+            return getattr(importlib.import_module(f"pt2kit.runtime.{module}"), name)
 
 
 RUNTIMES: Final = {
