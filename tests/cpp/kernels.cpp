@@ -177,7 +177,12 @@ void check_linear(const Form& form) {
 Axis any_axis(bool is_plain, Size input) {
   Axis axis{input, 0, 3, 1, any({0, 1, 1}), 1};
   if (!is_plain)
-    axis = {input, 0, any({1, 1, 2, 3, 7}), any({1, 1, 2, 3}), any({0, 0, 1, 3}), any({1, 1, 2})};
+    axis = {input,
+            0,
+            any({1, 1, 2, 3, 3, 5, 7, 9}),
+            any({1, 1, 2, 2, 3}),
+            any({0, 0, 1, 3}),
+            any({1, 1, 1, 2})};
   const Size span = (axis.taps - 1) * axis.dilation + 1;
   axis.output =
       std::max<Size>(0, input + axis.padding + any({0, axis.padding}) - span) / axis.stride + 1;
@@ -196,9 +201,9 @@ void each_tap(const Images& x, Size pixel, Visit visit) {
   }
 }
 
-void check_convolution(const Form& form) {
-  const bool is_plain = any({0, 0, 1}), is_depthwise = !is_plain && any({0, 0, 1});
-  const Size groups = is_depthwise ? any({1, 5, 16, 35}) : is_plain ? 1 : any({1, 1, 3});
+void check_convolution(const Form& form, bool is_depthwise) {
+  const bool is_plain = !is_depthwise && any({0, 0, 1});
+  const Size groups = is_depthwise ? any({1, 5, 16, 35}) : any({1, 1, is_plain ? 2 : 3});
   const Size inputs = is_depthwise ? 1 : is_plain ? any({16, 19, 64, 70}) : any({1, 3, 16, 32, 50});
   const Size outputs = groups * (is_depthwise ? 1 : is_plain ? any({16, 21, 67}) : any({2, 8, 19}));
   const bool is_large = inputs * outputs < 500;
@@ -241,6 +246,37 @@ void check_convolution(const Form& form) {
               named("convolution", rows, outputs, inputs, taps, groups, is_plain, int(view.coding),
                     host.count));
   expect_near(pooled, most, named("max_pool", rows, x.channels, taps));
+}
+
+void check_convolutions(const Form& form) {
+  for (const bool is_depthwise : {false, true, true, true}) check_convolution(form, is_depthwise);
+}
+
+void check_channels(const Form& form) {
+  const Size count = any({1, 2}), pixels = any({1, 15, 64, 131, 270}), groups = any({1, 4, 9});
+  const Size width = any({1, 3, 32}), channels = groups * width;
+  Floats x = numbers(count * pixels * channels), turned(x.size(), 1e9), y = turned;
+  if (any({0, 0, 0, 1})) x[generator() % x.size()] = any({0, 1}) ? NAN : INFINITY;
+  const RandomEpilogue epilogue(count * pixels, channels);
+  Threads host;
+  form.transposition({x.data(), count, pixels, channels, turned.data()}, host);
+  form.group_norm({x.data(), count, pixels, channels, groups, 0.1, epilogue, y.data()}, host);
+  std::vector<double> moved(x.size()), want(x.size()), means(count * groups), spreads = means;
+  const auto each = [&](const auto& visit) {
+    for (Size at = 0; at < Size(x.size()); ++at) {
+      visit(at, at / channels / pixels * groups + at % channels / width);
+    }
+  };
+  each([&](Size at, Size group) { means[group] += x[at] / double(pixels * width); });
+  each([&](Size at, Size group) { spreads[group] += std::pow(x[at] - means[group], 2); });
+  each([&](Size at, Size group) {
+    const double deviation = std::sqrt(spreads[group] / (pixels * width) + 0.1);
+    want[at] = epilogue.applied((x[at] - means[group]) / deviation, at);
+    const Size image = at / channels / pixels;
+    moved[(image * channels + at % channels) * pixels + at / channels % pixels] = x[at];
+  });
+  expect_near(turned, moved, named("transposition", count, pixels, channels));
+  expect_near(y, want, named("group_norm", count, pixels, groups, width));
 }
 
 void check_attention(const Form& form) {
@@ -357,7 +393,8 @@ int main(int, char** arguments) {
   for (const auto& [name, form] : forms) {
     generator.seed(0);
     for (int round = std::atoi(arguments[1]); round; --round) {
-      for (const auto check : {check_linear, check_convolution, check_attention, check_rows})
+      for (const auto check :
+           {check_linear, check_convolutions, check_channels, check_attention, check_rows})
         check(*form);
     }
     std::puts(name);

@@ -91,7 +91,35 @@ def test_a_residual_block_is_its_convolutions(decomposed):
     x = torch.randn(2, 3, 60, 50)
     eager, module = exported(function, x, decomposed=decomposed, **layers)
     steps = {"fused.kept": 1, "fused.convolution": 4, "fused.max_pool": 1}
-    assert steps_of(module) == {**steps, "contiguous": 1, "view": 1}
+    assert steps_of(module) == {**steps, "fused.contiguous": 1, "view": 1}
+    assert_like_eager(module, eager, x)
+
+
+@both_forms
+@pytest.mark.parametrize("rank", [3, 4])
+def test_a_group_norm_between_convolutions_leaves_the_channels_last(rank, decomposed):
+    def function(m, x):
+        y = m.first(x)
+        return m.last(F.silu(F.group_norm(y, 3, m.weight, m.bias)) * y).amax(-1).sum(0)
+
+    kind = nn.Conv1d if rank == 3 else nn.Conv2d
+    parts = {"first": kind(2, 18, 3), "last": kind(18, 18, 9, groups=18)}
+    parts |= {name: nn.Parameter(torch.randn(18)) for name in ("weight", "bias")}
+    x = torch.randn(2, 2, *[23] * (rank - 2)) + 5
+    eager, module = exported(function, x, decomposed=decomposed, **parts)
+    ending = {"amax": 1, "sum": 1, "fused.contiguous": 1}
+    assert steps_of(module) == {"fused.convolution": 2, "fused.group_norm": 1, **ending}
+    assert_like_eager(module, eager, x)
+
+
+def test_tokens_that_are_enlarged_as_an_image_keep_their_channels_last():
+    def function(m, tokens):
+        image = m.linear(tokens).mT.reshape(1, 9, 4, 5)
+        return m.conv(F.interpolate(image, scale_factor=2.0, mode="bilinear"))
+
+    layers = {"linear": nn.Linear(3, 9), "conv": nn.Conv2d(9, 4, 1)}
+    eager, module = exported(function, x := torch.randn(1, 20, 3), **layers)
+    assert steps_of(module)["clone"] == 1
     assert_like_eager(module, eager, x)
 
 
@@ -273,6 +301,7 @@ def test_a_read_never_moves_past_a_write():
 
 NORMS = {
     "group": lambda y: F.group_norm(y, 2),
+    "instance": F.instance_norm,
     "batch": lambda y: F.batch_norm(y, None, None, training=True),
     "vector": lambda y: y.norm(dim=(2, 3)),
     "distance": lambda y: F.pairwise_distance(y.flatten(2), y.flatten(2) / 2),

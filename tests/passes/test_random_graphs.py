@@ -45,6 +45,7 @@ class Builder:
 
     def build(self, x):
         kinds = [self.convolve, self.pool] * 2 if x.dim() == 4 else [self.attend, self.convolve]
+        kinds += [self.norm_groups, self.enlarge] * (x.dim() == 4)
         for _ in range(self.random.randint(2, 4)):
             x = self.disturb(self.pick([self.linear, self.norm, *kinds])(x))
         # Whatever was noted on the way is read only now, after any writes.
@@ -163,6 +164,20 @@ class Builder:
     def pool(self, x):
         taps = self.pick([2, 3, (3, 2)])
         return F.max_pool2d(x, taps, self.pick([1, 2]), 1, ceil_mode=self.maybe(0.2))
+
+    def norm_groups(self, x):
+        x = self.disturb(self.convolve(x))
+        channels = x.shape[1]
+        vectors = {name: self.weight(channels) for name in ("weight", "bias") if self.maybe()}
+        if self.maybe(0.2):
+            return self.finish(F.instance_norm(x, eps=0.01, **vectors), 1)
+        groups = self.pick([1, 2 - channels % 2, channels])
+        return self.finish(F.group_norm(x, groups, eps=0.01, **vectors), 1)
+
+    def enlarge(self, x):
+        x = self.disturb(F.linear(x.movedim(1, -1), self.weight(9, x.shape[1]))).movedim(-1, 1)
+        mode = self.pick(["nearest", "bilinear"])
+        return self.convolve(self.disturb(F.interpolate(x, scale_factor=(1, 1.5), mode=mode)))
 
     def norm(self, x):
         width = x.shape[-1]

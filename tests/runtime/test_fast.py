@@ -354,7 +354,7 @@ def test_the_fast_plans_version_follows_what_the_passes_make():
     )
     _, _, programs = msgspec.msgpack.decode(members(planned.getvalue())[paths.FAST_PLAN])
     digest = hashlib.sha256(msgspec.msgpack.encode(programs)).hexdigest()
-    assert (FAST_PLAN_VERSION, digest[:16]) == (1, "88aa55611df49de8")
+    assert (FAST_PLAN_VERSION, digest[:16]) == (2, "88aa55611df49de8")
 
 
 def test_a_tensor_whose_class_overrides_functions_sees_each_call(archive):

@@ -1,6 +1,6 @@
 """Has an elementwise node write its result over the tensor that a fused step made for it alone.
 
-The two must have the same sizes and dtype. It is the last pass, since the others shun writes.
+The two must have the same sizes and dtype. It comes late, since most passes shun writes.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 The step computes ``activation(product * scale + shift + addend) * factor``. Batch norms, biases and
 other numbers for each channel fold into the scale and the shift, and the weight stays as it is. The
 addend and the factor have the sizes of the result. Each node must be the only user of the last.
+A group norm or an instance norm among convolutions takes what follows it in the same way.
 """
 
 from __future__ import annotations
@@ -14,11 +15,14 @@ import msgspec
 from msgspec.structs import replace
 
 from pt2kit.passes.activations import bounds_of
+from pt2kit.passes.layouts import drop_needless_restores
 from pt2kit.passes.rewriter import FUSED, Call, Rewriter, Value, is_number
 from pt2kit.passes.windows import CONVOLUTIONS, convolution_arguments
 from pt2kit.schema.program import SymInt
 
 _BATCH_NORMS: Final = ("batch_norm", "_native_batch_norm_legit_no_training")
+#: Fewer would leave most of each vector idle.
+_LEAST_CHANNELS: Final = 8
 
 
 class _Epilogue(msgspec.Struct):
@@ -57,12 +61,31 @@ def fuse_layers(graph: Rewriter) -> None:
             continue
         if (found := args if is_linear else convolution_arguments(graph, call)) is not None:
             layer = _Layer(graph, call, channel_dim=-1 if is_linear else 1 - len(sizes))
-            layer.absorb_users()
-            target = FUSED + ("linear" if is_linear else "convolution")
-            fused = graph.rewrite(
-                layer.last, target, **found, **msgspec.structs.asdict(layer.epilogue)
-            )
-            fused.node.metadata = call.node.metadata  # So that it counts for the layer's module.
+            layer.fuse("linear" if is_linear else "convolution", found)
+
+
+def fuse_group_norms(graph: Rewriter) -> None:
+    if not any(graph.calls(f"{FUSED}convolution")):
+        return  # Nothing else gains from having the channels last.
+    for call in graph.calls("group_norm", "native_group_norm", "instance_norm"):
+        args = call.args
+        x = args["input"]
+        sizes = graph.sizes(x)
+        vectors = [args[name] for name in ("weight", "bias") if name in args]
+        if len(sizes) not in (3, 4) or not graph.suits_kernels(x, *vectors):
+            continue
+        if not isinstance(channels := sizes[1], int) or channels < _LEAST_CHANNELS:
+            continue
+        if "running_mean" in args or "running_var" in args or args.get("use_input_stats") is False:
+            continue
+        groups = args.get("num_groups", args.get("group", channels))
+        epsilon = args.get("eps", 1e-5)
+        if type(groups) is not int or not is_number(epsilon):
+            continue
+        layer = _Layer(graph, call, channel_dim=1 - len(sizes))
+        layer.epilogue.scale = args.get("weight")
+        layer.fuse("group_norm", {"x": x, "groups": groups, "epsilon": float(epsilon)})
+    drop_needless_restores(graph)  # Only torch's norms need their layout, to round well.
 
 
 class _Layer:
@@ -80,12 +103,17 @@ class _Layer:
             storage_offset=SymInt(as_int=0),
         )
 
-    def absorb_users(self) -> None:
+    def fuse(self, step: str, args: dict[str, Any]) -> None:
+        """Make one step of the layer and the users that it can take. `args` come first."""
+        metadata = self.last.node.metadata
         while self._absorb(self._fold):
             pass
         self._absorb(self._add)
         self._absorb(self._activate)
         self._absorb(self._multiply)
+        epilogue = msgspec.structs.asdict(self.epilogue)
+        fused = self._graph.rewrite(self.last, FUSED + step, **args, **epilogue)
+        fused.node.metadata = metadata  # So that it counts for the layer's module.
 
     def _absorb(self, take: Any) -> bool:
         graph = self._graph

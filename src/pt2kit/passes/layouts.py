@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Final
 
 from pt2kit.checks.effects import reliance_of
-from pt2kit.passes.rewriter import Call, Rewriter, Value
+from pt2kit.passes.rewriter import FUSED, Call, Rewriter, Value
 from pt2kit.schema.arguments import value_names
 from pt2kit.schema.dtypes import MEMORY_FORMATS
 from pt2kit.schema.program import Argument, TensorMeta, traced_values
@@ -49,6 +49,20 @@ def free_layouts(graph: Rewriter) -> None:
         following = call
     for call in graph.calls("view", "_unsafe_view"):
         graph.rewrite(call, "reshape.default", self=call.args["self"], shape=call.args["size"])
+
+
+def drop_needless_restores(graph: Rewriter) -> None:
+    """Free the values again whose layout was needed only by nodes that have since been fused."""
+
+    def takes_any_layout(user: Call) -> bool:
+        if user.op.startswith(FUSED):
+            return True
+        return graph.pinned.isdisjoint(user.results) and not _needs_layouts(user)
+
+    for call in graph.calls("contiguous", even_pinned=True):
+        users = map(graph.call_of, graph.editor.users(call.result))
+        if not graph.is_exposed(call.result) and all(map(takes_any_layout, users)):
+            graph.replace(call.result, call.args["self"])
 
 
 def _needs_layouts(call: Call) -> bool:

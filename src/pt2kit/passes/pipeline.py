@@ -15,9 +15,10 @@ from pt2kit.checks.editing import GraphEditor
 from pt2kit.checks.subgraphs import subgraph_call
 from pt2kit.passes.activations import recognise_activations
 from pt2kit.passes.attention import fuse_attention
+from pt2kit.passes.channels import restore_by_kernel, upsample_with_channels_last
 from pt2kit.passes.heads import fuse_head_views
 from pt2kit.passes.in_place import work_in_place
-from pt2kit.passes.layers import fuse_layers
+from pt2kit.passes.layers import fuse_group_norms, fuse_layers
 from pt2kit.passes.layouts import answers_by_layout, free_layouts, was_contiguous
 from pt2kit.passes.needless_writes import drop_needless_writes
 from pt2kit.passes.no_ops import drop_leftovers, drop_no_ops
@@ -51,11 +52,14 @@ PASSES: Final[tuple[Pass, ...]] = (
     fuse_attention,
     fuse_pooling,
     fuse_layers,
+    fuse_group_norms,
     fuse_stored_weights,
     drop_leftovers,
+    upsample_with_channels_last,
     fuse_head_views,
     keep_tables,
     work_in_place,
+    restore_by_kernel,
 )
 #: Any other function of Python's may set a mode, or be given tensors.
 _FUNCTIONS: Final = r"torch\.ops\.|(_operator|math|builtins)\.|torch\.(_?sym_|fx\.experimental\.)"

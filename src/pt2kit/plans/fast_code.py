@@ -19,7 +19,7 @@ from pt2kit.schema.dtypes import DTYPE_BY_CODE
 from pt2kit.schema.program import Node, TensorMeta
 
 #: It changes with any change to what the passes make. C++ and `verify` pass over another one's.
-FAST_PLAN_VERSION: Final = 1
+FAST_PLAN_VERSION: Final = 2
 
 
 class ExpectedTensor(NamedTuple):

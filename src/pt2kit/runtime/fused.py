@@ -32,7 +32,7 @@ _MOST_TABLES: Final = 64
 def fused_steps() -> dict[str, Callable[..., Any]]:
     """Return the functions for one program, by their targets."""
     steps: dict[str, Callable[..., Any]] = {"kept": _Tables()}
-    for step in (linear, convolution, max_pool, attention, norm, rotary):
+    for step in (linear, convolution, max_pool, group_norm, contiguous, attention, norm, rotary):
         steps[step.__name__] = step
     return {FUSED + name: step for name, step in steps.items()}
 
@@ -101,6 +101,15 @@ def _finish(
 def max_pool(x: Tensor, windows: Any) -> Tensor:
     taps, stride, padding, _, dilation = zip(*windows, strict=True)
     return functional.max_pool2d(x, taps, stride, padding, dilation)
+
+
+def group_norm(x: Tensor, groups: int, epsilon: float, *epilogue: Any) -> Tensor:
+    y = torch.group_norm(x.contiguous(), groups, eps=epsilon)
+    return _finish(y, (-1, *[1] * (x.dim() - 2)), *epilogue)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    return x.contiguous()
 
 
 def attention(*args: Any) -> Tensor:

@@ -28,7 +28,9 @@ def require_traced_sizes(tracer: Tracer, target: Any, args: Any, kwargs: Any, re
         if found is not None and _differ(_shapes(result), found, values):
             is_longer = False
             for size in sizes:
-                is_longer = tracer.apply(either, is_longer, tracer.compare(operator.ne, size, short))
+                is_longer = tracer.apply(
+                    either, is_longer, tracer.compare(operator.ne, size, short)
+                )
             tracer.require(is_longer, TOO_SHORT)
 
 

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::string_view plan_member = "pt2kit/plan.msgpack";
 constexpr std::string_view fast_plan_member = "pt2kit/plan.msgpack.fast";
-constexpr int64_t fast_plan_version = 1;
+constexpr int64_t fast_plan_version = 2;
 constexpr uint64_t free_inflation = 64 << 20;
 constexpr const char* add_plan = " with: pt2kit convert --cpp FILE FILE";
 constexpr const char* export_it =

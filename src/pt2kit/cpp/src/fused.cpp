@@ -50,6 +50,12 @@ at::Tensor reordered(at::Tensor tensor, std::initializer_list<int64_t> order) {
   return tensor;
 }
 
+// Whether it is a batch of sequences or images that lies densely, with the channels last.
+bool has_channels_last(const at::Tensor& tensor) {
+  if (tensor.dim() == 4) return tensor.is_contiguous(at::MemoryFormat::ChannelsLast);
+  return tensor.dim() == 3 && tensor.mT().is_contiguous();
+}
+
 // One call of a kernel. It holds the scratch memory, and any copies of the arguments.
 class KernelCall final : public kernels::Host {
  public:
@@ -71,15 +77,31 @@ class KernelCall final : public kernels::Host {
   }
 
   float* scratch(Size count) override {
-    memory_.push_back(pooled_allocator()->allocate(count * sizeof(float)));
+    memory_.push_back(pooled_scratch(count * sizeof(float)));
     return static_cast<float*>(memory_.back().get());
   }
 
   // The tensor, or else a contiguous copy of it.
   const at::Tensor& contiguous(const at::Tensor& tensor) {
-    return tensor.is_contiguous()
-               ? tensor
-               : hold(new_tensor(tensor.sizes(), tensor.scalar_type()).copy_(tensor));
+    if (tensor.is_contiguous()) return tensor;
+    return hold_copy(tensor, new_tensor(tensor.sizes(), tensor.scalar_type()));
+  }
+
+  // Fills `to`. Moving channels takes torch several times as long as it does our kernel.
+  const at::Tensor& hold_copy(const at::Tensor& from, at::Tensor to) {
+    const bool is_plain = from.is_cpu() && from.scalar_type() == at::kFloat && !from.is_neg();
+    const bool moves_last = from.is_contiguous() && has_channels_last(to);
+    const bool moves_first = to.is_contiguous() && has_channels_last(from);
+    if (!is_plain || !from.numel() || !(moves_last || moves_first)) return hold(to.copy_(from));
+    const Size count = from.size(0), channels = from.size(1);
+    const Size pixels = from.numel() / count / channels;
+    form().transposition({.x = from.const_data_ptr<float>(),
+                          .count = count,
+                          .rows = moves_last ? channels : pixels,
+                          .columns = moves_last ? pixels : channels,
+                          .y = to.data_ptr<float>()},
+                         *this);
+    return hold(std::move(to));
   }
 
   const at::Tensor& hold(at::Tensor tensor) { return copies_.emplace_back(std::move(tensor)); }
@@ -111,8 +133,8 @@ class KernelCall final : public kernels::Host {
   const float* laid_out(const at::Tensor& tensor, at::IntArrayRef strides) {
     for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
       if (tensor.size(dim) == 1 || tensor.stride(dim) == strides[dim]) continue;
-      const at::Tensor& copy = hold(new_tensor(tensor.numel()).as_strided(tensor.sizes(), strides));
-      return copy.copy_(tensor).const_data_ptr<float>();
+      const at::Tensor copy = new_tensor(tensor.numel()).as_strided(tensor.sizes(), strides);
+      return hold_copy(tensor, copy).const_data_ptr<float>();
     }
     return tensor.const_data_ptr<float>();
   }
@@ -332,6 +354,37 @@ IValue fused_max_pool(Args a, Bodies) {
   return y;
 }
 
+// The input, the count of groups, epsilon, and an epilogue.
+IValue fused_group_norm(Args a, Bodies) {
+  KernelCall call;
+  const at::Tensor& x = call.floats(a[0]);
+  const Size groups = a[1].toInt();
+  TORCH_CHECK((x.dim() == 3 || x.dim() == 4) && groups > 0 && x.size(1) % groups == 0,
+              "cannot part the channels of ", x.sizes(), " into ", groups, " groups");
+  const Size channels = x.size(1), height = x.dim() == 4 ? x.size(2) : 1;
+  const kernels::Images shape{nullptr, x.size(0), 0, {.output = height}, {.output = x.size(-1)}};
+  at::Tensor y = new_images(shape, channels, x.dim());
+  if (!y.numel()) return y;
+  form().group_norm({.x = call.laid_out(x, y.strides()),
+                     .count = x.size(0),
+                     .pixels = height * x.size(-1),
+                     .channels = channels,
+                     .groups = groups,
+                     .epsilon = a[2].toDouble(),
+                     .epilogue = epilogue_of(call, a.slice(3), y, channels),
+                     .y = y.data_ptr<float>()},
+                    call);
+  return y;
+}
+
+// Unlike the other steps, it may return its operand.
+IValue fused_contiguous(Args a, Bodies) {
+  const at::Tensor& x = a[0].toTensor();
+  if (x.is_contiguous()) return x;
+  KernelCall call;
+  return call.contiguous(call.floats(a[0]));
+}
+
 Size size_or_one(const at::Tensor& tensor, int64_t dim) {
   return tensor.dim() < -dim ? 1 : tensor.size(dim);
 }
@@ -432,6 +485,8 @@ const Builtin fused_table[] = {
     {"fused.linear", 13, 13, fused_linear},
     {"fused.convolution", 13, 13, fused_convolution},
     {"fused.max_pool", 2, 2, fused_max_pool},
+    {"fused.group_norm", 10, 10, fused_group_norm},
+    {"fused.contiguous", 1, 1, fused_contiguous},
     {"fused.attention", 9, 9, fused_attention},
     {"fused.norm", 6, 6, fused_norm},
     {"fused.rotary", 3, 3, fused_rotary},

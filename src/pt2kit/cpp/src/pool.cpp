@@ -22,12 +22,11 @@ class Pool {
   }
   static void release(void* data) { c10::free_cpu(start_of(data)); }
 
-  // The block that came back last is likeliest to be in the cache. A much larger one is not taken,
-  // since the caller may keep it as a result.
-  void* take(size_t bytes) {
+  // The block that came back last is likeliest to be in the cache.
+  void* take(size_t bytes, size_t most) {
     for (size_t at = blocks_.size(); at--;) {
       const Block block = blocks_[at];
-      if (block.capacity < bytes || block.capacity > bytes + bytes / 2) continue;
+      if (block.capacity < bytes || block.capacity > most) continue;
       blocks_.erase(blocks_.begin() + at);
       return block.data;
     }
@@ -68,18 +67,19 @@ namespace {
 
 thread_local Pool* lent_pool = nullptr;
 
+void give_back(void* data) { lent_pool ? lent_pool->give_back(data) : Pool::release(data); }
+
+c10::DataPtr pooled(size_t bytes, size_t most) {
+  void* data = lent_pool ? lent_pool->take(bytes, most) : Pool::make(bytes);
+  return {data, data, give_back, c10::kCPU};
+}
+
 class PooledAllocator : public c10::Allocator {
-  c10::DataPtr allocate(size_t bytes) override {
-    void* data = lent_pool ? lent_pool->take(bytes) : Pool::make(bytes);
-    return {data, data, give_back, c10::kCPU};
-  }
+  // A much larger block is not taken, since the caller may keep it as a result.
+  c10::DataPtr allocate(size_t bytes) override { return pooled(bytes, bytes + bytes / 2); }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
-  }
-
-  static void give_back(void* data) {
-    lent_pool ? lent_pool->give_back(data) : Pool::release(data);
   }
 };
 
@@ -102,6 +102,8 @@ Pools::Loan::~Loan() {
   const std::lock_guard lock(owner_.mutex_);
   owner_.idle_.push_back(std::move(pool_));
 }
+
+c10::DataPtr pooled_scratch(size_t bytes) { return pooled(bytes, 16 * bytes); }
 
 c10::Allocator* pooled_allocator() {
   static auto* const allocator = new PooledAllocator;  // Tensors may outlive any static object.

@@ -38,5 +38,7 @@ class Pools {
 };
 
 c10::Allocator* pooled_allocator();
+// Memory that goes back within its step, and so may be a far larger block that is idle.
+c10::DataPtr pooled_scratch(size_t bytes);
 
 }  // namespace pt2kit::detail

@@ -35,21 +35,34 @@ struct Block {
   float* y;
   Size step;
   Range rows, columns;
+  const float* sums = y;  // They lie as the result does.
 };
 
 template <Activation activation>
 void finish_with(const Epilogue epilogue, const Block block) {
+  constexpr Size rows_at_once = 8;
   const Vector first = splat(epilogue.first), second = splat(epilogue.second);
-  for (Size row = block.rows.begin; row < block.rows.end; ++row) {
+  for (Size row = block.rows.begin; row < block.rows.end; row += rows_at_once) {
+    const Size rows = std::min(rows_at_once, block.rows.end - row);
     for (Size column = block.columns.begin; column < block.columns.end; column += lanes) {
-      const Size place = row * block.step + column, count = block.columns.end - column;
-      Vector x = load(block.y + place, count);
-      if (epilogue.scale) x *= load(epilogue.scale + column, count);
-      if (epilogue.shift) x += load(epilogue.shift + column, count);
-      if (epilogue.addend) x += load(epilogue.addend + place, count);
-      x = activated<activation>(x, first, second);
-      if (epilogue.factor) x *= load(epilogue.factor + place, count);
-      store(block.y + place, x, count);
+      const Size count = block.columns.end - column;
+      const Vector scale = epilogue.scale ? load(epilogue.scale + column, count) : splat(1);
+      const Vector shift = epilogue.shift ? load(epilogue.shift + column, count) : splat(-0.f);
+      const Size begin = row * block.step + column;
+      if (count >= lanes && !epilogue.addend && !epilogue.factor) {
+        for (Size place = begin, left = rows; left; --left, place += block.step) {
+          const Vector x = load(block.sums + place) * scale + shift;
+          store(block.y + place, activated<activation>(x, first, second));
+        }
+        continue;
+      }
+      for (Size place = begin, left = rows; left; --left, place += block.step) {
+        Vector x = load(block.sums + place, count) * scale + shift;
+        if (epilogue.addend) x += load(epilogue.addend + place, count);
+        x = activated<activation>(x, first, second);
+        if (epilogue.factor) x *= load(epilogue.factor + place, count);
+        store(block.y + place, x, count);
+      }
     }
   }
 }

@@ -13,8 +13,10 @@
 #include "rounding.hpp"
 #include "winograd.hpp"
 #include "convolution.hpp"
+#include "channels.hpp"
 #include "attention.hpp"
 #include "rows.hpp"
 // clang-format on
 
-constexpr Form form{linear, rounded_linear, convolution, max_pool, attention, norm, rotary};
+constexpr Form form{linear,     rounded_linear, convolution, max_pool, transposition,
+                    group_norm, attention,      norm,        rotary};

@@ -108,6 +108,9 @@ struct Axis {
 
   Size source(Size place, Size tap) const { return place * stride - padding + tap * dilation; }
   bool holds(Size place) const { return place >= 0 && place < input; }
+  bool holds_window(Size place) const {
+    return source(place, 0) >= 0 && source(place, taps - 1) < input;
+  }
 };
 
 // Contiguous, with the channels last.
@@ -123,6 +126,22 @@ struct Convolution {
   Images x;
   Weight weight;  // With the outputs of all groups, and the inputs of one.
   Size groups;
+  Epilogue epilogue;
+  float* y;
+};
+
+// Of each of `count` contiguous matrices.
+struct Transposition {
+  const float* x;
+  Size count, rows, columns;
+  float* y;
+};
+
+// Of `count` images with the channels last. The epilogue has its weight and its bias.
+struct GroupNorm {
+  const float* x;
+  Size count, pixels, channels, groups;
+  double epsilon;
   Epilogue epilogue;
   float* y;
 };
@@ -175,6 +194,8 @@ struct Form {
   void (*rounded_linear)(const Linear&, Host&);
   void (*convolution)(const Convolution&, Host&);
   void (*max_pool)(const Images&, float* y, Host&);
+  void (*transposition)(const Transposition&, Host&);
+  void (*group_norm)(const GroupNorm&, Host&);
   void (*attention)(const Attention&, Host&);
   void (*norm)(const Norm&, Host&);
   void (*rotary)(const Rotary&, Host&);

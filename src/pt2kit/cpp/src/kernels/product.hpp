@@ -98,29 +98,46 @@ inline Prefetcher weight_prefetcher(const Weight& weight, Range outputs, Range i
   return runs(outputs.size(), weight.output_step, inputs.size() * weight.taps);
 }
 
+// Copies `runs` runs of `count` floats that are `step` apart, and returns the end of the copy.
+// Whole vectors are written. What follows overwrites the excess.
+PT2KIT_INLINE float* copy_runs(const float* from, Size runs, Size step, Size count, float* to) {
+  const Size whole = count / lanes * lanes;
+  for (; runs; --runs, from += step, to += count) {
+    for (Size at = 0; at < whole; at += lanes) store(to + at, load(from + at));
+    if (whole < count) store(to + whole, load(from + whole, count % lanes));
+  }
+  return to;
+}
+
 // Copies what each of `rows` sees in its window, in the order of `pack_weight`.
 inline void gather_windows(const Product& product, Range rows, Range inputs, float* to) {
   const Axis height = product.images->height, width = product.images->width;
   const Size count = inputs.size(), step = product.x_step;
+  const Size across_step = width.dilation * step, down_step = height.dilation * width.input * step;
   Size column = rows.begin % width.output;
   Size line = rows.begin / width.output % height.output;
   Size image = rows.begin / width.output / height.output;
   for (Size row = rows.begin; row < rows.end; ++row) {
-    const Size left = width.source(column, 0), right = width.source(column, width.taps - 1);
-    const bool is_one_run = count == step && width.dilation == 1 && left >= 0 && width.holds(right);
-    const Size taps_at_once = is_one_run ? width.taps : 1, run = taps_at_once * count;
-    for (Size down = 0; down < height.taps; ++down) {
-      const Size y = height.source(line, down);
-      for (Size across = 0; across < width.taps; across += taps_at_once, to += run) {
-        const Size x = width.source(column, across);
-        // Whole vectors are written. What follows overwrites the excess.
-        if (height.holds(y) && width.holds(x)) {
-          const Size pixel = (image * height.input + y) * width.input + x;
-          const float* from = product.x + pixel * step + inputs.begin;
-          for (Size at = 0; at < run; at += lanes) store(to + at, load(from + at, run - at));
-        } else {
-          for (Size at = 0; at < run; at += lanes) store(to + at, Vector{});
+    const Size pixel =
+        (image * height.input + height.source(line, 0)) * width.input + width.source(column, 0);
+    const Size corner = pixel * step + inputs.begin;
+    if (!height.holds_window(line) || !width.holds_window(column)) {
+      for (Size down = 0; down < height.taps; ++down) {
+        for (Size across = 0; across < width.taps; ++across, to += count) {
+          if (height.holds(height.source(line, down)) &&
+              width.holds(width.source(column, across))) {
+            copy_runs(product.x + (corner + down * down_step + across * across_step), 1, 0, count,
+                      to);
+          } else {
+            for (Size at = 0; at < count; at += lanes) store(to + at, Vector{});
+          }
         }
+      }
+    } else if (count == across_step) {
+      to = copy_runs(product.x + corner, height.taps, down_step, width.taps * count, to);
+    } else {
+      for (Size down = 0; down < height.taps; ++down) {
+        to = copy_runs(product.x + corner + down * down_step, width.taps, across_step, count, to);
       }
     }
     if (++column < width.output) continue;
@@ -135,6 +152,7 @@ inline void gather_windows(const Product& product, Range rows, Range inputs, flo
 inline void multiply_block(const Product& product, Range rows, Range outputs, Range inputs,
                            const float* panels, float* windows, Prefetcher ahead) {
   const Size depth = inputs.size() * product.weight.taps;
+  const bool is_last = inputs.end == product.weight.inputs;
   Tile tile{.left = windows,
             .left_row_step = product.images ? depth : product.x_step,
             .left_step = 1,
@@ -152,15 +170,23 @@ inline void multiply_block(const Product& product, Range rows, Range outputs, Ra
     } else {
       tile.left = product.x + row * product.x_step + inputs.begin;
     }
+    const Range own{row, row + count};
+    if (!product.images) {
+      fetch_block(product.x, product.x_step, rows.block_at(own.end, tile_rows), inputs);
+    }
     for (Size output = outputs.begin; output < outputs.end; output += panel_width) {
+      const Range columns = outputs.block_at(output, panel_width);
+      // They arrive while the tile's products run.
+      fetch_block(product.y, product.y_step, own, columns);
+      if (is_last && product.epilogue.addend) {
+        fetch_block(product.epilogue.addend, product.y_step, own, columns);
+      }
       tile.panel = panels + (output - outputs.begin) * depth;
       tile.sums = product.y + row * product.y_step + output;
-      tile.columns = std::min(panel_width, outputs.end - output);
+      tile.columns = columns.size();
       multiply_rows(tile, count);
     }
-    if (inputs.end == product.weight.inputs) {
-      finish(product.epilogue, {product.y, product.y_step, {row, row + count}, outputs});
-    }
+    if (is_last) finish(product.epilogue, {product.y, product.y_step, own, outputs});
   }
 }
 

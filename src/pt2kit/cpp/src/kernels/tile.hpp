@@ -47,6 +47,15 @@ class Prefetcher {
   Size row_bytes_ = 0, step_bytes_ = 0, rows_ = 0, lines_ = 0;
 };
 
+// Asks at once for some columns of rows that are `step` apart.
+PT2KIT_INLINE void fetch_block(const float* first, Size step, Range rows, Range columns) {
+  for (Size row = rows.begin; row < rows.end; ++row) {
+    for (Size column = columns.begin; column < columns.end; column += cache_line / sizeof(float)) {
+      __builtin_prefetch(first + row * step + column);
+    }
+  }
+}
+
 struct Tile {
   const float* left;
   Size left_row_step, left_step;

@@ -138,16 +138,19 @@ PT2KIT_INLINE Vector interleave(Vector a, Vector b, std::index_sequence<lane...>
       lane / 4 * 4 + first + (run == 1 ? lane % 4 / 2 : lane % 2) + lane / run % 2 * lanes...);
 }
 
-// Calls `put` with each column in turn, and the vector of that column of `lanes` rows.
-template <typename Put>
-PT2KIT_INLINE void transpose(const float* const* given, Size columns, Put put) {
-  const float* rows[lanes];
+// Transposes `quads` times four columns. It is done with one row before it goes on to the next,
+// since rows that are a multiple of 4 KiB apart push one another out of the first-level cache.
+template <Size quads, typename Put>
+PT2KIT_INLINE void transpose_quads(const float* const* rows, Size column, Put& put) {
+  Vector loaded[4][quads];
   PT2KIT_UNROLL
-  for (Size lane = 0; lane < lanes; ++lane) rows[lane] = given[lane];
-  Size column = 0;
-  for (; column + 4 <= columns; column += 4) {
-    const Vector a = load_quads(rows, column), b = load_quads(rows + 1, column);
-    const Vector c = load_quads(rows + 2, column), d = load_quads(rows + 3, column);
+  for (Size row = 0; row < 4; ++row) {
+    PT2KIT_UNROLL
+    for (Size at = 0; at < quads; ++at) loaded[row][at] = load_quads(rows + row, column + 4 * at);
+  }
+  PT2KIT_UNROLL
+  for (Size at = 0; at < quads; ++at, column += 4) {
+    const Vector a = loaded[0][at], b = loaded[1][at], c = loaded[2][at], d = loaded[3][at];
     const Vector ab_low = interleave<1, 0>(a, b, each_lane);
     const Vector ab_high = interleave<1, 2>(a, b, each_lane);
     const Vector cd_low = interleave<1, 0>(c, d, each_lane);
@@ -157,6 +160,19 @@ PT2KIT_INLINE void transpose(const float* const* given, Size columns, Put put) {
     put(column + 2, interleave<2, 0>(ab_high, cd_high, each_lane));
     put(column + 3, interleave<2, 2>(ab_high, cd_high, each_lane));
   }
+}
+
+// Calls `put` with each column in turn, and the vector of that column of `lanes` rows.
+template <typename Put>
+PT2KIT_INLINE void transpose(const float* const* given, Size columns, Put put) {
+  const float* rows[lanes];
+  PT2KIT_UNROLL
+  for (Size lane = 0; lane < lanes; ++lane) rows[lane] = given[lane];
+  Size column = 0;
+  if constexpr (lanes == 16) {
+    for (; column + 16 <= columns; column += 16) transpose_quads<4>(rows, column, put);
+  }
+  for (; column + 4 <= columns; column += 4) transpose_quads<1>(rows, column, put);
   for (; column < columns; ++column) {
     Vector vector{};
     for (Size lane = 0; lane < lanes; ++lane) vector[lane] = given[lane][column];

@@ -50,7 +50,8 @@ PT2KIT_INLINE void interpolate(Vector* v) {
   v[3 * step] = v[5 * step] + near_squared * near_difference + far_squared * far_difference;
 }
 
-// One worker's part of a convolution, and the room for it.
+// One worker's part of a convolution, and the room for it. The layer has the weight of one group,
+// and points to that group's channels.
 class Winograd {
  public:
   // The tables of each point are a line more than their size apart, to spread over the cache.
@@ -129,13 +130,13 @@ class Winograd {
       const bool is_inside = x.height.holds(line) && x.width.holds(column);
       pixels[point] = is_inside ? x.data + pixel * x.channels : nullptr;
     }
-    const Size step = pixels_step_;
-    for (Size input = 0; input < x.channels; input += lanes) {
+    const Size step = pixels_step_, inputs = layer_.weight.inputs;
+    for (Size input = 0; input < inputs; input += lanes) {
       Vector v[points];
       for (Size across = 0; across < 6; ++across) {
         PT2KIT_UNROLL
         for (Size point = across; point < across + points; point += 6) {
-          v[point] = pixels[point] ? load(pixels[point] + input, x.channels - input) : Vector{};
+          v[point] = pixels[point] ? load(pixels[point] + input, inputs - input) : Vector{};
         }
         evaluate_pixels<6>(v + across);
       }
@@ -180,7 +181,7 @@ class Winograd {
     const Size lines = std::min<Size>(4, height - corner.top);
     const Size columns = std::min<Size>(4, width - corner.left);
     const Size first = (corner.image * height + corner.top) * width + corner.left;
-    const Size channels = layer_.weight.outputs, step = sums_step_;
+    const Size channels = layer_.weight.outputs * layer_.groups, step = sums_step_;
     Vector zeros{};
     for (Size output = outputs.begin; output < outputs.end; output += lanes) {
       const float* from = room_ + sums_at + row * panel_width + output - outputs.begin;
@@ -228,8 +229,7 @@ inline bool suits_winograd(const Convolution& layer) {
   }
   const Size pixels = layer.x.count * layer.x.height.output * layer.x.width.output;
   const bool is_cheaper = points * (patches_in(layer.x) + patches_per_evaluation) < 8 * pixels;
-  return is_cheaper && layer.groups == 1 &&
-         std::min(layer.weight.inputs, layer.weight.outputs) >= 16;
+  return is_cheaper && std::min(layer.weight.inputs, layer.weight.outputs) >= 16;
 }
 
 // Returns false if the result must be made again by the direct method.

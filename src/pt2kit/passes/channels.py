@@ -1,0 +1,40 @@
+"""Makes it cheap for images to have their channels last, in a graph that has convolutions."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from pt2kit.passes.layouts import format_of, memory_format
+from pt2kit.passes.rewriter import FUSED, PERMUTES, RESHAPES, Rewriter
+from pt2kit.schema.arguments import ATEN
+
+_UPSAMPLING: Final = tuple(f"upsample_{kind}2d" for kind in ("bilinear", "bicubic", "nearest"))
+
+
+def upsample_with_channels_last(graph: Rewriter) -> None:
+    """Copy tokens that are viewed as an image, before torch enlarges them.
+
+    With a batch of 1, torch does not see that their channels come last, and moves them to the front
+    of its larger result. A convolution would then move them back.
+    """
+    if not any(graph.calls(f"{FUSED}convolution")):
+        return
+    for call in graph.calls(*_UPSAMPLING):
+        name = "input" if "input" in call.args else "self"
+        x = call.args[name]
+        if graph.source(x, *RESHAPES, *PERMUTES) and format_of(graph.tensor(x)) == "channels_last":
+            layout = memory_format("channels_last")
+            copy = graph.emit(call, "clone.default", graph.tensor(x), self=x, memory_format=layout)
+            args = {named.name: named.arg for named in call.node.inputs}
+            graph.rewrite(call, call.node.target.removeprefix(ATEN), **args | {name: copy})
+
+
+def restore_by_kernel(graph: Rewriter) -> None:
+    """Move channels back to the front by our kernel. It comes last, as its step may be an alias."""
+    if not any(graph.calls(f"{FUSED}convolution")):
+        return
+    wanted = memory_format("contiguous_format")
+    for call in graph.calls("contiguous", even_pinned=True):
+        x = call.args["self"]
+        if graph.suits_kernels(x) and call.args.get("memory_format", wanted) == wanted:
+            graph.rewrite(call, f"{FUSED}contiguous", x=x)
