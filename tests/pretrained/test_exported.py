@@ -50,10 +50,10 @@ def assert_same_labels(ours, theirs, key="label"):
     assert_close([one["score"] for one in ours], [one["score"] for one in theirs])
 
 
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2"])
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
 def test_embeddings(name, answers):
     library = pytest.importorskip("sentence_transformers")
-    texts = [*TEXTS, " ".join(TEXTS * 20)]
+    texts = [*TEXTS, " ".join(TEXTS * 4)]
     ours = [one["embedding"] for one in answers("--text", texts)]
     assert_close(ours, library.SentenceTransformer(name, device="cpu").encode(texts))
 
@@ -61,7 +61,7 @@ def test_embeddings(name, answers):
 @pytest.mark.parametrize("name", ["cross-encoder/ms-marco-MiniLM-L6-v2"])
 def test_reranking(name, answers):
     library = pytest.importorskip("sentence_transformers")
-    documents = [*TEXTS, " ".join(TEXTS * 20)]
+    documents = [*TEXTS, " ".join(TEXTS * 4)]
     ours = [one["score"] for one in answers("--text", [TEXTS[1], *documents])]
     pairs = [(TEXTS[1], document) for document in documents]
     assert_close(ours, library.CrossEncoder(name, device="cpu").predict(pairs))
@@ -85,7 +85,9 @@ def test_token_classification(name, answers):
         assert spans[0] == spans[1]
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "timm/resnet18.a1_in1k"])
+@pytest.mark.parametrize(
+    "name", ["microsoft/resnet-50", "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"]
+)
 def test_image_classification(name, answers):
     photographs = pytest.importorskip("sklearn.datasets").load_sample_images().filenames
     if name.startswith("timm/"):

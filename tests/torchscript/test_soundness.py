@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cpp.building import needs_cpp
 from torch import Tensor, nn
 
 import pt2kit
@@ -130,6 +131,13 @@ class CopiesByItsStrides(nn.Module):
         return y
 
 
+class CopiesByItsInputsStrides(nn.Module):
+    def forward(self, x):
+        y = x.contiguous()
+        y += 1
+        return x.sum(0)
+
+
 class JoinsLists(nn.Module):
     def forward(self, x):
         first = [x]
@@ -144,6 +152,7 @@ class JoinsLists(nn.Module):
         *(JoinsInABranch, JoinsForTheNextCall, JoinsInAMethod, JoinsInALoop),
         *(JoinsThroughTwoBranches, AppendsWhatItWrites, KeepsAViewFromALoop),
         *(WritesToTheStartOfALoop, WritesToAChosenItem, CopiesByItsStrides, JoinsLists),
+        CopiesByItsInputsStrides,
     ],
 )
 def test_a_write_that_would_miss_an_alias_is_refused(make):
@@ -254,6 +263,19 @@ class Averages(nn.Module):
         return x.sum(0) / max(x.size(0), 1)
 
 
+class ReadsNumbersInALoop(nn.Module):
+    def forward(self, x):
+        ids = x.argmax(1)
+        changes = 0
+        total = 0.0
+        last = -1
+        for step in range(x.size(0)):
+            changes += int(int(ids[step]) != last)
+            last = int(ids[step])
+            total += float(x[step, 0].item())
+        return x * changes + total
+
+
 class Strides(nn.Module):
     def forward(self, x):
         return x[::4] * 2
@@ -264,7 +286,7 @@ class Strides(nn.Module):
     "make",
     [
         *(WritesOrRaises, StartsAfresh, Swaps, StartsShared, CountsInADict),
-        *(ReturnsSqueezed, Averages, Strides),
+        *(ReturnsSqueezed, Averages, Strides, ReadsNumbersInALoop),
     ],
 )
 def test_what_is_sound_converts_and_agrees(make):
@@ -314,6 +336,7 @@ class CountsItsSteps(nn.Module):
         return x.sum(0) + len(x.diff(dim=0))
 
 
+@pytest.mark.filterwarnings("ignore::pt2kit.Pt2Warning")
 @pytest.mark.parametrize(("make", "rows"), [(CountsItsHead, 1), (CountsItsSteps, 0)])
 def test_a_call_that_is_too_short_for_a_traced_size_fails(make, rows):
     module = converted(make)
@@ -321,6 +344,20 @@ def test_a_call_that_is_too_short_for_a_traced_size_fails(make, rows):
     torch.testing.assert_close(module(x), make()(x))
     with pytest.raises(RuntimeError, match=r"size of 0 or 1.*line \d+"):
         module(LARGE[:rows])
+
+
+class ChoosesByDtype(nn.Module):
+    def forward(self, x):
+        return x + (1e-2 if x.dtype == torch.float16 else 1e-6)
+
+
+@pytest.mark.parametrize("runtime", ["python", pytest.param("fast", marks=needs_cpp)])
+def test_a_dtype_that_the_script_has_read_is_fixed(runtime):
+    converted(ChoosesByDtype)
+    module = pt2kit.load_module("a.pt2", runtime)
+    torch.testing.assert_close(module(LARGE), LARGE + 1e-6)
+    with pytest.raises(pt2kit.errors.InputError, match="float16"):
+        module(LARGE.half())
 
 
 class Chunks(nn.Module):

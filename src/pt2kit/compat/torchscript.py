@@ -95,3 +95,9 @@ def unrecorded(mode: Any) -> Iterator[None]:
             yield
     finally:
         mode.epoch += 1
+
+
+@needs_private
+def fail_unless_same_dtype(tensor: torch.Tensor) -> None:
+    """Add a check to the graph that the tensor has the dtype that it has now."""
+    torch.ops.aten._assert_tensor_metadata.default(tensor, dtype=tensor.dtype)

@@ -78,7 +78,7 @@ def _item(items: list[Any], index: Any) -> Any:
         return items[-1]
     if all(isinstance(item, torch.Tensor | Rows) for item in items):
         return _stack(items).select(0, index)
-    return unboxed(tensor_of(items, dtype=None, exact=True).select(0, index))
+    return _number_in(tensor_of(items, dtype=None, exact=True).select(0, index))
 
 
 def tensor_of(data: Any, dtype: Any, device: Any = None, exact: bool = False) -> torch.Tensor:
@@ -95,14 +95,19 @@ def tensor_of(data: Any, dtype: Any, device: Any = None, exact: bool = False) ->
     )
 
 
+def _number_in(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
+    """``item`` of a copy. In a loop, torch cannot trace that of a view at a dynamic offset."""
+    return unboxed(tensor.to(dtype or tensor.dtype, copy=True))
+
+
 def _to_int(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.long().item()
+        return _number_in(value, torch.int64)
     return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else torch.sym_int(value)
 
 
 def _to_list(tensor: torch.Tensor, *_: Any) -> Any:
-    return list(map(_to_list, tensor.unbind())) if tensor.dim() else unboxed(tensor)
+    return list(map(_to_list, tensor.unbind())) if tensor.dim() else _number_in(tensor)
 
 
 def _unbind(tensor: torch.Tensor, dim: int) -> list[Any]:
@@ -222,9 +227,9 @@ OF_TENSORS: Final[_Table] = {
     "dtype": lambda tensor: next(code for code, own in DTYPES.items() if own == tensor.dtype),
     "layout": lambda tensor: ENUMS["Layout"].index(tensor.layout),
     "data": torch.detach,
-    **dict.fromkeys(("item", "ScalarImplicit"), unboxed),
+    **dict.fromkeys(("item", "ScalarImplicit"), _number_in),
     **dict.fromkeys(("Int", "IntImplicit"), _to_int),
-    **dict.fromkeys(("Float", "FloatImplicit"), lambda tensor: tensor.double().item()),
+    **dict.fromkeys(("Float", "FloatImplicit"), lambda tensor: _number_in(tensor, torch.float64)),
     **dict.fromkeys(("Bool", "is_nonzero"), lambda tensor: unboxed(tensor.bool())),
     "equal": lambda a, b: a.shape == b.shape and unboxed((a == b).all()),
     "allclose": lambda *args: unboxed(torch.isclose(*args).all()),

@@ -47,7 +47,8 @@ class ExportedMethod(NamedTuple):
     def text(self, assumption: Any) -> str:
         pairs = zip(self.symbols, self.calls.dynamic, strict=True)
         names = {symbol: type(symbol)(self.calls.describe(size)) for symbol, size in pairs}
-        return str(assumption.xreplace(names))
+        named = assumption.xreplace(names)
+        return f"{named.lhs} {named.rel_op} {named.rhs}" if named.is_Relational else str(named)
 
     def past_bounds(self) -> Iterator[tuple[list[DynamicSize], int, Any]]:
         """Each group of sizes with a value that just breaks an assumption, and that assumption."""
@@ -134,7 +135,7 @@ def _export(
                     reason = f"it fixes {calls.describe(size)} at {number}, which is to be dynamic"
                     raise Untraceable(reason)
 
-        tracers.append(tracer := Tracer(sizes, strategy.guards_sizes))
+        tracers.append(tracer := Tracer(given, sizes, strategy.guards_sizes))
         interpreter = ScriptInterpreter(model, module, tracer, refuse_fixed_sizes)
 
         def call() -> Any:

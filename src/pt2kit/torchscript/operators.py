@@ -10,7 +10,7 @@ from typing import Any, Final
 import torch
 
 from pt2kit.compat.pytrees import pytree
-from pt2kit.compat.torchscript import schema_of, version_of
+from pt2kit.compat.torchscript import fail_unless_same_dtype, memory_of, schema_of, version_of
 from pt2kit.compat.tracing import symbolic_shapes
 from pt2kit.errors import quote
 from pt2kit.torchscript import builtins
@@ -113,6 +113,8 @@ class ScriptOperators:
         numbers = list(map(self._integer_in, args))
         if name in _UNBOXING and numbers[0] is not first:
             return numbers[0]
+        if name in ("dtype", "element_size") and has_tensors:
+            apply(fail_unless_same_dtype, first)  # The trace keeps only the answer.
         if name in builtins.OF_TENSORS and isinstance(first, torch.Tensor):
             return apply(builtins.OF_TENSORS[name], *args)
         if name in _OF_NESTED:
@@ -123,12 +125,15 @@ class ScriptOperators:
             step = step._replace(kind="aten::convolution", detail="default")
             del args[9:]
         result = self._operator(step, args)
-        if name in _VIEW_OR_COPY and self._tracer.has_new_strides:
+        if name in _VIEW_OR_COPY and self._may_have_other_strides(first):
             self._tracer.aliases.join(args[0], result)
         of_sizes = _OF_SIZES.get(name.removesuffix("_")) if has_tensors else None
         if of_sizes and not any(isinstance(number, torch.Tensor) for number in numbers):
             return self.know_integer(result, apply(of_sizes, *numbers))
         return result
+
+    def _may_have_other_strides(self, tensor: torch.Tensor) -> bool:
+        return self._tracer.has_new_strides or memory_of(tensor) in self._tracer.given
 
     def _test(self, name: str, a: Any, b: Any = 0) -> Any:
         tracer = self._tracer

@@ -25,7 +25,7 @@ from pt2kit.compat.torchscript import (
 )
 from pt2kit.compat.tracing import symbolic_shapes
 from pt2kit.errors import quote
-from pt2kit.torchscript.aliases import ScriptAliases
+from pt2kit.torchscript.aliases import ScriptAliases, by_memory
 
 SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TRACED: Final = (torch.Tensor, *SYMBOLIC)
@@ -135,11 +135,14 @@ class Tracer:
     """Every computation of the interpreter goes through `apply`.
 
     Args:
-        sizes: The dynamic sizes of the inputs.
+        given: The inputs.
+        sizes: Their dynamic sizes.
         guards_sizes: Follow only the sample's side of a test of sizes, and refuse other calls.
     """
 
-    def __init__(self, sizes: Sequence[torch.SymInt], guards_sizes: bool) -> None:
+    def __init__(self, given: Any, sizes: Sequence[torch.SymInt], guards_sizes: bool) -> None:
+        #: By their memory, the tensors whose strides each call decides.
+        self.given = by_memory(given)
         self.guards_sizes = guards_sizes
         self._mode = tracing_mode()
         self.shape_env = self._mode.shape_env
