@@ -208,6 +208,13 @@ def test_an_equal_crc_never_stands_for_equal_bytes(http, is_pinned):
     assert fetched(url, digest(data) if is_pinned else None) == data
 
 
+def test_a_limit_that_is_no_number_is_refused_before_any_request(http, monkeypatch):
+    monkeypatch.setenv("PT2KIT_CACHE_DIR_MB", "1GB")
+    with pytest.raises(ValueError, match="whole number of megabytes"):
+        fetched(http.put("a.pt2", A))
+    assert http.sent == 0
+
+
 def test_a_wrong_pin_keeps_nothing(http, cache):
     with pytest.raises(WrongFileError, match=f"is {digest(A)}, not {digest(B)}"):
         fetched(http.put("a.pt2", A), digest(B))
@@ -410,6 +417,7 @@ def test_the_commands(http, programs, tmp_path, monkeypatch):
     assert [entry["sha256"] for entry in command("cache", "list", "--json", *flag).json] == [
         digest(data)
     ]
+    assert len(command("cache", "--json", "list", *flag).json) == 1
     assert command("cache", "prune", "--max-size", "1GB", "--json", *flag).json == []
     assert "removed 1 file" in command("cache", *flag, "prune", "--all").out
 

@@ -97,6 +97,8 @@ def cache(context: click.Context, as_json: bool) -> None:
     """List or prune the cache of downloads."""
     if context.invoked_subcommand is None:
         context.invoke(list_, as_json=as_json)
+    elif as_json:
+        context.default_map = {context.invoked_subcommand: {"as_json": True}}
 
 
 @cache.command("list")

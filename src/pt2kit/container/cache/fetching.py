@@ -55,6 +55,7 @@ class Fetching:
     ) -> None:
         self._path = without_caches(path)
         self._label = label_of(path)
+        self._size_limit = size_limit()
         self._cache = Cache(cache_dir)
         self._magic = magic
         self._suffix = ARCHIVE if magic else OTHER
@@ -195,7 +196,7 @@ class Fetching:
         link = _Link(digests.whole, version, os.urandom(8).hex(), self._has_reused)
         with suppress(OSError), open(self._link_path, "wb", opener=open_private) as out:
             out.write(msgspec.json.encode(link))
-        self._cache.prune(size_limit())
+        self._cache.prune(self._size_limit)
         return entry
 
     def _is_sound(self, file: Source) -> bool:

@@ -176,7 +176,10 @@ def explained(url: str, action: str) -> Iterator[None]:
 def _remedy(error: BaseException, url: str) -> str:
     status = _status_of(error)
     if "ProxyError" in _kinds_of(error) or status == 407:
-        return "It was asked for through a proxy. Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY."
+        return (
+            "It was asked for through a proxy. Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY, or the "
+            "option proxy if you gave it."
+        )
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return "To trust an authority of your own, name its certificate in SSL_CERT_FILE."
     has_reason = bool(getattr(error, "server_message", None))
