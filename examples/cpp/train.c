@@ -1,7 +1,7 @@
 /* Trains the model of docs/cpp.md to add its four inputs, from plain C, and keeps the result.
  *
  *   train_c model.pt2 trained.safetensors
- *   pt2kit weights replace model.pt2 trained.safetensors trained.pt2
+ *   pt2kit weights replace model.pt2 trained.safetensors -o trained.pt2
  */
 #include <pt2kit/pt2kit.h>
 #include <stdio.h>

@@ -154,6 +154,7 @@ def test_a_wrong_call_of_c_is_an_error(planned):
         ("of kind tensor, not int", "to_int", x, room),
         ("'float' is no dtype", "from_buffer", room, b"float", None, size(0), room),
         ("sizes are", "assign", x, c_api.to_value(X[0])),
+        ("int64, which cannot hold float32", "assign", c_api.to_value(X.long()), x),
     ]:
         with pytest.raises(Failed, match=f"^input: .*{problem}"):
             c_api.call(name, *args)

@@ -125,6 +125,21 @@ def test_of_the_state_a_parameter_reaches_every_session_and_a_buffer_only_one(pl
     assert session()[0] == 102
 
 
+def test_state_that_is_not_persistent_stays_out_of_a_checkpoint(planned, file):
+    class Remembers(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(self.cache.copy_(x))
+
+    net = Remembers(4, 4)
+    net.register_buffer("cache", torch.zeros(5, 4), persistent=False)
+    session = Archive(path := planned(torch.export.export(net, (X,)))).session()
+    session(X)
+    session.save_weights(file)
+    assert load_file(file).keys() == {"weight", "bias"}
+    session.load_weights(file)
+    assert pt2kit.replace_weights(path, file, path).changed == ()
+
+
 @pytest.mark.parametrize("fast", [False, True])
 def test_a_call_sees_the_old_weights_or_the_new_and_no_mixture(planned, file, fast):
     x, files = torch.ones(64, 64), [file.with_name(name) for name in "01"]

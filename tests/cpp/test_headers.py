@@ -107,3 +107,5 @@ def test_the_library_has_every_call_and_takes_every_option(planned):
             assert "no setting" not in str(error)
     with pytest.raises(c_api.Failed, match="^input: There is no setting 'sha'"):
         c_api.Archive(path, sha="1")
+    with pytest.raises(c_api.Failed, match="^input: The setting sha256 is given twice"):
+        c_api.Archive(path, sha256=["0" * 64, "1" * 64])

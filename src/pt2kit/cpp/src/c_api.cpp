@@ -8,6 +8,7 @@
 #include <charconv>
 #include <cstring>
 #include <deque>
+#include <set>
 
 #include "lent_memory.hpp"
 #include "plan.hpp"
@@ -129,14 +130,20 @@ void apply_setting(pt2kit::Options& options, std::string_view name, const char* 
   else if (name == "limits.nesting") options.limits.nesting = number();
   else if (name == "limits.inflation_ratio") options.limits.inflation_ratio = number();
   else if (name == "limits.tensor_bytes") options.limits.tensor_bytes = number();
-  else inner::fail(inner::Kind::input, "There is no setting ", inner::quote(name), ".");
+  else inner::fail(inner::Kind::input, "There is no setting ", inner::quote(name),
+                   ". Use a field of Options in options.hpp, such as verify or limits.members.");
   // clang-format on
 }
 
 pt2kit::Options options_of(const pt2kit_setting* settings, size_t count) {
   pt2kit::Options options;
+  std::set<std::string_view> seen;
   for (size_t at = 0; at < count; ++at) {
-    apply_setting(options, given(given(settings)[at].name), given(settings[at].value));
+    const std::string_view name = given(given(settings)[at].name);
+    apply_setting(options, name, given(settings[at].value));
+    if (!seen.insert(name).second && name != "programs" && name != "trust") {
+      inner::fail(inner::Kind::input, "The setting ", name, " is given twice. Keep one.");
+    }
   }
   return options;
 }
@@ -189,7 +196,8 @@ at::Tensor find_tensor(const pt2kit::NamedTensors& tensors, const char* name, co
   for (const auto& named : tensors) {
     if (named.first == given(name)) return named.second;
   }
-  inner::fail(inner::Kind::input, "There is no ", what, " ", inner::quote(given(name)), ".");
+  inner::fail(inner::Kind::input, "There is no ", what, " ", inner::quote(given(name)),
+              ". pt2kit_parameter_at, pt2kit_buffer_at and pt2kit_state_at list the names.");
 }
 
 std::string or_empty(const char* text) { return text ? text : ""; }
@@ -526,6 +534,11 @@ pt2kit_status pt2kit_assign(pt2kit_value* tensor, const pt2kit_value* source) {
     const at::Tensor &to = tensor_of(tensor), &from = tensor_of(source);
     if (to.sizes() != from.sizes()) {
       inner::fail(inner::Kind::input, "The sizes are ", from.sizes(), ", not ", to.sizes(), ".");
+    }
+    if (!c10::canCast(from.scalar_type(), to.scalar_type())) {
+      inner::fail(inner::Kind::input, "The tensor is ", inner::name_of(to.scalar_type()),
+                  ", which cannot hold ", inner::name_of(from.scalar_type()),
+                  ". Convert the source first.");
     }
     const at::NoGradGuard no_gradients;
     to.copy_(from);

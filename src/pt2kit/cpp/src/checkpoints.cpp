@@ -136,6 +136,9 @@ void save_checkpoint(State& state, const std::filesystem::path& path, const std:
   std::set<uint64_t> done;
   std::set<std::string_view> names;
   for (const Place& place : places_in(state, program)) {
+    // Such as the cache of a conversation, which must not go out with the weights.
+    const bool is_state = state.contents->plan->weights[place.use.weight].is_state;
+    if (is_state && !is_persistent(*state.contents, place.use)) continue;
     if (done.insert(place.use.weight).second && names.insert(place.use.name).second) {
       tensors.emplace_back(place.use.name, place.tensor);
     }

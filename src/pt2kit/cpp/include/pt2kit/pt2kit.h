@@ -48,7 +48,7 @@ typedef struct pt2kit_setting {
   const char* value;
 } pt2kit_setting;
 
-/* Five of the settings, for pt2kit_open. Zeros stand for the defaults. The lists end with NULL. */
+/* The options of pt2kit_open. Zeros stand for the defaults. The lists end with NULL. */
 typedef struct pt2kit_options {
   const char* device;
   int mmap;
@@ -96,6 +96,7 @@ pt2kit_status pt2kit_extra_file(const pt2kit_archive* archive, const char* name,
 /* Sessions. They have the same weights, and each has a state of its own. The texts and ports that
  * they return live as long as they do. */
 
+/* The first one reads and checks the weights, so the file must not change until then. */
 pt2kit_status pt2kit_session_new(const pt2kit_archive* archive, pt2kit_session** out);
 /* The same weights with a copy of the current state. */
 pt2kit_status pt2kit_session_fork(const pt2kit_session* session, pt2kit_session** out);
@@ -124,7 +125,8 @@ pt2kit_status pt2kit_buffer(const pt2kit_session* session, const char* name, pt2
 const char* pt2kit_state_at(const pt2kit_session* session, size_t index);
 pt2kit_status pt2kit_state(const pt2kit_session* session, const char* name, pt2kit_value** out);
 
-/* Writes the parameters and buffers as safetensors: those of one program, or with NULL of all. */
+/* Writes the parameters and buffers as safetensors: those of one program, or with NULL of all.
+ * State that is not persistent is left out. */
 pt2kit_status pt2kit_save_weights(const pt2kit_session* session, const char* path,
                                   const char* program);
 /* Overwrites them from such a file, between calls, or changes nothing if it is refused. It reaches
@@ -180,7 +182,8 @@ pt2kit_status pt2kit_backward_keeping_graph(const pt2kit_value* output,
                                             const pt2kit_value* gradient);
 /* The gradient that has built up, or a none value. The tensor is left without one. */
 pt2kit_status pt2kit_take_gradient(pt2kit_value* tensor, pt2kit_value** out);
-/* Overwrites a tensor, such as a parameter, with one of the same sizes. */
+/* Overwrites a tensor, such as a parameter, with one of the same sizes. A cast that would drop a
+ * fraction or an imaginary part, or make a bool of a number, is refused. */
 pt2kit_status pt2kit_assign(pt2kit_value* tensor, const pt2kit_value* source);
 
 #ifdef __cplusplus

@@ -70,6 +70,7 @@ class Session {
 
   // Writes the parameters and buffers as safetensors: those of one program, or else of all. A tied
   // weight has its first name. The file appears only once it is whole, and never replaces a zip.
+  // State that is not persistent is left out.
   void save_weights(const std::filesystem::path& path, const std::string& program = "") const;
   // Overwrites them from such a file, between calls, or changes nothing if it is refused. It
   // reaches every session of the archive, but for the buffers that are state.
