@@ -107,9 +107,17 @@ def test_a_group_norm_between_convolutions_leaves_the_channels_last(rank, decomp
     parts |= {name: nn.Parameter(torch.randn(18)) for name in ("weight", "bias")}
     x = torch.randn(2, 2, *[23] * (rank - 2)) + 5
     eager, module = exported(function, x, decomposed=decomposed, **parts)
-    ending = {"amax": 1, "sum": 1, "fused.contiguous": 1}
+    ending = {"amax": 1, "sum": 1, "contiguous": 1}
     assert steps_of(module) == {"fused.convolution": 2, "fused.group_norm": 1, **ending}
     assert_like_eager(module, eager, x)
+
+
+@pytest.mark.parametrize(("outputs", "size"), [(1, 6), (4, 3)])
+def test_a_result_has_the_exported_strides_even_for_sizes_of_one(outputs, size):
+    layers = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, outputs, 3))
+    x = torch.randn(2, 3, size, size)
+    eager, module = exported(lambda m, x: m.layers(x), x, layers=layers)
+    assert module(x).stride() == eager(x).stride()
 
 
 def test_tokens_that_are_enlarged_as_an_image_keep_their_channels_last():

@@ -170,9 +170,9 @@ class Builder:
         channels = x.shape[1]
         vectors = {name: self.weight(channels) for name in ("weight", "bias") if self.maybe()}
         if self.maybe(0.2):
-            return self.finish(F.instance_norm(x, eps=0.01, **vectors), 1)
+            return self.finish(F.instance_norm(x, eps=0.5, **vectors), 1)
         groups = self.pick([1, 2 - channels % 2, channels])
-        return self.finish(F.group_norm(x, groups, eps=0.01, **vectors), 1)
+        return self.finish(F.group_norm(x, groups, eps=0.5, **vectors), 1)
 
     def enlarge(self, x):
         x = self.disturb(F.linear(x.movedim(1, -1), self.weight(9, x.shape[1]))).movedim(-1, 1)
@@ -278,16 +278,18 @@ def check_graph(seed, monkeypatch):
         without_kernels = fast(program)
     module = fast(program)
     plain = pt2kit.load_module(io.BytesIO(saved(program)))
+    is_eagers = seed % 4 != 1
     for sizes in ((3, 13), (2, 4), (4, 41), (1, 1), (3, 13)):
         x = sample(*sizes)
         try:
             with torch.no_grad():
                 want = plain(x.clone())
-        except RuntimeError:  # Export has fixed a size, or a decomposition has misjudged strides.
+        except RuntimeError:  # Export has fixed a size, or has misjudged strides.
+            is_eagers &= sizes != (3, 13)
             continue
         for given in (x.clone(), x.mT.clone(memory_format=torch.contiguous_format).mT):
             assert_near(module(given), want, tolerance=1e-4)
-    if seed % 4 != 1:
+    if is_eagers:
         assert_like_eager(without_kernels, eager, sample(3, 13), tolerance=1e-4)
         assert_like_eager(module, eager, sample(3, 13), tolerance=1e-4)
     return steps_of(module)

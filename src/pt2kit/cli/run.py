@@ -142,7 +142,7 @@ def run(
     elif output != options.STANDARD:
         for entry, value in zip(described, outputs.values(), strict=True):
             say(Styled(entry["name"], "bold"), "  ", Styled(entry["type"], "cyan"))
-            if target is None:
+            if target is None and not profile:
                 for line in one_call.preview(value):
                     say(line)
         for one in profiles:

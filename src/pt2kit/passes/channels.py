@@ -7,6 +7,8 @@ from typing import Final
 from pt2kit.passes.layouts import format_of, memory_format
 from pt2kit.passes.rewriter import FUSED, PERMUTES, RESHAPES, Rewriter
 from pt2kit.schema.arguments import ATEN
+from pt2kit.schema.program import traced_values
+from pt2kit.schema.values import contiguous_strides
 
 _UPSAMPLING: Final = tuple(f"upsample_{kind}2d" for kind in ("bilinear", "bicubic", "nearest"))
 
@@ -30,11 +32,15 @@ def upsample_with_channels_last(graph: Rewriter) -> None:
 
 
 def restore_by_kernel(graph: Rewriter) -> None:
-    """Move channels back to the front by our kernel. It comes last, as its step may be an alias."""
+    """Move channels back to the front by our kernel. It comes last, as its step may be an alias.
+
+    The step also restores the strides of sizes of 1, by which torch's convolutions choose a layout.
+    """
     if not any(graph.calls(f"{FUSED}convolution")):
         return
-    wanted = memory_format("contiguous_format")
     for call in graph.calls("contiguous", even_pinned=True):
-        x = call.args["self"]
-        if graph.suits_kernels(x) and call.args.get("memory_format", wanted) == wanted:
-            graph.rewrite(call, f"{FUSED}contiguous", x=x)
+        meta = graph.tensor(call.result)
+        sizes = traced_values(meta.sizes) or []
+        is_row_major = contiguous_strides(sizes) == tuple(traced_values(meta.strides) or [])
+        if len(sizes) > 2 and is_row_major and graph.suits_kernels(call.result):
+            graph.rewrite(call, f"{FUSED}contiguous", x=call.args["self"])

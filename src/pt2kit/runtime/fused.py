@@ -15,6 +15,7 @@ from torch.nn import functional
 from pt2kit.passes.rewriter import FUSED
 from pt2kit.passes.stored_weights import LEAST_MAGNITUDE, LEVELS
 from pt2kit.passes.windows import Sliding
+from pt2kit.schema.values import contiguous_strides
 
 _ACTIVATIONS: Final[dict[str, Callable[[Tensor, float, float], Tensor]]] = {
     "none": lambda x, *_: x,
@@ -109,7 +110,7 @@ def group_norm(x: Tensor, groups: int, epsilon: float, *epilogue: Any) -> Tensor
 
 
 def contiguous(x: Tensor) -> Tensor:
-    return x.contiguous()
+    return x.contiguous().as_strided(x.shape, contiguous_strides(x.shape))
 
 
 def attention(*args: Any) -> Tensor:

@@ -5,6 +5,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/Version.h>
+#include <c10/util/strides.h>
 
 #include <numeric>
 
@@ -377,12 +378,13 @@ IValue fused_group_norm(Args a, Bodies) {
   return y;
 }
 
-// Unlike the other steps, it may return its operand.
+// Unlike the other steps, it may return its operand or a view of that.
 IValue fused_contiguous(Args a, Bodies) {
   const at::Tensor& x = a[0].toTensor();
-  if (x.is_contiguous()) return x;
   KernelCall call;
-  return call.contiguous(call.floats(a[0]));
+  if (!x.is_contiguous()) return call.contiguous(call.floats(a[0]));
+  const c10::DimVector strides = c10::contiguous_strides(x.sizes());
+  return x.strides() == at::IntArrayRef(strides) ? x : x.as_strided(x.sizes(), strides);
 }
 
 Size size_or_one(const at::Tensor& tensor, int64_t dim) {
