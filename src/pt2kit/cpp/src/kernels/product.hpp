@@ -114,6 +114,7 @@ inline void gather_windows(const Product& product, Range rows, Range inputs, flo
   const Axis height = product.images->height, width = product.images->width;
   const Size count = inputs.size(), step = product.x_step;
   const Size across_step = width.dilation * step, down_step = height.dilation * width.input * step;
+  const Range unseen{std::max<Size>(0, width.taps - width.stride), width.taps};  // By the last row.
   Size column = rows.begin % width.output;
   Size line = rows.begin / width.output % height.output;
   Size image = rows.begin / width.output / height.output;
@@ -121,6 +122,10 @@ inline void gather_windows(const Product& product, Range rows, Range inputs, flo
     const Size pixel =
         (image * height.input + height.source(line, 0)) * width.input + width.source(column, 0);
     const Size corner = pixel * step + inputs.begin;
+    for (Size down = 0; down < height.taps && count >= lanes; ++down) {
+      const Size next_tile = corner + down * down_step + tile_rows * width.stride * step;
+      fetch_block(product.x + next_tile, across_step, unseen, {0, count});
+    }
     if (!height.holds_window(line) || !width.holds_window(column)) {
       for (Size down = 0; down < height.taps; ++down) {
         for (Size across = 0; across < width.taps; ++across, to += count) {

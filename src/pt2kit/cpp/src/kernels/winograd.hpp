@@ -137,6 +137,9 @@ class Winograd {
         PT2KIT_UNROLL
         for (Size point = across; point < across + points; point += 6) {
           v[point] = pixels[point] ? load(pixels[point] + input, inputs - input) : Vector{};
+          // The next patch's, which would otherwise come from memory one by one.
+          if (across >= 2 && pixels[point])
+            __builtin_prefetch(pixels[point] + 4 * x.channels + input, 0, 2);
         }
         evaluate_pixels<6>(v + across);
       }
@@ -183,6 +186,12 @@ class Winograd {
     const Size first = (corner.image * height + corner.top) * width + corner.left;
     const Size channels = layer_.weight.outputs * layer_.groups, step = sums_step_;
     Vector zeros{};
+    for (Size pixel = first; pixel < first + lines * width; pixel += width) {
+      const Range next_patch{pixel + 4, pixel + 8};
+      fetch_block(layer_.y, channels, next_patch, outputs);
+      if (const float* addend = layer_.epilogue.addend)
+        fetch_block(addend, channels, next_patch, outputs);
+    }
     for (Size output = outputs.begin; output < outputs.end; output += lanes) {
       const float* from = room_ + sums_at + row * panel_width + output - outputs.begin;
       Vector v[points];
