@@ -152,8 +152,9 @@ def test_the_tools_show_origins_and_keep_libraries(folder, trusted, tmp_path):
     assert report.ok and sorted(platforms) == ["darwin-aarch64-torch2.1", this_platform()]
 
 
-def test_a_library_that_cannot_be_found_is_refused(program, monkeypatch):
-    monkeypatch.setattr(torch.ops, "loaded_libraries", set())
+def test_a_library_that_cannot_be_found_is_refused(program, monkeypatch, tmp_path):
+    (other := tmp_path / "other.so").write_bytes(b"<stdin>\0scale")  # Of another namespace.
+    monkeypatch.setattr(torch.ops, "loaded_libraries", {str(other)})
     with pytest.raises(UnsupportedError, match="library of 'pt2kit_test::scale' cannot be found"):
         pt2kit.save(program, io.BytesIO(), libraries=True)
 

@@ -42,6 +42,8 @@ class Decode(torch.nn.Module):
 def programs():
     from transformers.integrations.executorch import register_dynamic_cache_export_support
 
+    if transformers.DynamicCache in pytree.SUPPORTED_NODES:  # An export has its own form of it.
+        pytree._deregister_pytree_node(transformers.DynamicCache)
     register_dynamic_cache_export_support()
     x, length = torch.ones(1, 2, 4, 4), {2: Dim.AUTO}
     shapes = {"x": None, "cache": [[length] * 2] * 2}

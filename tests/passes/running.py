@@ -29,7 +29,11 @@ def exported(function, *args, dynamic=None, decomposed=False, **attributes):
     shapes = None if dynamic is None else (tuple(dynamic),)
     with torch.no_grad():
         program = torch.export.export(eager, args, dynamic_shapes=shapes)
-    return eager, fast(program.run_decompositions() if decomposed else program)
+    if decomposed:
+        program.example_inputs = None  # With them, torch 2.9 fails on its own guards.
+        program = program.run_decompositions()
+        program.example_inputs = args, {}
+    return eager, fast(program)
 
 
 def steps_of(module):

@@ -76,11 +76,9 @@ def _pattern_of(step: StepTime) -> str:
 
 def _kind_of(step: StepTime) -> str:
     is_on_sizes = step.operator.startswith(("_operator.", "math.", "torch.", "sym_"))
-    return (
-        "(views and sizes)"
-        if is_on_sizes or step.operator in _VIEWS
-        else step.operator.removeprefix("fused.")
-    )
+    if is_on_sizes or step.operator in _VIEWS:
+        return "(views and sizes)"
+    return step.operator.removeprefix("fused.")
 
 
 def _say_groups(

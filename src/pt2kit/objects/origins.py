@@ -66,7 +66,8 @@ def modules_by_file() -> dict[str, str]:
 def library_files(op: Any, device_type: str, modules: Mapping[str, str]) -> dict[str, Path]:
     """Find the loaded libraries that registered an operator, by their names in an archive.
 
-    A library holds the path of each source file that registers something, and the operator's name.
+    A library holds the path of each source file that registers something, and the operator's
+    namespace and name.
     """
     if has_python_schema(op):
         return {}
@@ -77,7 +78,7 @@ def library_files(op: Any, device_type: str, modules: Mapping[str, str]) -> dict
     found = {}
     for source in dict.fromkeys(registration_of(op, device_type).files):
         if not source.endswith(".py"):
-            texts = f"{source}\0".encode(), name.encode()
+            texts = f"{source}\0".encode(), op.namespace.encode(), name.encode()
             if path := next((Path(file) for file in candidates if _holds(file, texts)), None):
                 found[_name_in_package(path, modules)] = path
     return found

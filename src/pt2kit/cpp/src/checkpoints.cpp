@@ -118,7 +118,11 @@ void load_checkpoint(State& state, const std::filesystem::path& path, const std:
     if (!values.count(place.use.weight) || !done.insert(place.use.weight).second) continue;
     const auto overwrite = [&](const IValue& weight) {
       const at::Tensor& to = weight.toTensor();
-      without_repeats(to, to).copy_(without_repeats(values.at(place.use.weight), to));
+      // libtorch 2.9 cannot copy every dtype of one byte.
+      const auto bits = [&](const at::Tensor& tensor) {
+        return without_repeats(to.itemsize() == 1 ? tensor.view(at::kByte) : tensor, to);
+      };
+      bits(to).copy_(bits(values.at(place.use.weight)));
     };
     if (contents.plan->weights[place.use.weight].is_state && place.use.kind == "parameter") {
       for (const State* each : contents.sessions) overwrite(each->weights[place.program][place.at]);
