@@ -87,7 +87,8 @@ def test_verify_fails_a_plan_that_computes_something_else():
 def test_the_plan_of_an_earlier_release_passes_unless_it_was_edited(path):
     files = members(path.read_bytes())
     report = pt2kit.verify(path)
-    assert report and all("earlier pt2kit" in warning for warning in report.warnings)
+    outdated = "earlier pt2kit", f"{PLAN}.fast: is of another pt2kit"
+    assert report and all(any(one in warning for one in outdated) for warning in report.warnings)
     assert_plan_fails(files | {PLAN: files[PLAN].replace(b"aten::", b"atem::", 1)})
 
 
