@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cpp.building import needs_cmake
-from cpp.c_api import Archive, Failed, call
+from cpp.c_api import Archive, Failed, call, from_value, make
 from safetensors.torch import load_file, save_file
 from support import assert_same_values, export, mlp
 
@@ -180,7 +180,7 @@ def test_every_dtype_and_name_is_written_as_python_writes_it(planned, file):
     text = json.dumps(header, indent=1).encode()  # With spaces, and with escapes for all but ASCII.
     file.write_bytes(len(text).to_bytes(8, "little") + text + bytes(len(data) - 8 - size))
     session.load_weights(file)
-    assert session.tensors("buffer")['é "\\\n😀'] == 0
+    assert from_value(make("buffer", session.handle, 'é "\\\n😀'.encode())) == 0
 
 
 def test_programs_that_give_one_name_two_values_are_taken_one_by_one(planned, file):
