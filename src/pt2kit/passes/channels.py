@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from pt2kit.passes.layouts import format_of, memory_format
+from pt2kit.passes.layouts import format_of, has_channels_last, memory_format
 from pt2kit.passes.rewriter import FUSED, PERMUTES, RESHAPES, Rewriter
 from pt2kit.schema.arguments import ATEN
 from pt2kit.schema.program import traced_values
@@ -19,7 +19,7 @@ def upsample_with_channels_last(graph: Rewriter) -> None:
     With a batch of 1, torch does not see that their channels come last, and moves them to the front
     of its larger result. A convolution would then move them back.
     """
-    if not any(graph.calls(f"{FUSED}convolution")):
+    if not has_channels_last(graph):
         return
     for call in graph.calls(*_UPSAMPLING):
         name = "input" if "input" in call.args else "self"
@@ -36,7 +36,7 @@ def restore_by_kernel(graph: Rewriter) -> None:
 
     The step also restores the strides of sizes of 1, by which torch's convolutions choose a layout.
     """
-    if not any(graph.calls(f"{FUSED}convolution")):
+    if not has_channels_last(graph):
         return
     for call in graph.calls("contiguous", even_pinned=True):
         meta = graph.tensor(call.result)

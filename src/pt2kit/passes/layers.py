@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pt2kit.passes.activations import bounds_of
-from pt2kit.passes.layouts import drop_needless_restores
+from pt2kit.passes.layouts import drop_needless_restores, has_channels_last
 from pt2kit.passes.rewriter import FUSED, Call, Rewriter, Value, is_number
 from pt2kit.passes.windows import CONVOLUTIONS, convolution_arguments
 from pt2kit.schema.program import SymInt
@@ -65,8 +65,8 @@ def fuse_layers(graph: Rewriter) -> None:
 
 
 def fuse_group_norms(graph: Rewriter) -> None:
-    if not any(graph.calls(f"{FUSED}convolution")):
-        return  # Nothing else gains from having the channels last.
+    if not has_channels_last(graph):
+        return
     for call in graph.calls("group_norm", "native_group_norm", "instance_norm"):
         args = call.args
         x = args["input"]

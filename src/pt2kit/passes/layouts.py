@@ -51,6 +51,11 @@ def free_layouts(graph: Rewriter) -> None:
         graph.rewrite(call, "reshape.default", self=call.args["self"], shape=call.args["size"])
 
 
+def has_channels_last(graph: Rewriter) -> bool:
+    """Tell whether it has fused convolutions. Nothing else gains from having the channels last."""
+    return any(graph.calls(f"{FUSED}convolution"))
+
+
 def drop_needless_restores(graph: Rewriter) -> None:
     """Free the values again whose layout was needed only by nodes that have since been fused."""
 

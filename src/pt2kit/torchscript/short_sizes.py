@@ -6,6 +6,7 @@ to have one less than ``x``. A script that reads such a size in a shorter call w
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -26,12 +27,8 @@ def require_traced_sizes(tracer: Tracer, target: Any, args: Any, kwargs: Any, re
         # Whatever data gives is 1, and sizes that follow from that are not compared.
         found = _shapes_for(target, (args, kwargs), dict.fromkeys(symbols, 1) | values)
         if found is not None and _differ(_shapes(result), found, values):
-            is_longer = False
-            for size in sizes:
-                is_longer = tracer.apply(
-                    either, is_longer, tracer.compare(operator.ne, size, short)
-                )
-            tracer.require(is_longer, TOO_SHORT)
+            tests = [tracer.compare(operator.ne, size, short) for size in sizes]
+            tracer.require(tracer.apply(functools.reduce, either, tests), TOO_SHORT)
 
 
 def _shapes(values: Any) -> list[torch.Size]:
