@@ -10,7 +10,7 @@ import torch
 from cpp.building import needs_cmake
 from cpp.c_api import Archive, Failed, call, from_value, make
 from safetensors.torch import load_file, save_file
-from support import assert_same_values, export, mlp
+from support import TORCH, assert_same_values, export, mlp
 
 import pt2kit
 from pt2kit.schema.dtypes import DTYPE_BY_NAME
@@ -181,6 +181,8 @@ def test_every_dtype_and_name_is_written_as_python_writes_it(planned, file):
     file.write_bytes(len(text).to_bytes(8, "little") + text + bytes(len(data) - 8 - size))
     session.load_weights(file)
     assert from_value(make("buffer", session.handle, 'é "\\\n😀'.encode())) == 0
+    if TORCH >= (2, 10):  # Before, libtorch cannot copy float4.
+        assert session.tensors("buffer").keys() == buffers.keys()
 
 
 def test_programs_that_give_one_name_two_values_are_taken_one_by_one(planned, file):

@@ -12,7 +12,7 @@ from cpp.building import drive, needs_cmake, needs_cpp
 from passes.running import assert_near, load_fast, steps_of
 from runtime import decoder
 from safetensors.torch import save_file
-from support import Function, export, run_python, saved, stock_load
+from support import TORCH, Function, export, run_python, saved, stock_load
 from torch import nn
 from torch.export import Dim
 
@@ -100,7 +100,10 @@ def test_it_is_smaller_and_near_and_torch_alone_runs_it(precision, share, error,
     theirs = stock_load(small).module()
     for x in ids(3, 2), ids(2, 21):
         assert error / 20 < relative(ours(x), net(x)) < error
-        assert relative(theirs(x), ours(x)) < 1e-5
+        if TORCH >= (2, 10):
+            assert torch.equal(theirs(x), ours(x))
+        else:  # There the two round differently.
+            assert relative(theirs(x), ours(x)) < 1e-5
     assert pt2kit.verify(io.BytesIO(small)).ok
 
 

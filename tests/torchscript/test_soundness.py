@@ -340,7 +340,7 @@ class CountsItsSteps(nn.Module):
 @pytest.mark.parametrize(("make", "rows"), [(CountsItsHead, 1), (CountsItsSteps, 0)])
 def test_a_call_that_is_too_short_for_a_traced_size_fails(make, rows):
     module = converted(make)
-    x = LARGE.repeat(2, 1)
+    x = LARGE[: rows + 1]
     torch.testing.assert_close(module(x), make()(x))
     with pytest.raises(RuntimeError, match=r"size of 0 or 1.*line \d+"):
         module(LARGE[:rows])
